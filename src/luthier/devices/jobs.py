@@ -1,0 +1,84 @@
+"""What a device is asked to measure, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# How cold the weights are before each timed call: left alone, pushed out of the cores' own caches, or out of all.
+Coldness = Literal["warm", "shared", "flush"]
+
+
+@dataclass(frozen=True)
+class Input:
+    """A buffer that the device fills with seeded, uniform values in [low, high)."""
+
+    dtype: int  # ONNX's number
+    count: int
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A generated function (see `runtime.program`) on numbered buffers: the problem's inputs, then the job's own."""
+
+    symbol: str
+    items: int
+    buffers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One way to compute a problem's result. Its buffers start as zeros, aligned to 64 bytes."""
+
+    sizes: tuple[int, ...]  # bytes of the job's own buffers
+    scratch_size: int
+    setup: tuple[Invocation, ...]  # packs weights and lays inputs out
+    timed: tuple[Invocation, ...]
+    finish: tuple[Invocation, ...]  # brings the result to the plain layout
+    poisoned: tuple[int, ...]  # set to 0xFF bytes (NaN) before the checked run
+    cold: tuple[int, ...]  # the weights
+    result: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    key: str  # the device keeps inputs and the reference's result under this key
+    inputs: tuple[Input, ...]
+    reference: Job
+    result_dtype: int
+    result_count: int
+    tolerance: float  # largest error over the reference's largest magnitude
+
+
+@dataclass(frozen=True)
+class Timing:
+    threads: int
+    coldness: Coldness = "warm"
+    number: int = 0  # calls per sample; 0 lets the agent choose, so that a sample lasts `min_repeat_seconds`
+    repeat: int = 5  # samples per job
+    min_repeat_seconds: float = 0.0
+    timeout: float = 10.0  # for one pass over a job's timed calls; set-up and checking have their own allowance
+    drop_ratio: float = 1.3  # a job this much slower than the batch's best stops early; 0 keeps all
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Jobs for one problem, all in one library. Their samples are interleaved, so drift falls on all alike."""
+
+    library: bytes
+    problem: Problem
+    jobs: tuple[Job, ...]
+    timing: Timing
+
+
+@dataclass(frozen=True)
+class Outcome:
+    samples: tuple[float, ...] = ()  # seconds per call, in the order of the rounds
+    failure: Literal["crashed", "timeout", "wrong_result"] | None = None
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class ModelTiming:
+    samples: tuple[float, ...]  # seconds per inference
+    kernel_seconds: tuple[float, ...] = ()  # median per kernel of the plan, when profiled

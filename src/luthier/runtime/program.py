@@ -1,0 +1,123 @@
+"""What a library holds: weights, and for each variant and shape a plan over one arena.
+
+Every generated function has one signature:
+
+    int32_t function(void *const *arguments, int64_t begin, int64_t end, void *scratch);
+
+It does the work items in [begin, end) and returns 0, or n to report `Call.errors[n - 1]`. Items are
+independent, so any thread may do any range. `scratch` is that thread's own memory, aligned to 64 bytes,
+and holds nothing from one call to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+Space = Literal["input", "output", "weight", "packed", "arena"]
+
+
+@dataclass(frozen=True)
+class Address:
+    """A place in memory: `offset` bytes into the `index`-th input, output, weight or packing, or into the arena."""
+
+    space: Space
+    index: int = 0
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Call:
+    """Runs `items` work items of a function on the pool. The next step starts when all are done."""
+
+    symbol: str
+    items: int
+    arguments: tuple[Address, ...]
+    kernel: int = -1  # which of the plan's kernels a profile charges the time to
+    errors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Address
+    destination: Address
+    size: int
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Address  # one bool
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs `body` while `condition` (a bool) holds and `counter` (an int64, set from 0 up) is below `limit`."""
+
+    counter: Address
+    limit: Address | None
+    condition: Address | None
+    body: tuple[Step, ...]
+
+
+Step = Call | Copy | Branch | Loop
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Weights rearranged at open. Its calls read weights and write this packing, which starts as zeros."""
+
+    size: int
+    calls: tuple[Call, ...]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: int  # ONNX's number
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One kernel of a plan, as profiles and `inspect` show it."""
+
+    name: str  # the first node's name in the user's model
+    summary: str
+    algorithm: str
+    layouts: tuple[str, ...]  # of the inputs that are not weights, then of the output
+    flops: int  # of the operator's definition, whatever the algorithm
+    task: int = -1  # number of the task; -1 for a layout conversion or a copy
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    steps: tuple[Step, ...]
+    arena_size: int
+    scratch_size: int  # per thread, for steps and packings alike
+    kernels: tuple[KernelInfo, ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    features: frozenset[str]
+    threads: int  # that it was planned for
+    plans: tuple[Plan, ...]  # one per input shape
+
+
+@dataclass(frozen=True)
+class Program:
+    platform: str
+    variants: tuple[Variant, ...]  # in order of preference
+    weights: tuple[NDArray[Any], ...]
+    packings: tuple[Packing, ...]  # shared by all variants; open prepares only those that the chosen one uses
+    objects: tuple[bytes, ...]  # object files that define every symbol called
+    folded_inputs: tuple[str, ...] = ()  # inputs of the model that became constants, so feeding one is refused
+    notes: Mapping[str, Any] = field(default_factory=dict)  # more JSON for `describe`

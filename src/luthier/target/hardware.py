@@ -1,0 +1,29 @@
+"""Hardware as the few numbers that schedules and code generation depend on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # such as "x86-64-v3"; also the variant's name in a library
+    platform: str  # "x86-64-linux"
+    triple: str  # LLVM's
+    features: frozenset[str]  # what generated code may use, under LLVM's names
+    vector_bytes: int
+    registers: int  # vector registers
+    threads: int = 1
+    l1_bytes: int = 32 << 10  # data cache of one core
+    l2_bytes: int = 512 << 10  # of one core
+    l3_bytes: int = 8 << 20  # shared
+
+    def lanes(self, element_bytes: int) -> int:
+        return max(1, self.vector_bytes // element_bytes)
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features
+
+    @property
+    def has_lane_masks(self) -> bool:
+        """Whether a masked load or store costs no more than a whole one."""
+        return "avx512f" in self.features
