@@ -1,0 +1,131 @@
+"""The benchmark's models: where each comes from, its input shapes and seeded inputs that are valid for it."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from platformdirs import user_cache_path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+IMAGE = (1, 3, 224, 224)
+BERT_VOCABULARY = 30522
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class Unavailable(Exception):
+    """A model or an engine that cannot be had on this machine. The message says why."""
+
+
+@dataclass(frozen=True)
+class Model:
+    title: str
+    shapes: Mapping[str, tuple[int, ...]]
+    convolutional: bool = True
+    file: str | None = None  # within the folder of outside models; None for one that `export` makes
+    default: bool = True
+
+    @property
+    def batch(self) -> int:
+        return next(iter(self.shapes.values()))[0]
+
+
+MODELS: Mapping[str, Model] = {
+    "resnet18": Model("ResNet-18", {"input": IMAGE}),
+    "resnet50": Model("ResNet-50", {"input": IMAGE}),
+    "mobilenetv2": Model("MobileNetV2", {"input": IMAGE}),
+    "rfb320": Model("RFB-320", {"input": (1, 3, 240, 320)}, file="ultraface/version-RFB-320.onnx"),
+    "yunet": Model("yunet", {"input": (1, 3, 320, 320)}, file="yunet/yunet_n_dynamic.onnx"),
+    "minilm": Model(
+        "MiniLM-L6", dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128)), convolutional=False
+    ),
+    "vit": Model("ViT-B/16", {"input": IMAGE}, convolutional=False),
+    "resnet50-batch8": Model("ResNet-50, batch 8, per image", {"input": (8, *IMAGE[1:])}, default=False),
+}
+
+
+def cache_folder() -> Path:
+    return user_cache_path("luthier-benchmarks", ensure_exists=True)
+
+
+def model_path(name: str) -> Path:
+    """The model's ONNX file, exported on first use."""
+    model = MODELS[name]
+    if model.file is not None:
+        path = Path(os.environ.get("LUTHIER_MODELS", CHECKOUT.parent / "shared" / "models")) / model.file
+        if not path.is_file():
+            raise Unavailable(f"{path} is missing; set LUTHIER_MODELS to the folder that holds {model.file}")
+        return path
+    path = cache_folder() / f"{name}.onnx"
+    if not path.is_file():
+        _export(name, path)
+    return path
+
+
+def input_shapes(name: str) -> dict[str, tuple[int, ...]]:
+    return dict(MODELS[name].shapes)
+
+
+def make_inputs(name: str, seed: int = 0) -> Arrays:
+    random = np.random.default_rng(seed)
+    return {tensor: _make_input(tensor, shape, random) for tensor, shape in MODELS[name].shapes.items()}
+
+
+def _make_input(tensor: str, shape: tuple[int, ...], random: np.random.Generator) -> NDArray[Any]:
+    if tensor == "input_ids":
+        return random.integers(BERT_VOCABULARY, size=shape)
+    if tensor == "token_type_ids":
+        return random.integers(2, size=shape)
+    if tensor == "attention_mask":
+        mask = np.ones(shape, np.int64)
+        mask[:, -shape[1] // 8 :] = 0  # some padding, or an engine that ignored the mask would pass
+        return mask
+    return random.standard_normal(shape, np.float32)
+
+
+def _export(name: str, path: Path) -> None:
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise Unavailable(f"exporting {name} needs torch and transformers: pip install -e '.[benchmark]'")
+    # In a process of its own, so that the caller carries neither torch's memory nor its threads.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder) / path.name
+        command = [sys.executable, "-m", "benchmarks.export", name, str(partial)]
+        done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
+        if done.returncode:
+            raise Unavailable(f"exporting {name} failed:\n{done.stderr[-2000:]}")
+        partial.replace(path)
+
+
+def ncnn_folder(name: str) -> Path:
+    """The folder with `model.ncnn.param` and `model.ncnn.bin`, converted in float32 on first use."""
+    if not MODELS[name].convolutional:
+        raise Unavailable("ncnn is compared on convolutional networks only")
+    folder = cache_folder() / f"{name}.ncnn"
+    if folder.is_dir():
+        return folder
+    package = find_spec("pnnx")
+    if package is None or package.origin is None:
+        raise Unavailable("converting for ncnn needs pnnx: pip install -e '.[benchmark]'")
+    # ncnn has no batch axis: it is given the images one by one.
+    shapes = ",".join(str([1, *shape[1:]]).replace(" ", "") for shape in MODELS[name].shapes.values())
+    source = model_path(name.partition("-batch")[0])
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (Path(scratch) / "model.onnx").symlink_to(source.resolve())
+        command = [str(Path(package.origin).with_name("pnnx")), "model.onnx", f"inputshape={shapes}", "fp16=0"]
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+        if done.returncode:
+            raise Unavailable(f"pnnx could not convert {name}:\n{done.stderr[-2000:]}")
+        kept = Path(scratch) / "kept"
+        kept.mkdir()
+        for file in ("model.ncnn.param", "model.ncnn.bin"):
+            (Path(scratch) / file).replace(kept / file)
+        kept.replace(folder)
+    return folder
