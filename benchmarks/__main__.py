@@ -1,0 +1,81 @@
+"""Times Luthier, ONNX Runtime, OpenVINO and ncnn in float32, and prints one Markdown table."""
+
+import argparse
+import sys
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks.compare import Settings, compare
+from benchmarks.engines import ENGINES
+from benchmarks.models import MODELS, Unavailable
+from benchmarks.options import add_shared_flags, positive
+from benchmarks.plot import write_plot
+from benchmarks.results import Row, merge, read_rows, write_rows
+from benchmarks.table import render_table, threads_title
+from luthier.errors import LuthierError
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=[name for name, model in MODELS.items() if model.default])
+    add("--threads", nargs="+", type=positive, default=[1, 2])
+    add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    add_shared_flags(parser, tuning="120s")
+    add("--json", type=Path, help="merge the results into this file after each model")
+    add("--from-json", type=Path, help="measure nothing: show the results in this file")
+    add("--plot", type=Path, help="draw the results, as SVG or PNG")
+    options = parser.parse_args(arguments)
+    if options.plot and options.plot.suffix not in (".svg", ".png"):
+        parser.error("--plot takes a name that ends in .svg or .png")
+    if options.plot and find_spec("matplotlib") is None:
+        parser.error("--plot needs matplotlib: pip install -e '.[benchmark]'")
+    return options
+
+
+def measure(options: argparse.Namespace) -> list[Row]:
+    engines = [name for name in options.engines if name != "tuned" or options.time]
+    settings = Settings(engines, options.target, options.time, options.rounds, options.folder, options.reuse)
+    rows = read_rows(options.json) if options.json and options.json.exists() else []
+    for model in options.models:
+        for threads in options.threads:
+            say = partial(print, f"{MODELS[model].title}, {threads_title(threads)}:", file=sys.stderr)
+            try:
+                row = compare(model, threads, settings, say)
+            except Unavailable as error:
+                say(f"skipped: {error}")
+                break
+            say(", ".join(f"{name} {result.seconds * 1e3:.2f} ms" for name, result in row.results.items()))
+            rows = merge([*rows, row])
+            if options.json:
+                write_rows(options.json, rows)
+    return rows
+
+
+def luthier_failed(row: Row) -> bool:
+    return any(
+        not ENGINES[name].peer and (name in row.skipped or not row.is_right(name))
+        for name in [*row.results, *row.skipped]
+    )
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parse(arguments)
+    try:
+        rows = read_rows(options.from_json) if options.from_json else measure(options)
+        if not rows:
+            raise Unavailable("there are no results to show")
+        print(render_table(rows))
+        if options.plot:
+            write_plot(options.plot, rows)
+    except (Unavailable, LuthierError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return int(any(map(luthier_failed, rows)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,104 @@
+"""What was measured, the ratios that follow from it, and the JSON file that keeps it."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import median
+
+from benchmarks.engines import ENGINES
+from benchmarks.models import MODELS, Unavailable
+
+FORMAT_VERSION = 1
+TOLERANCE = 2e-4
+# A peer this far off has computed something else, most likely because its converter misread the model.
+PEER_TOLERANCE = 1e-2
+
+
+@dataclass(frozen=True)
+class Result:
+    """One engine on one model."""
+
+    rounds: Sequence[float]  # each round's median, in seconds per image
+    error: float  # largest error over the output's largest value, against ONNX Runtime
+    version: str
+    build_seconds: float | None = None
+    on_target: bool = True  # False for a peer that used a wider instruction set than the target's
+
+    @property
+    def seconds(self) -> float:
+        return median(self.rounds)
+
+
+@dataclass(frozen=True)
+class Ratio:
+    median: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Row:
+    """All engines on one model, measured in alternation. Only times of one row are comparable."""
+
+    model: str
+    threads: int
+    target: str
+    hardware: str
+    date: str
+    peak_flops: float
+    bandwidth: float
+    flops: float  # per image, of the operators' definitions; 0 if Luthier did not build the model
+    weight_bytes: float  # per image
+    results: Mapping[str, Result]
+    skipped: Mapping[str, str] = field(default_factory=dict)  # the reason, by engine
+
+    @property
+    def key(self) -> tuple[str, str, int, int]:
+        return self.hardware, self.target, list(MODELS).index(self.model), self.threads
+
+    @property
+    def luthier(self) -> str | None:
+        """The build that stands for Luthier."""
+        return next((name for name in ("tuned", "untuned") if name in self.results), None)
+
+    def is_right(self, engine: str) -> bool:
+        return self.results[engine].error <= (PEER_TOLERANCE if ENGINES[engine].peer else TOLERANCE)
+
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = [name for name, result in self.results.items() if ENGINES[name].peer and result.on_target]
+        return min(filter(self.is_right, peers), key=lambda name: self.results[name].seconds, default=None)
+
+    def speedup(self, engine: str | None, over: str | None) -> Ratio | None:
+        """Taken round by round, so that drift cancels."""
+        if engine not in self.results or over not in self.results:
+            return None
+        pairs = zip(self.results[over].rounds, self.results[engine].rounds, strict=True)
+        ratios = [theirs / ours for theirs, ours in pairs]
+        return Ratio(median(ratios), min(ratios), max(ratios))
+
+
+def merge(rows: Iterable[Row]) -> list[Row]:
+    """In the table's order. A later row replaces an earlier one for the same case."""
+    return sorted({row.key: row for row in rows}.values(), key=lambda row: row.key)
+
+
+def read_rows(path: Path) -> list[Row]:
+    try:
+        stored = json.loads(path.read_text())
+        if stored["version"] != FORMAT_VERSION:
+            raise ValueError(f"its format is version {stored['version']}, not {FORMAT_VERSION}")
+        return merge(
+            Row(**{**row, "results": {name: Result(**result) for name, result in row["results"].items()}})
+            for row in stored["rows"]
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Unavailable(f"cannot read the benchmark's results from {path}: {error}") from error
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(json.dumps({"version": FORMAT_VERSION, "rows": [asdict(row) for row in rows]}, indent=1) + "\n")
+    partial.replace(path)

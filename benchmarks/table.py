@@ -1,0 +1,94 @@
+"""The results as one Markdown table, with notes under it."""
+
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from benchmarks.engines import ENGINES, REFERENCE
+from benchmarks.models import MODELS
+from benchmarks.results import Ratio, Row
+
+LEGEND = (
+    "Times are milliseconds per image. Speed-ups are the median over the rounds, with the lowest and the highest. "
+    "The share of the FMA peak counts the operators' direct arithmetic, so Winograd can exceed 100%. "
+    "The share of the bandwidth counts one read of the weights. "
+    "The error is the largest difference from ONNX Runtime over the output's largest value."
+)
+
+
+def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(header, *lines, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+
+    def render(cells: Sequence[str]) -> str:
+        return "| " + " | ".join([cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]) + " |"
+
+    return "\n".join(map(render, [header, rule, *lines]))
+
+
+def case_title(row: Row) -> str:
+    return MODELS[row.model].title + ("" if row.target == "host" else f", {row.target}")
+
+
+def threads_title(threads: int) -> str:
+    return f"{threads} thread{'s' * (threads != 1)}"
+
+
+def render_table(rows: Sequence[Row]) -> str:
+    cells = [_cells(row) for row in rows]
+    header = [title for title in cells[0] if any(line[title] for line in cells)]
+    table = markdown(header, [[line[title] for title in header] for line in cells])
+    return "\n".join([table, "", LEGEND, "", *(f"- {note}" for note in dict.fromkeys(_notes(rows)))])
+
+
+def _cells(row: Row) -> dict[str, str]:
+    ours = row.results[row.luthier] if row.luthier else None
+    errors = [result.error for name, result in row.results.items() if not ENGINES[name].peer]
+    untuned, tuned = row.results.get("untuned"), row.results.get("tuned")
+    return {
+        "Model": case_title(row),
+        "Threads": str(row.threads),
+        **{engine.title: _milliseconds(row, name) for name, engine in ENGINES.items()},
+        "Tuned vs fastest peer": _ratio(row.speedup("tuned", row.fastest_peer)),
+        "Tuned vs ONNX Runtime": _ratio(row.speedup("tuned", REFERENCE)),
+        "Untuned vs fastest peer": "" if tuned else _ratio(row.speedup("untuned", row.fastest_peer)),
+        "Untuned vs ONNX Runtime": _ratio(row.speedup("untuned", REFERENCE)),
+        "FMA peak": f"{row.flops / ours.seconds / row.peak_flops:.0%}" if ours else "",
+        "Bandwidth": f"{row.weight_bytes / ours.seconds / row.bandwidth:.0%}" if ours else "",
+        "Error": f"{max(errors):.0e}" if errors else "",
+        "Compile (s)": f"{untuned.build_seconds:.1f}" if untuned else "",
+        "Tune (s)": f"{tuned.build_seconds:.0f}" if tuned else "",
+    }
+
+
+def _milliseconds(row: Row, engine: str) -> str:
+    if engine not in row.results:
+        return ""
+    value = row.results[engine].seconds * 1e3
+    text = f"{value:.2f}" if value < 10 else f"{value:.1f}"
+    if not row.is_right(engine):
+        return f"{text} (wrong)"
+    return text if row.results[engine].on_target else f"({text})"
+
+
+def _ratio(ratio: Ratio | None) -> str:
+    return f"{ratio.median:.2f}x ({ratio.low:.2f}-{ratio.high:.2f})" if ratio else ""
+
+
+def _notes(rows: Sequence[Row]) -> Iterator[str]:
+    for case in sorted({(row.hardware, row.target, row.threads) for row in rows}):
+        alike = [row for row in rows if (row.hardware, row.target, row.threads) == case]
+        peak, bandwidth = median(row.peak_flops for row in alike), median(row.bandwidth for row in alike)
+        yield (
+            f"{case[0]}, target {case[1]}, {threads_title(case[2])}: "
+            f"FMA peak {peak / 1e9:.0f} GFLOP/s, memory {bandwidth / 1e9:.1f} GB/s."
+        )
+    versions = {f"{ENGINES[name].package} {result.version}" for row in rows for name, result in row.results.items()}
+    yield f"Versions: {', '.join(sorted(versions))}."
+    for row in rows:
+        for name, result in row.results.items():
+            if not result.on_target:
+                yield f"{ENGINES[name].title} cannot be held to {row.target}: in brackets, and never the fastest peer."
+            if not row.is_right(name):
+                yield f"{ENGINES[name].title} is wrong on {case_title(row)}: its error is {result.error:.1e}."
+        for name, reason in row.skipped.items():
+            yield f"{ENGINES[name].title} did not run {case_title(row)}: {' '.join(reason.split())[:300]}"

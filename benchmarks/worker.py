@@ -1,0 +1,95 @@
+"""An engine in a process of its own, frozen whenever it is not being timed: idle workers spin."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from itertools import cycle
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from benchmarks.engines import Session, Setup
+from benchmarks.models import Arrays, Unavailable
+
+PR_SET_PDEATHSIG = 1
+FEWEST_CALLS = 2
+
+
+class Worker:
+    """Opens the engine and runs it on the first input: that gives `outputs`. Raises `Unavailable` if it fails."""
+
+    def __init__(self, open_engine: Callable[[Setup], Session], setup: Setup, inputs: Sequence[Arrays]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, open_engine, setup, inputs))
+        self._process.start()
+        theirs.close()
+        try:
+            self.version, self.outputs = self._receive_and_freeze()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pid(self) -> int:
+        assert self._process.pid is not None
+        return self._process.pid
+
+    def time(self, seconds: float) -> list[float]:
+        """Seconds per call, for calls that last about `seconds` together."""
+        os.kill(self.pid, signal.SIGCONT)
+        try:
+            self._connection.send(seconds)
+        except OSError as error:
+            raise Unavailable("its process has ended") from error
+        return list(self._receive_and_freeze())
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._connection.close()
+
+    def _receive_and_freeze(self) -> Any:
+        try:
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            self._process.join()
+            raise Unavailable(f"its process ended with status {self._process.exitcode}") from None
+        if isinstance(answer, Unavailable):
+            raise answer
+        os.kill(self.pid, signal.SIGSTOP)
+        return answer
+
+
+def _serve(
+    connection: Connection, open_engine: Callable[[Setup], Session], setup: Setup, inputs: Sequence[Arrays]
+) -> None:
+    # A frozen process cannot notice that its pipe has closed.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        session = open_engine(setup)
+        connection.send((session.version, [np.array(output) for output in session.run(inputs[0])]))
+        while True:
+            connection.send(_time_calls(session, inputs, connection.recv()))
+    except Unavailable as error:
+        connection.send(error)
+    except Exception as error:
+        connection.send(Unavailable(f"{type(error).__name__}: {error}"))
+
+
+def _time_calls(session: Session, inputs: Sequence[Arrays], seconds: float) -> list[float]:
+    deadline = time.perf_counter() + seconds
+    session.run(inputs[-1])  # wakes the threads, and refills the caches that the last engine took over
+    samples: list[float] = []
+    for feed in cycle(inputs):
+        start = time.perf_counter()
+        if start > deadline and len(samples) >= FEWEST_CALLS:
+            break
+        session.run(feed)
+        samples.append(time.perf_counter() - start)
+    return samples
