@@ -1,0 +1,46 @@
+/* The table of functions that every library exports under one name, for callers that do not know its prefix. */
+#ifndef LUTHIER_H
+#define LUTHIER_H
+
+#include "luthier_types.h"
+
+#define LUTHIER_TABLE_SYMBOL "luthier_function_table"
+#define LUTHIER_TABLE_VERSION 1
+
+/* What the functions return. */
+enum {
+    LUTHIER_OK = 0,
+    LUTHIER_BAD_ARGUMENT = 1,
+    LUTHIER_UNSUPPORTED_CPU = 2,
+    LUTHIER_NO_RESOURCES = 3,
+    LUTHIER_BAD_DATA = 4, /* a kernel refused its input's values, such as an index out of range */
+};
+
+typedef struct luthier_context luthier_context;
+
+/* A later version only adds fields at the end. */
+typedef struct {
+    uint32_t version;
+    uint32_t size;
+
+    /* The prefixed functions of the library's own header. */
+    const luthier_tensor *(*inputs)(size_t *count);
+    const luthier_tensor *(*outputs)(size_t *count);
+    const char *(*describe)(void);
+    int (*open)(const luthier_options *options, luthier_context **context, luthier_error *error);
+    int (*run)(luthier_context *context, const luthier_tensor *inputs, size_t input_count, luthier_tensor *outputs,
+               size_t output_count, luthier_error *error);
+    void (*close)(luthier_context *context);
+
+    /* A run that also sets `seconds[k]` to the time in the plan's k-th kernel, for k below `capacity`. */
+    int (*profile)(luthier_context *context, const luthier_tensor *inputs, size_t input_count, luthier_tensor *outputs,
+                   size_t output_count, double *seconds, size_t capacity, luthier_error *error);
+    /* The most kernels in any plan of the context's variant. */
+    size_t (*kernel_count)(const luthier_context *context);
+    const char *(*variant)(const luthier_context *context);
+    int32_t (*threads)(const luthier_context *context);
+    /* The variant that `open` would choose by default, or NULL if none can run here. */
+    const char *(*selected)(void);
+} luthier_table;
+
+#endif

@@ -1,0 +1,273 @@
+/* A call's items are cut into one contiguous share per thread, so the same rows stay on the same core from layer to
+ * layer. Shares are claimed in shrinking chunks, by their owner or by any thread that has run out of work.
+ * The caller waits for items and never for threads, so a worker that is asleep or descheduled holds nobody up. */
+#include "system.h"
+
+#include "pool.h"
+
+enum {
+    LINE = 128,          /* cache lines are fetched in pairs */
+    MOST_CHUNKS = 5,     /* 1/2, 1/4, 1/8, 1/16 and 1/16 of a share */
+    CHUNK_BITS = 4,      /* of a claim */
+    PAUSES_PER_LOOK = 64 /* at the clock */
+};
+
+/* Nanoseconds of waiting. */
+enum {
+    WORKER_YIELD_EVERY = 25000, /* on a shared core, the thread that we wait for may need ours */
+    CALLER_YIELD_EVERY = 50000,
+    CALLER_NAP_AFTER = 1000000, /* an idle core draws over a worker that lost its own in mid-chunk */
+    SLEEP_IN_RUN = 4000000,     /* outlasts serial steps, so that workers wake once per inference */
+    SLEEP_BETWEEN_RUNS = 300000 /* bridges back-to-back inferences */
+};
+
+typedef struct {
+    uint64_t sequence;
+    luthier_kernel kernel;
+    void *const *arguments;
+    int64_t items;
+} call;
+
+typedef struct {
+    /* sequence << CHUNK_BITS | chunks claimed. A claim left from an earlier call means that none are, so starting a
+     * call writes to no member's line. */
+    _Alignas(LINE) _Atomic uint64_t claim;
+    _Atomic uint64_t finished; /* items that this thread has ever done */
+
+    _Alignas(LINE) luthier_pool *pool;
+    void *scratch;
+    system_thread thread;
+} member;
+
+struct luthier_pool {
+    /* The current call, under a sequence lock: `sequence` is odd while the rest changes. */
+    _Alignas(LINE) _Atomic uint64_t sequence;
+    _Atomic(luthier_kernel) kernel;
+    _Atomic(void *const *) arguments;
+    _Atomic int64_t items;
+
+    /* Seldom written. */
+    _Alignas(LINE) _Atomic int32_t status;
+    _Atomic uint32_t alarm; /* sleepers wait for it to change */
+    _Atomic bool sleepers, stopping;
+    int32_t threads;
+
+    _Alignas(LINE) _Atomic bool running;
+
+    /* The caller's alone. */
+    _Alignas(LINE) uint64_t issued; /* items ever handed out */
+    uint32_t float_mode, process;
+    int32_t started; /* members with a thread in `process`, the caller included */
+    char *scratch;
+    size_t scratch_size;
+
+    member members[];
+};
+
+static size_t pool_size(int32_t threads) { return sizeof(luthier_pool) + (size_t)threads * sizeof(member); }
+
+/* Does what is unclaimed of one thread's share. */
+static void drain_share(luthier_pool *pool, const call *current, int32_t owner, member *self) {
+    int64_t even = current->items / pool->threads, extra = current->items % pool->threads;
+    int64_t size = even + (owner < extra);
+    if (size == 0) return;
+    int64_t end = even * owner + (owner < extra ? owner : extra) + size;
+    uint64_t chunks = 64 - (uint64_t)__builtin_clzll((uint64_t)size);
+    if (chunks > MOST_CHUNKS) chunks = MOST_CHUNKS;
+
+    _Atomic uint64_t *claim = &pool->members[owner].claim;
+    uint64_t first = current->sequence << CHUNK_BITS;
+    uint64_t seen = atomic_load_explicit(claim, memory_order_relaxed);
+    for (;;) {
+        /* A thread that is late for a call finds it all claimed, or a later call's claim, which is larger still. */
+        uint64_t chunk = seen < first ? 0 : seen - first;
+        if (chunk >= chunks) return;
+        if (!atomic_compare_exchange_weak_explicit(claim, &seen, first + chunk + 1, memory_order_relaxed,
+                                                   memory_order_relaxed))
+            continue;
+        seen = first + chunk + 1;
+        int64_t from = end - (size >> chunk), to = chunk + 1 == chunks ? end : end - (size >> (chunk + 1));
+        int32_t status = current->kernel(current->arguments, from, to, self->scratch);
+        if (status) atomic_store_explicit(&pool->status, status, memory_order_relaxed);
+        uint64_t finished = atomic_load_explicit(&self->finished, memory_order_relaxed);
+        atomic_store_explicit(&self->finished, finished + (uint64_t)(to - from), memory_order_release);
+    }
+}
+
+static void work(luthier_pool *pool, const call *current, member *self) {
+    int32_t owner = (int32_t)(self - pool->members);
+    for (int32_t visited = 0; visited < pool->threads; visited++) {
+        drain_share(pool, current, owner, self);
+        if (atomic_load_explicit(&pool->sequence, memory_order_relaxed) != current->sequence) return;
+        if (++owner == pool->threads) owner = 0;
+    }
+}
+
+/* Replaces `current` if a later call has been published. */
+static bool read_call(luthier_pool *pool, call *current) {
+    call next = {.sequence = atomic_load_explicit(&pool->sequence, memory_order_acquire)};
+    if (next.sequence == current->sequence || next.sequence % 2) return false;
+    next.kernel = atomic_load_explicit(&pool->kernel, memory_order_acquire);
+    next.arguments = atomic_load_explicit(&pool->arguments, memory_order_acquire);
+    next.items = atomic_load_explicit(&pool->items, memory_order_acquire);
+    if (atomic_load_explicit(&pool->sequence, memory_order_relaxed) != next.sequence) return false;
+    *current = next;
+    return true;
+}
+
+static void sleep_until_woken(luthier_pool *pool, uint64_t sequence) {
+    uint32_t alarm = atomic_load(&pool->alarm);
+    atomic_store(&pool->sleepers, true);
+    if (atomic_load(&pool->sequence) == sequence && !atomic_load(&pool->stopping)) system_wait(&pool->alarm, alarm);
+}
+
+static void wake(luthier_pool *pool) {
+    atomic_store(&pool->sleepers, false);
+    atomic_fetch_add(&pool->alarm, 1);
+    system_wake_all(&pool->alarm);
+}
+
+/* Takes no fence. A worker that dozes off at this very moment misses one call, which the others do for it. */
+static void wake_any_sleepers(luthier_pool *pool) {
+    if (atomic_load_explicit(&pool->sleepers, memory_order_relaxed)) wake(pool);
+}
+
+/* False when the pool is stopping. */
+static bool await_call(luthier_pool *pool, call *current) {
+    int64_t since = 0, yielded = 0;
+    while (!atomic_load_explicit(&pool->stopping, memory_order_relaxed)) {
+        for (int i = 0; i < PAUSES_PER_LOOK; i++) {
+            if (read_call(pool, current)) return true;
+            system_pause();
+        }
+        int64_t now = system_nanoseconds();
+        if (!since) since = yielded = now;
+        bool running = atomic_load_explicit(&pool->running, memory_order_relaxed);
+        if (now - since > (running ? SLEEP_IN_RUN : SLEEP_BETWEEN_RUNS)) {
+            sleep_until_woken(pool, current->sequence);
+            since = 0;
+        } else if (now - yielded > WORKER_YIELD_EVERY) {
+            system_yield();
+            yielded = now;
+        }
+    }
+    return false;
+}
+
+static bool all_finished(luthier_pool *pool) {
+    uint64_t finished = 0;
+    for (int32_t i = 0; i < pool->threads; i++)
+        finished += atomic_load_explicit(&pool->members[i].finished, memory_order_acquire);
+    return finished == pool->issued;
+}
+
+static void await_items(luthier_pool *pool) {
+    int64_t since = 0, yielded = 0;
+    for (;;) {
+        for (int i = 0; i < PAUSES_PER_LOOK; i++) {
+            if (all_finished(pool)) return;
+            system_pause();
+        }
+        int64_t now = system_nanoseconds();
+        if (!since) since = yielded = now;
+        if (now - since > CALLER_NAP_AFTER) {
+            system_nap();
+        } else if (now - yielded > CALLER_YIELD_EVERY) {
+            system_yield();
+            yielded = now;
+        }
+    }
+}
+
+static void *worker(void *argument) {
+    member *self = argument;
+    call current = {0};
+    system_swap_float_mode(SYSTEM_KERNEL_FLOAT_MODE);
+    while (await_call(self->pool, &current)) work(self->pool, &current, self);
+    return NULL;
+}
+
+/* Starts from a clean state, because a fork may have caught the parent's threads in mid-call. */
+static bool start_workers(luthier_pool *pool) {
+    pool->process = system_process();
+    pool->issued = 0;
+    atomic_store(&pool->sequence, 0);
+    atomic_store(&pool->status, 0);
+    for (int32_t i = 0; i < pool->threads; i++) {
+        atomic_store(&pool->members[i].claim, 0);
+        atomic_store(&pool->members[i].finished, 0);
+    }
+    for (pool->started = 1; pool->started < pool->threads; pool->started++) {
+        member *next = &pool->members[pool->started];
+        if (!system_start_thread(&next->thread, worker, next)) return false;
+    }
+    return true;
+}
+
+luthier_pool *luthier_pool_create(int32_t threads, size_t scratch_size) {
+    if (threads < 1 || threads > LUTHIER_MOST_THREADS) return NULL;
+    luthier_pool *pool = system_map(pool_size(threads));
+    if (!pool) return NULL;
+    /* Whole pages, so that one core's prefetcher does not pull in another's lines. */
+    size_t stride = system_round_up(scratch_size + SYSTEM_SPARE, SYSTEM_PAGE);
+    pool->threads = threads;
+    pool->scratch_size = stride * (size_t)threads;
+    pool->scratch = system_map(pool->scratch_size);
+    if (pool->scratch) {
+        system_touch(pool->scratch, pool->scratch_size);
+        for (int32_t i = 0; i < threads; i++) {
+            pool->members[i].pool = pool;
+            pool->members[i].scratch = pool->scratch + stride * (size_t)i;
+        }
+        if (start_workers(pool)) return pool;
+    }
+    luthier_pool_destroy(pool);
+    return NULL;
+}
+
+void luthier_pool_destroy(luthier_pool *pool) {
+    if (!pool) return;
+    if (pool->process == system_process()) {
+        atomic_store(&pool->stopping, true);
+        wake(pool);
+        for (int32_t i = 1; i < pool->started; i++) system_join_thread(pool->members[i].thread);
+    }
+    system_unmap(pool->scratch, pool->scratch_size);
+    system_unmap(pool, pool_size(pool->threads));
+}
+
+void luthier_pool_enter(luthier_pool *pool) {
+    if (pool->threads > 1) {
+        atomic_store_explicit(&pool->running, true, memory_order_relaxed);
+        /* A fork leaves the workers behind. If new ones cannot start, the caller does their shares. */
+        if (pool->process != system_process()) start_workers(pool);
+        wake_any_sleepers(pool);
+    }
+    pool->float_mode = system_swap_float_mode(SYSTEM_KERNEL_FLOAT_MODE);
+}
+
+int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items) {
+    if (items <= 0) return 0;
+    if (items == 1 || pool->threads == 1) return kernel(arguments, 0, items, pool->members[0].scratch);
+
+    call current = {atomic_load_explicit(&pool->sequence, memory_order_relaxed) + 2, kernel, arguments, items};
+    atomic_store_explicit(&pool->sequence, current.sequence - 1, memory_order_relaxed);
+    atomic_store_explicit(&pool->kernel, kernel, memory_order_release);
+    atomic_store_explicit(&pool->arguments, arguments, memory_order_release);
+    atomic_store_explicit(&pool->items, items, memory_order_release);
+    atomic_store_explicit(&pool->sequence, current.sequence, memory_order_release);
+    pool->issued += (uint64_t)items;
+    wake_any_sleepers(pool);
+
+    work(pool, &current, &pool->members[0]);
+    await_items(pool);
+
+    int32_t status = atomic_load_explicit(&pool->status, memory_order_relaxed);
+    if (status) atomic_store_explicit(&pool->status, 0, memory_order_relaxed);
+    return status;
+}
+
+void luthier_pool_leave(luthier_pool *pool) {
+    atomic_store_explicit(&pool->running, false, memory_order_relaxed);
+    system_swap_float_mode(pool->float_mode);
+}

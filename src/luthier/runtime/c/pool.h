@@ -1,0 +1,32 @@
+/* The threads that run kernels. One thread at a time uses a pool, and does a share of the work itself:
+ *
+ *     luthier_pool_enter(pool);
+ *     status = luthier_pool_call(pool, kernel, arguments, items);   any number of times
+ *     luthier_pool_leave(pool);
+ *
+ * A pool stays usable in the child of a fork. */
+#ifndef LUTHIER_POOL_H
+#define LUTHIER_POOL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { LUTHIER_MOST_THREADS = 1024 };
+
+/* Does the items in [begin, end), and returns 0 or the number of an error. */
+typedef int32_t (*luthier_kernel)(void *const *arguments, int64_t begin, int64_t end, void *scratch);
+
+typedef struct luthier_pool luthier_pool;
+
+/* `threads` counts the caller. Each gets `scratch_size` bytes, aligned to 64. NULL if memory or threads run out. */
+luthier_pool *luthier_pool_create(int32_t threads, size_t scratch_size);
+void luthier_pool_destroy(luthier_pool *pool);
+
+/* Wakes the workers, and makes the calling thread flush denormals as they do. */
+void luthier_pool_enter(luthier_pool *pool);
+/* Returns when all items are done: 0, or one of the errors that the kernel returned. */
+int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items);
+/* Restores the calling thread's floating-point mode. The workers fall asleep soon after. */
+void luthier_pool_leave(luthier_pool *pool);
+
+#endif
