@@ -1,0 +1,1 @@
+"""A model as operators on values, and its division into tasks."""

@@ -1,0 +1,106 @@
+"""How a tensor lies in memory. A layout is an order of axes; a view adds strides, an offset and a halo."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import prod
+
+from luthier.ir.index import Index, IndexLike, weighted_sum
+from luthier.ir.tensors import Shape
+
+# A layout is its name, as records store it:
+#   "plain"          the model's own order
+#   "channels-last"  axis 1 innermost
+#   "blocked16"      axis 1 split in blocks of 16, which it must fill, with the position in a block innermost
+#   "order-0.2.1.3"  any other order, outermost axis first
+Layout = str
+PLAIN = "plain"
+CHANNELS_LAST = "channels-last"
+
+# For each axis, how many zeros lie before and after it. Empty if there are none.
+Halo = tuple[tuple[int, int], ...]
+
+
+def blocked(width: int) -> Layout:
+    return f"blocked{width}"
+
+
+def block_width(layout: Layout) -> int:
+    """0 if the layout is not blocked."""
+    return int(layout.removeprefix("blocked")) if layout.startswith("blocked") else 0
+
+
+def axis_order(layout: Layout, rank: int) -> Shape:
+    if layout.startswith("order-"):
+        return tuple(int(axis) for axis in layout.removeprefix("order-").split("."))
+    if layout == CHANNELS_LAST and rank > 2:
+        return (0, *range(2, rank), 1)
+    return tuple(range(rank))
+
+
+def ordered(order: Sequence[int], shape: Shape) -> Layout:
+    """The simplest name for this order. Axes of extent 1 make orders coincide."""
+    moving = [axis for axis in order if shape[axis] != 1]
+    for layout in (PLAIN, CHANNELS_LAST):
+        if moving == [axis for axis in axis_order(layout, len(shape)) if shape[axis] != 1]:
+            return layout
+    return "order-" + ".".join(map(str, [axis for axis in range(len(shape)) if shape[axis] == 1] + moving))
+
+
+@lru_cache(maxsize=4096)
+def canonical(layout: Layout, shape: Shape) -> Layout:
+    """The one name for this arrangement. A block that the shape cannot use means channels-last."""
+    if width := block_width(layout):
+        if len(shape) > 2 and shape[1] > width and shape[1] % width == 0 and prod(shape[2:]) > 1:
+            return layout
+        layout = CHANNELS_LAST
+    return ordered(axis_order(layout, len(shape)), shape)
+
+
+@dataclass(frozen=True)
+class View:
+    shape: Shape
+    layout: Layout
+    strides: Shape  # in elements; that of a blocked axis steps from block to block
+    offset: int = 0
+    halo: Halo = ()
+
+    @staticmethod
+    def dense(shape: Shape, layout: Layout = PLAIN, halo: Halo = ()) -> "View":
+        """The tensor alone in a buffer, with nothing around it but its halo."""
+        margins = halo or ((0, 0),) * len(shape)
+        width = block_width(layout)
+        strides, step = [0] * len(shape), width or 1
+        for axis in reversed(axis_order(layout, len(shape))):
+            strides[axis] = step
+            step *= shape[axis] // width if width and axis == 1 else shape[axis] + sum(margins[axis])
+        offset = sum(stride * before for stride, (before, _) in zip(strides, margins, strict=True))
+        return View(shape, layout, tuple(strides), offset, halo)
+
+    def address(self, indices: Sequence[IndexLike]) -> Index:
+        if width := block_width(self.layout):
+            channel = Index.of(indices[1])
+            parts = [indices[0], channel // width, *indices[2:], channel % width]
+            return weighted_sum(parts, (*self.strides, 1), self.offset)
+        return weighted_sum(indices, self.strides, self.offset)
+
+    def margin(self, axis: int) -> tuple[int, int]:
+        return self.halo[axis] if self.halo else (0, 0)
+
+    @property
+    def span(self) -> int:
+        """How many elements a buffer needs to hold this view."""
+        if 0 in self.shape:
+            return 0
+        return self.address([extent - 1 + self.margin(axis)[1] for axis, extent in enumerate(self.shape)]).constant + 1
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements lie in one run, in the layout's order."""
+        packed = View.dense(self.shape, self.layout).strides
+        return all(a == b for a, b, extent in zip(self.strides, packed, self.shape, strict=True) if extent != 1)
+
+    def part(self, starts: Shape, shape: Shape, steps: Shape | None = None) -> "View":
+        """A slice. On a blocked axis it must consist of whole, consecutive blocks."""
+        strides = tuple(stride * step for stride, step in zip(self.strides, steps or (1,) * len(shape), strict=True))
+        return replace(self, shape=shape, strides=strides, offset=self.address(starts).constant, halo=())

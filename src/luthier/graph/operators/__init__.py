@@ -1,0 +1,6 @@
+"""The operators, each defined once as a tensor expression. Importing a family registers it."""
+
+from luthier.graph.operators import products, views
+from luthier.graph.operators.registry import OPERATORS
+
+__all__ = ["OPERATORS", "products", "views"]

@@ -1,0 +1,27 @@
+"""NumPy's broadcasting, for definitions."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from luthier.ir.expressions import Expr
+from luthier.ir.index import Index, Indices
+from luthier.ir.tensors import Shape, Tensor, compute
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast") from None
+
+
+def broadcast_indices(shape: Sequence[int], indices: Indices) -> Indices:
+    """Where a tensor of this shape is read for a position of the broadcast result."""
+    aligned = indices[len(indices) - len(shape) :]
+    return tuple(Index.of(0) if extent == 1 else index for extent, index in zip(shape, aligned, strict=True))
+
+
+def pointwise(name: str, function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
+    shape = broadcast_shape(*(tensor.shape for tensor in tensors))
+    return compute(name, shape, lambda at: function(*(x[broadcast_indices(x.shape, at)] for x in tensors)))

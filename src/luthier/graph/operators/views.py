@@ -1,0 +1,50 @@
+"""Operators that only place elements. Where layouts allow, the memory plan makes them free."""
+
+from math import prod
+
+from luthier.graph.operators.registry import operator
+from luthier.ir.expressions import Expr, guarded
+from luthier.ir.index import Indices, flatten, unflatten
+from luthier.ir.tensors import Shape, Tensor, compute
+
+
+@operator("view")
+def copy(x: Tensor) -> Tensor:
+    return compute("copy", x.shape, lambda at: x[at])
+
+
+@operator("view")
+def reshape(x: Tensor, *, shape: Shape) -> Tensor:
+    if prod(shape) != x.size or min(shape, default=0) < 0:
+        raise ValueError(f"{x.size} elements of shape {list(x.shape)} cannot take the shape {list(shape)}")
+    return compute("reshape", shape, lambda at: x[unflatten(flatten(at, shape), x.shape)])
+
+
+@operator("view")
+def transpose(x: Tensor, *, order: Shape) -> Tensor:
+    if sorted(order) != list(range(x.rank)):
+        raise ValueError(f"{list(order)} is not an order of {x.rank} axes")
+    shape = [x.shape[axis] for axis in order]
+    return compute("transpose", shape, lambda at: x[[at[order.index(axis)] for axis in range(x.rank)]])
+
+
+@operator("view", "slice")
+def slice_(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
+    """Each attribute has an entry for every axis, and stays within the input."""
+    return compute("slice", shape, lambda at: x[[at[axis] * steps[axis] + starts[axis] for axis in range(x.rank)]])
+
+
+@operator("concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    if len({(part.shape[:axis], part.shape[axis + 1 :], part.rank, part.dtype) for part in parts}) != 1:
+        raise ValueError(f"shapes {[list(part.shape) for part in parts]} cannot be joined along axis {axis}")
+
+    def pick(among: tuple[Tensor, ...], start: int, at: Indices) -> Expr:
+        if len(among) == 1:
+            return among[0][*at[:axis], at[axis] - start, *at[axis + 1 :]]
+        half = len(among) // 2
+        middle = start + sum(part.shape[axis] for part in among[:half])
+        return guarded([at[axis] - middle], pick(among[half:], middle, at), pick(among[:half], start, at))
+
+    shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
+    return compute("concat", shape, lambda at: pick(parts, 0, at))

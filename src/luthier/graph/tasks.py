@@ -1,0 +1,142 @@
+"""A task is what one kernel computes, stripped of names and of weights' values, so that repeats are one task."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from luthier.graph.nodes import Node, Value
+from luthier.graph.operators import OPERATORS
+from luthier.graph.operators.registry import Kind
+from luthier.ir.tensors import Shape, Tensor, placeholder, stages
+from luthier.ir.types import BY_NAME, DType
+
+
+@dataclass(frozen=True)
+class TaskInput:
+    shape: Shape
+    dtype: DType
+    constant: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    operator: str
+    inputs: tuple[int, ...]  # numbers count the task's inputs, then the results of its steps
+    attributes: Mapping[str, Any]
+
+    @property
+    def kind(self) -> Kind:
+        return OPERATORS[self.operator].kind
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    inputs: tuple[TaskInput, ...]
+    steps: tuple[Step, ...]  # the last gives the result
+
+    @cached_property
+    def signature(self) -> str:
+        """Canonical JSON. Records store it, so its form must not change."""
+        inputs = [[each.dtype.name, each.shape, each.constant] for each in self.inputs]
+        steps = [[step.operator, step.inputs, dict(step.attributes)] for step in self.steps]
+        return json.dumps({"inputs": inputs, "steps": steps}, sort_keys=True, separators=(",", ":"))
+
+    @staticmethod
+    def from_signature(signature: str) -> "Task":
+        parsed = json.loads(signature)
+        inputs = (TaskInput(tuple(shape), BY_NAME[dtype], constant) for dtype, shape, constant in parsed["inputs"])
+        steps = (
+            Step(name, tuple(sources), {key: _tuples(value) for key, value in attributes.items()})
+            for name, sources, attributes in parsed["steps"]
+        )
+        return Task(tuple(inputs), tuple(steps))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Task) and self.signature == other.signature
+
+    def __hash__(self) -> int:
+        return hash(self.signature)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Task.from_signature, (self.signature,)
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The definition: a tensor for each input, then for each step."""
+        tensors = [placeholder(f"input{number}", each.shape, each.dtype) for number, each in enumerate(self.inputs)]
+        for step in self.steps:
+            tensors.append(OPERATORS[step.operator].define(*(tensors[n] for n in step.inputs), **step.attributes))
+        return tuple(tensors)
+
+    @property
+    def output(self) -> Tensor:
+        return self.tensors[-1]
+
+    @cached_property
+    def reduction_length(self) -> int:
+        """The most terms that a stage combines."""
+        return max((prod(stage.reduction_shape) for stage in stages(self.output)), default=1)
+
+    @cached_property
+    def flops(self) -> int:
+        """Two for each term of a sum, and without a sum one for each term or element."""
+        every = stages(self.output)
+        sums = sum(2 * stage.size * prod(stage.reduction_shape) for stage in every if stage.reducer == "add")
+        return sums or max((stage.size * prod(stage.reduction_shape) for stage in every), default=0)
+
+    @cached_property
+    def summary(self) -> str:
+        """Such as "conv3x3/2+add+relu 1x64x56x56 -> 1x128x28x28"."""
+        names = []
+        for step in self.steps:
+            name = step.operator
+            if name == "conv":
+                weight, strides = self.tensors[step.inputs[1]].shape, step.attributes["strides"]
+                name = "depthwise" if weight[1] == 1 < step.attributes["groups"] else name
+                name += _text(weight[2:]) + (f"/{max(strides)}" if max(strides) > 1 else "")
+            names.append(name)
+        shown = "+".join(names if len(names) <= 9 else [*names[:7], "...", names[-1]])
+        source = next((each.shape for each in self.inputs if not each.constant), ())
+        return f"{shown} {_text(source)} -> {_text(self.output.shape)}"
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(_tuples(each) for each in value) if isinstance(value, list) else value
+
+
+def _text(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def conversion_task(shape: Shape, dtype: DType, constant: bool = False) -> Task:
+    """A change of layout: the layouts themselves are choices of its schedule."""
+    return Task((TaskInput(shape, dtype, constant),), (Step("copy", (0,), {}),))
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A task where it occurs in a graph."""
+
+    nodes: tuple[Node, ...]
+    task: Task
+    inputs: tuple[Value, ...]
+
+    @property
+    def name(self) -> str:
+        return self.nodes[0].name
+
+    @property
+    def output(self) -> Value:
+        return self.nodes[-1].output
+
+    @staticmethod
+    def of(nodes: Sequence[Node]) -> "Group":
+        results = [node.output for node in nodes]
+        inputs = tuple(dict.fromkeys(value for node in nodes for value in node.inputs if value not in results))
+        numbers = {value: number for number, value in enumerate((*inputs, *results))}
+        steps = (Step(node.operator, tuple(numbers[value] for value in node.inputs), node.attributes) for node in nodes)
+        described = (TaskInput(value.shape, value.dtype, value.constant is not None) for value in inputs)
+        return Group(tuple(nodes), Task(tuple(described), tuple(steps)), inputs)

@@ -1,0 +1,92 @@
+"""Builds a function of the loop IR, so that Python code reads like the loop nest that it makes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+
+from luthier.ir.expressions import Const, Expr, data_indices, walk
+from luthier.ir.index import Index, IndexLike, Indices, Var, undecided, unflatten
+from luthier.ir.loops import Assign, Buffer, For, Function, If, Load, Prefetch, Register, Statement, Store, statements
+
+
+class Builder:
+    def __init__(self, name: str, *work: int) -> None:
+        """There is a work item for each position in the shape `work`, and `self.item` is that position."""
+        self._name = name
+        self._item = Var("item", prod(work))
+        self._blocks: list[list[Statement]] = [[]]
+        self._names = 0
+        self.item = unflatten(self._item.index, work)
+
+    def _fresh(self, name: str) -> str:
+        self._names += 1
+        return f"{name}{self._names}"
+
+    @contextmanager
+    def loop(self, name: str, end: IndexLike, begin: IndexLike = 0) -> Iterator[Index]:
+        """From `begin`, which is never negative, up to `end`."""
+        first, last = Index.of(begin), Index.of(end)
+        if last - first == Index.of(1):
+            yield first
+            return
+        variable = Var(self._fresh(name), last.high)
+        self._blocks.append([])
+        yield variable.index
+        body = tuple(self._blocks.pop())
+        if body and (last - first).high > 0:
+            self._blocks[-1].append(For(variable, first, last, body))
+
+    @contextmanager
+    def nest(self, name: str, shape: Sequence[int]) -> Iterator[Indices]:
+        if not shape:
+            yield ()
+            return
+        with self.loop(name, shape[0]) as outer, self.nest(name, shape[1:]) as inner:
+            yield (outer, *inner)
+
+    @contextmanager
+    def when(self, *conditions: IndexLike) -> Iterator[None]:
+        """Runs the block where no condition is negative."""
+        remaining = undecided(conditions)
+        self._blocks.append([])
+        yield
+        body = tuple(self._blocks.pop())
+        if remaining is not None and body:
+            self._blocks[-1].extend((If(remaining, body),) if remaining else body)
+
+    def let(self, value: Expr) -> Expr:
+        """Computes the value here, once."""
+        if isinstance(value, Const) or (isinstance(value, Register) and not value.mutable):
+            return value
+        register = Register(self._fresh("v"), value.dtype, value.lanes, mutable=False)
+        self.assign(register, value)
+        return register
+
+    def variable(self, initial: Expr, lanes: int) -> Register:
+        register = Register(self._fresh("total"), initial.dtype, lanes, mutable=True)
+        self.assign(register, initial)
+        return register
+
+    def assign(self, register: Register, value: Expr) -> None:
+        self._blocks[-1].append(Assign(register, value))
+
+    def store(self, buffer: Buffer, offset: Index, value: Expr) -> None:
+        self._blocks[-1].append(Store(buffer, offset, value))
+
+    def prefetch(self, buffer: Buffer, offset: Index, level: int = 2) -> None:
+        self._blocks[-1].append(Prefetch(buffer, offset, level))
+
+    def finish(self) -> Function:
+        (body,) = self._blocks
+        buffers: dict[Buffer, None] = {}
+        errors: dict[str, None] = {}
+        for statement in statements(tuple(body)):
+            parts = [Load(statement.buffer, statement.offset)] if isinstance(statement, Store | Prefetch) else []
+            values = [statement.value] if isinstance(statement, Assign | Store) else []
+            for part in (part for root in (*parts, *values) for part in walk(root)):
+                if isinstance(part, Load):
+                    buffers[part.buffer] = None
+                errors |= {atom.message: None for index in part.indices for atom in data_indices(index)}
+        parameters = tuple(buffer for buffer in buffers if buffer.scope == "global")
+        scratch = tuple(buffer for buffer in buffers if buffer.scope == "scratch")
+        return Function(self._name, self._item, tuple(body), parameters, scratch, tuple(errors))

@@ -1,0 +1,269 @@
+"""Values, shared by both IRs. They form a graph: a subexpression used twice is computed once.
+
+An expression whose indices mention a lane variable is a vector, and its scalar operands are broadcast.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+from luthier.ir.index import Atom, Index, IndexLike, Indices, undecided
+from luthier.ir.types import BOOL, INT64, DType
+
+UnaryOperation = Literal[
+    "negate", "abs", "not", "sqrt", "floor", "ceil", "round", "exp", "log", "tanh", "erf", "sin", "cos"
+]
+# "max" is `a > b ? a : b` and "min" its mirror, so a NaN survives only as the second operand. On integers,
+# "divide" and "remainder" round towards zero, and give 0 for a divisor of 0. "round" takes halves to even.
+BinaryOperation = Literal[
+    "add", "subtract", "multiply", "divide", "remainder", "min", "max", "power",
+    "and", "or", "xor", "shift_left", "shift_right",
+]  # fmt: skip
+Comparison = Literal["<", "<=", "==", "!="]
+
+
+class Expr:
+    """Immutable. Equal only to itself."""
+
+    def __init__(self, dtype: DType, operands: tuple[Expr, ...] = (), indices: Indices = (), lanes: int = 1) -> None:
+        self.dtype, self.operands, self.indices = dtype, operands, indices
+        for operand in operands:
+            lanes = max(lanes, operand.lanes)
+        for index in indices:
+            if variable := index.lane:
+                lanes = max(lanes, variable.extent)
+        self.lanes: int = lanes
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        """The same operation on other operands and indices."""
+        return self
+
+    def like(self, value: Expr | float) -> Expr:
+        return value if isinstance(value, Expr) else Const(value, self.dtype)
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return Binary("add", self, self.like(other))
+
+    def __radd__(self, other: float) -> Expr:
+        return self.like(other) + self
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return Binary("subtract", self, self.like(other))
+
+    def __rsub__(self, other: float) -> Expr:
+        return self.like(other) - self
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return Binary("multiply", self, self.like(other))
+
+    def __rmul__(self, other: float) -> Expr:
+        return self.like(other) * self
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return Binary("divide", self, self.like(other))
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return self.like(other) / self
+
+    def __neg__(self) -> Expr:
+        return Unary("negate", self)
+
+    def __lt__(self, other: Expr | float) -> Expr:
+        return Compare("<", self, self.like(other))
+
+    def __le__(self, other: Expr | float) -> Expr:
+        return Compare("<=", self, self.like(other))
+
+    def __gt__(self, other: Expr | float) -> Expr:
+        return Compare("<", self.like(other), self)
+
+    def __ge__(self, other: Expr | float) -> Expr:
+        return Compare("<=", self.like(other), self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value until it runs: use Select")
+
+
+class Const(Expr):
+    def __init__(self, value: float, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.value = value
+
+
+class IndexValue(Expr):
+    def __init__(self, index: IndexLike) -> None:
+        super().__init__(INT64, indices=(Index.of(index),))
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return IndexValue(indices[0])
+
+
+class Cast(Expr):
+    """A conversion as in C, except that anything but zero is true."""
+
+    def __init__(self, value: Expr, dtype: DType) -> None:
+        super().__init__(dtype, (value,))
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Cast(operands[0], self.dtype)
+
+
+class Reinterpret(Expr):
+    """The same bits as another type of the same size."""
+
+    def __init__(self, value: Expr, dtype: DType) -> None:
+        super().__init__(dtype, (value,))
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Reinterpret(operands[0], self.dtype)
+
+
+class Unary(Expr):
+    def __init__(self, operation: UnaryOperation, value: Expr) -> None:
+        super().__init__(value.dtype, (value,))
+        self.operation: UnaryOperation = operation
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Unary(self.operation, operands[0])
+
+
+class Binary(Expr):
+    def __init__(self, operation: BinaryOperation, first: Expr, second: Expr) -> None:
+        super().__init__(first.dtype, (first, second))
+        self.operation: BinaryOperation = operation
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Binary(self.operation, *operands)
+
+
+class MultiplyAdd(Expr):
+    """first * second + addend on floats, with one rounding where the target can."""
+
+    def __init__(self, first: Expr, second: Expr | float, addend: Expr | float) -> None:
+        super().__init__(first.dtype, (first, first.like(second), first.like(addend)))
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return MultiplyAdd(*operands)
+
+
+class Compare(Expr):
+    def __init__(self, operation: Comparison, first: Expr, second: Expr) -> None:
+        super().__init__(BOOL, (first, second))
+        self.operation: Comparison = operation
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Compare(self.operation, *operands)
+
+
+class Select(Expr):
+    """A choice made by data. Both sides are computed."""
+
+    def __init__(self, condition: Expr, then: Expr, otherwise: Expr) -> None:
+        super().__init__(then.dtype, (condition, then, otherwise))
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Select(*operands)
+
+
+class Guarded(Expr):
+    """A choice made by position: see `guarded`."""
+
+    def __init__(self, conditions: Indices, then: Expr, otherwise: Expr) -> None:
+        super().__init__(then.dtype, (then, otherwise), conditions)
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return guarded(indices, *operands)
+
+
+def guarded(conditions: Sequence[IndexLike], then: Expr, otherwise: Expr | float) -> Expr:
+    """`then` where no condition is negative. The side not taken reads no memory, so it may be out of bounds."""
+    remaining = undecided(conditions)
+    if remaining is None:
+        return then.like(otherwise)
+    return Guarded(remaining, then, then.like(otherwise)) if remaining else then
+
+
+def maximum(first: Expr, second: Expr) -> Expr:
+    return Binary("max", first, second)
+
+
+def minimum(first: Expr, second: Expr) -> Expr:
+    return Binary("min", first, second)
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    return value if value.dtype == dtype else Cast(value, dtype)
+
+
+class DataIndex(Atom):
+    """An index computed from data. A value outside [0, extent) makes the run fail with the message."""
+
+    reads_data = True
+
+    def __init__(self, value: Expr, extent: int, message: str) -> None:
+        self.value, self.extent, self.message = value, extent, message
+        self.low, self.high = 0, max(extent - 1, 0)
+        self.variables = frozenset().union(*(index.variables for part in walk(value) for index in part.indices))
+
+    def rebuild(self, change: Callable[[Index], Index]) -> Index:
+        value = rewrite(self.value, lambda part: part, change)
+        return Index.of(DataIndex(value, self.extent, self.message))
+
+    def __repr__(self) -> str:
+        return f"data<{self.extent}>"
+
+
+def data_index(value: Expr, extent: int, message: str) -> Index:
+    return Index.of(DataIndex(cast(value, INT64), extent, message))
+
+
+def data_indices(index: Index) -> list[DataIndex]:
+    found: list[DataIndex] = []
+
+    def visit(part: Index) -> Index:
+        for atom in part.terms:
+            if isinstance(atom, DataIndex):
+                found.append(atom)
+            elif atom.reads_data:
+                atom.rebuild(visit)
+        return part
+
+    visit(index)
+    return found
+
+
+def walk(root: Expr) -> Iterator[Expr]:
+    """Each subexpression once, those within indices included."""
+    seen, stack = {root}, [root]
+    while stack:
+        part = stack.pop()
+        yield part
+        for child in (*part.operands, *(atom.value for index in part.indices for atom in data_indices(index))):
+            if child not in seen:
+                seen.add(child)
+                stack.append(child)
+
+
+def rewrite(root: Expr, change: Callable[[Expr], Expr], change_index: Callable[[Index], Index] | None = None) -> Expr:
+    """Rebuilds from the leaves up: first a node's indices are changed, then the node itself."""
+    done: dict[Expr, Expr] = {}
+
+    def visit_data(index: Index) -> Index:
+        def visit_atom(atom: Atom) -> Index:
+            if isinstance(atom, DataIndex):
+                return Index.of(DataIndex(rewrite(atom.value, change), atom.extent, atom.message))
+            return atom.rebuild(visit_data)
+
+        return index.map_atoms(visit_atom) if index.reads_data else index
+
+    def visit(part: Expr) -> Expr:
+        if part not in done:
+            indices = tuple(visit_data(change_index(index) if change_index else index) for index in part.indices)
+            rebuilt = part.rebuild([visit(operand) for operand in part.operands], indices)
+            # A guard that ranges have settled collapses to an operand, which was changed already.
+            collapsed = isinstance(part, Guarded) and any(rebuilt is done[operand] for operand in part.operands)
+            done[part] = rebuilt if collapsed else change(rebuilt)
+        return done[part]
+
+    return visit(root)

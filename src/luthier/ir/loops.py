@@ -1,0 +1,145 @@
+"""The loop IR: statements over flat buffers and explicit vectors. It knows no operator and no instruction set."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from luthier.ir.expressions import Expr
+from luthier.ir.index import Index, Indices, Var
+from luthier.ir.tensors import Reducer
+from luthier.ir.types import DType
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory. A global buffer is an argument; scratch belongs to one thread and lasts for one work item."""
+
+    name: str
+    dtype: DType
+    size: int  # elements
+    scope: Literal["global", "scratch"] = "global"
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+
+class Load(Expr):
+    """One element for each lane. Offsets need not be consecutive, though that is fastest."""
+
+    def __init__(self, buffer: Buffer, offset: Index) -> None:
+        super().__init__(buffer.dtype, indices=(offset,))
+        self.buffer = buffer
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Load(self.buffer, indices[0])
+
+
+class Register(Expr):
+    """A named scalar or vector. It stands for the value last assigned."""
+
+    def __init__(self, name: str, dtype: DType, lanes: int, mutable: bool) -> None:
+        super().__init__(dtype, lanes=lanes)
+        self.name, self.mutable = name, mutable
+
+
+class Narrow(Expr):
+    """The first lanes of a vector."""
+
+    def __init__(self, value: Expr, lanes: int) -> None:
+        super().__init__(value.dtype, (value,))
+        self.lanes = lanes
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Narrow(operands[0], self.lanes)
+
+
+class Across(Expr):
+    """The lanes of a vector, combined into a scalar in any order."""
+
+    def __init__(self, reducer: Reducer, value: Expr) -> None:
+        super().__init__(value.dtype, (value,))
+        self.reducer: Reducer = reducer
+        self.lanes = 1
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Across(self.reducer, operands[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Assign:
+    """A register lives from its first assignment to the end of that block. Only a mutable one is assigned again."""
+
+    register: Register
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    buffer: Buffer
+    offset: Index
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    """A hint, so the offset may be out of bounds. Level 1 is the nearest cache."""
+
+    buffer: Buffer
+    offset: Index
+    level: int
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    variable: Var
+    begin: Index
+    end: Index
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    conditions: Indices  # scalar; all must be at least 0
+    body: Block
+
+
+Statement = Assign | Store | Prefetch | For | If
+Block = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """The one parallel loop: the body runs once for each work item, in any order and on any thread."""
+
+    name: str
+    item: Var
+    body: Block
+    parameters: tuple[Buffer, ...]
+    scratch: tuple[Buffer, ...]
+    errors: tuple[str, ...]  # of the indices that come from data
+
+    @property
+    def items(self) -> int:
+        return self.item.extent
+
+    @property
+    def scratch_offsets(self) -> list[int]:
+        """Where each scratch buffer starts, in bytes, and then the total. Each starts on a cache line."""
+        offsets = [0]
+        for buffer in self.scratch:
+            offsets.append(offsets[-1] + -(-buffer.bytes // 64) * 64)
+        return offsets
+
+    @property
+    def scratch_size(self) -> int:
+        return self.scratch_offsets[-1]
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from statements(statement.body)

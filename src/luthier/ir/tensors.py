@@ -1,0 +1,125 @@
+"""Tensor expressions: each tensor is an input, a map over its axes, or a reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from luthier.ir.expressions import Const, Expr, rewrite, walk
+from luthier.ir.index import Index, IndexLike, Indices, Var
+from luthier.ir.types import DType
+
+Reducer = Literal["add", "multiply", "min", "max"]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    shape: Shape
+    dtype: DType
+    axes: tuple[Var, ...] = ()
+    body: Expr | None = None  # None for an input
+    reducer: Reducer | None = None
+    reduction_axes: tuple[Var, ...] = ()
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def reduction_shape(self) -> Shape:
+        return tuple(axis.extent for axis in self.reduction_axes)
+
+    def __getitem__(self, indices: IndexLike | Sequence[IndexLike]) -> Expr:
+        listed = (indices,) if isinstance(indices, Index | int) else indices
+        if len(listed) != self.rank:
+            raise ValueError(f"{self.name} has {self.rank} axes, and is read with {len(listed)} indices")
+        return Read(self, tuple(Index.of(index) for index in listed))
+
+
+class Read(Expr):
+    def __init__(self, tensor: Tensor, indices: Indices) -> None:
+        super().__init__(tensor.dtype, indices=indices)
+        self.tensor = tensor
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Read(self.tensor, indices)
+
+
+def placeholder(name: str, shape: Sequence[int], dtype: DType) -> Tensor:
+    return Tensor(name, tuple(shape), dtype)
+
+
+def _axes(letter: str, shape: Sequence[int]) -> tuple[tuple[Var, ...], Indices]:
+    axes = tuple(Var(f"{letter}{number}", int(extent)) for number, extent in enumerate(shape))
+    return axes, tuple(axis.index for axis in axes)
+
+
+def compute(name: str, shape: Sequence[int], element: Callable[[Indices], Expr]) -> Tensor:
+    axes, indices = _axes("i", shape)
+    body = element(indices)
+    return Tensor(name, tuple(axis.extent for axis in axes), body.dtype, axes, body)
+
+
+def reduce(
+    name: str, reducer: Reducer, shape: Sequence[int], over: Sequence[int], term: Callable[[Indices, Indices], Expr]
+) -> Tensor:
+    """Combines `term(indices, reduction_indices)` over all reduction indices, in any order."""
+    axes, indices = _axes("i", shape)
+    reduction_axes, reduction_indices = _axes("r", over)
+    body = term(indices, reduction_indices)
+    return Tensor(name, tuple(axis.extent for axis in axes), body.dtype, axes, body, reducer, reduction_axes)
+
+
+def identity(reducer: Reducer, dtype: DType) -> Const:
+    lowest, highest = dtype.limits
+    return Const({"add": 0, "multiply": 1, "min": highest, "max": lowest}[reducer], dtype)
+
+
+def reads(tensor: Tensor) -> list[Read]:
+    return [] if tensor.body is None else [part for part in walk(tensor.body) if isinstance(part, Read)]
+
+
+def stages(output: Tensor) -> list[Tensor]:
+    """The computed tensors that the output needs, and the output, each after all that it reads."""
+    ordered: dict[Tensor, None] = {}
+
+    def visit(tensor: Tensor) -> None:
+        if tensor not in ordered and tensor.body is not None:
+            for read in reads(tensor):
+                visit(read.tensor)
+            ordered[tensor] = None
+
+    visit(output)
+    return list(ordered)
+
+
+Bindings = Mapping[Tensor, Callable[[Indices], Expr]]
+
+
+def expand(tensor: Tensor, indices: Indices, bindings: Bindings, reduction_indices: Indices = ()) -> Expr:
+    """The tensor's body at these indices. Bound tensors give their own elements, and other maps are inlined."""
+    elements: dict[tuple[Tensor, Indices], Expr] = {}
+
+    def resolve(part: Expr) -> Expr:
+        if not isinstance(part, Read):
+            return part
+        key = (part.tensor, part.indices)
+        if key not in elements:
+            bound = bindings.get(part.tensor)
+            elements[key] = bound(part.indices) if bound else body(part.tensor, part.indices)
+        return elements[key]
+
+    def body(stage: Tensor, at: Indices) -> Expr:
+        assert stage.body is not None, f"{stage.name} is not bound"
+        values = dict(zip(stage.axes + stage.reduction_axes, at, strict=True))
+        return rewrite(stage.body, resolve, lambda index: index.substitute(values))
+
+    return body(tensor, indices + reduction_indices)
