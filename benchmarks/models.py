@@ -32,6 +32,7 @@ class Model:
     convolutional: bool = True
     file: str | None = None  # within the folder of outside models; None for one that `export` makes
     default: bool = True
+    pixels: bool = False  # takes values up to 255; on smaller ones its scores vanish, and errors in them mean nothing
 
     @property
     def batch(self) -> int:
@@ -43,7 +44,7 @@ MODELS: Mapping[str, Model] = {
     "resnet50": Model("ResNet-50", {"input": IMAGE}),
     "mobilenetv2": Model("MobileNetV2", {"input": IMAGE}),
     "rfb320": Model("RFB-320", {"input": (1, 3, 240, 320)}, file="ultraface/version-RFB-320.onnx"),
-    "yunet": Model("yunet", {"input": (1, 3, 320, 320)}, file="yunet/yunet_n_dynamic.onnx"),
+    "yunet": Model("yunet", {"input": (1, 3, 320, 320)}, file="yunet/yunet_n_dynamic.onnx", pixels=True),
     "minilm": Model(
         "MiniLM-L6", dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, 128)), convolutional=False
     ),
@@ -76,6 +77,8 @@ def input_shapes(name: str) -> dict[str, tuple[int, ...]]:
 
 def make_inputs(name: str, seed: int = 0) -> Arrays:
     random = np.random.default_rng(seed)
+    if MODELS[name].pixels:
+        return {tensor: 255 * random.random(shape, np.float32) for tensor, shape in MODELS[name].shapes.items()}
     return {tensor: _make_input(tensor, shape, random) for tensor, shape in MODELS[name].shapes.items()}
 
 

@@ -1,0 +1,113 @@
+"""A running agent: its process, and frames to and from it."""
+
+import os
+import select
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import IO
+
+from luthier.devices.protocol import HEADER, MAGIC, VERSION, Garbled, Kind, Reader, frame
+
+_CHUNK = 1 << 20
+_LOG_TAIL = 600
+
+
+class Lost(Exception):
+    """The agent has ended, or has fallen silent."""
+
+
+class Refused(Exception):
+    """The agent is well, and will not or could not do what was asked."""
+
+
+class Agent:
+    """`patience` is the longest silence, in seconds. A working agent says every second that it is busy."""
+
+    def __init__(self, command: Sequence[str], patience: float) -> None:
+        self._patience = patience
+        try:
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
+            # In its own session, out of reach of the terminal's Ctrl-C. It ends when its input does.
+            self._process = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise Lost(f"it cannot be started: {error}") from None
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._input, self._output = self._process.stdin, self._process.stdout
+        os.set_blocking(self._input.fileno(), False)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def ask(self, kind: Kind, payload: bytes = b"") -> Reader:
+        """After any exception but `Refused`, an answer may still be on its way, so the agent must be closed."""
+        self._send(frame(kind, payload))
+        while True:
+            header = self._receive(HEADER.size)
+            magic, version, answer_kind, size = HEADER.unpack(header)
+            if magic != MAGIC:
+                raise Garbled(f"it sent {header!r}, which is not a frame")
+            if version != VERSION:
+                raise Garbled(f"it speaks version {version} of the protocol, not {VERSION}")
+            answer = Reader(self._receive(size))
+            if answer_kind == Kind.ANSWER:
+                return answer
+            if answer_kind == Kind.REFUSAL:
+                raise Refused(answer.text())
+            if answer_kind != Kind.BUSY:
+                raise Garbled(f"it sent a frame of unknown kind {answer_kind}")
+
+    def close(self) -> None:
+        """The agent has nothing to save or to clear away, and its children die with it."""
+        self._process.kill()
+        self._process.wait()
+        for file in (self._input, self._output, self._log):
+            file.close()
+
+    def _send(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            self._wait(self._input, select.POLLOUT)
+            try:
+                rest = rest[os.write(self._input.fileno(), rest) :]
+            except BlockingIOError:
+                continue
+            except OSError:
+                raise self._ended() from None
+
+    def _receive(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            self._wait(self._output, select.POLLIN)
+            part = os.read(self._output.fileno(), min(size - len(data), _CHUNK))
+            if not part:
+                raise self._ended()
+            data += part
+        return bytes(data)
+
+    def _wait(self, file: IO[bytes], event: int) -> None:
+        poller = select.poll()
+        poller.register(file, event)
+        if not poller.poll(1000 * self._patience):
+            raise Lost(f"it said nothing for {self._patience:g} s")
+
+    def _ended(self) -> Lost:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        status = self._process.returncode
+        if status is None:
+            how = "it closed its pipes"
+        else:
+            how = f"it was ended by signal {-status}" if status < 0 else f"it ended with status {status}"
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
+        last_words = self._log.read().decode(errors="replace").strip()
+        return Lost(f"{how}, saying {last_words!r}" if last_words else how)

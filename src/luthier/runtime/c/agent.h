@@ -1,0 +1,129 @@
+/* The measuring agent: a program that answers requests on standard input and output, and opens no socket.
+ * It never runs generated code itself. Forked children do, so a crash or a hang costs one job. */
+#ifndef LUTHIER_AGENT_H
+#define LUTHIER_AGENT_H
+
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define MESSAGE_SIZE 640
+#define CACHE_LINE 64
+#define MOST_REPEATS 1000000
+#define PRINTF_LIKE(position) __attribute__((format(printf, position, position + 1)))
+
+/* agent_wire.c: frames, as luthier/devices/protocol.py describes them. */
+
+enum frame_kind { FRAME_HELLO = 1, FRAME_BATCH, FRAME_MODEL, FRAME_PEAK, FRAME_ANSWER, FRAME_REFUSAL, FRAME_BUSY };
+
+typedef struct {
+    const uint8_t *data;
+    size_t size;
+} span;
+
+/* A request being read. Once `malformed` is set every read gives zero, so it is checked once, at the end. */
+typedef struct {
+    int kind;
+    uint8_t *payload;
+    span rest;
+    bool malformed;
+    union allocation *allocations;
+} request;
+
+void wire_open(void);
+void wire_leave_to_parent(void);
+bool wire_wait(int file, int milliseconds);
+void request_receive(request *incoming);
+void *request_allocate(request *incoming, size_t count, size_t size);
+bool request_complete(const request *incoming);
+void request_release(request *incoming);
+int64_t read_integer(request *incoming, int64_t lowest, int64_t highest);
+size_t read_count(request *incoming);
+double read_real(request *incoming, double lowest);
+span read_bytes(request *incoming);
+const char *read_text(request *incoming);
+void write_integer(int64_t value);
+void write_real(double value);
+void write_reals(const double *values, size_t count);
+void write_text(const char *text);
+void send_frame(enum frame_kind kind);
+void refuse(const char *format, ...) PRINTF_LIKE(1);
+
+/* agent_child.c: work in a forked child, under a deadline that the child moves as it goes. */
+
+enum failure { FAILURE_NONE, FAILURE_CRASHED, FAILURE_TIMEOUT, FAILURE_WRONG_RESULT };
+
+typedef struct {
+    enum failure failure;
+    char message[MESSAGE_SIZE];
+} verdict;
+
+typedef struct {
+    verdict verdict;
+    int64_t subject; /* what the child last said that it was working on */
+} ending;
+
+double now(void);
+void condemn(verdict *result, enum failure failure, const char *format, ...) PRINTF_LIKE(3);
+ending run_in_child(void (*work)(void *), void *argument);
+void child_begins(int64_t subject, const char *activity, double allowance);
+_Noreturn void child_fails(const char *format, ...) PRINTF_LIKE(1);
+void *child_load(span library);
+
+/* agent_memory.c */
+
+#define LARGEST_BUFFER ((int64_t)(SIZE_MAX >> 2 < (uint64_t)1 << 40 ? SIZE_MAX >> 2 : (uint64_t)1 << 40))
+
+typedef struct {
+    uint8_t *data;
+    size_t size;
+    uint8_t *pages, *mapping;
+    size_t pages_size, mapping_size;
+} buffer;
+
+bool buffer_create(buffer *memory, size_t size);
+bool buffer_create_shared(buffer *memory, size_t size);
+void buffer_freeze(const buffer *memory);
+void buffer_release(buffer *memory);
+
+/* agent_values.c: elements, by ONNX's type numbers. */
+
+size_t element_size(int dtype);
+bool is_floating(int dtype);
+void fill_uniform(void *data, int dtype, size_t count, double low, double high, uint64_t seed);
+double largest_magnitude(const void *data, int dtype, size_t count);
+void compare_values(const void *actual, const void *expected, int dtype, size_t count, double magnitude,
+                    double tolerance, verdict *result);
+
+/* agent_team.c: a child's threads, on the pool that libraries ship with, and the state of their caches. */
+
+#define MOST_THREADS 1024
+
+typedef int32_t (*kernel)(void *const *arguments, int64_t begin, int64_t end, void *scratch);
+typedef void (*share_of_work)(void *argument, int member, int members, void *scratch);
+
+void team_start(int threads, size_t scratch_size);
+int32_t team_run(kernel function, int64_t items, void *const *arguments);
+void team_each(share_of_work work, void *argument);
+
+/* agent_caches.c */
+
+typedef struct {
+    const buffer **items;
+    size_t count, bytes;
+} buffer_set;
+
+void caches_touch(const buffer_set *set, size_t scratch_size);
+void caches_flush(const buffer_set *set, size_t shared_cache_size);
+void caches_displace(size_t private_cache_size);
+
+/* The requests. Each reads its payload and sends one answer or refusal. */
+
+void answer_batch(request *incoming);
+void answer_model(request *incoming);
+void answer_peak(request *incoming);
+
+#endif

@@ -1,0 +1,216 @@
+/* Checks and times the jobs of a batch, in rounds of one sample each. */
+#include "agent_batch.h"
+
+#include <math.h>
+
+/* Seconds for set-up and checking, on top of the limit on the timed calls. */
+#define UNTIMED_ALLOWANCE 10.0
+/* A first run also pays for mapping its code, and may meet a stray delay. Alone, it condemns a job only if it is
+ * this many times over the limit for dropping, after taking off this many seconds. */
+#define FIRST_RUN_FACTOR 3.0
+#define FIRST_RUN_SLACK 2e-3
+/* Below this many seconds a warm sample starts with an untimed call, for the code and the branch predictors. */
+#define SHORT_CALL 300e-6
+/* Weights need no flush once this many times the shared cache has been read since they were. */
+#define CACHE_TURNOVERS 4
+
+/* What is known of a job. It is shared with the child, and so survives it. */
+typedef struct {
+    verdict verdict;
+    bool settled; /* failed or dropped: a later child leaves it alone */
+    size_t sample_count;
+    double first_run, fastest;
+    uint64_t traffic_at_last_call;
+} record;
+
+typedef struct {
+    batch work;
+    const solution *known;
+    record *records;
+    double *samples; /* `repeat` for each job */
+    size_t first;    /* the job that this child starts with */
+    uint64_t traffic;
+} measurement;
+
+static bool timed_call(measurement *state, size_t index, double *seconds) {
+    const job *work = &state->work.jobs[index];
+    record *known = &state->records[index];
+    double limit = state->work.timing.timeout;
+    child_begins((int64_t)index, "one call", limit);
+    double start = now();
+    bool succeeded = job_run(&work->timed, &known->verdict);
+    *seconds = now() - start;
+    child_begins((int64_t)index, "checking", limit + UNTIMED_ALLOWANCE);
+    known->traffic_at_last_call = state->traffic += work->cold_set.bytes;
+    if (succeeded && *seconds > limit)
+        condemn(&known->verdict, FAILURE_TIMEOUT, "one call took longer than the limit of %g s", limit);
+    return !known->verdict.failure;
+}
+
+static bool check(measurement *state, size_t index, void *library) {
+    job *work = &state->work.jobs[index];
+    record *known = &state->records[index];
+    const problem *task = &state->work.problem;
+    child_begins((int64_t)index, "set-up", state->work.timing.timeout + UNTIMED_ALLOWANCE);
+    job_bind(work, library, state->known);
+    if (!job_run(&work->setup, &known->verdict)) return false;
+    job_poison(work);
+    if (!timed_call(state, index, &known->first_run) || !job_run(&work->finish, &known->verdict)) return false;
+    compare_values(work->buffers[work->result].data, state->known->expected.data, task->result_dtype,
+                   task->result_count, state->known->magnitude, task->tolerance, &known->verdict);
+    return !known->verdict.failure;
+}
+
+/* The warm buffers come last, so that nothing displaces them and every thread is spinning when the call starts. */
+static void arrange_caches(const measurement *state, size_t index) {
+    const job *work = &state->work.jobs[index];
+    const timing *rules = &state->work.timing;
+    uint64_t since = state->traffic - state->records[index].traffic_at_last_call;
+    if (rules->coldness != COLDNESS_FLUSH) caches_touch(&work->cold_set, 0);
+    if (rules->coldness == COLDNESS_SHARED) caches_displace(rules->private_cache_size);
+    if (rules->coldness == COLDNESS_FLUSH && since <= CACHE_TURNOVERS * (uint64_t)rules->shared_cache_size)
+        caches_flush(&work->cold_set, rules->shared_cache_size);
+    caches_touch(&work->warm_set, work->scratch_size);
+}
+
+static void add_sample(measurement *state, size_t index, double seconds) {
+    record *known = &state->records[index];
+    if (known->sample_count == 0 || seconds < known->fastest) known->fastest = seconds;
+    state->samples[index * state->work.timing.repeat + known->sample_count++] = seconds;
+}
+
+static bool take_sample(measurement *state, size_t index) {
+    const timing *rules = &state->work.timing;
+    const record *known = &state->records[index];
+    bool warm = rules->coldness == COLDNESS_WARM;
+    double seconds, total = 0, start = now();
+    int64_t calls = 0;
+    child_begins((int64_t)index, "arranging the caches", rules->timeout + UNTIMED_ALLOWANCE);
+    if (warm) {
+        arrange_caches(state, index);
+        bool is_short = (known->sample_count ? known->fastest : known->first_run) < SHORT_CALL;
+        if (is_short && !timed_call(state, index, &seconds)) return false;
+    }
+    do {
+        if (!warm) arrange_caches(state, index);
+        if (!timed_call(state, index, &seconds)) return false;
+        total += seconds;
+        calls++;
+    } while (rules->number ? calls < rules->number : now() - start < rules->min_repeat_seconds);
+    add_sample(state, index, total / (double)calls);
+    return true;
+}
+
+/* The time above which a job is clearly slower than the best so far. */
+static double drop_limit(const measurement *state, size_t index) {
+    const timing *rules = &state->work.timing;
+    double best = INFINITY;
+    if (rules->drop_ratio == 0 || index < rules->keep) return INFINITY;
+    for (size_t other = 0; other < state->work.job_count; other++) {
+        const record *known = &state->records[other];
+        if (other != index && known->sample_count && !known->verdict.failure && known->fastest < best)
+            best = known->fastest;
+    }
+    return best * rules->drop_ratio;
+}
+
+/* Two runs must agree, since one may have been disturbed. */
+static bool is_clearly_slower(const measurement *state, size_t index) {
+    const record *known = &state->records[index];
+    double limit = drop_limit(state, index);
+    if (known->sample_count == 0) return known->first_run - FIRST_RUN_SLACK > FIRST_RUN_FACTOR * limit;
+    return known->fastest > limit && (known->sample_count > 1 || known->first_run > limit);
+}
+
+/* Whether the job goes on to the next round. */
+static bool take_turn(measurement *state, size_t index, size_t round, void *library) {
+    record *known = &state->records[index];
+    if (round == 0 && !check(state, index, library)) return false;
+    if (is_clearly_slower(state, index)) {
+        if (known->sample_count == 0) add_sample(state, index, known->first_run);
+        return false;
+    }
+    return take_sample(state, index) && !is_clearly_slower(state, index);
+}
+
+static void run_rounds(void *argument) {
+    measurement *state = argument;
+    const batch *work = &state->work;
+    size_t scratch_size = 0;
+    for (size_t index = 0; index < work->job_count; index++) {
+        if (state->records[index].settled) continue;
+        /* Samples from an earlier child would not belong to these rounds. */
+        state->records[index].sample_count = 0;
+        if (work->jobs[index].scratch_size > scratch_size) scratch_size = work->jobs[index].scratch_size;
+    }
+    void *library = child_load(work->library);
+    team_start(work->timing.threads, scratch_size);
+    for (size_t round = 0; round < work->timing.repeat; round++) {
+        for (size_t turn = 0; turn < work->job_count; turn++) {
+            size_t index = (state->first + turn) % work->job_count;
+            if (state->records[index].settled || take_turn(state, index, round, library)) continue;
+            state->records[index].settled = true;
+            job_release(&work->jobs[index], state->known);
+        }
+    }
+}
+
+static void fail_unsettled(measurement *state, const verdict *reason) {
+    for (size_t index = 0; index < state->work.job_count; index++)
+        if (!state->records[index].settled) state->records[index].verdict = *reason;
+}
+
+/* Each child that dies settles one job, so there are no more children than jobs. */
+static void measure(measurement *state) {
+    verdict reason;
+    state->known = solve(&state->work, &reason);
+    if (!state->known) {
+        fail_unsettled(state, &reason);
+        return;
+    }
+    for (size_t attempt = 0; attempt < state->work.job_count; attempt++) {
+        ending end = run_in_child(run_rounds, state);
+        if (!end.verdict.failure) return;
+        if (end.subject < 0 || (size_t)end.subject >= state->work.job_count) {
+            fail_unsettled(state, &end.verdict);
+            return;
+        }
+        state->records[end.subject] = (record){.verdict = end.verdict, .settled = true};
+        /* Unchecked jobs go first, so that good ones are not set up again for each that fails. */
+        state->first = (size_t)end.subject + 1;
+    }
+}
+
+static bool has_weights(const batch *work) {
+    for (size_t index = 0; index < work->job_count; index++)
+        if (work->jobs[index].cold_set.bytes) return true;
+    return false;
+}
+
+void answer_batch(request *incoming) {
+    measurement state = {0};
+    read_batch(incoming, &state.work);
+    if (!request_complete(incoming)) return;
+    if (!has_weights(&state.work)) state.work.timing.coldness = COLDNESS_WARM;
+
+    size_t count = state.work.job_count, repeat = state.work.timing.repeat;
+    size_t job_size = sizeof(record) + repeat * sizeof(double);
+    buffer shared;
+    if (count > (size_t)LARGEST_BUFFER / job_size || !buffer_create_shared(&shared, count * job_size)) {
+        refuse("there is no memory for %zu samples of %zu jobs", repeat, count);
+        return;
+    }
+    state.records = (record *)shared.data;
+    state.samples = (double *)(state.records + count);
+    if (count) measure(&state);
+
+    write_integer((int64_t)count);
+    for (size_t index = 0; index < count; index++) {
+        const record *known = &state.records[index];
+        write_integer(known->verdict.failure);
+        write_text(known->verdict.message);
+        write_reals(state.samples + index * repeat, known->verdict.failure ? 0 : known->sample_count);
+    }
+    send_frame(FRAME_ANSWER);
+    buffer_release(&shared);
+}

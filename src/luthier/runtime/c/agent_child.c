@@ -1,0 +1,150 @@
+/* Runs work in a forked child, and says how it ended. */
+#include "agent.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+/* Seldom, because each look at the child takes a core from it for some microseconds. */
+#define WATCH_MILLISECONDS 50
+#define BUSY_SECONDS 1.0
+#define START_ALLOWANCE 60.0
+
+/* Shared with the child. Both run one program, so a pointer to a string literal means the same in each. */
+static struct progress {
+    _Atomic double deadline;
+    double allowance;
+    int64_t subject;
+    const char *activity;
+    bool finished;
+    verdict verdict;
+} *progress;
+
+double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+void condemn(verdict *result, enum failure failure, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(result->message, sizeof result->message, format, arguments);
+    va_end(arguments);
+    result->failure = failure;
+}
+
+/* From now on `subject` answers for a crash, and for taking longer than `allowance` seconds. */
+void child_begins(int64_t subject, const char *activity, double allowance) {
+    atomic_store(&progress->deadline, now() + allowance);
+    progress->subject = subject;
+    progress->activity = activity;
+    progress->allowance = allowance;
+}
+
+void child_fails(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(progress->verdict.message, MESSAGE_SIZE, format, arguments);
+    va_end(arguments);
+    progress->verdict.failure = FAILURE_CRASHED;
+    _exit(1);
+}
+
+/* Loads a library from memory, so that no file can be left behind. */
+void *child_load(span library) {
+    int file = (int)syscall(SYS_memfd_create, "luthier", 0);
+    for (size_t done = 0; done < library.size;) {
+        ssize_t count = write(file, library.data + done, library.size - done);
+        if (count < 0) child_fails("the library cannot be stored: %s", strerror(errno));
+        done += (size_t)count;
+    }
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+    void *handle = dlopen(path, RTLD_NOW);
+    if (!handle) child_fails("the library does not load: %s", dlerror());
+    return handle;
+}
+
+static const char *signal_name(int number) {
+    switch (number) {
+    case SIGSEGV: return "SIGSEGV";
+    case SIGBUS: return "SIGBUS";
+    case SIGILL: return "SIGILL";
+    case SIGFPE: return "SIGFPE";
+    case SIGTRAP: return "SIGTRAP";
+    case SIGABRT: return "SIGABRT";
+    case SIGKILL: return "SIGKILL";
+    default: return "a signal";
+    }
+}
+
+/* Whether the child closed its end of `lifeline`, by ending, before its deadline. */
+static bool ends_in_time(int lifeline) {
+    static double last_sign_of_life;
+    for (;;) {
+        if (now() - last_sign_of_life > BUSY_SECONDS) {
+            send_frame(FRAME_BUSY);
+            last_sign_of_life = now();
+        }
+        if (wire_wait(lifeline, WATCH_MILLISECONDS)) return true;
+        if (now() > atomic_load(&progress->deadline)) return false;
+    }
+}
+
+static ending judge(bool in_time, int status) {
+    ending end = {progress->verdict, progress->subject};
+    if (progress->finished || end.verdict.failure) return end;
+    if (!in_time)
+        condemn(&end.verdict, FAILURE_TIMEOUT, "%s took longer than the limit of %g s", progress->activity,
+                progress->allowance);
+    else if (WIFSIGNALED(status))
+        condemn(&end.verdict, FAILURE_CRASHED, "%s (%s) during %s", signal_name(WTERMSIG(status)),
+                strsignal(WTERMSIG(status)), progress->activity);
+    else
+        condemn(&end.verdict, FAILURE_CRASHED, "exit with status %d during %s", WEXITSTATUS(status),
+                progress->activity);
+    return end;
+}
+
+/* No fault of any job: the client finds the agent lost, and tries again. */
+static _Noreturn void give_up(void) {
+    perror("the agent cannot start a process");
+    _exit(1);
+}
+
+ending run_in_child(void (*work)(void *), void *argument) {
+    buffer shared;
+    int lifeline[2];
+    if (!buffer_create_shared(&shared, sizeof *progress) || pipe(lifeline) != 0) give_up();
+    progress = (struct progress *)shared.data;
+    child_begins(-1, "loading", START_ALLOWANCE);
+    pid_t agent = getpid(), child = fork();
+    if (child < 0) give_up();
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        if (getppid() != agent) _exit(1);
+        wire_leave_to_parent();
+        work(argument);
+        progress->finished = true;
+        _exit(0);
+    }
+    close(lifeline[1]);
+    bool in_time = ends_in_time(lifeline[0]);
+    if (!in_time) kill(child, SIGKILL);
+    close(lifeline[0]);
+    int status = 0;
+    while (waitpid(child, &status, 0) < 0 && errno == EINTR) {}
+    ending end = judge(in_time, status);
+    buffer_release(&shared);
+    return end;
+}

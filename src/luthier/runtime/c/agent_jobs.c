@@ -1,0 +1,171 @@
+/* Reading a batch, and giving one of its jobs its code and memory. */
+#include "agent_batch.h"
+
+#include <dlfcn.h>
+#include <float.h>
+#include <string.h>
+
+static size_t read_size(request *incoming) { return (size_t)read_integer(incoming, 0, LARGEST_BUFFER); }
+
+static int read_dtype(request *incoming) {
+    int dtype = (int)read_integer(incoming, 0, 255);
+    if (element_size(dtype) == 0) incoming->malformed = true;
+    return dtype;
+}
+
+static size_t read_element_count(request *incoming) { return (size_t)read_integer(incoming, 0, LARGEST_BUFFER / 8); }
+
+static numbers read_numbers(request *incoming, int64_t lowest, int64_t highest) {
+    numbers list = {.count = read_count(incoming)};
+    list.items = request_allocate(incoming, list.count, sizeof *list.items);
+    for (size_t index = 0; index < list.count; index++)
+        list.items[index] = (size_t)read_integer(incoming, lowest, highest);
+    return list;
+}
+
+static invocations read_invocations(request *incoming, int64_t last_buffer) {
+    invocations calls = {.count = read_count(incoming)};
+    calls.items = request_allocate(incoming, calls.count, sizeof *calls.items);
+    for (invocation *call = calls.items; call < calls.items + calls.count && !incoming->malformed; call++) {
+        call->symbol = read_text(incoming);
+        call->items = read_integer(incoming, 0, INT64_MAX);
+        call->buffers = read_numbers(incoming, 0, last_buffer);
+        call->arguments = request_allocate(incoming, call->buffers.count, sizeof *call->arguments);
+    }
+    return calls;
+}
+
+static bool contains(const numbers *list, size_t number) {
+    for (size_t index = 0; index < list->count; index++)
+        if (list->items[index] == number) return true;
+    return false;
+}
+
+static bool is_timed(const job *work, size_t number) {
+    for (size_t index = 0; index < work->timed.count; index++)
+        if (contains(&work->timed.items[index].buffers, number)) return true;
+    return false;
+}
+
+static size_t buffer_size(const job *work, const problem *task, size_t number) {
+    if (number >= task->input_count) return work->sizes.items[number - task->input_count];
+    return task->inputs[number].count * element_size(task->inputs[number].dtype);
+}
+
+static void read_job(request *incoming, const problem *task, job *work) {
+    work->sizes = read_numbers(incoming, 0, LARGEST_BUFFER);
+    size_t count = task->input_count + work->sizes.count;
+    int64_t last = (int64_t)count - 1;
+    work->scratch_size = read_size(incoming);
+    work->setup = read_invocations(incoming, last);
+    work->timed = read_invocations(incoming, last);
+    work->finish = read_invocations(incoming, last);
+    work->poisoned = read_numbers(incoming, (int64_t)task->input_count, last);
+    work->cold = read_numbers(incoming, 0, last);
+    work->result = (size_t)read_integer(incoming, 0, last);
+    if (incoming->malformed || buffer_size(work, task, work->result) < task->result_size) {
+        incoming->malformed = true;
+        return;
+    }
+    work->buffers = request_allocate(incoming, count, sizeof *work->buffers);
+    work->cold_set.items = request_allocate(incoming, count, sizeof(buffer *));
+    work->warm_set.items = request_allocate(incoming, count, sizeof(buffer *));
+    for (size_t number = 0; number < count; number++) {
+        if (!is_timed(work, number)) continue;
+        buffer_set *set = contains(&work->cold, number) ? &work->cold_set : &work->warm_set;
+        set->items[set->count++] = &work->buffers[number];
+        set->bytes += buffer_size(work, task, number);
+    }
+}
+
+static void read_problem(request *incoming, problem *task) {
+    task->identity.data = incoming->rest.data;
+    read_bytes(incoming); /* the key */
+    task->input_count = read_count(incoming);
+    task->inputs = request_allocate(incoming, task->input_count, sizeof *task->inputs);
+    for (input *source = task->inputs; source < task->inputs + task->input_count; source++) {
+        source->dtype = read_dtype(incoming);
+        source->count = read_element_count(incoming);
+        source->low = read_real(incoming, -DBL_MAX);
+        source->high = read_real(incoming, source->low);
+    }
+    task->result_dtype = read_dtype(incoming);
+    task->result_count = read_element_count(incoming);
+    task->result_size = task->result_count * element_size(task->result_dtype);
+    task->identity.size = (size_t)(incoming->rest.data - task->identity.data);
+    task->tolerance = read_real(incoming, 0);
+    read_job(incoming, task, &task->reference);
+}
+
+static void read_timing(request *incoming, timing *rules) {
+    rules->threads = (int)read_integer(incoming, 1, MOST_THREADS);
+    rules->cores = (int)read_integer(incoming, 1, MOST_THREADS);
+    rules->private_cache_size = read_size(incoming);
+    rules->shared_cache_size = read_size(incoming);
+    rules->coldness = (enum coldness)read_integer(incoming, COLDNESS_WARM, COLDNESS_FLUSH);
+    rules->number = read_integer(incoming, 0, INT64_MAX);
+    rules->repeat = (size_t)read_integer(incoming, 1, MOST_REPEATS);
+    rules->keep = read_size(incoming);
+    rules->min_repeat_seconds = read_real(incoming, 0);
+    rules->timeout = read_real(incoming, 0);
+    rules->drop_ratio = read_real(incoming, 0);
+}
+
+void read_batch(request *incoming, batch *work) {
+    work->library = read_bytes(incoming);
+    read_problem(incoming, &work->problem);
+    read_timing(incoming, &work->timing);
+    work->job_count = read_count(incoming);
+    work->jobs = request_allocate(incoming, work->job_count, sizeof *work->jobs);
+    for (size_t index = 0; index < work->job_count && !incoming->malformed; index++)
+        read_job(incoming, &work->problem, &work->jobs[index]);
+}
+
+static void bind_calls(const invocations *calls, void *library, const buffer *buffers) {
+    for (invocation *call = calls->items; call < calls->items + calls->count; call++) {
+        call->function = (kernel)dlsym(library, call->symbol);
+        if (!call->function) child_fails("the library has no function %s", call->symbol);
+        for (size_t index = 0; index < call->buffers.count; index++)
+            call->arguments[index] = buffers[call->buffers.items[index]].data;
+    }
+}
+
+void job_bind(job *work, void *library, const solution *known) {
+    memcpy(work->buffers, known->inputs, known->input_count * sizeof *work->buffers);
+    for (size_t index = 0; index < work->sizes.count; index++)
+        if (!buffer_create(&work->buffers[known->input_count + index], work->sizes.items[index]))
+            child_fails("there is no memory for a buffer of %zu bytes", work->sizes.items[index]);
+    bind_calls(&work->setup, library, work->buffers);
+    bind_calls(&work->timed, library, work->buffers);
+    bind_calls(&work->finish, library, work->buffers);
+}
+
+void job_release(job *work, const solution *known) {
+    for (size_t index = 0; index < work->sizes.count; index++)
+        buffer_release(&work->buffers[known->input_count + index]);
+}
+
+bool job_run(const invocations *calls, verdict *result) {
+    for (const invocation *call = calls->items; call < calls->items + calls->count; call++) {
+        int32_t status = team_run(call->function, call->items, call->arguments);
+        if (status != 0) {
+            condemn(result, FAILURE_WRONG_RESULT, "%s reported error %d", call->symbol, (int)status);
+            return false;
+        }
+    }
+    return true;
+}
+
+static void poison_scratch(void *size, int member, int members, void *scratch) {
+    (void)member, (void)members;
+    memset(scratch, 0xFF, *(const size_t *)size);
+}
+
+/* Scratch too: in a model it holds whatever the last kernel left. */
+void job_poison(const job *work) {
+    for (size_t index = 0; index < work->poisoned.count; index++) {
+        const buffer *memory = &work->buffers[work->poisoned.items[index]];
+        memset(memory->data, 0xFF, memory->size);
+    }
+    if (work->scratch_size) team_each(poison_scratch, (void *)&work->scratch_size);
+}

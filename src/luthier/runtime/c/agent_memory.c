@@ -1,0 +1,49 @@
+/* Zeroed buffers that are aligned to a cache line and end at a guard page. */
+#include "agent.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define HUGE_PAGE ((size_t)2 << 20)
+/* From this size on, clearing a whole huge page is quicker than faulting in small ones. It is also how a
+ * library's arena and weights are mapped. */
+#define SMALLEST_ON_HUGE_PAGES ((size_t)96 << 10)
+/* Wide enough to catch a read that is a whole row too far. */
+#define GUARD ((size_t)1 << 20)
+
+static size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
+
+bool buffer_create(buffer *memory, size_t size) {
+    bool huge = size >= SMALLEST_ON_HUGE_PAGES;
+    size_t page = huge ? HUGE_PAGE : (size_t)sysconf(_SC_PAGESIZE);
+    size_t pages_size = round_up(size, page), mapping_size = pages_size + page + 2 * GUARD;
+    uint8_t *mapping = mmap(NULL, mapping_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return false;
+    uint8_t *pages = (uint8_t *)round_up((uintptr_t)mapping + GUARD, page);
+    *memory = (buffer){pages + pages_size - round_up(size, CACHE_LINE), size, pages, mapping, pages_size, mapping_size};
+    if (mprotect(pages, pages_size, PROT_READ | PROT_WRITE) != 0) {
+        buffer_release(memory);
+        return false;
+    }
+    if (huge) madvise(pages, pages_size, MADV_HUGEPAGE);
+    /* Pages that were never written are all one page of zeros, which would always be in the cache. */
+    size_t small_page = (size_t)sysconf(_SC_PAGESIZE);
+    for (size_t offset = pages_size - round_up(size, small_page); offset < pages_size; offset += small_page)
+        ((volatile uint8_t *)pages)[offset] = 0;
+    return true;
+}
+
+/* Memory through which a child reports. It has no guard. */
+bool buffer_create_shared(buffer *memory, size_t size) {
+    uint8_t *mapping = mmap(NULL, size + 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return false;
+    *memory = (buffer){mapping, size, mapping, mapping, size + 1, size + 1};
+    return true;
+}
+
+void buffer_freeze(const buffer *memory) { mprotect(memory->pages, memory->pages_size, PROT_READ); }
+
+void buffer_release(buffer *memory) {
+    if (memory->mapping) munmap(memory->mapping, memory->mapping_size);
+    *memory = (buffer){0};
+}

@@ -1,0 +1,103 @@
+/* The machine's limits: float32 multiply-adds and reading from memory. Each is the best of several tries. */
+#include "agent.h"
+
+#define TRIES 5
+#define STEPS 4000000
+#define ALLOWANCE 300.0
+#define STREAMS 4
+#define SMALLEST_READ ((size_t)128 << 20)
+#define LARGEST_READ ((size_t)1 << 30)
+
+/* Enough independent sums to cover the latency of a multiply and an add, and few enough to stay in registers. */
+#if defined(__aarch64__)
+#define SUMS 24
+#else
+#define SUMS 12
+#endif
+
+#if defined(__x86_64__)
+#define WITH(features) __attribute__((target(features), min_vector_width(512)))
+#else
+#define WITH(features)
+#endif
+
+/* The two loops at one vector width. Operands and results are volatile, so that nothing is folded away. */
+#define DEFINE_LOOPS(name, bytes, attributes)                                                      \
+    typedef float name##_vector __attribute__((vector_size(bytes)));                               \
+    attributes static void name##_multiply(void *unused, int member, int members, void *scratch) { \
+        (void)unused, (void)member, (void)members, (void)scratch;                                  \
+        volatile name##_vector operand = (name##_vector){0} + 0.5f;                                \
+        name##_vector factor = operand, sums[SUMS];                                                \
+        _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) sums[sum] = operand;                \
+        for (int step = 0; step < STEPS; step++)                                                   \
+            _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) sums[sum] = sums[sum] * factor + factor; \
+        _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) operand = sums[sum];                \
+    }                                                                                              \
+    attributes static void name##_read(void *source, int member, int members, void *scratch) {     \
+        (void)scratch;                                                                             \
+        const buffer *memory = source;                                                             \
+        size_t length = memory->size / (bytes) / STREAMS / (size_t)members;                        \
+        const volatile name##_vector *data = (name##_vector *)memory->data + (size_t)member * STREAMS * length; \
+        for (size_t index = 0; index < length; index++)                                            \
+            _Pragma("unroll") for (size_t stream = 0; stream < STREAMS; stream++) (void)data[stream * length + index]; \
+    }
+
+DEFINE_LOOPS(narrow, 16, )
+DEFINE_LOOPS(medium, 32, WITH("avx2,fma"))
+DEFINE_LOOPS(wide, 64, WITH("avx512f,fma"))
+
+typedef struct {
+    int threads;
+    size_t vector_bytes, shared_cache_size;
+    double *results; /* shared: FLOP/s, then bytes/s */
+} peak;
+
+static double shortest(share_of_work work, void *argument) {
+    double best = 0;
+    for (int attempt = 0; attempt < TRIES; attempt++) {
+        double start = now();
+        team_each(work, argument);
+        double seconds = now() - start;
+        if (attempt == 0 || seconds < best) best = seconds;
+    }
+    return best;
+}
+
+static void measure_peak(void *argument) {
+    const peak *job = argument;
+    size_t bytes = job->vector_bytes;
+    child_begins(0, "measuring the peak", ALLOWANCE);
+    team_start(job->threads, 0);
+    double flops = 2.0 * STEPS * SUMS * (double)(bytes / sizeof(float)) * job->threads;
+    job->results[0] = flops / shortest(bytes == 64 ? wide_multiply : bytes == 32 ? medium_multiply : narrow_multiply, NULL);
+
+    size_t size = 8 * job->shared_cache_size;
+    size = size < SMALLEST_READ ? SMALLEST_READ : size > LARGEST_READ ? LARGEST_READ : size;
+    buffer memory;
+    if (!buffer_create(&memory, size)) child_fails("there is no memory for measuring the bandwidth");
+    job->results[1] = (double)size / shortest(bytes == 64 ? wide_read : bytes == 32 ? medium_read : narrow_read, &memory);
+}
+
+void answer_peak(request *incoming) {
+    peak job;
+    job.threads = (int)read_integer(incoming, 1, MOST_THREADS);
+    job.vector_bytes = (size_t)read_integer(incoming, 16, 64);
+    job.shared_cache_size = (size_t)read_integer(incoming, 0, LARGEST_BUFFER / 8);
+    if (job.vector_bytes & (job.vector_bytes - 1)) incoming->malformed = true;
+    if (!request_complete(incoming)) return;
+    buffer shared;
+    if (!buffer_create_shared(&shared, 2 * sizeof(double))) {
+        refuse("there is no memory for the answer");
+        return;
+    }
+    job.results = (double *)shared.data;
+    ending end = run_in_child(measure_peak, &job);
+    if (end.verdict.failure) {
+        refuse("%s", end.verdict.message);
+    } else {
+        write_real(job.results[0]);
+        write_real(job.results[1]);
+        send_frame(FRAME_ANSWER);
+    }
+    buffer_release(&shared);
+}
