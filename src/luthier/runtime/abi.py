@@ -1,0 +1,70 @@
+"""The library format's constants, and the types of luthier.h in ctypes."""
+
+import ctypes
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+
+# Every library has an ELF note from this owner, which holds the format's version as 32 bits.
+NOTE_OWNER = "Luthier"
+NOTE_TYPE = 1
+FORMAT_VERSION = 1
+
+TABLE_SYMBOL = "luthier_function_table"
+MOST_AXES = 8
+MOST_THREADS = 1024
+
+UNSUPPORTED_CPU = 2
+NO_RESOURCES = 3
+
+# NumPy's name for each of ONNX's type numbers that an input or an output may have.
+DTYPE_NAMES = {
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+}
+
+
+class CTensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_int32),
+        ("rank", c_int32),
+        ("shape", c_int64 * MOST_AXES),
+        ("data", c_void_p),
+        ("bytes", c_size_t),
+    )
+
+
+class CError(ctypes.Structure):
+    _fields_ = (("message", ctypes.c_char * 512),)
+
+
+class COptions(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("threads", c_int32), ("variant", c_char_p))
+
+
+class CTable(ctypes.Structure):
+    _fields_ = (
+        ("version", c_uint32),
+        ("size", c_uint32),
+        ("inputs", CFUNCTYPE(POINTER(CTensor), POINTER(c_size_t))),
+        ("outputs", CFUNCTYPE(POINTER(CTensor), POINTER(c_size_t))),
+        ("describe", CFUNCTYPE(c_char_p)),
+        ("open", CFUNCTYPE(c_int, POINTER(COptions), POINTER(c_void_p), POINTER(CError))),
+        # Plain addresses convert fastest, and `run` is called often.
+        ("run", CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p)),
+        ("close", CFUNCTYPE(None, c_void_p)),
+        ("profile", CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p)),
+        ("kernel_count", CFUNCTYPE(c_size_t, c_void_p)),
+        ("variant", CFUNCTYPE(c_char_p, c_void_p)),
+        ("threads", CFUNCTYPE(c_int32, c_void_p)),
+        ("selected", CFUNCTYPE(c_char_p)),
+    )

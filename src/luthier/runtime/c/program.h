@@ -1,0 +1,82 @@
+/* A model as constant tables, which toolchain/tables.py writes and the runtime reads. Private to one library. */
+#ifndef LUTHIER_PROGRAM_H
+#define LUTHIER_PROGRAM_H
+
+#include "luthier.h"
+#include "pool.h"
+
+/* What an address is relative to. The model's inputs follow, then its outputs. */
+enum { LUTHIER_ARENA, LUTHIER_PACKED, LUTHIER_WEIGHTS, LUTHIER_FIRST_TENSOR };
+
+typedef struct {
+    size_t base, offset;
+} luthier_address;
+
+/* `a` and `b` are a step's first two addresses. */
+typedef enum {
+    LUTHIER_CALL,            /* `function` on `amount` items */
+    LUTHIER_COPY,            /* `amount` bytes from a to b */
+    LUTHIER_RELEASE,         /* the pages of `amount` bytes of weights at a */
+    LUTHIER_JUMP,            /* to step `amount` */
+    LUTHIER_JUMP_UNLESS,     /* the bool at a holds */
+    LUTHIER_JUMP_IF_REACHED, /* the int64 at a has reached the one at b */
+    LUTHIER_RESET,           /* the int64 at a */
+    LUTHIER_INCREMENT,       /* the int64 at a */
+} luthier_operation;
+
+typedef struct {
+    luthier_operation operation;
+    size_t first_address;
+    int64_t amount;
+    luthier_kernel function;
+    int32_t kernel; /* that a profile charges, or -1 */
+    int32_t error_count;
+    const char *const *errors;
+} luthier_step;
+
+typedef struct {
+    const luthier_step *steps;
+    size_t step_count;
+    const luthier_address *addresses;
+    size_t address_count;
+} luthier_routine;
+
+typedef struct {
+    const luthier_tensor *inputs, *outputs;
+    luthier_routine routine;
+} luthier_plan;
+
+/* A variant's packed weights, shared by its open contexts. */
+typedef struct {
+    char *memory;
+    size_t users;
+} luthier_packed;
+
+typedef struct {
+    const char *name;
+    const char *const *features;
+    size_t feature_count;
+    const luthier_plan *plans;
+    size_t plan_count;
+    luthier_routine prepare;
+    luthier_packed *packed;
+    size_t packed_size;
+    size_t arena_size, scratch_size, address_count, kernel_count; /* the most that any of its routines needs */
+} luthier_variant;
+
+typedef struct {
+    const luthier_tensor *inputs, *outputs; /* with their largest shapes */
+    size_t input_count, output_count;
+    const char *const *folded_inputs;
+    size_t folded_count;
+    const luthier_variant *variants;
+    size_t variant_count;
+    const char *weights;
+    size_t weights_size;
+    const char *description;
+} luthier_program;
+
+extern const luthier_program luthier_this_program;
+extern const luthier_table luthier_function_table;
+
+#endif

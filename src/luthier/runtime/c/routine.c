@@ -1,0 +1,73 @@
+#include "system.h"
+
+#include "error.h"
+#include "routine.h"
+
+static int64_t read_integer(const void *place) {
+    int64_t value;
+    memcpy(&value, place, sizeof value);
+    return value;
+}
+
+static void write_integer(void *place, int64_t value) { memcpy(place, &value, sizeof value); }
+
+/* Writes only the pointers that change, so the rest stay in the workers' caches from run to run. */
+static void resolve_addresses(const luthier_machine *machine, const luthier_routine *routine) {
+    for (size_t i = 0; i < routine->address_count; i++) {
+        const luthier_address *address = &routine->addresses[i];
+        void *pointer = (void *)((uintptr_t)machine->bases[address->base] + address->offset);
+        if (machine->pointers[i] != pointer) machine->pointers[i] = pointer;
+    }
+}
+
+static int call(luthier_pool *pool, const luthier_step *step, void *const *arguments, double *seconds, size_t capacity,
+                luthier_error *error) {
+    bool timed = step->kernel >= 0 && (size_t)step->kernel < capacity;
+    int64_t start = timed ? system_nanoseconds() : 0;
+    int32_t status = luthier_pool_call(pool, step->function, arguments, step->amount);
+    if (timed) seconds[step->kernel] += 1e-9 * (double)(system_nanoseconds() - start);
+    if (status == 0) return LUTHIER_OK;
+    if (status > 0 && status <= step->error_count)
+        return luthier_fail(error, LUTHIER_BAD_DATA, "%s", step->errors[status - 1]);
+    return luthier_fail(error, LUTHIER_BAD_DATA, "a kernel failed with status %d", (int)status);
+}
+
+int luthier_execute(const luthier_machine *machine, const luthier_routine *routine, double *seconds, size_t capacity,
+                    luthier_error *error) {
+    int status = LUTHIER_OK;
+    luthier_pool_enter(machine->pool);
+    resolve_addresses(machine, routine);
+    for (size_t next = 0; next < routine->step_count && status == LUTHIER_OK;) {
+        const luthier_step *step = &routine->steps[next++];
+        void *const *operands = machine->pointers + step->first_address;
+        size_t amount = (size_t)step->amount;
+        switch (step->operation) {
+        case LUTHIER_CALL:
+            status = call(machine->pool, step, operands, seconds, capacity, error);
+            break;
+        case LUTHIER_COPY:
+            if (amount) memmove(operands[1], operands[0], amount);
+            break;
+        case LUTHIER_RELEASE:
+            system_release(operands[0], amount);
+            break;
+        case LUTHIER_JUMP:
+            next = amount;
+            break;
+        case LUTHIER_JUMP_UNLESS:
+            if (!*(const uint8_t *)operands[0]) next = amount;
+            break;
+        case LUTHIER_JUMP_IF_REACHED:
+            if (read_integer(operands[0]) >= read_integer(operands[1])) next = amount;
+            break;
+        case LUTHIER_RESET:
+            write_integer(operands[0], 0);
+            break;
+        case LUTHIER_INCREMENT:
+            write_integer(operands[0], read_integer(operands[0]) + 1);
+            break;
+        }
+    }
+    luthier_pool_leave(machine->pool);
+    return status;
+}

@@ -1,0 +1,152 @@
+#include "system.h"
+
+#include "error.h"
+#include "tensors.h"
+
+#define REFUSE(...) (luthier_fail(error, LUTHIER_BAD_ARGUMENT, __VA_ARGS__), false)
+
+enum { MOST_AXES = 8 };
+
+static const luthier_program *const program = &luthier_this_program;
+
+static const char *type_name(int32_t dtype) {
+    static const char *const NAMES[] = {"undefined", "float32", "uint8", "int8",    "uint16",  "int16",  "int32",
+                                        "int64",     "string",  "bool",  "float16", "float64", "uint32", "uint64"};
+    return (size_t)dtype < sizeof NAMES / sizeof *NAMES ? NAMES[dtype] : "unknown";
+}
+
+static void explain_shape(luthier_error *error, const luthier_tensor *tensor) {
+    luthier_explain(error, "[");
+    for (int32_t axis = 0; axis < tensor->rank; axis++)
+        luthier_explain(error, "%s%lld", axis ? ", " : "", (long long)tensor->shape[axis]);
+    luthier_explain(error, "]");
+}
+
+static void explain_names(luthier_error *error, const char *role, const luthier_tensor *declared, size_t count) {
+    luthier_explain(error, "; the model's %ss are:%s", role, count ? "" : " none");
+    for (size_t i = 0; i < count; i++) luthier_explain(error, "%s \"%s\"", i ? "," : "", declared[i].name);
+}
+
+static bool check_not_folded(const luthier_request *request, luthier_error *error) {
+    for (size_t i = 0; request->inputs && i < request->input_count; i++) {
+        const char *name = request->inputs[i].name;
+        for (size_t folded = 0; name && folded < program->folded_count; folded++)
+            if (strcmp(name, program->folded_inputs[folded]) == 0)
+                return REFUSE("input \"%s\" became a constant when the library was built, and cannot be fed", name);
+    }
+    return true;
+}
+
+/* Sets `matched[i]` to the caller's tensor for `declared[i]`. */
+static bool match_names(const char *role, const luthier_tensor *declared, size_t count, const luthier_tensor *given,
+                        size_t given_count, const luthier_tensor **matched, luthier_error *error) {
+    if (count && !given) return REFUSE("the array of %ss is NULL", role);
+    if (given_count != count) {
+        luthier_fail(error, LUTHIER_BAD_ARGUMENT, "expected %zu %s(s), got %zu", count, role, given_count);
+        explain_names(error, role, declared, count);
+        return false;
+    }
+    for (size_t i = 0; i < count; i++)
+        matched[i] = !given[i].name || strcmp(given[i].name, declared[i].name) == 0 ? &given[i] : NULL;
+    for (size_t i = 0; i < count; i++) {
+        if (matched[i] == &given[i]) continue;
+        size_t place = 0;
+        while (place < count && (matched[place] || strcmp(given[i].name, declared[place].name) != 0)) place++;
+        if (place == count) {
+            luthier_fail(error, LUTHIER_BAD_ARGUMENT, "%s \"%s\" is unknown or given twice", role, given[i].name);
+            explain_names(error, role, declared, count);
+            return false;
+        }
+        matched[place] = &given[i];
+    }
+    return true;
+}
+
+static bool check_types(const luthier_tensor **inputs, luthier_error *error) {
+    for (size_t i = 0; i < program->input_count; i++) {
+        const luthier_tensor *declared = &program->inputs[i], *given = inputs[i];
+        if (given->dtype != declared->dtype)
+            return REFUSE("input \"%s\": expected dtype %d (%s), got %d (%s)", declared->name, (int)declared->dtype,
+                          type_name(declared->dtype), (int)given->dtype, type_name(given->dtype));
+        if (given->rank < 0 || given->rank > MOST_AXES)
+            return REFUSE("input \"%s\": expected rank %d, got %d", declared->name, (int)declared->rank,
+                          (int)given->rank);
+    }
+    return true;
+}
+
+static bool same_shape(const luthier_tensor *a, const luthier_tensor *b) {
+    return a->rank == b->rank && memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape) == 0;
+}
+
+static const luthier_plan *find_plan(const luthier_variant *variant, const luthier_tensor **inputs,
+                                     luthier_error *error) {
+    size_t culprit = 0; /* the furthest input at which a plan failed */
+    for (size_t p = 0; p < variant->plan_count; p++) {
+        size_t i = 0;
+        while (i < program->input_count && same_shape(&variant->plans[p].inputs[i], inputs[i])) i++;
+        if (i == program->input_count) return &variant->plans[p];
+        if (i > culprit) culprit = i;
+    }
+    luthier_fail(error, LUTHIER_BAD_ARGUMENT, "input \"%s\": expected shape ", program->inputs[culprit].name);
+    for (size_t p = 0; p < variant->plan_count; p++) {
+        if (p) luthier_explain(error, " or ");
+        explain_shape(error, &variant->plans[p].inputs[culprit]);
+    }
+    luthier_explain(error, ", got ");
+    explain_shape(error, inputs[culprit]);
+    if (culprit && variant->plan_count > 1) luthier_explain(error, "; all inputs' shapes must be of the same plan");
+    return NULL;
+}
+
+static bool check_buffer(const char *role, const luthier_tensor *wanted, size_t most, const luthier_tensor *given,
+                         luthier_error *error) {
+    if (given->bytes < wanted->bytes || given->bytes > most)
+        return REFUSE("%s \"%s\": expected %zu bytes, got %zu", role, wanted->name, wanted->bytes, given->bytes);
+    if (wanted->bytes && !given->data) return REFUSE("%s \"%s\": data is NULL", role, wanted->name);
+    return true;
+}
+
+static bool overlap(const void *a, size_t a_size, const void *b, size_t b_size) {
+    return a_size && b_size && (uintptr_t)a < (uintptr_t)b + b_size && (uintptr_t)b < (uintptr_t)a + a_size;
+}
+
+static bool check_buffers(const luthier_plan *plan, const luthier_tensor **matched, luthier_error *error) {
+    size_t inputs = program->input_count;
+    /* A buffer made for the largest shape serves the smaller ones. */
+    for (size_t i = 0; i < inputs; i++)
+        if (!check_buffer("input", &plan->inputs[i], program->inputs[i].bytes, matched[i], error)) return false;
+    for (size_t i = 0; i < program->output_count; i++) {
+        const luthier_tensor *wanted = &plan->outputs[i], *given = matched[inputs + i];
+        if (!check_buffer("output", wanted, SIZE_MAX, given, error)) return false;
+        for (size_t k = 0; k < inputs + i; k++) {
+            const luthier_tensor *other = k < inputs ? &plan->inputs[k] : &plan->outputs[k - inputs];
+            if (overlap(given->data, wanted->bytes, matched[k]->data, other->bytes))
+                return REFUSE("output \"%s\" overlaps \"%s\"; give each output its own buffer", wanted->name,
+                              other->name);
+        }
+    }
+    return true;
+}
+
+const luthier_plan *luthier_bind(const luthier_variant *variant, const luthier_request *request,
+                                 const luthier_tensor **matched, char **bases, luthier_error *error) {
+    size_t inputs = program->input_count, outputs = program->output_count;
+    if (!check_not_folded(request, error) ||
+        !match_names("input", program->inputs, inputs, request->inputs, request->input_count, matched, error) ||
+        !match_names("output", program->outputs, outputs, request->outputs, request->output_count, matched + inputs,
+                     error) ||
+        !check_types(matched, error))
+        return NULL;
+    const luthier_plan *plan = find_plan(variant, matched, error);
+    if (!plan || !check_buffers(plan, matched, error)) return NULL;
+
+    for (size_t i = 0; i < inputs + outputs; i++) bases[LUTHIER_FIRST_TENSOR + i] = matched[i]->data;
+    for (size_t i = 0; i < outputs; i++) {
+        luthier_tensor *output = &request->outputs[matched[inputs + i] - request->outputs];
+        output->dtype = plan->outputs[i].dtype;
+        output->rank = plan->outputs[i].rank;
+        memcpy(output->shape, plan->outputs[i].shape, sizeof output->shape);
+    }
+    return plan;
+}

@@ -1,0 +1,224 @@
+"""Runs a library on NumPy arrays."""
+
+import ctypes
+import math
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from luthier.errors import DeviceError, LuthierError, UsageError
+from luthier.runtime import abi
+from luthier.runtime.library import Library
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or an output of a model."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None, variant: str | None = None) -> "Model":
+    """Opens a library. By default it runs on all usable cores, with the first variant that this CPU supports."""
+    return Model(path, threads, variant)
+
+
+def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """What a library holds, and under "selected" the variant that this machine would run. Prepares no weights."""
+    library = Library(path)
+    try:
+        return library.description()
+    finally:
+        library.unload()
+
+
+class Model:
+    """An open library. Threads may share one, and then take turns; to run side by side, each loads its own."""
+
+    def __init__(self, path: str | os.PathLike[str], threads: int | None = None, variant: str | None = None) -> None:
+        options = _options(threads, variant)
+        library = Library(path)
+        self._table = library.table
+        self._error = abi.CError()
+        self._context = ctypes.c_void_p()
+        self._release = weakref.finalize(self, _release, library, self._context)
+        self._release.atexit = False  # a daemon thread may still be in a run
+        self._lock, self._process = threading.Lock(), os.getpid()
+        status = self._table.open(options, self._context, self._error)
+        if status:
+            self._release()
+            raise _open_error(status, f"cannot open {library.path}: {self._message()}")
+
+        self.description: dict[str, Any] = library.description()
+        self.inputs = _tensors(self.description["inputs"])
+        self.outputs = _tensors(self.description["outputs"])
+        self.variant: str = self._table.variant(self._context).decode()
+        self.threads: int = self._table.threads(self._context)
+        chosen = next(entry for entry in self.description["variants"] if entry["name"] == self.variant)
+        # Of two plans for the same shapes, the library runs the first.
+        plans = [_Plan(entry) for entry in chosen["plans"]]
+        self._plans = {plan.shapes: plan for plan in reversed(plans)}
+        self._names = frozenset(tensor.name for tensor in self.inputs)
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """One inference. Returns new arrays by name, in the model's order."""
+        plan, arrays = self._check(inputs)
+        results = self._execute(self._table.run, plan, arrays)
+        return dict(zip(plan.output_names, results, strict=True))
+
+    def profile(self, inputs: Mapping[str, ArrayLike]) -> tuple[float, ...]:
+        """One inference. Returns the seconds in each kernel, in the order that `description` lists the plan's."""
+        plan, arrays = self._check(inputs)
+        seconds = (ctypes.c_double * plan.kernel_count)()
+        self._execute(self._table.profile, plan, arrays, seconds, len(seconds))
+        return tuple(seconds)
+
+    def close(self) -> None:
+        """Stops the threads and frees the memory, once any run under way has ended."""
+        with self._turn():
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _turn(self) -> threading.Lock:
+        # A fork may have left the lock's holder behind.
+        if self._process != os.getpid():
+            self._lock, self._process = threading.Lock(), os.getpid()
+        return self._lock
+
+    def _execute(self, function: Any, plan: "_Plan", arrays: list[NDArray[Any]], *more: Any) -> list[NDArray[Any]]:
+        results = [np.empty(tensor.shape, tensor.dtype) for tensor in plan.outputs]
+        with self._turn():
+            if not self._context:
+                raise UsageError("the model is closed", "load it again")
+            for slot, array in zip(plan.slots, arrays + results, strict=True):
+                slot.data = _address(array)
+            if function(self._context, *plan.arguments, *more, ctypes.addressof(self._error)):
+                raise UsageError(self._message(), "check the values of the inputs")
+        return results
+
+    def _message(self) -> str:
+        return str(self._error.message.decode(errors="replace"))
+
+    def _check(self, inputs: Mapping[str, ArrayLike]) -> tuple["_Plan", list[NDArray[Any]]]:
+        if not isinstance(inputs, dict | Mapping):
+            raise UsageError(f"expected a dict of arrays by name, got {type(inputs).__name__}", self._listing())
+        if inputs.keys() != self._names:
+            raise self._name_error(inputs)
+        arrays = [_dense(inputs[tensor.name], tensor) for tensor in self.inputs]
+        shapes = tuple([array.shape for array in arrays])
+        plan = self._plans.get(shapes)
+        if plan is None:
+            raise self._shape_error(shapes)
+        return plan, arrays
+
+    def _listing(self) -> str:
+        listed = ", ".join(f'"{tensor.name}" ({tensor.dtype} {list(tensor.shape)})' for tensor in self.inputs)
+        return f"the model's inputs are {listed}" if listed else "the model has no inputs"
+
+    def _name_error(self, inputs: Mapping[str, ArrayLike]) -> UsageError:
+        for name in self.description["folded_inputs"]:
+            if name in inputs:
+                return UsageError(
+                    f'input "{name}" became a constant when the library was built, and cannot be fed',
+                    "leave it out; to change its value, build the library again",
+                )
+        problems = [f'unknown input "{name}"' for name in inputs if name not in self._names]
+        problems += [f'missing input "{tensor.name}"' for tensor in self.inputs if tensor.name not in inputs]
+        return UsageError("; ".join(problems), self._listing())
+
+    def _shape_error(self, shapes: tuple[tuple[int, ...], ...]) -> UsageError:
+        built = list(reversed(self._plans))
+        for index, (tensor, shape) in enumerate(zip(self.inputs, shapes, strict=True)):
+            known = dict.fromkeys(plan[index] for plan in built)
+            if shape not in known:
+                expected = " or ".join(str(list(option)) for option in known)
+                return UsageError(
+                    f'input "{tensor.name}": expected shape {expected}, got {list(shape)}',
+                    "reshape the array, or build the library for its shape with --shape",
+                )
+        expected = " or ".join(str([list(shape) for shape in plan]) for plan in built)
+        return UsageError(
+            f"expected the inputs' shapes to be {expected}, got {[list(shape) for shape in shapes]}",
+            "build the library for these shapes with --shape",
+        )
+
+
+class _Plan:
+    """The C arguments for one set of shapes, made once so that a run sets only the data pointers."""
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        inputs = _tensors(description["inputs"])
+        self.outputs = _tensors(description["outputs"])
+        self.shapes = tuple(tensor.shape for tensor in inputs)
+        self.output_names = tuple(tensor.name for tensor in self.outputs)
+        self.kernel_count = len(description["kernels"])
+        self._array = (abi.CTensor * (len(inputs) + len(self.outputs)))()
+        self.slots = list(self._array)
+        numbers = {name: number for number, name in abi.DTYPE_NAMES.items()}
+        for slot, tensor in zip(self.slots, inputs + self.outputs, strict=True):
+            slot.dtype, slot.rank = numbers[tensor.dtype.name], len(tensor.shape)
+            slot.shape[: slot.rank] = tensor.shape
+            slot.bytes = math.prod(tensor.shape) * tensor.dtype.itemsize
+        start = ctypes.addressof(self._array)
+        self.arguments = (start, len(inputs), start + len(inputs) * ctypes.sizeof(abi.CTensor), len(self.outputs))
+
+
+def _tensors(entries: list[dict[str, Any]]) -> tuple[Tensor, ...]:
+    return tuple(Tensor(entry["name"], np.dtype(entry["dtype"]), tuple(entry["shape"])) for entry in entries)
+
+
+def _dense(value: ArrayLike, tensor: Tensor) -> NDArray[Any]:
+    """`value` as a row-major, aligned array. Its values are never converted to another type."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f'input "{tensor.name}" is not an array: {error}', "pass a NumPy array") from None
+    if array.dtype != tensor.dtype:
+        raise UsageError(
+            f'input "{tensor.name}": expected dtype {tensor.dtype}, got {array.dtype}',
+            f'convert it with numpy.asarray(value, "{tensor.dtype}")',
+        )
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
+
+
+def _address(array: NDArray[Any]) -> int:
+    try:
+        # Several times faster than `array.ctypes`, but refused for read-only and empty arrays.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (TypeError, ValueError):
+        return array.ctypes.data
+
+
+def _options(threads: int | None, variant: str | None) -> abi.COptions:
+    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= abi.MOST_THREADS):
+        raise UsageError(f"cannot run on {threads!r} threads", f"give a count from 1 to {abi.MOST_THREADS}")
+    name = None if variant is None else str(variant).encode(errors="replace")
+    return abi.COptions(ctypes.sizeof(abi.COptions), int(threads or 0), name)
+
+
+def _open_error(status: int, message: str) -> LuthierError:
+    if status == abi.UNSUPPORTED_CPU:
+        return DeviceError(message, "build the library for this machine, with --target host")
+    if status == abi.NO_RESOURCES:
+        return DeviceError(message, "free some memory, or use fewer threads")
+    return UsageError(message)
+
+
+def _release(library: Library, context: ctypes.c_void_p) -> None:
+    address, context.value = context.value, None
+    library.table.close(address)
+    library.unload()

@@ -1,0 +1,70 @@
+"""The JSON that a library gives of itself."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from luthier.errors import ModelError
+from luthier.runtime import abi
+from luthier.runtime.program import Plan, Program, TensorInfo
+
+
+def describe_program(program: Program, prefix: str) -> str:
+    inputs, outputs = largest_tensors(program)
+    description = {
+        "format": abi.FORMAT_VERSION,
+        "platform": program.platform,
+        "prefix": prefix,
+        "inputs": _tensors(inputs),
+        "outputs": _tensors(outputs),
+        "folded_inputs": program.folded_inputs,
+        "weight_bytes": sum(weight.nbytes for weight in program.weights),
+        "variants": [
+            {
+                "name": variant.name,
+                "features": sorted(variant.features),
+                "threads": variant.threads,
+                "plans": [_plan(plan) for plan in variant.plans],
+            }
+            for variant in program.variants
+        ],
+        "notes": dict(program.notes),
+    }
+    return json.dumps(description, separators=(",", ":"), allow_nan=False)
+
+
+def largest_tensors(program: Program) -> tuple[list[TensorInfo], list[TensorInfo]]:
+    """Each input and each output, as it is in the plan where it has the most elements."""
+    plans = [plan for variant in program.variants for plan in variant.plans]
+
+    def largest(by_plan: Iterable[tuple[TensorInfo, ...]]) -> list[TensorInfo]:
+        return [max(forms, key=lambda tensor: math.prod(tensor.shape)) for forms in zip(*by_plan, strict=True)]
+
+    return largest(plan.inputs for plan in plans), largest(plan.outputs for plan in plans)
+
+
+def dtype_name(tensor: TensorInfo) -> str:
+    if tensor.dtype not in abi.DTYPE_NAMES:
+        raise ModelError(
+            f'"{tensor.name}" has ONNX type {tensor.dtype}, which an input or output of a library cannot have',
+            f"cast it in the model to one of {', '.join(abi.DTYPE_NAMES.values())}",
+        )
+    return abi.DTYPE_NAMES[tensor.dtype]
+
+
+def _plan(plan: Plan) -> dict[str, Any]:
+    return {
+        "inputs": _tensors(plan.inputs),
+        "outputs": _tensors(plan.outputs),
+        "arena_size": int(plan.arena_size),
+        "scratch_size": int(plan.scratch_size),
+        "kernels": [asdict(kernel) for kernel in plan.kernels],
+    }
+
+
+def _tensors(tensors: Iterable[TensorInfo]) -> list[dict[str, Any]]:
+    return [
+        {"name": tensor.name, "dtype": dtype_name(tensor), "shape": list(map(int, tensor.shape))} for tensor in tensors
+    ]

@@ -1,0 +1,71 @@
+"""Nested steps to the flat routines, with jumps, that the runtime interprets (see program.h)."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from luthier.runtime.program import Address, Branch, Call, Copy, Loop, Program, Step
+
+Operation = Literal["CALL", "COPY", "RELEASE", "JUMP", "JUMP_UNLESS", "JUMP_IF_REACHED", "RESET", "INCREMENT"]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    operation: Operation
+    addresses: tuple[Address, ...] = ()
+    amount: int = 0  # items, bytes, or the instruction to jump to
+    call: Call | None = None
+
+
+def flatten(steps: Sequence[Step], start: int = 0) -> list[Instruction]:
+    """The instructions for `steps`, of which the first will be number `start`."""
+    routine: list[Instruction] = []
+    for step in steps:
+        here = start + len(routine)
+        match step:
+            case Call():
+                routine.append(Instruction("CALL", step.arguments, step.items, step))
+            case Copy():
+                routine.append(Instruction("COPY", (step.source, step.destination), step.size))
+            case Branch():
+                routine += _branch(step, here)
+            case Loop():
+                routine += _loop(step, here)
+    return routine
+
+
+def _branch(branch: Branch, start: int) -> list[Instruction]:
+    then = flatten(branch.then, start + 1)
+    middle = start + len(then) + 2
+    otherwise = flatten(branch.otherwise, middle)
+    test = Instruction("JUMP_UNLESS", (branch.condition,), middle)
+    return [test, *then, Instruction("JUMP", amount=middle + len(otherwise)), *otherwise]
+
+
+def _loop(loop: Loop, start: int) -> list[Instruction]:
+    tests = []
+    if loop.limit is not None:
+        tests.append(Instruction("JUMP_IF_REACHED", (loop.counter, loop.limit)))
+    if loop.condition is not None:
+        tests.append(Instruction("JUMP_UNLESS", (loop.condition,)))
+    body = flatten(loop.body, start + 1 + len(tests))
+    body += [Instruction("INCREMENT", (loop.counter,)), Instruction("JUMP", amount=start + 1)]
+    end = start + 1 + len(tests) + len(body)
+    return [Instruction("RESET", (loop.counter,)), *(replace(test, amount=end) for test in tests), *body]
+
+
+def used(space: str, instructions: Iterable[Instruction]) -> list[int]:
+    """The numbers of the weights or packings that are addressed, in order of first use."""
+    addresses = (address for instruction in instructions for address in instruction.addresses)
+    return list(dict.fromkeys(address.index for address in addresses if address.space == space))
+
+
+def preparation(program: Program, packings: Iterable[int]) -> list[Instruction]:
+    """Makes the packings, and lets go of each one's sources at once, so that the weights are never in memory twice."""
+    routine: list[Instruction] = []
+    for index in packings:
+        calls = flatten(program.packings[index].calls)
+        routine += calls
+        for weight in used("weight", calls):
+            routine.append(Instruction("RELEASE", (Address("weight", weight),), program.weights[weight].nbytes))
+    return routine
