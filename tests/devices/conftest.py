@@ -9,6 +9,7 @@ def diary(tmp_path, monkeypatch):
     path = tmp_path / "diary"
     path.touch()
     monkeypatch.setenv("KERNEL_DIARY", str(path))
+    monkeypatch.chdir(tmp_path)
     return path
 
 
