@@ -1,0 +1,30 @@
+/* Calls of every small size back to back, each reading what other threads wrote. For the thread sanitizer. */
+#include "system.h"
+
+#include "pool.h"
+
+enum { MOST_ITEMS = 40 };
+
+static int32_t count(void *const *arguments, int64_t begin, int64_t end, void *scratch) {
+    for (int64_t i = begin; i < end; i++) ((int *)arguments[0])[i]++;
+    *(int64_t *)scratch = begin;
+    system_yield();
+    return 0;
+}
+
+int main(void) {
+    for (int32_t threads = 1; threads <= 5; threads++) {
+        int counts[MOST_ITEMS] = {0}, expected[MOST_ITEMS] = {0};
+        void *arguments[] = {counts};
+        luthier_pool *pool = luthier_pool_create(threads, 8);
+        luthier_pool_enter(pool);
+        for (int call = 0; call < 400; call++) {
+            int items = call * 7 % (MOST_ITEMS + 1);
+            for (int i = 0; i < items; i++) expected[i]++;
+            if (luthier_pool_call(pool, count, arguments, items) || memcmp(counts, expected, sizeof counts)) return 1;
+        }
+        luthier_pool_leave(pool);
+        luthier_pool_destroy(pool);
+    }
+    return 0;
+}

@@ -1,0 +1,51 @@
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from luthier.runtime.program import Address, Call
+from luthier.toolchain.compiling import RUNTIME_FOLDER
+from tests.runtime.programs import X, Y, affine, floats, plan, program, write
+
+HERE = Path(__file__).parent
+
+
+def build_and_run(compiler, arguments, folder):
+    if not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    warnings = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
+    subprocess.run([compiler, *warnings, "-I.", *arguments, "-o", "program"], cwd=folder, check=True)
+    return subprocess.run([folder / "program"], capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "language"), [("gcc", ["-std=c99"]), ("g++", ["-std=c++11", "-xc++"])], ids=["c", "c++"]
+)
+def test_two_models_in_one_program(tmp_path, compiler, language):
+    write(tmp_path, affine([1, 2, 3, 4], folded_inputs=("w",)), "libdet.so")
+    plans = [
+        plan([floats("a", n), floats("b", n)], [floats("y", n)], [Call("modulo", n, (X, Address("input", 1), Y))])
+        for n in (2, 1)
+    ]
+    write(tmp_path, program(*plans), "libpair.so")
+    arguments = [*language, HERE / "client.c", "-L.", "-ldet", "-lpair", "-Wl,-rpath,$ORIGIN"]
+    result = build_and_run(compiler, arguments, tmp_path)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_the_documented_example(tmp_path):
+    write(tmp_path, affine([1, 2, 3, 4]), "libdet.so")
+    page = (HERE.parents[1] / "docs" / "c-interface.md").read_text()
+    (tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", page, re.DOTALL)[1])
+    result = build_and_run("gcc", ["main.c", "-L.", "-ldet", "-Wl,-rpath,$ORIGIN"], tmp_path)
+    assert (result.returncode, result.stdout) == (0, "y[0] = 1\n")
+
+
+def test_the_pool_has_no_data_race(tmp_path):
+    sources = [HERE / "pool_stress.c", RUNTIME_FOLDER / "pool.c"]
+    result = build_and_run("gcc", ["-O1", "-fsanitize=thread", "-I", RUNTIME_FOLDER, *sources, "-pthread"], tmp_path)
+    if "unexpected memory mapping" in result.stderr or (result.returncode < 0 and not result.stderr):
+        pytest.skip("the thread sanitizer cannot start with this kernel's address randomisation")
+    assert (result.returncode, result.stderr) == (0, "")
