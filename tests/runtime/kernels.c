@@ -76,3 +76,19 @@ KERNEL(read_spare) {
     memcpy(arguments[1], arguments[0], 256);
     return 0;
 }
+
+/* Built for the baseline CPU, these call the runtime's conversions. */
+KERNEL(widen_half) {
+    EACH_ITEM FLOATS(1)[i] = ((_Float16 *)arguments[0])[i];
+    return 0;
+}
+
+KERNEL(narrow_float) {
+    EACH_ITEM((_Float16 *)arguments[1])[i] = (_Float16)FLOATS(0)[i];
+    return 0;
+}
+
+KERNEL(narrow_double) {
+    EACH_ITEM((_Float16 *)arguments[1])[i] = (_Float16)((double *)arguments[0])[i];
+    return 0;
+}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from luthier.toolchain.cache import cached, work_folder
-from luthier.toolchain.compiling import compile_once
+from luthier.toolchain.compiling import RUNTIME_FOLDER, compile_once, object_file
 from luthier.toolchain.platforms import find_platform
 from luthier.toolchain.zig import run_zig
 
@@ -24,7 +24,8 @@ def link_shared(folder: Path, objects: Sequence[bytes], arguments: Sequence[str 
         (folder / name).write_bytes(contents)
     (folder / "objects.txt").write_text("\n".join(names))
     stubs = [_stub(soname, versions, platform) for soname, versions in find_platform(platform).imports.items()]
-    run_zig([*_LINK, *arguments, "@objects.txt", "--as-needed", *stubs, "-o", "linked.so"], folder)
+    helpers: list[str | Path] = ["--start-lib", object_file(RUNTIME_FOLDER / "half.c", platform), "--end-lib"]
+    run_zig([*_LINK, *arguments, "@objects.txt", *helpers, "--as-needed", *stubs, "-o", "linked.so"], folder)
     return folder / "linked.so"
 
 

@@ -1,0 +1,57 @@
+/* The float16 conversions that LLVM calls where the CPU has no instruction for them. libc does not have them.
+ * They assume rounding to nearest, which holds while kernels run. */
+#include <stdint.h>
+
+#pragma GCC visibility push(hidden)
+
+typedef union {
+    _Float16 value;
+    uint16_t bits;
+} half_bits;
+
+typedef union {
+    float value;
+    uint32_t bits;
+} float_bits;
+
+typedef union {
+    double value;
+    uint64_t bits;
+} double_bits;
+
+float __extendhfsf2(_Float16 value) {
+    uint32_t bits = (half_bits){value}.bits, magnitude = bits & 0x7FFF;
+    float_bits result;
+    if (magnitude < 0x0400) /* subnormal */
+        result.value = (float)magnitude * 0x1p-24f;
+    else if (magnitude < 0x7C00)
+        result.bits = (magnitude << 13) + ((127 - 15) << 23);
+    else /* infinity or NaN */
+        result.bits = magnitude << 13 | 0x7F800000;
+    result.bits |= (bits & 0x8000) << 16;
+    return result.value;
+}
+
+double __extendhfdf2(_Float16 value) { return __extendhfsf2(value); }
+
+_Float16 __truncdfhf2(double value) {
+    double_bits magnitude = {__builtin_fabs(value)};
+    uint64_t bits;
+    if (value != value) {
+        bits = 0x7E00;
+    } else if (magnitude.value >= 0x1p16) {
+        bits = 0x7C00;
+    } else if (magnitude.value < 0x1p-14) {
+        /* The last place of 2^28 is the subnormals' spacing, so the sum is rounded to it. */
+        bits = (double_bits){magnitude.value + 0x1p28}.bits & 0x7FF;
+    } else {
+        /* Drops 42 bits, with ties to even. A carry moves into the exponent, and from the largest to infinity. */
+        uint64_t rounded = magnitude.bits + ((uint64_t)1 << 41) - 1 + (magnitude.bits >> 42 & 1);
+        bits = (rounded >> 42) - ((1023 - 15) << 10);
+    }
+    return (half_bits){.bits = (uint16_t)(bits | ((double_bits){value}.bits >> 48 & 0x8000))}.value;
+}
+
+_Float16 __truncsfhf2(float value) { return __truncdfhf2(value); }
+
+#pragma GCC visibility pop
