@@ -26,21 +26,39 @@ int32_t team_run(kernel function, int64_t items, void *const *arguments) {
 typedef struct {
     share_of_work work;
     void *argument;
-    atomic_int arrived;
     double deadline;
+    atomic_int arrived;
+    atomic_bool taken[CPU_SETSIZE];
 } gathering;
+
+/* The system often starts or wakes a thread on another's core, and parts them only after longer than a batch
+ * lasts. So a thread that finds its core taken moves to a free one. It is not pinned there. */
+static void take_a_core(gathering *all) {
+    for (int attempt = 0; attempt < size; attempt++) {
+        int core = sched_getcpu();
+        if (core < 0 || core >= CPU_SETSIZE || !atomic_exchange(&all->taken[core], true)) return;
+        cpu_set_t allowed, vacant;
+        if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+        vacant = allowed;
+        for (core = 0; core < CPU_SETSIZE; core++)
+            if (atomic_load(&all->taken[core])) CPU_CLR(core, &vacant);
+        if (sched_setaffinity(0, sizeof vacant, &vacant) != 0) return;
+        sched_setaffinity(0, sizeof allowed, &allowed);
+    }
+}
 
 static int32_t gather(void *const *arguments, int64_t begin, int64_t end, void *scratch) {
     gathering *all = arguments[0];
+    if (size > 1 && now() < all->deadline) take_a_core(all);
     atomic_fetch_add(&all->arrived, (int)(end - begin));
-    for (int64_t member = begin; member < end; member++) all->work(all->argument, (int)member, size, scratch);
     /* The pool lets a thread that is done take others' items, so each waits until all are taken. */
     while (atomic_load(&all->arrived) < size && now() < all->deadline) sched_yield();
+    for (int64_t member = begin; member < end; member++) all->work(all->argument, (int)member, size, scratch);
     return 0;
 }
 
 /* Runs `work` once on each thread, waking those that sleep. */
 void team_each(share_of_work work, void *argument) {
-    gathering all = {work, argument, 0, now() + GATHERING_SECONDS};
+    gathering all = {.work = work, .argument = argument, .deadline = now() + GATHERING_SECONDS};
     team_run(gather, size, (void *[]){&all});
 }
