@@ -1,0 +1,75 @@
+"""Operators whose results are known once shapes are."""
+
+from math import ceil, isfinite
+
+import numpy as np
+
+from luthier.frontend.calls import Call, converts, unsupported
+from luthier.frontend.tensors import element_type
+from luthier.frontend.wording import quoted
+from luthier.graph.builder import check_size
+from luthier.graph.nodes import Value
+from luthier.ir.types import FLOAT32, INT64
+
+_MOST_GENERATED = 2**27
+
+
+@converts("Constant")
+def constant(call: Call) -> Value:
+    if len(call.attributes) != 1:
+        raise ValueError("it must have exactly one value")
+    ((kind, content),) = call.attributes.items()
+    if isinstance(content, Value):
+        return content
+    if isinstance(content, str):
+        raise unsupported("a string")
+    return call.constant(content, FLOAT32 if kind.startswith("value_float") else INT64)
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(call: Call) -> Value:
+    shape = call.integers("shape", 0) or ()
+    check_size(shape)
+    fill = call.attributes.get("value") or call.constant(0, FLOAT32)
+    return call.apply("expand", call.reshape(fill, ()), shape=shape)
+
+
+@converts("Shape")
+def shape(call: Call) -> Value:
+    return call.constant(call.inputs[0].shape[call.attributes.get("start") : call.attributes.get("end")], INT64)
+
+
+@converts("Size")
+def size(call: Call) -> Value:
+    return call.constant(call.inputs[0].size, INT64)
+
+
+def positions(call: Call, count: int) -> Value:
+    """0, 1, ... count - 1."""
+    if count > _MOST_GENERATED:
+        raise ValueError(f"a range of {count:,} elements is too large: the limit is {_MOST_GENERATED:,}")
+    return call.constant(np.arange(count), INT64)
+
+
+@converts("Range")
+def range_(call: Call) -> Value:
+    start, limit, delta = (np.asarray(call.known(n, role)).item() for n, role in enumerate(("start", "limit", "delta")))
+    if delta == 0 or not all(map(isfinite, (start, limit, delta))):
+        raise ValueError(f"a range from {start} to {limit} in steps of {delta} has no end")
+    dtype = call.inputs[0].dtype
+    count = ceil((limit - start) / delta) if dtype.is_float else -((start - limit) // delta)
+    return call.constant(np.asarray(positions(call, max(count, 0)).constant) * delta + start, dtype)
+
+
+def diagonals(call: Call, rows: int, columns: int) -> Value:
+    """For each element of a matrix, how far above the main diagonal it lies."""
+    return call.apply("subtract", positions(call, columns), call.reshape(positions(call, rows), (rows, 1)))
+
+
+@converts("EyeLike")
+def eye_like(call: Call) -> Value:
+    (x,) = call.inputs
+    if len(x.shape) != 2:
+        raise ValueError(f"its input of shape {list(x.shape)} is not a matrix")
+    dtype = element_type(call.attributes.get("dtype", x.dtype.onnx), f"the result of node {quoted(call.name)}")
+    return call.cast(call.apply("equal", diagonals(call, *x.shape), call.constant(call.attributes["k"], INT64)), dtype)

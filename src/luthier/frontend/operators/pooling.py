@@ -1,0 +1,52 @@
+"""Pooling, over windows and over whole images."""
+
+from typing import Any
+
+from luthier.frontend.calls import Call, converts
+from luthier.frontend.operators.elementwise import raised
+from luthier.frontend.operators.windows import Window
+from luthier.graph.nodes import Value
+
+
+def _pool(call: Call, operator: str, x: Value, **more: Any) -> Value:
+    window = Window.of(call, x, call.attributes["kernel_shape"])
+    return call.apply(
+        operator,
+        x,
+        window=window.extents,
+        strides=window.strides,
+        pads=window.padding(x),
+        dilations=window.dilations,
+        ceil=bool(call.attributes.get("ceil_mode")) and not window.keeps_size,
+        **more,
+    )
+
+
+def _whole(call: Call, operator: str, x: Value) -> Value:
+    if len(x.shape) < 3:
+        raise ValueError(f"its input of shape {list(x.shape)} has no spatial axes")
+    return call.apply(operator, x, axes=tuple(range(2, len(x.shape))), keep=True)
+
+
+@converts("MaxPool")
+def max_pool(call: Call) -> Value:
+    return _pool(call, "max_pool", call.inputs[0])
+
+
+@converts("AveragePool")
+def average_pool(call: Call) -> Value:
+    return _pool(call, "average_pool", call.inputs[0], count_pads=bool(call.attributes["count_include_pad"]))
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(call: Call) -> Value:
+    return _whole(call, "reduce_max" if call.operator == "GlobalMaxPool" else "reduce_mean", call.inputs[0])
+
+
+@converts("LpPool", "GlobalLpPool")
+def norm_pool(call: Call) -> Value:
+    if (order := call.attributes["p"]) < 1:
+        raise ValueError(f"p is {order}, and must be positive")
+    powers = raised(call, call.apply("abs", call.inputs[0]), order)
+    total = _pool(call, "sum_pool", powers) if call.operator == "LpPool" else _whole(call, "reduce_sum", powers)
+    return raised(call, total, 1 / order)

@@ -1,0 +1,41 @@
+"""Matrix products."""
+
+from luthier.frontend.calls import Call, converts
+from luthier.frontend.operators.elementwise import floating
+from luthier.graph.nodes import Value
+
+
+@converts("MatMul")
+def matmul(call: Call) -> Value:
+    left, right = call.inputs
+    if not left.shape or not right.shape:
+        raise ValueError("a scalar cannot be multiplied as a matrix")
+    is_row, is_column = len(left.shape) == 1, len(right.shape) == 1
+    left = call.reshape(left, (1, left.size)) if is_row else left
+    right = call.reshape(right, (right.size, 1)) if is_column else right
+    product = call.apply("matmul", left, right, transposed=False)
+    *batch, rows, columns = product.shape
+    return call.reshape(product, batch + [rows] * (not is_row) + [columns] * (not is_column))
+
+
+@converts("Gemm")
+def gemm(call: Call) -> Value:
+    (left, right), bias = call.inputs[:2], call.optional(2)
+    if len(left.shape) != 2 or len(right.shape) != 2:
+        raise ValueError(f"its inputs of shapes {list(left.shape)} and {list(right.shape)} are not both matrices")
+
+    def scaled(value: Value, factor: float) -> Value:
+        if factor == 1:
+            return value
+        wide = floating(call, value)
+        return call.cast(call.apply("multiply", wide, call.constant(factor, wide.dtype)), value.dtype)
+
+    left = call.transpose(left, (1, 0)) if call.attributes["transA"] else left
+    product = call.apply("matmul", left, right, transposed=bool(call.attributes["transB"]))
+    product = scaled(product, call.attributes["alpha"])
+    if bias is None or call.attributes["beta"] == 0:
+        return product
+    result = call.apply("add", product, scaled(bias, call.attributes["beta"]))
+    if result.shape != product.shape:
+        raise ValueError(f"a bias of shape {list(bias.shape)} does not fit a product of shape {list(product.shape)}")
+    return result

@@ -1,0 +1,158 @@
+"""Operators that rearrange, cut, join or pad."""
+
+from itertools import accumulate
+from math import prod
+
+from luthier.frontend.calls import Call, Refusal, checked_axes, checked_axis, converts
+from luthier.frontend.wording import quoted
+from luthier.graph.builder import check_size
+from luthier.graph.nodes import Value
+
+
+@converts("Reshape")
+def reshape(call: Call) -> Value:
+    x, target = call.inputs
+    written = call.integers("shape", 1) or ()
+    copies = not call.attributes.get("allowzero")
+    shape = [x.shape[a] if extent == 0 and copies and a < len(x.shape) else extent for a, extent in enumerate(written)]
+    if shape.count(-1) == 1 and prod(shape):
+        shape[shape.index(-1)] = x.size // -prod(shape)
+    if prod(shape) != x.size or min(shape, default=0) < 0:
+        raise Refusal(
+            f"its input of shape {list(x.shape)} cannot take the shape {list(written)}, "
+            f"which the constant {quoted(target.name)} fixes",
+            "use the input shapes that the model was exported with, or export it with those dimensions dynamic "
+            "(-1 or 0 in that constant)",
+        )
+    return call.reshape(x, shape)
+
+
+@converts("Flatten")
+def flatten(call: Call) -> Value:
+    (x,), axis = call.inputs, call.attributes["axis"]
+    axis = axis if axis == len(x.shape) else checked_axis(axis, len(x.shape))
+    return call.reshape(x, (prod(x.shape[:axis]), prod(x.shape[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(call: Call) -> Value:
+    x = call.inputs[0]
+    written = call.integers("axes", 1) or [axis for axis, extent in enumerate(x.shape) if extent == 1]
+    axes = {checked_axis(axis, len(x.shape)) for axis in written}
+    if any(x.shape[axis] != 1 for axis in axes):
+        raise ValueError(f"the axes {list(written)} of the shape {list(x.shape)} do not all have an extent of 1")
+    return call.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
+
+
+@converts("Unsqueeze")
+def unsqueeze(call: Call) -> Value:
+    x, written = call.inputs[0], call.integers("axes", 1) or ()
+    rank, extents = len(x.shape) + len(written), iter(x.shape)
+    axes = checked_axes(written, rank)
+    return call.reshape(x, [1 if axis in axes else next(extents) for axis in range(rank)])
+
+
+@converts("Transpose")
+def transpose(call: Call) -> Value:
+    (x,) = call.inputs
+    return call.transpose(x, call.attributes.get("perm") or range(len(x.shape))[::-1])
+
+
+@converts("Concat")
+def concat(call: Call) -> Value:
+    parts = [part for part in call.inputs if part.size] or call.inputs
+    axis = checked_axis(call.attributes["axis"], len(parts[0].shape))
+    return parts[0] if len(parts) == 1 else call.apply("concat", *parts, axis=axis)
+
+
+@converts("Split")
+def split(call: Call) -> list[Value]:
+    x = call.inputs[0]
+    axis = checked_axis(call.attributes["axis"], len(x.shape))
+    extent, sizes = x.shape[axis], call.integers("split", 1)
+    if not sizes:
+        each = -(-extent // call.outputs) if call.opset >= 18 else extent // call.outputs
+        sizes = tuple(min(each, max(extent - number * each, 0)) for number in range(call.outputs))
+    if sum(sizes) != extent or min(sizes) < 0 or len(sizes) != call.outputs:
+        raise ValueError(f"an axis of {extent} cannot be split into {call.outputs} parts of sizes {list(sizes)}")
+    return [call.slice(x, {axis: range(end - size, end)}) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+@converts("Slice")
+def slice_(call: Call) -> Value:
+    x, starts, ends = call.inputs[0], call.integers("starts", 1) or (), call.integers("ends", 2) or ()
+    axes = checked_axes(call.integers("axes", 3) or range(len(starts)), len(x.shape))
+    steps = call.integers("steps", 4) or (1,) * len(starts)
+    if {len(ends), len(axes), len(steps)} != {len(starts)} or 0 in steps:
+        raise ValueError("its starts, ends, axes and steps must be of one length, and no step may be 0")
+    ranges = {}
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        extent = x.shape[axis]
+        # Unlike Python, ONNX moves a start that lies before the axis onto its first element, even going backwards.
+        ranges[axis] = range(extent)[max(start, -extent) : end : step]
+    return call.slice(x, ranges)
+
+
+@converts("Expand")
+def expand(call: Call) -> Value:
+    shape = call.integers("shape", 1) or ()
+    check_size(shape)
+    return call.apply("expand", call.inputs[0], shape=shape)
+
+
+@converts("Tile")
+def tile(call: Call) -> Value:
+    x, repeats = call.inputs[0], call.integers("repeats", 1) or ()
+    if len(repeats) != len(x.shape):
+        raise ValueError(f"the repeats {list(repeats)} do not fit an input of shape {list(x.shape)}")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    shape = [count * extent for count, extent in pairs]
+    check_size(shape)
+    spaced = call.reshape(x, [each for extent in x.shape for each in (1, extent)])
+    return call.reshape(call.apply("expand", spaced, shape=tuple(each for pair in pairs for each in pair)), shape)
+
+
+def _image_and_block(call: Call) -> tuple[int, int, int, int, int]:
+    (x,), block = call.inputs, call.attributes["blocksize"]
+    if len(x.shape) != 4 or block < 1:
+        raise ValueError(f"blocks of {block} do not fit an input of shape {list(x.shape)}")
+    if (mode := call.attributes.get("mode", "DCR")) not in ("DCR", "CRD"):
+        raise ValueError(f"the mode {quoted(mode)} is neither DCR nor CRD")
+    images, channels, height, width = x.shape
+    return images, channels, height, width, block
+
+
+@converts("DepthToSpace")
+def depth_to_space(call: Call) -> Value:
+    images, channels, height, width, block = _image_and_block(call)
+    depth = channels // block**2
+    if call.attributes.get("mode") == "CRD":
+        parts, order = (depth, block, block), (0, 1, 4, 2, 5, 3)
+    else:
+        parts, order = (block, block, depth), (0, 3, 4, 1, 5, 2)
+    moved = call.transpose(call.reshape(call.inputs[0], (images, *parts, height, width)), order)
+    return call.reshape(moved, (images, depth, height * block, width * block))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(call: Call) -> Value:
+    images, channels, height, width, block = _image_and_block(call)
+    parts = call.reshape(call.inputs[0], (images, channels, height // block, block, width // block, block))
+    moved = call.transpose(parts, (0, 1, 3, 5, 2, 4) if call.attributes.get("mode") == "CRD" else (0, 3, 5, 1, 2, 4))
+    return call.reshape(moved, (images, channels * block**2, height // block, width // block))
+
+
+@converts("Pad")
+def pad(call: Call) -> Value:
+    x, written, mode = call.inputs[0], call.integers("pads", 1) or (), call.attributes["mode"]
+    rank = len(x.shape)
+    axes = checked_axes(call.integers("axes", 3) or range(rank), rank)
+    if len(written) != 2 * len(axes):
+        raise ValueError(f"the pads {list(written)} do not fit {len(axes)} axes")
+    pads = [0] * 2 * rank
+    for number, axis in enumerate(axes):
+        pads[axis], pads[rank + axis] = written[number], written[len(axes) + number]
+    fill = call.optional(2) or call.constant(call.attributes.get("value", 0), x.dtype)
+    if mode != "constant" or (fill.constant is not None and not fill.constant.any()):
+        return call.pad(x, pads, mode=mode)
+    return call.pad(x, pads, call.reshape(fill, ()))

@@ -1,0 +1,64 @@
+"""Holds a node to its operator's schema, so that converters meet only well-formed nodes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx.defs import OpSchema
+
+from luthier.frontend.calls import unsupported
+from luthier.frontend.tensors import read_tensor
+from luthier.frontend.wording import quoted
+from luthier.graph.nodes import Value
+
+
+def check_inputs(schema: OpSchema, operands: Sequence[Value | None]) -> None:
+    if not schema.min_input <= len(operands) <= schema.max_input:
+        bound = f"at least {schema.min_input}" if len(operands) < schema.min_input else f"at most {schema.max_input}"
+        raise ValueError(f"it has {len(operands)} inputs, and takes {bound}")
+    formals = schema.inputs
+    first_of_type: dict[str, Value] = {}
+    for position, value in enumerate(operands):
+        formal = formals[min(position, len(formals) - 1)]
+        if value is None:
+            if formal.option != OpSchema.FormalParameterOption.Optional:
+                raise ValueError(f"its input {formal.name} is missing")
+            continue
+        if f"tensor({onnx.TensorProto.DataType.Name(value.dtype.onnx).lower()})" not in formal.types:
+            raise ValueError(f"its input {formal.name} cannot be {value.dtype}")
+        if (first := first_of_type.setdefault(formal.type_str, value)).dtype != value.dtype:
+            raise ValueError(f"its inputs must have one type, but are {first.dtype} and {value.dtype}")
+
+
+def read_attributes(schema: OpSchema, node: onnx.NodeProto, model_path: Path | None) -> dict[str, Any]:
+    """The node's attributes as Python values, with the defaults that its opset gives."""
+    formals = schema.attributes
+    found = {name: formal.default_value for name, formal in formals.items() if formal.default_value.type}
+    for attribute in node.attribute:
+        formal = formals.get(attribute.name)
+        if formal is None:
+            raise ValueError(f"the operator has no attribute {quoted(attribute.name)} in this opset")
+        if attribute.type != int(formal.type):
+            raise ValueError(f"its attribute {attribute.name} must be of type {formal.type.name}")
+        found[attribute.name] = attribute
+    if missing := [name for name, formal in formals.items() if formal.required and name not in found]:
+        raise ValueError(f"its attribute {missing[0]} is missing")
+    return {name: _decoded(attribute, node, model_path) for name, attribute in found.items()}
+
+
+def _decoded(attribute: onnx.AttributeProto, node: onnx.NodeProto, model_path: Path | None) -> Any:
+    match attribute.type:
+        case attribute.INT:
+            return attribute.i
+        case attribute.FLOAT:
+            return attribute.f
+        case attribute.INTS:
+            return tuple(attribute.ints)
+        case attribute.FLOATS:
+            return tuple(attribute.floats)
+        case attribute.STRING:
+            return attribute.s.decode(errors="replace")
+        case attribute.TENSOR:
+            return read_tensor(attribute.t, node.output[0], model_path)
+    raise unsupported(f"the attribute {attribute.name}")

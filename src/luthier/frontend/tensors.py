@@ -1,0 +1,68 @@
+"""Stored tensors as constants, wherever their bytes lie."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from luthier.errors import ModelError
+from luthier.frontend.files import EXPORT_AGAIN
+from luthier.frontend.wording import plain, quoted
+from luthier.graph.builder import check_size, constant
+from luthier.graph.nodes import Value
+from luthier.ir.evaluate import Array
+from luthier.ir.types import BY_ONNX_NUMBER, FLOAT16, DType
+
+
+def element_type(number: int, owner: str) -> DType:
+    dtype = BY_ONNX_NUMBER.get(number)
+    if dtype is None or dtype == FLOAT16:
+        known = number in onnx.TensorProto.DataType.values()
+        name = onnx.TensorProto.DataType.Name(number).lower() if known else f"number {number}"
+        raise ModelError(
+            f"{owner} has the element type {name}, which is not supported",
+            "export the model in float32; float64, integers and bool work too",
+        )
+    return dtype
+
+
+def read_tensor(tensor: onnx.TensorProto, name: str, model_path: Path | None) -> Value:
+    owner = f"tensor {quoted(name)}"
+    dtype = element_type(tensor.data_type, owner)
+    try:
+        check_size(tensor.dims)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return constant(name, _read_external(tensor, dtype, owner, model_path))
+        return constant(name, onnx.numpy_helper.to_array(tensor))
+    except ValueError as error:
+        raise ModelError(f"{owner} of shape {list(tensor.dims)} is damaged: {error}", EXPORT_AGAIN) from None
+
+
+def _read_external(tensor: onnx.TensorProto, dtype: DType, owner: str, model_path: Path | None) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = str(entries.get("location", ""))
+    stored = f"{owner} is stored in {quoted(location)}"
+    if model_path is None:
+        raise ModelError(f"{stored}, and a model in memory has no folder", "pass the model's path instead")
+    # A cache may keep both files as links into one store, so the folder of the link's target counts too.
+    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    count, offset = int(np.prod(tensor.dims)), int(entries.get("offset") or 0)
+    size = count * dtype.bytes
+    if offset < 0 or int(entries.get("length") or size) != size:
+        raise ValueError(f"its offset and length in {quoted(location)} do not fit {size:,} bytes")
+    try:
+        path = (folders[0] / location).resolve()
+        if not any(path.is_relative_to(folder) for folder in folders):
+            raise ModelError(
+                f"{stored}, which is outside the model's folder", "save the model with its data file beside it"
+            )
+        if not path.is_file():
+            raise ModelError(f"{stored}, which is missing", f"copy that file into {plain(str(folders[0]))}")
+        if (actual := path.stat().st_size) < offset + size:
+            raise ModelError(
+                f"{stored}, which is too short: it has {actual:,} bytes, and the tensor ends at {offset + size:,}",
+                "download or copy that file again",
+            )
+        return np.fromfile(path, dtype.numpy, count, offset=offset).reshape(tuple(tensor.dims))
+    except (OSError, RuntimeError) as error:
+        raise ModelError(f"{stored}, which cannot be read: {error}", "check that file and its permissions") from None

@@ -1,0 +1,25 @@
+"""Names from a model as they appear in messages."""
+
+import json
+from collections.abc import Iterable
+
+_LONGEST_NAME = 120
+
+
+def quoted(name: object) -> str:
+    """In quotes, with whatever a terminal might act on escaped."""
+    text = str(name)
+    text = text if len(text) <= _LONGEST_NAME else f"...{text[-_LONGEST_NAME:]}"
+    return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def plain(name: object) -> str:
+    """Without quotes, unless it needs them."""
+    text = quoted(name)
+    return text[1:-1] if text[1:-1] == name != "" else text
+
+
+def listed(names: Iterable[object], most: int = 20) -> str:
+    every = [quoted(name) for name in names]
+    rest = f" and {len(every) - most} more" if len(every) > most else ""
+    return ", ".join(every[:most]) + rest or "none"

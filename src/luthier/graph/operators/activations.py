@@ -1,0 +1,112 @@
+"""Activations. Each keeps a NaN, and gives its limit at an infinity."""
+
+from math import pi, sqrt
+
+import numpy as np
+
+from luthier.graph.operators.arithmetic import elementwise, log_one_plus
+from luthier.ir.expressions import Expr, Select, Unary, maximum, minimum
+
+GELU_CUBIC = 0.044715
+# Below this, both forms of GELU are zero in every floating type.
+_GELU_FLOOR = -10.0
+
+
+def _finite_below(x: Expr) -> Expr:
+    """Spares a gate that has closed from multiplying minus infinity by zero."""
+    return maximum(x.like(float(np.finfo(x.dtype.numpy).min)), x)
+
+
+@elementwise
+def relu(x: Expr) -> Expr:
+    return maximum(x.like(0), x)
+
+
+@elementwise
+def clip(x: Expr, low: Expr, high: Expr) -> Expr:
+    return minimum(high, maximum(low, x))
+
+
+@elementwise
+def prelu(x: Expr, slope: Expr) -> Expr:
+    return Select(x < 0, x * slope, x)
+
+
+@elementwise
+def leaky_relu(x: Expr, *, alpha: float) -> Expr:
+    return prelu(x, x.like(alpha))
+
+
+@elementwise
+def thresholded_relu(x: Expr, *, alpha: float) -> Expr:
+    return Select(x <= alpha, x.like(0), x)
+
+
+@elementwise
+def shrink(x: Expr, *, bias: float, lambd: float) -> Expr:
+    return Select(x < -lambd, x + bias, Select(x <= lambd, x.like(0), x - bias))
+
+
+@elementwise
+def elu(x: Expr, *, alpha: float) -> Expr:
+    return Select(x < 0, (Unary("exp", x) - 1) * alpha, x)
+
+
+@elementwise
+def selu(x: Expr, *, alpha: float, gamma: float) -> Expr:
+    return elu(x, alpha=alpha) * gamma
+
+
+@elementwise
+def celu(x: Expr, *, alpha: float) -> Expr:
+    return Select(x < 0, (Unary("exp", x / alpha) - 1) * alpha, x)
+
+
+@elementwise
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (Unary("exp", -x) + 1)
+
+
+@elementwise
+def hard_sigmoid(x: Expr, *, alpha: float, beta: float) -> Expr:
+    return clip(x * alpha + beta, x.like(0), x.like(1))
+
+
+@elementwise
+def swish(x: Expr, *, alpha: float) -> Expr:
+    return _finite_below(x) / (Unary("exp", x * -alpha) + 1)
+
+
+@elementwise
+def hard_swish(x: Expr) -> Expr:
+    raised = maximum(x.like(-3), x)
+    return raised * (minimum(x.like(6), raised + 3) * (1 / 6))
+
+
+@elementwise
+def softplus(x: Expr) -> Expr:
+    return relu(x) + log_one_plus(Unary("exp", -Unary("abs", x)))
+
+
+@elementwise
+def softsign(x: Expr) -> Expr:
+    finite = -_finite_below(-_finite_below(x))
+    return finite / (Unary("abs", finite) + 1)
+
+
+@elementwise
+def mish(x: Expr) -> Expr:
+    # tanh(softplus(x)) is a quotient of polynomials in exp(x), and is 1 from 20 on.
+    power = Unary("exp", minimum(x.like(20), x))
+    grown = power * (power + 2)
+    return maximum(x.like(-750), x) * (grown / (grown + 2))
+
+
+@elementwise
+def gelu(x: Expr, *, approximate: bool) -> Expr:
+    x = maximum(x.like(_GELU_FLOOR), x)
+    if approximate:
+        gate = Unary("tanh", x * (x * x * (GELU_CUBIC * sqrt(2 / pi)) + sqrt(2 / pi)))
+    else:
+        gate = Unary("erf", x * sqrt(0.5))
+    return x * (gate * 0.5 + 0.5)

@@ -1,0 +1,127 @@
+"""Operators that pick each element from somewhere else: broadcasting, padding, gathering and resizing."""
+
+from luthier.graph.operators.broadcasting import broadcast_indices, broadcast_shape
+from luthier.graph.operators.registry import operator
+from luthier.ir.expressions import Expr, IndexValue, Select, cast, data_index, guarded
+from luthier.ir.index import Index, Indices, greatest, least, within
+from luthier.ir.tensors import Shape, Tensor, compute
+from luthier.ir.types import INT64
+
+# (slope, offset, divisor): position i of the result lies at (i * slope + offset) / divisor in the input.
+Line = tuple[int, int, int]
+
+
+def _clamp(index: Index, last: int) -> Index:
+    return least(greatest(index, 0), last)
+
+
+def _from_data(value: Expr, extent: int) -> Index:
+    """A negative index counts from the end."""
+    wide = cast(value, INT64)
+    message = f"an index is out of range for an axis of {extent} elements"
+    return data_index(Select(wide < 0, wide + extent, wide), extent, message)
+
+
+@operator("movement")
+def expand(x: Tensor, *, shape: Shape) -> Tensor:
+    return compute("expand", broadcast_shape(x.shape, shape), lambda at: x[broadcast_indices(x.shape, at)])
+
+
+@operator("movement")
+def pad(x: Tensor, fill: Tensor | None = None, *, pads: Shape, mode: str) -> Tensor:
+    """`pads` lists every axis's start, then every axis's end. Mode "constant" pads with the scalar `fill`, or zero."""
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise ValueError(f"the mode {mode!r} is none of constant, edge, reflect and wrap")
+
+    def folded(position: Index, extent: int) -> Index:
+        if mode == "edge" or extent <= 1:
+            return _clamp(position, extent - 1)
+        if mode == "wrap":
+            return position % extent
+        period = 2 * (extent - 1)
+        return least(position % period, period - position % period)
+
+    def element(at: Indices) -> Expr:
+        source = [(at[axis] - pads[axis], extent) for axis, extent in enumerate(x.shape)]
+        if mode != "constant":
+            return x[[folded(position, extent) for position, extent in source]]
+        inside = [condition for position, extent in source for condition in within(position, 0, extent)]
+        return guarded(inside, x[[position for position, _ in source]], 0 if fill is None else fill[()])
+
+    return compute("pad", [pads[axis] + x.shape[axis] + pads[x.rank + axis] for axis in range(x.rank)], element)
+
+
+@operator("movement")
+def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    end = axis + indices.rank
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return compute(
+        "gather", shape, lambda at: x[*at[:axis], _from_data(indices[at[axis:end]], x.shape[axis]), *at[end:]]
+    )
+
+
+@operator("movement")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    if indices.rank != x.rank or any(indices.shape[a] > x.shape[a] for a in range(x.rank) if a != axis):
+        raise ValueError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
+    return compute(
+        "gather_elements",
+        indices.shape,
+        lambda at: x[*at[:axis], _from_data(indices[at], x.shape[axis]), *at[axis + 1 :]],
+    )
+
+
+@operator("movement")
+def gather_slices(x: Tensor, indices: Tensor, *, batch: int) -> Tensor:
+    """The last axis of `indices` holds positions on the axes of `x` that follow the `batch` shared ones."""
+    rows = indices.rank - 1
+    if not 0 <= batch <= rows or batch + indices.shape[-1] > x.rank or indices.shape[:batch] != x.shape[:batch]:
+        raise ValueError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
+    depth = indices.shape[-1]
+
+    def element(at: Indices) -> Expr:
+        picked = [_from_data(indices[*at[:rows], part], x.shape[batch + part]) for part in range(depth)]
+        return x[*at[:batch], *picked, *at[rows:]]
+
+    return compute("gather_slices", (*indices.shape[:-1], *x.shape[batch + depth :]), element)
+
+
+@operator("movement")
+def resize_nearest(x: Tensor, *, shape: Shape, lines: tuple[Line, ...]) -> Tensor:
+    """Each axis has a line, whose positions are rounded down and held within the input."""
+
+    def source(index: Index, line: Line, extent: int) -> Index:
+        slope, offset, divisor = line
+        return _clamp((index * slope + offset) // divisor, extent - 1)
+
+    return compute("resize_nearest", shape, lambda at: x[list(map(source, at, lines, x.shape))])
+
+
+@operator("movement")
+def resize_linear(x: Tensor, *, axis: int, extent: int, line: Line) -> Tensor:
+    slope, offset, divisor = line
+    last = x.shape[axis] - 1
+
+    def element(at: Indices) -> Expr:
+        position = at[axis] * slope + offset
+        below, above = (x[*at[:axis], _clamp(position // divisor + step, last), *at[axis + 1 :]] for step in (0, 1))
+        share = cast(IndexValue(position % divisor), x.dtype) * (1 / divisor)
+        return below * (1 - share) + above * share
+
+    return compute("resize_linear", (*x.shape[:axis], extent, *x.shape[axis + 1 :]), element)
+
+
+@operator("movement")
+def interpolate(x: Tensor, positions: Tensor, weights: Tensor, *, axis: int) -> Tensor:
+    """A weighted sum of a few elements along the axis. Both tables have a row for each tap."""
+    taps, extent = positions.shape
+
+    def element(at: Indices) -> Expr:
+        message = "a resize reads outside its input"
+        sources = [data_index(positions[tap, at[axis]], x.shape[axis], message) for tap in range(taps)]
+        terms = [x[*at[:axis], source, *at[axis + 1 :]] * weights[tap, at[axis]] for tap, source in enumerate(sources)]
+        while len(terms) > 1:  # pairwise, so that many taps make a shallow expression
+            terms = [*terms[2:], terms[0] + terms[1]]
+        return terms[0]
+
+    return compute("interpolate", (*x.shape[:axis], extent, *x.shape[axis + 1 :]), element)

@@ -1,0 +1,141 @@
+"""Reductions over whole axes, and the normalisations that are built on them."""
+
+from collections.abc import Callable
+from math import inf, prod
+
+from luthier.graph.operators.broadcasting import broadcast_indices, broadcast_shape
+from luthier.graph.operators.registry import operator
+from luthier.ir.expressions import Binary, Expr, IndexValue, Select, Unary, guarded
+from luthier.ir.index import Indices, within
+from luthier.ir.tensors import Reducer, Shape, Tensor, compute, identity, reduce
+
+
+def _without(at: Indices, axes: Shape) -> Indices:
+    return tuple(index for axis, index in enumerate(at) if axis not in axes)
+
+
+def _over(
+    name: str, reducer: Reducer, shape: Shape, axes: Shape, element: Callable[[Indices], Expr], keep: bool = False
+) -> Tensor:
+    """Combines the elements of a tensor of this shape along the axes, which `keep` leaves with an extent of 1."""
+
+    def term(at: Indices, over: Indices) -> Expr:
+        others = iter(_without(at, axes) if keep else at)
+        return element(tuple(over[axes.index(axis)] if axis in axes else next(others) for axis in range(len(shape))))
+
+    result = [1 if axis in axes else extent for axis, extent in enumerate(shape) if keep or axis not in axes]
+    return reduce(name, reducer, result, [shape[axis] for axis in axes], term)
+
+
+@operator("reduction")
+def reduce_sum(x: Tensor, *, axes: Shape, keep: bool) -> Tensor:
+    return _over("sum", "add", x.shape, axes, lambda at: x[at], keep)
+
+
+@operator("reduction")
+def reduce_product(x: Tensor, *, axes: Shape, keep: bool) -> Tensor:
+    return _over("product", "multiply", x.shape, axes, lambda at: x[at], keep)
+
+
+@operator("reduction")
+def reduce_max(x: Tensor, *, axes: Shape, keep: bool) -> Tensor:
+    return _over("max", "max", x.shape, axes, lambda at: x[at], keep)
+
+
+@operator("reduction")
+def reduce_min(x: Tensor, *, axes: Shape, keep: bool) -> Tensor:
+    return _over("min", "min", x.shape, axes, lambda at: x[at], keep)
+
+
+@operator("reduction")
+def reduce_mean(x: Tensor, *, axes: Shape, keep: bool) -> Tensor:
+    total, count = reduce_sum(x, axes=axes, keep=keep), prod(x.shape[axis] for axis in axes)
+    return compute("mean", total.shape, lambda at: total[at] / count)
+
+
+@operator("reduction")
+def log_sum_exp(x: Tensor, *, axes: Shape, keep: bool) -> Tensor:
+    peak = reduce_max(x, axes=axes, keep=False)
+    offset = compute("offset", peak.shape, lambda at: Select(Unary("abs", peak[at]) < inf, peak[at], peak[at].like(0)))
+    total = _over("total", "add", x.shape, axes, lambda at: Unary("exp", x[at] - offset[_without(at, axes)]), keep)
+    dropped = axes if keep else ()
+    return compute("log_sum_exp", total.shape, lambda at: Unary("log", total[at]) + offset[_without(at, dropped)])
+
+
+@operator("reduction")
+def position_of_extreme(x: Tensor, *, axis: int, keep: bool, largest: bool, last: bool) -> Tensor:
+    """The first or the last position of the largest or the smallest element. It is within the axis, NaN or not."""
+    extreme = (reduce_max if largest else reduce_min)(x, axes=(axis,), keep=False)
+
+    def candidate(at: Indices) -> Expr:
+        best, position = extreme[_without(at, (axis,))], IndexValue(at[axis])
+        beaten = x[at] < best if largest else x[at] > best
+        return Select(beaten, position.like(0 if last else x.shape[axis] - 1), position)
+
+    return _over("position", "max" if last else "min", x.shape, (axis,), candidate, keep)
+
+
+def _softmax_stages(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    peak = _over("peak", "max", x.shape, (axis,), lambda at: x[at])
+    weights = compute("weights", x.shape, lambda at: Unary("exp", x[at] - peak[_without(at, (axis,))]))
+    return peak, weights, _over("total", "add", x.shape, (axis,), lambda at: weights[at])
+
+
+@operator("reduction")
+def softmax(x: Tensor, *, axis: int) -> Tensor:
+    _, weights, total = _softmax_stages(x, axis)
+    return compute("softmax", x.shape, lambda at: weights[at] / total[_without(at, (axis,))])
+
+
+@operator("reduction")
+def log_softmax(x: Tensor, *, axis: int) -> Tensor:
+    peak, _, total = _softmax_stages(x, axis)
+    logarithm = compute("logarithm", total.shape, lambda at: Unary("log", total[at]))
+    return compute(
+        "log_softmax", x.shape, lambda at: x[at] - peak[_without(at, (axis,))] - logarithm[_without(at, (axis,))]
+    )
+
+
+@operator("reduction")
+def layer_norm(
+    x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, axis: int, epsilon: float
+) -> Tensor:
+    """Normalises over the axes from `axis` on. The scale and the bias broadcast to the input."""
+    for parameter in (scale, bias):
+        if parameter is not None and broadcast_shape(x.shape, parameter.shape) != x.shape:
+            raise ValueError(f"a scale or bias of shape {list(parameter.shape)} does not fit {list(x.shape)}")
+    axes, count = tuple(range(axis, x.rank)), prod(x.shape[axis:])
+    mean = reduce_mean(x, axes=axes, keep=False)
+
+    def square(at: Indices) -> Expr:
+        deviation = x[at] - mean[at[:axis]]
+        return deviation * deviation
+
+    squares = _over("squares", "add", x.shape, axes, square)
+    factor = compute("factor", mean.shape, lambda at: 1 / Unary("sqrt", squares[at] / count + epsilon))
+
+    def element(at: Indices) -> Expr:
+        result = (x[at] - mean[at[:axis]]) * factor[at[:axis]]
+        if scale is not None:
+            result = result * scale[broadcast_indices(scale.shape, at)]
+        return result if bias is None else result + bias[broadcast_indices(bias.shape, at)]
+
+    return compute("layer_norm", x.shape, element)
+
+
+@operator("reduction")
+def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    if x.rank < 2 or size < 1:
+        raise ValueError(f"a window of {size} channels does not fit an input of shape {list(x.shape)}")
+
+    def square(at: Indices, over: Indices) -> Expr:
+        channel = at[1] + over[0] - (size - 1) // 2
+        value = x[at[0], channel, *at[2:]]
+        return guarded(within(channel, 0, x.shape[1]), value * value, identity("add", x.dtype))
+
+    squares = reduce("squares", "add", x.shape, (size,), square)
+    return compute(
+        "local_response_norm",
+        x.shape,
+        lambda at: x[at] * Binary("power", squares[at] * (alpha / size) + bias, x[at].like(-beta)),
+    )

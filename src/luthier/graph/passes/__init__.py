@@ -1,0 +1,31 @@
+"""Rewrites of a graph that keep its meaning. They decide by structure, never by a learned constant's value."""
+
+from luthier.graph.nodes import Graph
+from luthier.graph.passes.attention import recognise_attention
+from luthier.graph.passes.duplicates import merge_duplicates
+from luthier.graph.passes.gelu import recognise_gelu
+from luthier.graph.passes.layer_norm import recognise_layer_norm
+from luthier.graph.passes.padding import fold_padding
+from luthier.graph.passes.rewriting import rewrite
+from luthier.graph.passes.rows import keep_rows
+from luthier.graph.passes.scales import fold_scales
+from luthier.graph.passes.softmax import recognise_softmax
+from luthier.graph.passes.views import merge_views
+
+__all__ = ["simplify"]
+
+
+def simplify(graph: Graph) -> Graph:
+    graph = merge_duplicates(rewrite(graph, merge_views))
+    # Patterns come before folding, which would take their scalars into weights.
+    for rule in (
+        recognise_gelu,
+        recognise_layer_norm,
+        recognise_softmax,
+        recognise_attention,
+        fold_padding,
+        keep_rows,
+        merge_views,
+    ):
+        graph = rewrite(graph, rule)
+    return rewrite(merge_duplicates(graph), fold_scales)

@@ -1,0 +1,45 @@
+"""Recognises softmax(scale * query @ key + mask) @ value, with the scale on the scores or on their factors."""
+
+from luthier.graph.nodes import Node, Value
+from luthier.graph.passes.rewriting import Rewriter, operand_orders, scaling
+
+
+def recognise_attention(graph: Rewriter, node: Node) -> Value | None:
+    if node.operator != "matmul":
+        return None
+    softmax = graph.private_producer(node.inputs[0], "softmax")
+    if softmax is None or softmax.attributes["axis"] != len(softmax.output.shape) - 1:
+        return None
+    logits = softmax.inputs[0]
+    addition = graph.private_producer(logits, "add")
+    for scores, *mask in operand_orders(addition) if addition else [(logits,)]:
+        products, scale = _unscaled(graph, scores)
+        product = graph.private_producer(products, "matmul")
+        if product is None or scores.shape != logits.shape:
+            continue
+        if len({operand.shape[:-2] for operand in (*product.inputs, node.inputs[1])}) > 1:
+            continue
+        (query, query_scale), (key, key_scale) = (_unscaled(graph, operand) for operand in product.inputs)
+        key = key if product.attributes["transposed"] else _swapped(graph, key, product.name)
+        value = _swapped(graph, node.inputs[1], node.name) if node.attributes["transposed"] else node.inputs[1]
+        scale *= query_scale * key_scale
+        return graph.apply("attention", query, key, value, *mask, name=product.name, scale=scale)
+    return None
+
+
+def _unscaled(graph: Rewriter, value: Value) -> tuple[Value, float]:
+    """The value without the scalar factors that were applied to it, before or after views, and their product."""
+    node = graph.private_producer(value, "multiply", "divide", "transpose", "reshape")
+    if scaled := scaling(node):
+        inner, scale = _unscaled(graph, scaled[0])
+        return inner, scale * scaled[1]
+    if node is not None and node.kind == "view":
+        inner, scale = _unscaled(graph, node.inputs[0])
+        if inner is not node.inputs[0]:
+            return graph.again(node, inner), scale
+    return value, 1.0
+
+
+def _swapped(graph: Rewriter, value: Value, name: str) -> Value:
+    rank = len(value.shape)
+    return graph.apply("transpose", value, name=name, order=(*range(rank - 2), rank - 1, rank - 2))

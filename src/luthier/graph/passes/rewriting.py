@@ -1,0 +1,73 @@
+"""What the passes share: one walk that offers each node to a rule, and the questions that rules ask."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from math import isfinite
+
+from luthier.graph.builder import GraphBuilder
+from luthier.graph.nodes import Graph, Node, Value
+
+
+class Rewriter(GraphBuilder):
+    """The graph as rewritten so far."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.uses = Counter(value for node in graph.nodes for value in node.inputs)
+        self.uses.update(graph.outputs.values())
+
+    def producer(self, value: Value, *operators: str) -> Node | None:
+        """The node that makes the value, if it is one of these operators."""
+        node = self.producers.get(value)
+        return node if node is not None and node.operator in operators else None
+
+    def private_producer(self, value: Value, *operators: str) -> Node | None:
+        """The same, if only one operand reads the value, so that absorbing the node repeats no work."""
+        return self.producer(value, *operators) if self.uses[value] <= 1 else None
+
+    def again(self, node: Node, *inputs: Value, **changes: object) -> Value:
+        """The node's operation on other inputs, with some attributes changed."""
+        return self.apply(node.operator, *inputs, name=node.name, **{**node.attributes, **changes})
+
+
+# Gives a value equal to the node's output, or None to keep the node. Whatever it builds in vain is dropped.
+Rule = Callable[[Rewriter, Node], Value | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    rewriter = Rewriter(graph)
+    replaced: dict[Value, Value] = {}
+    for original in graph.nodes:
+        node = replace(original, inputs=tuple(replaced.get(value, value) for value in original.inputs))
+        result = rule(rewriter, node)
+        if result is None or result.shape != node.output.shape:  # a consumed scalar may have raised the rank
+            rewriter.add(node)
+        else:
+            replaced[node.output] = result
+            rewriter.uses[result] += rewriter.uses[node.output]
+    outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
+    return replace(graph, outputs=outputs, nodes=rewriter.needed_by(outputs))
+
+
+def scalar(value: Value) -> float | None:
+    """The one finite number that a floating constant holds. Only a pattern that consumes it may ask."""
+    if value.constant is None or value.size != 1 or not value.dtype.is_float:
+        return None
+    number = float(value.constant.item())
+    return number if isfinite(number) else None
+
+
+def operand_orders(node: Node) -> list[tuple[Value, Value]]:
+    """The two operands, and swapped too where that changes nothing."""
+    first, second = node.inputs
+    return [(first, second), (second, first)] if node.operator in ("add", "multiply") else [(first, second)]
+
+
+def scaling(node: Node | None) -> tuple[Value, float] | None:
+    """(value, factor) if the node multiplies or divides a value by a scalar."""
+    if node is not None and node.operator in ("multiply", "divide"):
+        for value, other in operand_orders(node):
+            if (number := scalar(other)) and value.shape == node.output.shape:
+                return value, number if node.operator == "multiply" else 1 / number
+    return None

@@ -1,0 +1,21 @@
+"""Keeps element-wise work next to a 1-D convolution, which runs as a 2-D one over a single row."""
+
+from luthier.graph.nodes import Node, Value
+from luthier.graph.passes.rewriting import Rewriter
+
+
+def keep_rows(graph: Rewriter, node: Node) -> Value | None:
+    """Moves the reshape from [N, C, 1, W] to [N, C, W] to after the node."""
+    shape = node.output.shape
+    if node.kind != "elementwise" or len(shape) != 3:
+        return None
+    reshapes = [graph.producer(value, "reshape") for value in node.inputs]
+    if not any(each and each.inputs[0].shape == (*shape[:2], 1, shape[2]) for each in reshapes):
+        return None
+
+    def as_row(value: Value) -> Value:
+        if value.size == 1:
+            return value
+        return graph.apply("reshape", value, name=node.name, shape=(*value.shape[:-1], 1, value.shape[-1]))
+
+    return graph.apply("reshape", graph.again(node, *map(as_row, node.inputs)), name=node.name, shape=shape)
