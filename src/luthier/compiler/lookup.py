@@ -1,0 +1,155 @@
+"""Chooses a model's schedules from records. `compile` and `tune` both build what this returns."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from luthier.compiler.assembly import Choice
+from luthier.compiler.costs import Costs, Option
+from luthier.compiler.plans import conversion_tasks, restore_plan
+from luthier.compiler.recorded import DerivedCosts, Restorer, measured_options, model_coldness
+from luthier.compiler.selection import select
+from luthier.compiler.transfer import Lenders, Transfer
+from luthier.graph.fusion import Partition
+from luthier.graph.tasks import Task
+from luthier.records import Records, Trial
+from luthier.records.ranking import rank
+from luthier.records.storage import abridged
+from luthier.schedules.catalogue import is_tunable, spaces_for
+from luthier.schedules.space import Rejected
+from luthier.target.hardware import Target
+
+Status = Literal["tuned", "transferred", "default"]
+STATUSES: tuple[Status, ...] = ("tuned", "transferred", "default")
+TUNE_COMMAND = "luthier tune MODEL.onnx -o OUT.so"
+
+
+@dataclass(frozen=True)
+class Lookup:
+    choice: Choice  # named after the target; for `Assembler.program`
+    statuses: Mapping[Task, Status]  # of the tunable tasks, in the order of `Partition.tasks`
+    seconds: Mapping[Task, float]  # the best measured time of each that is tuned
+    skipped: tuple[str, ...]  # notes on records that could not be used
+    summary: str | None  # what was not tuned, why, and the command that would tune it; None without any records
+    planned: bool  # whether a `plan` record decided
+    costs: Costs  # what the trials say, whether or not a plan decided
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.skipped, self.summary) if self.summary else self.skipped
+
+    @property
+    def counts(self) -> dict[Status, int]:
+        found = Counter(self.statuses.values())
+        return {status: found[status] for status in STATUSES}
+
+
+def look_up(
+    partition: Partition,
+    target: Target,
+    records: Records,
+    allow_winograd: bool = True,
+    device: str | None = None,
+    command: str = TUNE_COMMAND,
+    defaults: Costs | None = None,
+) -> Lookup:
+    """The schedules for one variant. Nothing is measured.
+
+    `records` come from `read_records(paths)`. Those of `device`, an identity, are preferred. `command` is what the
+    summary tells the user to run. `defaults`, for the same target and without measurements, saves working them out.
+    """
+    base = defaults or Costs(target, allow_winograd)
+    tasks = [task for task in partition.tasks if is_tunable(task)]
+    cache, skipped = model_coldness(partition, target), list[str]()
+    measured: dict[Task, list[Option]] = {}
+    for task in dict.fromkeys((*tasks, *conversion_tasks(partition).values())):
+        trials = [trial for trial in records.trials.get(task.signature, ()) if trial.machine.matches(target)]
+        if trials and (options := _options(task, trials, base, device, cache, skipped)):
+            measured[task] = options
+    missed = [task for task in tasks if task not in measured]
+    lenders = Lenders(records if missed else Records())
+    transfers = {task: found for task in missed if (found := lenders.transfer(task, base))}
+    costs = DerivedCosts(base, measured, {task: found.instances for task, found in transfers.items()})
+    planned = _planned(partition, records, base, device, skipped)
+    statuses: dict[Task, Status] = {
+        task: "tuned" if task in measured else "transferred" if task in transfers else "default" for task in tasks
+    }
+    reasons = [_reason(task, transfers.get(task), records, target) for task in missed]
+    return Lookup(
+        planned or Choice(target.name, select(partition, costs), costs),
+        statuses,
+        {task: min(option.seconds for option in measured[task]) for task in tasks if task in measured},
+        records.notes + abridged(skipped),
+        _summary(reasons, len(tasks), target, command) if missed and records.entries else None,
+        planned is not None,
+        costs,
+    )
+
+
+def _options(
+    task: Task, trials: Sequence[Trial], base: Costs, device: str | None, cache: str, skipped: list[str]
+) -> list[Option]:
+    """From the one device and cache mode that fit best: times from different ones are never mixed."""
+    series: dict[tuple[str, str], list[Trial]] = {}
+    for trial in trials:
+        series.setdefault((trial.machine.device, trial.cache), []).append(trial)
+    restorer = Restorer(task, base.target)
+    restorer.screen(trials)
+    barred = {space.name for space in spaces_for(task)} - {
+        space.name for space in spaces_for(task, base.allow_winograd)
+    }
+    options: list[Option] = []
+    for key in sorted(series, key=lambda key: (key[0] != device, key[1] != cache, -len(series[key]), key)):
+        scores = {setting: score for setting, score in rank(series[key]).items() if setting.space not in barred}
+        if options := measured_options(scores, restorer, base.defaults(task).values(), series[key]):
+            break
+    skipped += restorer.skipped(trials)
+    return options
+
+
+def _planned(
+    partition: Partition, records: Records, base: Costs, device: str | None, skipped: list[str]
+) -> Choice | None:
+    """The latest plan for this model, unless one of its tasks was measured again afterwards."""
+    plans = [
+        plan
+        for plan in records.plans
+        if plan.model == partition.signature
+        and plan.machine.matches(base.target)
+        and plan.winograd == base.allow_winograd
+    ]
+    if not plans:
+        return None
+    plan = max(plans, key=lambda plan: (plan.machine.device == device, plan.date))
+    trials = (trial for task in partition.tasks for trial in records.trials.get(task.signature, ()))
+    if any(trial.date > plan.date and trial.kind == "trial" and trial.machine == plan.machine for trial in trials):
+        return None
+    try:
+        return restore_plan(plan, partition, base)
+    except Rejected as reason:
+        skipped.append(f"skipped the plan at {plan.origin}: {reason}")
+        return None
+
+
+def _reason(task: Task, transfer: Transfer | None, records: Records, target: Target) -> str:
+    if transfer:
+        return f"transferred from {transfer.reason}"
+    trials = records.trials.get(task.signature, ())
+    matching = [trial for trial in trials if trial.machine.matches(target)]
+    if not trials:
+        why = "there is no record"
+    elif not matching:
+        same = any(trial.machine.has_instructions_of(target) for trial in trials)
+        why = f"the records are for another {'thread count' if same else 'instruction set'}"
+    elif all(trial.failure for trial in matching):
+        why = "every trial failed"
+    else:
+        why = "no recorded schedule can be used"
+    return f"left at the default because {why}"
+
+
+def _summary(reasons: Sequence[str], total: int, target: Target, command: str) -> str:
+    listed = "; ".join(f"{count} {reason}" for reason, count in Counter(reasons).most_common())
+    threads = "1 thread" if target.threads == 1 else f"{target.threads} threads"
+    return f"not tuned for {target.name} on {threads}: {len(reasons)} of {total} tasks ({listed})\nto tune: {command}"

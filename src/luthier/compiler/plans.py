@@ -1,0 +1,48 @@
+"""A whole model's choices as a `plan` record, and back."""
+
+from luthier.compiler.assembly import Choice, scheduled_launches
+from luthier.compiler.costs import Costs, Option
+from luthier.compiler.recorded import DerivedCosts, restore, setting_of
+from luthier.compiler.selection import Selection, running_groups
+from luthier.graph.fusion import Partition
+from luthier.graph.tasks import Task, conversion_task
+from luthier.records import Plan, Setting
+from luthier.schedules.space import Rejected
+
+
+def group_settings(partition: Partition, choice: Choice) -> tuple[Setting | None, ...]:
+    instances = choice.selection.instances
+    return tuple(setting_of(instances[group]) if group in instances else None for group in partition.all_groups)
+
+
+def conversion_settings(partition: Partition, choice: Choice) -> tuple[tuple[str, Setting], ...]:
+    launches = scheduled_launches(partition, choice.selection, choice.costs)
+    found = ((launch.task.signature, setting_of(instance)) for launch, instance in launches if launch.group is None)
+    return tuple(dict.fromkeys(found))
+
+
+def conversion_tasks(partition: Partition) -> dict[str, Task]:
+    """Every conversion that the model could need, by signature."""
+    values = [value for group in partition.groups for value in (*group.inputs, group.output)]
+    forms = dict.fromkeys((value.shape, value.dtype) for value in (*values, *partition.graph.outputs.values()))
+    return {task.signature: task for task in (conversion_task(*form) for form in forms)}
+
+
+def restore_plan(plan: Plan, partition: Partition, base: Costs) -> Choice:
+    """Raises Rejected, with the reason, if the plan cannot be built as it was stored."""
+    target = base.target
+    if len(plan.groups) != len(partition.all_groups):
+        raise Rejected(f"it has {len(plan.groups)} kernels, and the model has {len(partition.all_groups)}")
+    stored = {group: setting for group, setting in zip(partition.all_groups, plan.groups, strict=True) if setting}
+    groups = running_groups(partition, [block.whole for block in partition.blocks if block.whole in stored])
+    if set(groups) != set(stored):
+        raise Rejected("its kernels do not cover the model")
+    instances = {group: restore(group.task, target, stored[group]) for group in groups}
+    known = conversion_tasks(partition)
+    conversions: dict[Task, list[Option]] = {}
+    for signature, setting in plan.conversions:
+        if signature not in known:
+            raise Rejected("it converts a tensor that the model does not have")
+        instance = restore(known[signature], target, setting)
+        conversions.setdefault(instance.task, []).append(Option(instance, instance.schedule.seconds))
+    return Choice(target.name, Selection(target, instances, plan.tuned_seconds), DerivedCosts(base, conversions))

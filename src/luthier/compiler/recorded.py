@@ -1,0 +1,133 @@
+"""From stored schedules to ones that can be built, and from a task's trials to what it costs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
+from typing import Literal
+
+from luthier.compiler.costs import Costs, Option
+from luthier.graph.fusion import Partition
+from luthier.graph.tasks import Task
+from luthier.records import Setting, Trial
+from luthier.records.ranking import FATAL_FAILURES, Score
+from luthier.schedules.catalogue import SPACES, resolve
+from luthier.schedules.defaults import Layouts
+from luthier.schedules.space import Candidate, Instance, Rejected, is_layout_question
+from luthier.target.hardware import Target
+
+# How much slower a default is made to look once it has crashed or given a wrong result.
+_BROKEN = 1e3
+
+
+def setting_of(instance: Instance) -> Setting:
+    candidate = instance.candidate
+    return Setting(candidate.space, SPACES[candidate.space].version, candidate.choices)
+
+
+def restore(task: Task, target: Target, setting: Setting) -> Instance:
+    """Raises Rejected, with the reason, unless the setting still means what it meant when it was stored."""
+    space = SPACES.get(setting.space)
+    if space and space.version != setting.version:
+        raise Rejected(f'it is for version {setting.version} of the space "{space.name}", which is at {space.version}')
+    instance = resolve(task, target, Candidate(setting.space, setting.choices))
+    if len(instance.candidate.choices) != len(setting.choices):
+        extra = next(name for name, _ in setting.choices if name not in instance.questions)
+        raise Rejected(f'the space "{setting.space}" has no choice {extra!r} here')
+    return instance
+
+
+def layout_answers(choices: Iterable[tuple[str, int | str | bool]]) -> dict[str, int | str | bool]:
+    return {name: answer for name, answer in choices if is_layout_question(name)}
+
+
+class Restorer:
+    """Restores one task's settings, each once, and remembers why any could not be."""
+
+    def __init__(self, task: Task, target: Target) -> None:
+        self._task, self._target = task, target
+        self._instances: dict[Setting, Instance] = {}
+        self.problems: dict[Setting, str] = {}
+
+    def add(self, instance: Instance) -> Setting:
+        setting = setting_of(instance)
+        self._instances[setting] = instance
+        return setting
+
+    def get(self, setting: Setting) -> Instance | None:
+        if setting not in self._instances and setting not in self.problems:
+            try:
+                self._instances[setting] = restore(self._task, self._target, setting)
+            except Rejected as reason:
+                self.problems[setting] = str(reason)
+        return self._instances.get(setting)
+
+    def screen(self, trials: Iterable[Trial]) -> None:
+        """Finds missing choices and old versions without restoring every trial: one stands for all with its names."""
+        sound = set()
+        for trial in trials:
+            setting = trial.setting
+            form = (setting.space, setting.version, *dict(setting.choices))
+            if form not in sound and self.get(setting):
+                sound.add(form)
+
+    def skipped(self, trials: Iterable[Trial]) -> list[str]:
+        if not self.problems:
+            return []
+        return [
+            f"skipped {each.origin}: {self.problems[each.setting]}" for each in trials if each.setting in self.problems
+        ]
+
+
+def measured_options(
+    scores: Mapping[Setting, Score], restorer: Restorer, defaults: Iterable[Instance], trials: Sequence[Trial]
+) -> list[Option]:
+    """The best of each space in each combination of layouts. A default is kept unless it is beaten beyond noise."""
+    kept = {setting_of(instance): instance for instance in defaults}
+
+    def seconds(setting: Setting) -> float:
+        return scores[setting].seconds if setting in kept else scores[setting].cautious_seconds
+
+    is_layout: dict[str, bool] = {}
+    options: dict[tuple[object, ...], Option] = {}
+    for setting in sorted(scores, key=seconds):
+        for name, _ in setting.choices:
+            if name not in is_layout:
+                is_layout[name] = is_layout_question(name)
+        key = (setting.space, *[choice for choice in setting.choices if is_layout[choice[0]]])
+        if key not in options and (instance := restorer.get(setting)):
+            options[key] = Option(instance, seconds(setting))
+    if not options:
+        return []
+    slowest = max(option.seconds for option in options.values())
+    broken = {trial.setting for trial in trials if trial.failure in FATAL_FAILURES}
+    return [*options.values(), *(Option(kept[setting], _BROKEN * slowest) for setting in kept if setting in broken)]
+
+
+class DerivedCosts(Costs):
+    """Measurements of its own over another's defaults, which are slow to work out. Some may be replaced."""
+
+    def __init__(
+        self,
+        base: Costs,
+        measured: Mapping[Task, Sequence[Option]],
+        replaced: Mapping[Task, Mapping[Layouts, Instance]] | None = None,
+    ) -> None:
+        super().__init__(base.target, base.allow_winograd)
+        self._base_defaults: Callable[[Task], Mapping[Layouts, Instance]] = base.defaults
+        self._replaced, self._conversions = replaced or {}, base._conversions
+        self.set_measured(measured)
+
+    def defaults(self, task: Task) -> Mapping[Layouts, Instance]:
+        return self._replaced.get(task) or self._base_defaults(task)
+
+
+def model_coldness(partition: Partition, target: Target) -> Literal["warm", "shared", "flush"]:
+    """Where a layer's weights are when its turn comes round again. Other programs use the shared cache too."""
+    weights = {value for group in partition.groups for value in group.inputs if value.constant is not None}
+    activations = [
+        sum(prod(value.shape) * value.dtype.bytes for value in (*group.inputs, group.output) if value not in weights)
+        for group in partition.groups
+    ]
+    working_set = sum(value.size * value.dtype.bytes for value in weights) + max(activations, default=0)
+    if working_set <= target.l2_bytes:
+        return "warm"
+    return "shared" if working_set <= target.l3_bytes // 2 else "flush"

@@ -1,0 +1,119 @@
+"""Schedules for a task without records, borrowed from the nearest task, instruction set or thread count."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import log2
+
+from luthier.compiler.costs import Costs
+from luthier.compiler.recorded import layout_answers
+from luthier.graph.tasks import Task
+from luthier.records import Machine, Records, Setting, Trial
+from luthier.records.ranking import rank
+from luthier.schedules.catalogue import SPACES, spaces_for
+from luthier.schedules.defaults import Layouts, descend
+from luthier.schedules.space import Instance, Rejected, adapt
+from luthier.target.hardware import Target
+
+# A borrowed schedule is used if its estimate is within this factor of the default's. A time measured on the very
+# same task says more than the estimate does, and one from another shape hardly more.
+_TRUST_SAME_TASK = 1.3
+_TRUST_OTHER_TASK = 1.05
+_DONORS_TRIED = 3
+
+
+@dataclass(frozen=True)
+class Transfer:
+    instances: Mapping[Layouts, Instance]  # in place of the task's defaults
+    reason: str  # how the lender differs
+
+
+@dataclass(frozen=True, eq=False)
+class _Lender:
+    task: Task
+    machine: Machine
+    trials: list[Trial]
+
+
+class Lenders:
+    """The tasks that some records hold, by family."""
+
+    def __init__(self, records: Records) -> None:
+        self._families: dict[tuple[object, ...], list[_Lender]] = {}
+        self._ranked: dict[_Lender, list[Setting]] = {}
+        for signature, trials in sorted(records.trials.items()):
+            by_machine: dict[Machine, list[Trial]] = {}
+            for trial in trials:
+                by_machine.setdefault(trial.machine, []).append(trial)
+            # A signature may be damaged, or name an operator that this version lacks.
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                task = Task.from_signature(signature)
+                if min(_extents(task), default=0) >= 0:
+                    lenders = [_Lender(task, machine, each) for machine, each in by_machine.items()]
+                    self._families.setdefault(_family(task), []).extend(lenders)
+
+    def transfer(self, task: Task, costs: Costs) -> Transfer | None:
+        target = costs.target
+        nearest = sorted(self._families.get(_family(task), ()), key=lambda lender: _distance(lender, task, target))
+        for lender in nearest[:_DONORS_TRIED]:
+            if borrowed := dict(self._borrow(lender, task, costs)):
+                return Transfer({**costs.defaults(task), **borrowed}, _reason(lender, task, target))
+        return None
+
+    def _borrow(self, lender: _Lender, task: Task, costs: Costs) -> Iterator[tuple[Layouts, Instance]]:
+        if lender not in self._ranked:
+            scores = rank(lender.trials)
+            self._ranked[lender] = sorted(scores, key=lambda setting: scores[setting].cautious_seconds)
+        usable = {(space.name, space.version) for space in spaces_for(task, costs.allow_winograd)}
+        settings = [setting for setting in self._ranked[lender] if (setting.space, setting.version) in usable]
+        trust = _TRUST_SAME_TASK if lender.task == task else _TRUST_OTHER_TASK
+        for layouts, default in costs.defaults(task).items():
+            best_of_default_space = [each for each in settings if each.space == default.candidate.space][:1]
+            for setting in dict.fromkeys(settings[:1] + best_of_default_space):
+                if found := _fit(setting, default, costs.target, trust):
+                    # With the default's estimate, so that borrowing does not tilt the choice of layouts.
+                    yield layouts, replace(found, schedule=replace(found.schedule, seconds=default.schedule.seconds))
+                    break
+
+
+def _fit(setting: Setting, default: Instance, target: Target, trust: float) -> Instance | None:
+    """The nearest legal schedule in the default's layouts, improved on the estimate if it suits the task badly."""
+    answers = dict(default.candidate.choices) | dict(setting.choices) | layout_answers(default.candidate.choices)
+    for method in (adapt, descend):
+        with suppress(Rejected):
+            found = method(SPACES[setting.space], default.task, target, answers)
+            fits = found.schedule.layouts == default.schedule.layouts
+            if fits and found.schedule.seconds <= trust * default.schedule.seconds:
+                return found
+    return None
+
+
+def _family(task: Task) -> tuple[object, ...]:
+    """Tasks may lend to each other if they differ only in sizes, attributes and fused element-wise work."""
+    main = [step.operator for step in task.steps if step.kind != "elementwise"]
+    return (task.inputs[0].dtype.name, len(task.inputs[0].shape), *main) if task.inputs else tuple(main)
+
+
+def _extents(task: Task) -> list[int]:
+    return [extent for each in task.inputs[:2] for extent in each.shape]
+
+
+def _distance(lender: _Lender, task: Task, target: Target) -> tuple[float, str]:
+    """Roughly in doublings of a size."""
+    mine, theirs = _extents(task), _extents(lender.task)
+    distance = sum(abs(log2((a + 1) / (b + 1))) for a, b in zip(mine, theirs, strict=False))
+    distance += abs(len(mine) - len(theirs)) + 0.25 * (lender.task != task)
+    mains = ([step for step in each.steps if step.kind != "elementwise"] for each in (task, lender.task))
+    distance += sum(2 * (a.attributes != b.attributes) for a, b in zip(*mains, strict=True))
+    distance += 0.5 * abs(log2(lender.machine.threads / target.threads))
+    distance += 0 if lender.machine.has_instructions_of(target) else 3
+    return distance, f"{lender.machine.device} {sorted(lender.machine.features)} {lender.machine.threads}"
+
+
+def _reason(lender: _Lender, task: Task, target: Target) -> str:
+    differences = {
+        "a similar task": lender.task != task,
+        "another instruction set": not lender.machine.has_instructions_of(target),
+        "another thread count": lender.machine.threads != target.threads,
+    }
+    return " and ".join(text for text, differs in differences.items() if differs) or "records that no longer fit"

@@ -1,0 +1,171 @@
+"""A record to one line of JSON, and back."""
+
+import json
+from datetime import datetime
+from math import inf
+from typing import Any, TypeVar
+
+from luthier.records.entries import Entry, Hint, Incumbent, Machine, Plan, Setting, Trial
+
+VERSION = 1
+LINE_START = '{"version":'
+
+Wanted = TypeVar("Wanted")
+
+
+class Unusable(Exception):
+    """A line that is not a record. The message says why."""
+
+
+class Newer(Exception):
+    """A line in a later version of the format, which is the argument."""
+
+
+def encode(entry: Entry) -> str:
+    if isinstance(entry, Trial):
+        fields = _trial_fields(entry)
+    elif isinstance(entry, Plan):
+        fields = _plan_fields(entry)
+    else:
+        fields = {"kind": "hint", "task": entry.task, **_setting_fields(entry.setting)}
+    return json.dumps({"version": VERSION, **fields, "date": entry.date.isoformat()}, separators=(",", ":"))
+
+
+def _setting_fields(setting: Setting) -> dict[str, Any]:
+    return {"space": setting.space, "space_version": setting.version, "choices": dict(setting.choices)}
+
+
+def _machine_fields(machine: Machine) -> dict[str, Any]:
+    target = {"platform": machine.platform, "features": sorted(machine.features), "threads": machine.threads}
+    return {"target": target, "device": machine.device}
+
+
+def _trial_fields(trial: Trial) -> dict[str, Any]:
+    fields = {"kind": trial.kind, "task": trial.task, **_machine_fields(trial.machine)}
+    fields |= {**_setting_fields(trial.setting), "cache": trial.cache, "batch": trial.batch}
+    if trial.failure:
+        fields |= {"failure": trial.failure, "message": trial.message}
+    else:
+        fields["samples"] = trial.samples
+    if trial.incumbent:
+        fields["incumbent"] = {**_setting_fields(trial.incumbent.setting), "samples": trial.incumbent.samples}
+    if trial.retimed:
+        fields["retimed"] = True
+    return fields
+
+
+def _plan_fields(plan: Plan) -> dict[str, Any]:
+    return {
+        "kind": "plan",
+        "model": plan.model,
+        **_machine_fields(plan.machine),
+        "winograd": plan.winograd,
+        "groups": [_setting_fields(setting) if setting else None for setting in plan.groups],
+        "conversions": [{"task": task, **_setting_fields(setting)} for task, setting in plan.conversions],
+        "untuned_seconds": plan.untuned_seconds,
+        "tuned_seconds": plan.tuned_seconds,
+    }
+
+
+class Decoder:
+    """Lines repeat most of their fields, so equal ones are made once and shared."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[str, str] = {}
+        self._machines: dict[tuple[Any, ...], Machine] = {}
+        self._last_incumbent: tuple[Any, Incumbent | None] = (None, None)
+
+    def decode(self, line: bytes, origin: str) -> Entry:
+        try:
+            fields = json.loads(line.decode())
+        except (ValueError, RecursionError):
+            raise Unusable("it is cut short, or is not JSON") from None
+        if not isinstance(fields, dict) or type(fields.get("version")) is not int or fields["version"] < 1:
+            raise Unusable("it is not one of Luthier's records")
+        if fields["version"] > VERSION:
+            raise Newer(fields["version"])
+        try:
+            return self._entry(fields, origin)
+        except KeyError as error:
+            raise Unusable(f'it has no "{error.args[0]}"') from None
+        except (TypeError, ValueError, OverflowError):
+            raise Unusable("a field holds the wrong kind of value") from None
+
+    def _entry(self, fields: dict[str, Any], origin: str) -> Entry:
+        kind, date = fields["kind"], datetime.fromisoformat(fields["date"])
+        if date.tzinfo is None:
+            raise Unusable('its "date" has no time zone')
+        if kind in ("trial", "conversion"):
+            failure = _typed(fields, "failure", str) if fields.get("failure") else None
+            return Trial(
+                kind,
+                self._task(fields),
+                self._machine(fields),
+                _setting(fields),
+                _typed(fields, "cache", str),
+                _typed(fields, "batch", str),
+                date,
+                () if failure else _times(fields["samples"]),
+                failure,
+                str(fields.get("message", "")),
+                self._incumbent(fields.get("incumbent")),
+                bool(fields.get("retimed")),
+                origin,
+            )
+        if kind == "plan":
+            untuned, tuned = _times([fields["untuned_seconds"], fields["tuned_seconds"]])
+            return Plan(
+                _typed(fields, "model", str),
+                self._machine(fields),
+                _typed(fields, "winograd", bool),
+                tuple(None if each is None else _setting(each) for each in fields["groups"]),
+                tuple((self._task(each), _setting(each)) for each in fields["conversions"]),
+                untuned,
+                tuned,
+                date,
+                origin,
+            )
+        if kind == "hint":
+            return Hint(self._task(fields), _setting(fields), date, origin)
+        raise Unusable(f"its kind {kind!r} is unknown")
+
+    def _task(self, fields: dict[str, Any]) -> str:
+        task = _typed(fields, "task", str)
+        return self._tasks.setdefault(task, task)
+
+    def _machine(self, fields: dict[str, Any]) -> Machine:
+        target = fields["target"]
+        key = (target["platform"], target["threads"], fields["device"], *target["features"])
+        if key not in self._machines:
+            features = frozenset(map(str, _typed(target, "features", list)))
+            platform, threads = _typed(target, "platform", str), _typed(target, "threads", int)
+            if threads < 1:
+                raise Unusable('its "threads" is below 1')
+            self._machines[key] = Machine(platform, features, threads, _typed(fields, "device", str))
+        return self._machines[key]
+
+    def _incumbent(self, fields: Any) -> Incumbent | None:
+        if fields != self._last_incumbent[0]:
+            incumbent = None if fields is None else Incumbent(_setting(fields), _times(fields["samples"]))
+            self._last_incumbent = (fields, incumbent)
+        return self._last_incumbent[1]
+
+
+def _typed(fields: dict[str, Any], name: str, wanted: type[Wanted]) -> Wanted:
+    value = fields[name]
+    if not isinstance(value, wanted):
+        raise Unusable(f'its "{name}" holds the wrong kind of value')
+    return value
+
+
+def _setting(fields: dict[str, Any]) -> Setting:
+    choices = _typed(fields, "choices", dict)
+    if not {int, str, bool}.issuperset(map(type, choices.values())):
+        raise Unusable("a choice is neither a whole number, a word nor a truth value")
+    return Setting(_typed(fields, "space", str), _typed(fields, "space_version", int), tuple(sorted(choices.items())))
+
+
+def _times(values: Any) -> tuple[float, ...]:
+    if not (values and min(values) > 0 and float(sum(values)) < inf):
+        raise Unusable("its times are not all positive numbers")
+    return tuple(values)

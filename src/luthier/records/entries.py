@@ -1,0 +1,93 @@
+"""The kinds of record."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple
+
+from luthier.target.hardware import Target
+
+Choices = tuple[tuple[str, int | str | bool], ...]  # sorted by name
+
+
+class Machine(NamedTuple):
+    """Where a time holds."""
+
+    platform: str
+    features: frozenset[str]
+    threads: int
+    device: str
+
+    @staticmethod
+    def of(target: Target, device: str) -> "Machine":
+        return Machine(target.platform, target.features, target.threads, device)
+
+    def has_instructions_of(self, target: Target) -> bool:
+        return self.platform == target.platform and self.features == target.features
+
+    def matches(self, target: Target) -> bool:
+        return self.threads == target.threads and self.has_instructions_of(target)
+
+
+class Setting(NamedTuple):
+    """A schedule as it is stored. A tuple, because look-up hashes one for every line."""
+
+    space: str
+    version: int
+    choices: Choices
+
+
+@dataclass(frozen=True, slots=True)
+class Incumbent:
+    """The best schedule so far, timed again beside a trial."""
+
+    setting: Setting
+    samples: tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    kind: Literal["trial", "conversion"]
+    task: str  # its signature
+    machine: Machine
+    setting: Setting
+    cache: str
+    batch: str  # trials that share it were timed in turns
+    date: datetime
+    samples: tuple[float, ...] = ()  # seconds per call
+    failure: str | None = None
+    message: str = ""
+    incumbent: Incumbent | None = None
+    retimed: bool = False  # an earlier trial's schedule, measured once more
+    origin: str = field(default="", compare=False)  # file and line
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The schedules that won on a whole model."""
+
+    model: str  # its signature
+    machine: Machine
+    winograd: bool  # whether it was allowed
+    groups: tuple[Setting | None, ...]  # for each of the model's groups; None for one that does not run
+    conversions: tuple[tuple[str, Setting], ...]  # by their tasks' signatures
+    untuned_seconds: float
+    tuned_seconds: float
+    date: datetime
+    origin: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Somewhere to start a search. Its choices need be neither complete nor legal."""
+
+    task: str
+    setting: Setting
+    date: datetime
+    origin: str = field(default="", compare=False)
+
+
+Entry = Trial | Plan | Hint
+
+
+def now() -> datetime:
+    return datetime.now(UTC)

@@ -1,0 +1,123 @@
+"""Record files: read whole, and only ever appended to."""
+
+import codecs
+import fcntl
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from luthier.errors import UsageError
+from luthier.records.encoding import LINE_START, VERSION, Decoder, Newer, Unusable, encode
+from luthier.records.entries import Entry, Hint, Plan, Trial
+
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Records:
+    entries: tuple[Entry, ...] = ()
+    notes: tuple[str, ...] = ()  # about the lines that were skipped
+
+    @cached_property
+    def trials(self) -> dict[str, list[Trial]]:
+        """By their task's signature, those of conversions included."""
+        found: dict[str, list[Trial]] = {}
+        for entry in self.entries:
+            if isinstance(entry, Trial):
+                found.setdefault(entry.task, []).append(entry)
+        return found
+
+    @cached_property
+    def plans(self) -> list[Plan]:
+        return [entry for entry in self.entries if isinstance(entry, Plan)]
+
+    @cached_property
+    def hints(self) -> list[Hint]:
+        return [entry for entry in self.entries if isinstance(entry, Hint)]
+
+
+def read_records(paths: Iterable[str | os.PathLike[str]]) -> Records:
+    """Raises UsageError for a file that is missing, holds something else, or is in a newer format."""
+    entries: list[Entry] = []
+    skipped: list[str] = []
+    for path in dict.fromkeys(map(Path, paths)):
+        found, problems = _parse(path, _contents(path))
+        entries += found
+        skipped += problems
+    return Records(tuple(entries), abridged(skipped))
+
+
+def abridged(skipped: Sequence[str]) -> tuple[str, ...]:
+    """The first few notes about skipped records, and a count of the rest."""
+    if len(skipped) <= _MOST_NAMED:
+        return tuple(skipped)
+    return (*skipped[:_MOST_NAMED], f"skipped {len(skipped) - _MOST_NAMED} more records")
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            _lock(file.fileno(), fcntl.LOCK_SH)
+            return file.read()
+    except FileNotFoundError:
+        raise UsageError(
+            f"there is no records file {path}", "check the path, or leave --records out to use default schedules"
+        ) from None
+    except OSError as error:
+        raise UsageError(f"cannot read the records {path}: {error.strerror}", "check the path") from None
+
+
+def _parse(path: Path, contents: bytes) -> tuple[list[Entry], list[str]]:
+    decoder, name, start = Decoder(), str(path), LINE_START.encode()
+    entries, skipped, looks_like_records = [], [], False
+    for number, raw in enumerate(contents.split(b"\n"), 1):
+        # A mark in mid-file comes from joining files, and zeros from losing power.
+        line = raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\0")
+        if not line or line.startswith(b"#"):
+            continue
+        try:
+            entries.append(decoder.decode(line, f"{name}:{number}"))
+        except Unusable as reason:
+            skipped.append(f"skipped {name}:{number}: {reason}")
+            looks_like_records |= start.startswith(line[: len(start)]) and line != b"{"
+        except Newer as version:
+            raise UsageError(
+                f"{name}:{number} is in version {version} of the record format, and this Luthier reads up to {VERSION}",
+                "upgrade Luthier, or name another file with --records",
+            ) from None
+    if skipped and not entries and not looks_like_records and contents != b"{":
+        raise UsageError(f"{name} does not hold Luthier's records", "give --records a file that `luthier tune` wrote")
+    return entries, skipped
+
+
+def append_records(path: str | os.PathLike[str], entries: Sequence[Entry]) -> None:
+    """Adds all the entries or none, and creates the file if need be. Writers take turns."""
+    data = "".join(f"{encode(entry)}\n" for entry in entries).encode()
+    try:
+        with open(path, "a+b", buffering=0) as file:
+            descriptor = file.fileno()
+            _lock(descriptor, fcntl.LOCK_EX)
+            size = os.fstat(descriptor).st_size
+            if data and size and os.pread(descriptor, 1, size - 1) != b"\n":
+                data = b"\n" + data  # a torn line must not take a whole one with it
+            try:
+                while data:
+                    data = data[os.write(descriptor, data) :]
+            except OSError:
+                with suppress(OSError):
+                    os.ftruncate(descriptor, size)
+                raise
+    except OSError as error:
+        raise UsageError(
+            f"cannot write the records {path}: {error.strerror}",
+            "put that right or name another file with --records; the records written so far are kept",
+        ) from None
+
+
+def _lock(descriptor: int, mode: int) -> None:
+    """Lasts until the file is closed. Some network file systems have no locks, and appending works without."""
+    with suppress(OSError):
+        fcntl.flock(descriptor, mode)
