@@ -21,7 +21,7 @@ def approximate(problem: Problem) -> Choices:
     options = np.argsort(_outlook(problem, first), kind="stable")[:count]
     best = _polish(problem, dict.fromkeys(problem.nodes, 0))
     for option in options:
-        best = _blend(problem, best, _greedy(problem, first, int(option)))
+        best = _blend(problem, best, _polish(problem, _greedy(problem, first, int(option))))
     return _polish(problem, best)
 
 
