@@ -202,7 +202,7 @@ class Index:
         if isinstance(inner, Remainder) and inner.second.constant % divisor == 0:
             return inner.first % divisor
         step = gcd(divisor, *rest.terms.values())
-        return Index.of(Remainder(rest, Index.of(divisor), 0, divisor - step))
+        return Index.of(Remainder(rest, Index.of(divisor), 0, divisor - step + rest.constant % step))
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """(whole, rest) such that this is whole * divisor + rest."""
