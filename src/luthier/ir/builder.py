@@ -4,9 +4,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
 
-from luthier.ir.expressions import Const, Expr, data_indices, walk
+from luthier.ir.expressions import Const, Expr, IndexValue, data_indices, walk
 from luthier.ir.index import Index, IndexLike, Indices, Var, undecided, unflatten
-from luthier.ir.loops import Assign, Buffer, For, Function, If, Load, Prefetch, Register, Statement, Store, statements
+from luthier.ir.loops import (
+    Assign,
+    Buffer,
+    For,
+    Function,
+    If,
+    Load,
+    Prefetch,
+    Register,
+    Statement,
+    Store,
+    parts_of,
+    statements,
+)
 
 
 class Builder:
@@ -81,9 +94,10 @@ class Builder:
         buffers: dict[Buffer, None] = {}
         errors: dict[str, None] = {}
         for statement in statements(tuple(body)):
-            parts = [Load(statement.buffer, statement.offset)] if isinstance(statement, Store | Prefetch) else []
-            values = [statement.value] if isinstance(statement, Assign | Store) else []
-            for part in (part for root in (*parts, *values) for part in walk(root)):
+            values, indices = parts_of(statement)
+            if isinstance(statement, Store | Prefetch):
+                buffers[statement.buffer] = None
+            for part in (part for root in (*map(IndexValue, indices), *values) for part in walk(root)):
                 if isinstance(part, Load):
                     buffers[part.buffer] = None
                 errors |= {atom.message: None for index in part.indices for atom in data_indices(index)}

@@ -143,3 +143,18 @@ def statements(block: Block) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, For | If):
             yield from statements(statement.body)
+
+
+def parts_of(statement: Statement) -> tuple[tuple[Expr, ...], Indices]:
+    """The values and the indices that the statement itself computes, its body aside."""
+    match statement:
+        case Assign():
+            return (statement.value,), ()
+        case Store():
+            return (statement.value,), (statement.offset,)
+        case Prefetch():
+            return (), (statement.offset,)
+        case For():
+            return (), (statement.begin, statement.end)
+        case If():
+            return (), statement.conditions
