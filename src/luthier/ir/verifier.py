@@ -1,0 +1,257 @@
+"""Checks that tensor expressions and loop functions are well formed. A fault here is a fault of Luthier's own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from luthier.errors import LuthierError
+from luthier.ir import expressions as ex
+from luthier.ir import loops
+from luthier.ir.index import Index, Indices, Var
+from luthier.ir.tensors import Read, Tensor, stages
+from luthier.ir.types import BOOL, INT64, DType
+
+_FLOATS = frozenset({"float"})
+_INTEGERS = frozenset({"int", "uint"})
+_KINDS = {
+    operation: kinds
+    for operations, kinds in (
+        (("sqrt", "floor", "ceil", "round", "exp", "log", "tanh", "erf", "sin", "cos", "multiply_add"), _FLOATS),
+        (("negate", "abs", "add", "subtract", "multiply", "divide", "remainder", "power"), _FLOATS | _INTEGERS),
+        (("shift_left", "shift_right"), _INTEGERS),
+        (("not", "and", "or", "xor"), _INTEGERS | {"bool"}),
+        (("min", "max", "<", "<=", "==", "!="), _FLOATS | _INTEGERS | {"bool"}),
+    )
+    for operation in operations
+}
+
+
+class _FaultError(Exception):
+    """What is wrong, before it is known where."""
+
+
+@dataclass(frozen=True)
+class _Scope:
+    variables: frozenset[Var]
+    # Those that are sure to take every value in their range here, whatever values the others have.
+    sweeping: frozenset[Var]
+    function: loops.Function | None = None
+    registers: frozenset[loops.Register] = frozenset()
+    is_conditional: bool = False
+
+    def restricted(self, conditions: Indices) -> _Scope:
+        if any(condition.reads_data for condition in conditions):
+            return replace(self, sweeping=frozenset(), is_conditional=True)
+        limited = (variable for condition in conditions for variable in condition.variables)
+        return replace(self, sweeping=self.sweeping.difference(limited), is_conditional=True)
+
+
+def verify_tensor(output: Tensor) -> None:
+    """Raises a LuthierError that names the first fault in the output or in a stage that it needs."""
+    for stage in stages(output):
+        with _within(f"tensor {stage.name!r}"):
+            _check_stage(stage)
+
+
+def verify_function(function: loops.Function) -> None:
+    """Raises a LuthierError that names the first fault."""
+    with _within(f"function {function.name!r}"):
+        for buffers, scope in ((function.parameters, "global"), (function.scratch, "scratch")):
+            for buffer in buffers:
+                if buffer.scope != scope:
+                    raise _FaultError(f"{buffer.scope} buffer {buffer.name!r} is declared as {scope}")
+        parts = [loops.parts_of(statement) for statement in loops.statements(function.body)]
+        indices = [index for _, own in parts for index in own]
+        indices += [index for values, _ in parts for root in values for part in ex.walk(root) for index in part.indices]
+        variables = frozenset({function.item, *(index.lane for index in indices if index.lane)})
+        _check_block(function.body, _Scope(variables, variables, function), set())
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except _FaultError as fault:
+        raise LuthierError(f"{place} is malformed: {fault}") from None
+
+
+def _check_stage(stage: Tensor) -> None:
+    assert stage.body is not None
+    if (extents := tuple(axis.extent for axis in stage.axes)) != stage.shape:
+        raise _FaultError(f"its shape is {list(stage.shape)}, and its axes span {list(extents)}")
+    _check_same_type("the tensor and its body", stage.dtype, stage.body.dtype)
+    if stage.reducer:
+        _check_fits(stage.reducer, stage.dtype)
+    elif stage.reduction_axes:
+        raise _FaultError("it has reduction axes but no reducer")
+    axes = frozenset(stage.axes + stage.reduction_axes)
+    _check_parts([stage.body], (), _Scope(axes, axes))
+
+
+def _check_block(block: loops.Block, scope: _Scope, assigned: set[loops.Register]) -> None:
+    for statement in block:
+        _check_parts(*loops.parts_of(statement), scope)
+        match statement:
+            case loops.Assign(register, value):
+                if register in assigned and not register.mutable:
+                    raise _FaultError(f"immutable register {register.name!r} is assigned twice")
+                _check_destination(f"register {register.name!r}", register.dtype, register.lanes, value)
+                assigned.add(register)
+                if register not in scope.registers:
+                    scope = replace(scope, registers=scope.registers | {register})
+            case loops.Store(buffer, offset, value):
+                _check_destination(f"the store to {buffer.name!r}", buffer.dtype, _lanes(offset), value)
+                _check_declared(buffer, scope)
+                _check_bounds(f"buffer {buffer.name!r}", offset, buffer.size, scope)
+            case loops.Prefetch(buffer, offset):
+                _check_declared(buffer, scope)
+                _check_scalar("the offset of a prefetch", (offset,))
+            case loops.For():
+                _check_block(statement.body, _loop_scope(statement, scope), assigned)
+            case loops.If(conditions, body):
+                _check_scalar("the condition of an If", conditions)
+                _check_block(body, scope.restricted(conditions), assigned)
+
+
+def _loop_scope(loop: loops.For, scope: _Scope) -> _Scope:
+    variable = loop.variable
+    _check_scalar(f"a bound of loop {variable.name!r}", (loop.begin, loop.end))
+    if variable.is_lane or variable in scope.variables:
+        raise _FaultError(f"a loop is over {variable.name!r}, which is a lane or is bound already")
+    if _reach(loop.begin, scope)[0] < 0 or _reach(loop.end, scope)[1] > variable.extent:
+        raise _FaultError(f"loop {variable.name!r} from {loop.begin} to {loop.end} leaves [0, {variable.extent})")
+    inner = replace(scope, variables=scope.variables | {variable})
+    if loop.begin == Index.of(0) and loop.end == Index.of(variable.extent):
+        return replace(inner, sweeping=scope.sweeping | {variable})
+    return inner.restricted((loop.begin, loop.end))
+
+
+def _check_parts(values: Iterable[ex.Expr], indices: Indices, scope: _Scope) -> None:
+    pending = [(value, scope) for value in (*values, *_check_indices(indices, scope))]
+    seen = set()
+    while pending:
+        entry = expr, scope = pending.pop()
+        if entry not in seen:
+            seen.add(entry)
+            pending += [(value, scope) for value in _check_indices(expr.indices, scope)]
+            _check_types(expr)
+            _check_lanes(expr)
+            _check_access(expr, scope)
+            inner = scope.restricted(expr.indices) if isinstance(expr, ex.Guarded) else scope
+            pending += [(operand, inner) for operand in expr.operands]
+
+
+def _check_indices(indices: Indices, scope: _Scope) -> list[ex.Expr]:
+    """Returns the values that the indices are computed from, which remain to be checked."""
+    for index in indices:
+        unknown = index.variables - scope.variables
+        if names := sorted(each.name for each in unknown if not (each.is_lane and scope.function)):
+            raise _FaultError(f"variable {names[0]!r} is not in scope")
+        if len({variable.extent for variable in index.variables if variable.is_lane}) > 1:
+            raise _FaultError(f"index {index} mixes lanes of different widths")
+    atoms = [atom for index in indices for atom in ex.data_indices(index)]
+    for atom in atoms:
+        _check_same_type("an index and the data that it comes from", INT64, atom.value.dtype)
+        if atom.value.lanes not in (1, _lanes(Index.of(atom))):
+            raise _FaultError(f"an index with no lane variable comes from {atom.value.lanes} lanes of data")
+        if scope.function and atom.message not in scope.function.errors:
+            raise _FaultError(f"the error {atom.message!r} is not declared")
+    return [atom.value for atom in atoms]
+
+
+def _check_types(expr: ex.Expr) -> None:
+    types = [operand.dtype for operand in expr.operands]
+    match expr:
+        case ex.Const() if not expr.dtype.is_float:
+            low, high = expr.dtype.limits
+            if not (low <= expr.value <= high and expr.value == int(expr.value)):
+                raise _FaultError(f"the constant {expr.value} is no {expr.dtype}")
+        case ex.Unary() | ex.Binary() | ex.Compare() | ex.MultiplyAdd():
+            operation = "multiply_add" if isinstance(expr, ex.MultiplyAdd) else expr.operation
+            _check_same_type(f"the operands of {operation}", *types)
+            _check_fits(operation, types[0])
+        case ex.Reinterpret() if types[0].bytes != expr.dtype.bytes:
+            raise _FaultError(f"{types[0]} is reinterpreted as {expr.dtype}, which has another size")
+        case ex.Select() | ex.Guarded():
+            if isinstance(expr, ex.Select) and types[0] != BOOL:
+                raise _FaultError(f"the condition of a Select is {types[0]}, not bool")
+            _check_same_type(f"the sides of a {type(expr).__name__}", *types[-2:])
+        case loops.Across():
+            _check_fits(expr.reducer, expr.dtype)
+
+
+def _check_lanes(expr: ex.Expr) -> None:
+    widths = {operand.lanes for operand in expr.operands} | set(map(_lanes, expr.indices))
+    if len(widths - {1}) > 1:
+        raise _FaultError(f"a {type(expr).__name__} mixes vectors of {sorted(widths - {1})} lanes")
+    if isinstance(expr, loops.Narrow) and not 1 <= expr.lanes <= expr.operands[0].lanes:
+        raise _FaultError(f"{expr.operands[0].lanes} lanes are narrowed to {expr.lanes}")
+
+
+def _check_access(expr: ex.Expr, scope: _Scope) -> None:
+    match expr:
+        case Read(tensor=tensor):
+            if scope.function:
+                raise _FaultError(f"tensor {tensor.name!r} is read in a loop function")
+            if len(expr.indices) != tensor.rank:
+                raise _FaultError(f"{tensor.name!r} has {tensor.rank} axes, and is read with {len(expr.indices)}")
+            for axis, (index, extent) in enumerate(zip(expr.indices, tensor.shape, strict=True)):
+                _check_bounds(f"axis {axis} of {tensor.name!r}", index, extent, scope)
+        case loops.Load() | loops.Register() | loops.Narrow() | loops.Across() if not scope.function:
+            raise _FaultError(f"{type(expr).__name__} belongs in a loop function")
+        case loops.Load(buffer=buffer):
+            _check_declared(buffer, scope)
+            _check_bounds(f"buffer {buffer.name!r}", expr.indices[0], buffer.size, scope)
+        case loops.Register() if expr not in scope.registers:
+            raise _FaultError(f"register {expr.name!r} is not in scope")
+
+
+def _reach(index: Index, scope: _Scope) -> tuple[int, int]:
+    """(low, high) such that the index is sure to be at most `low` at some time, and at least `high` at some time."""
+    swept = Index({atom: weight for atom, weight in index.terms.items() if atom in scope.sweeping})
+    rest = Index({atom: weight for atom, weight in index.terms.items() if atom not in swept.terms}, index.constant)
+    return swept.low + rest.high, swept.high + rest.low
+
+
+def _check_bounds(what: str, index: Index, extent: int, scope: _Scope) -> None:
+    never_runs = any(variable.extent == 0 for variable in scope.variables)
+    # Nothing is within an empty extent, but a guard or a check of data may well keep every run from getting here.
+    if never_runs or (extent == 0 and (scope.is_conditional or index.reads_data)):
+        return
+    low, high = _reach(index, scope)
+    if low < 0 or high >= extent:
+        raise _FaultError(f"{what} is accessed out of bounds: {index} leaves [0, {extent})")
+
+
+def _check_declared(buffer: loops.Buffer, scope: _Scope) -> None:
+    assert scope.function is not None
+    if buffer not in scope.function.parameters and buffer not in scope.function.scratch:
+        raise _FaultError(f"buffer {buffer.name!r} is not declared")
+
+
+def _check_destination(what: str, dtype: DType, lanes: int, value: ex.Expr) -> None:
+    _check_same_type(f"{what} and its value", dtype, value.dtype)
+    if value.lanes not in (1, lanes):
+        raise _FaultError(f"{what} has {lanes} lanes, and its value has {value.lanes}")
+
+
+def _check_scalar(what: str, indices: Indices) -> None:
+    if any(index.lane for index in indices):
+        raise _FaultError(f"{what} is a vector")
+
+
+def _check_same_type(what: str, *types: DType) -> None:
+    if len(set(types)) > 1:
+        raise _FaultError(f"{what} differ in type: {', '.join(map(str, types))}")
+
+
+def _check_fits(operation: str, dtype: DType) -> None:
+    if dtype.kind not in _KINDS.get(operation, ()):
+        raise _FaultError(f"there is no {operation} on {dtype}")
+
+
+def _lanes(index: Index) -> int:
+    variable = index.lane
+    return variable.extent if variable else 1
