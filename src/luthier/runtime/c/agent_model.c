@@ -68,11 +68,12 @@ static void prepare_tensors(contest *all) {
 static bool run(const contest *all, const contender *variant) {
     report *result = all->report;
     child_begins(0, "an inference", ALLOWANCE);
-    result->status = variant->kernel_count
-                         ? all->table->profile(variant->context, all->inputs, all->input_count, all->outputs,
-                                               all->output_count, variant->latest, variant->kernel_count, &result->error)
-                         : all->table->run(variant->context, all->inputs, all->input_count, all->outputs,
-                                           all->output_count, &result->error);
+    if (variant->kernel_count)
+        result->status = all->table->profile(variant->context, all->inputs, all->input_count, all->outputs,
+                                             all->output_count, variant->latest, variant->kernel_count, &result->error);
+    else
+        result->status = all->table->run(variant->context, all->inputs, all->input_count, all->outputs,
+                                         all->output_count, &result->error);
     return result->status == LUTHIER_OK;
 }
 

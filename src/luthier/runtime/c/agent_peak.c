@@ -22,24 +22,24 @@
 #endif
 
 /* The two loops at one vector width. Operands and results are volatile, so that nothing is folded away. */
-#define DEFINE_LOOPS(name, bytes, attributes)                                                      \
-    typedef float name##_vector __attribute__((vector_size(bytes)));                               \
-    attributes static void name##_multiply(void *unused, int member, int members, void *scratch) { \
-        (void)unused, (void)member, (void)members, (void)scratch;                                  \
-        volatile name##_vector operand = (name##_vector){0} + 0.5f;                                \
-        name##_vector factor = operand, sums[SUMS];                                                \
-        _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) sums[sum] = operand;                \
-        for (int step = 0; step < STEPS; step++)                                                   \
-            _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) sums[sum] = sums[sum] * factor + factor; \
-        _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) operand = sums[sum];                \
-    }                                                                                              \
-    attributes static void name##_read(void *source, int member, int members, void *scratch) {     \
-        (void)scratch;                                                                             \
-        const buffer *memory = source;                                                             \
-        size_t length = memory->size / (bytes) / STREAMS / (size_t)members;                        \
-        const volatile name##_vector *data = (name##_vector *)memory->data + (size_t)member * STREAMS * length; \
-        for (size_t index = 0; index < length; index++)                                            \
-            _Pragma("unroll") for (size_t stream = 0; stream < STREAMS; stream++) (void)data[stream * length + index]; \
+#define DEFINE_LOOPS(name, bytes, attributes)                                                                       \
+    typedef float name##_vector __attribute__((vector_size(bytes)));                                                \
+    attributes static void name##_multiply(void *unused, int member, int members, void *scratch) {                  \
+        (void)unused, (void)member, (void)members, (void)scratch;                                                   \
+        volatile name##_vector operand = (name##_vector){0} + 0.5f;                                                 \
+        name##_vector factor = operand, sums[SUMS];                                                                 \
+        _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) sums[sum] = operand;                                 \
+        for (int step = 0; step < STEPS; step++)                                                                    \
+            _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) sums[sum] = sums[sum] * factor + factor;         \
+        _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) operand = sums[sum];                                 \
+    }                                                                                                               \
+    attributes static void name##_read(void *source, int member, int members, void *scratch) {                      \
+        (void)scratch;                                                                                              \
+        const buffer *memory = source;                                                                              \
+        size_t length = memory->size / (bytes) / STREAMS / (size_t)members;                                         \
+        const volatile name##_vector *data = (name##_vector *)memory->data + (size_t)member * STREAMS * length;     \
+        for (size_t index = 0; index < length; index++)                                                             \
+            _Pragma("unroll") for (size_t stream = 0; stream < STREAMS; stream++) (void)data[stream * length + index];\
     }
 
 DEFINE_LOOPS(narrow, 16, )
@@ -69,13 +69,15 @@ static void measure_peak(void *argument) {
     child_begins(0, "measuring the peak", ALLOWANCE);
     team_start(job->threads, 0);
     double flops = 2.0 * STEPS * SUMS * (double)(bytes / sizeof(float)) * job->threads;
-    job->results[0] = flops / shortest(bytes == 64 ? wide_multiply : bytes == 32 ? medium_multiply : narrow_multiply, NULL);
+    share_of_work multiply = bytes == 64 ? wide_multiply : bytes == 32 ? medium_multiply : narrow_multiply;
+    job->results[0] = flops / shortest(multiply, NULL);
 
     size_t size = 8 * job->shared_cache_size;
     size = size < SMALLEST_READ ? SMALLEST_READ : size > LARGEST_READ ? LARGEST_READ : size;
     buffer memory;
     if (!buffer_create(&memory, size)) child_fails("there is no memory for measuring the bandwidth");
-    job->results[1] = (double)size / shortest(bytes == 64 ? wide_read : bytes == 32 ? medium_read : narrow_read, &memory);
+    share_of_work read = bytes == 64 ? wide_read : bytes == 32 ? medium_read : narrow_read;
+    job->results[1] = (double)size / shortest(read, &memory);
 }
 
 void answer_peak(request *incoming) {

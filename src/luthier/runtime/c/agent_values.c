@@ -4,7 +4,11 @@
 #include <math.h>
 #include <string.h>
 
-enum { FLOAT32 = 1, UINT8, INT8, UINT16, INT16, INT32, INT64, BOOL = 9, FLOAT16, FLOAT64, UINT32, UINT64, BFLOAT16 = 16 };
+enum {
+    FLOAT32 = 1, UINT8, INT8, UINT16, INT16, INT32, INT64,
+    BOOL = 9, FLOAT16, FLOAT64, UINT32, UINT64,
+    BFLOAT16 = 16
+};
 
 /* 0 for a type that the agent does not know. */
 size_t element_size(int dtype) {
@@ -115,7 +119,8 @@ void compare_values(const void *actual, const void *expected, int dtype, size_t 
     size_t size = element_size(dtype), wrong = 0, worst = 0;
     double largest = 0;
     for (size_t index = 0; index < count; index++) {
-        if (memcmp((const uint8_t *)actual + index * size, (const uint8_t *)expected + index * size, size) == 0) continue;
+        size_t offset = index * size;
+        if (memcmp((const uint8_t *)actual + offset, (const uint8_t *)expected + offset, size) == 0) continue;
         double ours = load(actual, dtype, index), theirs = load(expected, dtype, index), error = fabs(ours - theirs);
         if (is_floating(dtype) && (error <= limit || (isnan(ours) && isnan(theirs)))) continue;
         if (isnan(error)) error = INFINITY;
