@@ -1,16 +1,23 @@
-"""Error bounds and special values of the elementary functions, against float64."""
+"""Error bounds and special values of the elementary functions, against float64: evaluated, and as machine code."""
 
+import ctypes
 import math
 
 import numpy as np
 import pytest
 
+from luthier.codegen import compile_functions
 from luthier.codegen.elementary import ELEMENTARY, expand_elementary
 from luthier.errors import LuthierError
+from luthier.ir.builder import Builder
 from luthier.ir.evaluate import evaluate
 from luthier.ir.expressions import Const, MultiplyAdd, Select, Unary, rewrite
+from luthier.ir.index import lane
+from luthier.ir.loops import Buffer, Load
 from luthier.ir.tensors import compute, placeholder
 from luthier.ir.types import FLOAT32, FLOAT64
+from luthier.target import host_features, x86
+from luthier.toolchain import link_objects
 
 INF, NAN = math.inf, math.nan
 LARGEST, LEAST_NORMAL = float(np.finfo(np.float32).max), 2.0**-126
@@ -49,9 +56,42 @@ def evaluated(change):
     return run
 
 
-@pytest.fixture(scope="module", params=["fused", "unfused"])
-def run(request):
-    return evaluated(unfuse_and_flush if request.param == "unfused" else lambda part: part)
+def kernel(operation, lanes):
+    """A vector for each work item. The buffers have room for any count of items that the caller asks for."""
+    x, y = (Buffer(name, FLOAT32, lanes << 24) for name in "xy")
+    builder = Builder(operation, 1 << 24)
+    offset = builder.item[0] * lanes + lane(lanes)
+    builder.store(y, offset, Unary(operation, Load(x, offset)))
+    return builder.finish()
+
+
+def compiled(target, lanes, folder):
+    functions = {f"run_{operation}": kernel(operation, lanes) for operation in sorted(ELEMENTARY)}
+    path = folder / "elementary.so"
+    path.write_bytes(link_objects([compile_functions(functions, target)], target.platform))
+    library = ctypes.CDLL(str(path))
+
+    def run(operation, values):
+        symbol, padded = f"run_{operation}", np.pad(values, (0, -values.size % lanes))
+        arrays = {"x": padded, "y": np.full_like(padded, 12345)}
+        pointers = (ctypes.c_void_p * 2)(*(arrays[buffer.name].ctypes.data for buffer in functions[symbol].parameters))
+        assert library[symbol](pointers, ctypes.c_int64(0), ctypes.c_int64(padded.size // lanes), None) == 0
+        return arrays["y"][: values.size]
+
+    return run
+
+
+MACHINES = {f"{level.name}-x{lanes}": (level, lanes) for level in x86.LEVELS for lanes in (1, level.lanes(4))}
+
+
+@pytest.fixture(scope="module", params=["fused", "unfused", *MACHINES])
+def run(request, tmp_path_factory):
+    if request.param not in MACHINES:
+        return evaluated(unfuse_and_flush if request.param == "unfused" else lambda part: part)
+    target, lanes = MACHINES[request.param]
+    if not target.features <= host_features():
+        pytest.skip(f"this machine cannot run {target.name}")
+    return compiled(target, lanes, tmp_path_factory.mktemp("elementary"))
 
 
 def samples(operation):
