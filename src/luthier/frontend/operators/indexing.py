@@ -1,0 +1,69 @@
+"""Operators that pick elements by index. An index out of range is an error, when importing or when running."""
+
+from luthier.frontend.calls import Call, checked_axis, converts
+from luthier.frontend.operators.constants import diagonals, positions
+from luthier.graph.nodes import Value
+from luthier.ir.types import INT64
+
+
+def _checked_axis(call: Call) -> int:
+    x, indices = call.inputs
+    axis = checked_axis(call.attributes["axis"], len(x.shape))
+    extent = x.shape[axis]
+    if indices.size and extent == 0:
+        raise ValueError(f"axis {axis} of its input is empty")
+    if indices.constant is not None and indices.size:
+        for index in (int(indices.constant.min()), int(indices.constant.max())):
+            if not -extent <= index < extent:
+                raise ValueError(f"the index {index} is out of range for axis {axis} of the shape {list(x.shape)}")
+    return axis
+
+
+@converts("Gather")
+def gather(call: Call) -> Value:
+    (x, indices), axis = call.inputs, _checked_axis(call)
+    if indices.constant is None or indices.size != 1:
+        return call.apply("gather", x, indices, axis=axis)
+    position = int(indices.constant.item()) % x.shape[axis]
+    picked = call.slice(x, {axis: range(position, position + 1)})
+    return call.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@converts("GatherElements")
+def gather_elements(call: Call) -> Value:
+    return call.apply("gather_elements", *call.inputs, axis=_checked_axis(call))
+
+
+@converts("GatherND")
+def gather_slices(call: Call) -> Value:
+    x, indices = call.inputs
+    if indices.size and not x.size:
+        raise ValueError("its input is empty")
+    return call.apply("gather_slices", x, indices, batch=call.attributes.get("batch_dims", 0))
+
+
+@converts("OneHot")
+def one_hot(call: Call) -> Value:
+    indices, _, values = call.inputs
+    depths = call.integers("depth", 1) or ()
+    if len(depths) != 1 or depths[0] < 1 or values.shape != (2,):
+        raise ValueError("it needs one positive depth, and two values")
+    (depth,), rank = depths, len(indices.shape)
+    axis = checked_axis(call.attributes["axis"], rank + 1)
+    wanted = call.reshape(call.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    every = call.reshape(positions(call, depth), (depth, *(1,) * (rank - axis)))
+    from_end = call.apply("subtract", every, call.constant(depth, INT64))
+    hit = call.apply("or", call.apply("equal", wanted, every), call.apply("equal", wanted, from_end))
+    off, on = (call.slice(values, {0: range(position, position + 1)}) for position in (0, 1))
+    return call.apply("where", hit, on, off)
+
+
+@converts("Trilu")
+def triangle(call: Call) -> Value:
+    x = call.inputs[0]
+    if len(x.shape) < 2:
+        raise ValueError(f"its input of shape {list(x.shape)} holds no matrices")
+    diagonal = call.reshape(call.optional(1) or call.constant(0, INT64), ())
+    heights = diagonals(call, *x.shape[-2:])
+    kept = call.apply("less_or_equal", *((diagonal, heights) if call.attributes["upper"] else (heights, diagonal)))
+    return call.apply("where", kept, x, call.constant(0, x.dtype))

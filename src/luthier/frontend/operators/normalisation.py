@@ -1,0 +1,122 @@
+"""Normalisations, softmax among them."""
+
+from math import prod
+
+from luthier.frontend.calls import Call, checked_axes, checked_axis, converts, unsupported
+from luthier.frontend.operators.constants import positions
+from luthier.graph.nodes import Value
+from luthier.ir.types import FLOAT32
+
+
+def _per_channel(call: Call, parameter: Value, x: Value) -> Value:
+    channels = x.shape[1:2] or (1,)
+    if parameter.shape != channels:
+        raise ValueError(f"a parameter of shape {list(parameter.shape)} does not fit an input of {list(x.shape)}")
+    return call.reshape(parameter, (*channels, *(1,) * (len(x.shape) - 2)))
+
+
+def _root(call: Call, variance: Value) -> Value:
+    return call.apply("sqrt", call.apply("add", variance, call.constant(call.attributes["epsilon"], variance.dtype)))
+
+
+def _mean_square(call: Call, x: Value, axes: tuple[int, ...]) -> Value:
+    return call.apply("reduce_mean", call.apply("multiply", x, x), axes=axes, keep=True)
+
+
+@converts("BatchNormalization")
+def batch_normalisation(call: Call) -> Value:
+    if call.attributes.get("training_mode") or call.outputs > 1:
+        raise unsupported("training mode")
+    x, *parameters = call.inputs
+    if call.attributes.get("spatial", 1):
+        parameters = [_per_channel(call, parameter, x) for parameter in parameters]
+    scale, bias, mean, variance = (call.cast(parameter, x.dtype) for parameter in parameters)
+    factor = call.apply("divide", scale, _root(call, variance))
+    offset = call.apply("subtract", bias, call.apply("multiply", mean, factor))
+    return call.apply("add", call.apply("multiply", x, factor), offset)
+
+
+@converts("InstanceNormalization")
+def instance_normalisation(call: Call) -> Value:
+    x, *parameters = call.inputs
+    if len(x.shape) < 3:
+        raise ValueError(f"its input of shape {list(x.shape)} has no spatial axes")
+    scale, bias = (_per_channel(call, parameter, x) for parameter in parameters)
+    return call.apply("layer_norm", x, scale, bias, axis=2, epsilon=call.attributes["epsilon"])
+
+
+@converts("GroupNormalization")
+def group_normalisation(call: Call) -> Value:
+    (x, *parameters), groups = call.inputs, call.attributes["num_groups"]
+    if len(x.shape) < 2 or groups < 1 or x.shape[1] % groups:
+        raise ValueError(f"an input of shape {list(x.shape)} does not have {groups} equal groups of channels")
+    members = x.shape[1] // groups
+    grouped = call.reshape(x, (x.shape[0], groups, members, prod(x.shape[2:])))
+    # The scale and the bias were once one for each group, and are now one for each channel.
+    scale, bias = (call.reshape(each, (groups, members if call.opset >= 21 else 1, 1)) for each in parameters)
+    result = call.apply("layer_norm", grouped, scale, bias, axis=2, epsilon=call.attributes["epsilon"])
+    return call.reshape(result, x.shape)
+
+
+@converts("LayerNormalization")
+def layer_normalisation(call: Call) -> list[Value]:
+    x = call.inputs[0]
+    axis = checked_axis(call.attributes["axis"], len(x.shape))
+    result = call.apply("layer_norm", *call.inputs, axis=axis, epsilon=call.attributes["epsilon"])
+    if call.outputs == 1:
+        return [result]
+    axes = tuple(range(axis, len(x.shape)))
+    mean = call.apply("reduce_mean", x, axes=axes, keep=True)
+    deviation = _root(call, _mean_square(call, call.apply("subtract", x, mean), axes))
+    return [result, call.cast(mean, FLOAT32), call.cast(call.apply("reciprocal", deviation), FLOAT32)]
+
+
+@converts("RMSNormalization")
+def root_mean_square_normalisation(call: Call) -> Value:
+    x, scale = call.inputs
+    axes = tuple(range(checked_axis(call.attributes["axis"], len(x.shape)), len(x.shape)))
+    normalised = call.apply("divide", x, _root(call, _mean_square(call, x, axes)))
+    return call.apply("multiply", call.cast(normalised, scale.dtype), scale)
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_normalisation(call: Call) -> Value:
+    (x,) = call.inputs
+    axes = tuple(sorted(checked_axes(call.attributes["axes"] or range(len(x.shape)), len(x.shape))))
+    centred = call.apply("subtract", x, call.apply("reduce_mean", x, axes=axes, keep=True))
+    deviation = call.apply("sqrt", _mean_square(call, centred, axes))
+    epsilon = call.constant(call.attributes.get("epsilon", 1e-9), x.dtype)
+    return call.apply("divide", centred, call.apply("add", deviation, epsilon))
+
+
+@converts("LpNormalization")
+def norm_normalisation(call: Call) -> Value:
+    (x,), order = call.inputs, call.attributes["p"]
+    if order not in (1, 2):
+        raise ValueError(f"p is {order}, and must be 1 or 2")
+    terms = call.apply("abs", x) if order == 1 else call.apply("multiply", x, x)
+    total = call.apply("reduce_sum", terms, axes=(checked_axis(call.attributes["axis"], len(x.shape)),), keep=True)
+    quotient = call.apply("divide", x, total if order == 1 else call.apply("sqrt", total))
+    zero = call.constant(0, x.dtype)
+    return call.apply("where", call.apply("equal", total, zero), zero, quotient)
+
+
+@converts("LRN")
+def local_response_normalisation(call: Call) -> Value:
+    return call.apply("local_response_norm", *call.inputs, **call.attributes)
+
+
+@converts("Softmax", "LogSoftmax", "Hardmax")
+def softmax(call: Call) -> Value:
+    (x,) = call.inputs
+    axis = checked_axis(call.attributes["axis"], len(x.shape))
+    rows = x
+    if call.opset < 13 and prod(x.shape[axis + 1 :]) != 1:  # until then, the axes from `axis` on count as one
+        rows = call.reshape(x, (*x.shape[:axis], prod(x.shape[axis:])))
+    if call.operator != "Hardmax":
+        operator = "softmax" if call.operator == "Softmax" else "log_softmax"
+        return call.reshape(call.apply(operator, rows, axis=axis), x.shape)
+    best = call.apply("position_of_extreme", rows, axis=axis, keep=True, largest=True, last=False)
+    extent = rows.shape[axis]
+    every = call.reshape(positions(call, extent), (extent, *(1,) * (len(rows.shape) - axis - 1)))
+    return call.reshape(call.cast(call.apply("equal", every, best), x.dtype), x.shape)
