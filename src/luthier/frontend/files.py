@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from luthier.errors import ModelError
 from luthier.frontend.wording import plain
@@ -29,7 +29,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         reason = getattr(error, "strerror", None) or error
         raise ModelError(f"cannot read {name}: {reason}", "give the path of an .onnx file") from None
     try:
-        model = onnx.ModelProto.FromString(content)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError:
         model = onnx.ModelProto()
     if model.HasField("graph"):

@@ -39,8 +39,9 @@ def read_attributes(schema: OpSchema, node: onnx.NodeProto, model_path: Path | N
         formal = formals.get(attribute.name)
         if formal is None:
             raise ValueError(f"the operator has no attribute {quoted(attribute.name)} in this opset")
-        if attribute.type != int(formal.type):
-            raise ValueError(f"its attribute {attribute.name} must be of type {formal.type.name}")
+        expected = str(formal.type).rpartition(".")[2]
+        if onnx.AttributeProto.AttributeType.Name(attribute.type) != expected:
+            raise ValueError(f"its attribute {attribute.name} must be of type {expected}")
         found[attribute.name] = attribute
     if missing := [name for name, formal in formals.items() if formal.required and name not in found]:
         raise ValueError(f"its attribute {missing[0]} is missing")

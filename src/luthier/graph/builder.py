@@ -33,7 +33,7 @@ def check_size(shape: Sequence[int]) -> None:
 
 
 def constant(name: str, content: ArrayLike, dtype: DType | None = None) -> Value:
-    array = np.asarray(content, dtype and dtype.numpy, order="C")
+    array = np.asarray(content, None if dtype is None else dtype.numpy, order="C")
     return Value(name, array.shape, BY_NAME[array.dtype.name], array)
 
 
@@ -51,7 +51,9 @@ class GraphBuilder:
         """The result of a new node, or a constant. Inputs that do not fit the operator are a ValueError."""
         name = name or operator
         result, operands = define(operator, values, attributes)
-        check_size(result.shape)
+        for stage in stages(result):
+            check_size(stage.shape)
+            check_size(stage.reduction_shape)
         if result.size == 0:
             return constant(name, np.empty(result.shape), result.dtype)
         arrays = [value.constant for value in values if value.constant is not None]

@@ -2,6 +2,7 @@
 
 from luthier.frontend.calls import CONVERTERS
 from luthier.frontend.operators import (
+    attention,
     constants,
     convolution,
     elementwise,
@@ -16,6 +17,7 @@ from luthier.frontend.operators import (
 
 __all__ = [
     "CONVERTERS",
+    "attention",
     "constants",
     "convolution",
     "elementwise",

@@ -21,7 +21,8 @@ _DIRECT = {
 # So do these, which compute in floating point even where ONNX gives them integers.
 _FLOATING = {
     "Reciprocal": "reciprocal", "Sqrt": "sqrt", "Floor": "floor", "Ceil": "ceil", "Round": "round",
-    "Exp": "exp", "Log": "log", "Erf": "erf", "Sin": "sin", "Cos": "cos", "Tan": "tan",
+    "Exp": "exp", "Expm1": "exp_minus_one", "Log": "log", "Log1p": "log_one_plus",
+    "Erf": "erf", "Sin": "sin", "Cos": "cos", "Tan": "tan",
     "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh", "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh",
     "LeakyRelu": "leaky_relu", "ThresholdedRelu": "thresholded_relu", "Shrink": "shrink",
     "Elu": "elu", "Selu": "selu", "Celu": "celu", "Sigmoid": "sigmoid", "HardSigmoid": "hard_sigmoid",

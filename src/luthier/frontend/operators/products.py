@@ -5,23 +5,27 @@ from luthier.frontend.operators.elementwise import floating
 from luthier.graph.nodes import Value
 
 
-@converts("MatMul")
-def matmul(call: Call) -> Value:
-    left, right = call.inputs
+def _product(call: Call, left: Value, right: Value, transposed: bool) -> Value:
+    """As in NumPy, a vector is a row on the left and a column on the right, and the result loses that axis."""
     if not left.shape or not right.shape:
         raise ValueError("a scalar cannot be multiplied as a matrix")
     is_row, is_column = len(left.shape) == 1, len(right.shape) == 1
     left = call.reshape(left, (1, left.size)) if is_row else left
     right = call.reshape(right, (right.size, 1)) if is_column else right
-    product = call.apply("matmul", left, right, transposed=False)
+    product = call.apply("matmul", left, right, transposed=transposed)
     *batch, rows, columns = product.shape
     return call.reshape(product, batch + [rows] * (not is_row) + [columns] * (not is_column))
+
+
+@converts("MatMul")
+def matmul(call: Call) -> Value:
+    return _product(call, call.inputs[0], call.inputs[1], transposed=False)
 
 
 @converts("Gemm")
 def gemm(call: Call) -> Value:
     (left, right), bias = call.inputs[:2], call.optional(2)
-    if len(left.shape) != 2 or len(right.shape) != 2:
+    if len(right.shape) != 2 or (len(left.shape) != 2 and call.opset < 29):
         raise ValueError(f"its inputs of shapes {list(left.shape)} and {list(right.shape)} are not both matrices")
 
     def scaled(value: Value, factor: float) -> Value:
@@ -30,8 +34,9 @@ def gemm(call: Call) -> Value:
         wide = floating(call, value)
         return call.cast(call.apply("multiply", wide, call.constant(factor, wide.dtype)), value.dtype)
 
-    left = call.transpose(left, (1, 0)) if call.attributes["transA"] else left
-    product = call.apply("matmul", left, right, transposed=bool(call.attributes["transB"]))
+    if call.attributes["transA"] and (rank := len(left.shape)) > 1:
+        left = call.transpose(left, (*range(rank - 2), rank - 1, rank - 2))
+    product = _product(call, left, right, bool(call.attributes["transB"]))
     product = scaled(product, call.attributes["alpha"])
     if bias is None or call.attributes["beta"] == 0:
         return product

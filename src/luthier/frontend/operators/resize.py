@@ -51,7 +51,9 @@ def _axes(call: Call, x: Value) -> dict[int, Axis]:
     extents = [x.shape[number] for number in numbers]
     scales = [np.float32(scale) for scale in _floats(call, "scales", 2 if call.opset >= 11 else 1)]
     sizes = list(call.integers("sizes", 3) or ())
-    if sorted((len(scales), len(sizes))) != [0, len(numbers)] or min((*scales, *sizes, *extents), default=1) <= 0:
+    if sorted((len(scales), len(sizes))) != [0, len(numbers)] or any(
+        each <= 0 for each in np.array([*scales, *sizes, *extents])
+    ):
         raise ValueError(f"it needs either positive scales or positive sizes, one for each of {len(numbers)} axes")
     if scales:
         sizes = [int(scale * np.float32(extent)) for scale, extent in zip(scales, extents, strict=True)]

@@ -15,8 +15,8 @@ def reshape(call: Call) -> Value:
     written = call.integers("shape", 1) or ()
     copies = not call.attributes.get("allowzero")
     shape = [x.shape[a] if extent == 0 and copies and a < len(x.shape) else extent for a, extent in enumerate(written)]
-    if shape.count(-1) == 1 and prod(shape):
-        shape[shape.index(-1)] = x.size // -prod(shape)
+    if shape.count(-1) == 1 and 0 not in shape:
+        shape[shape.index(-1)] = x.size // prod(extent for extent in shape if extent != -1)
     if prod(shape) != x.size or min(shape, default=0) < 0:
         raise Refusal(
             f"its input of shape {list(x.shape)} cannot take the shape {list(written)}, "

@@ -113,6 +113,13 @@ def sinh(x: Expr) -> Expr:
     return Unary("tanh", x) * cosh(x)
 
 
+@elementwise
+def exp_minus_one(x: Expr) -> Expr:
+    power = Unary("exp", x)
+    return Select(Unary("abs", x) < 1, Unary("tanh", x * 0.5) * (power + 1), power - 1)
+
+
+@elementwise
 def log_one_plus(x: Expr) -> Expr:
     """log(1 + x), accurate for small x too: the quotient undoes the rounding of the sum."""
     total = x + 1

@@ -1,13 +1,29 @@
 """Recognises softmax(scale * query @ key + mask) @ value, with the scale on the scores or on their factors."""
 
 from luthier.graph.nodes import Node, Value
-from luthier.graph.passes.rewriting import Rewriter, operand_orders, scaling
+from luthier.graph.passes.rewriting import Rewriter, operand_orders, scalar, scaling
 
 
 def recognise_attention(graph: Rewriter, node: Node) -> Value | None:
     if node.operator != "matmul":
         return None
-    softmax = graph.private_producer(node.inputs[0], "softmax")
+    clearing = _clearing(graph, node.inputs[0])
+    if clearing is None:
+        return _attention(graph, node, graph.private_producer(node.inputs[0], "softmax"))
+    # A row of weights that is NaN makes a row of the result NaN, so it can be cleared there instead.
+    _, zero, weights = clearing.inputs
+    result = _attention(graph, node, graph.producer(weights, "softmax") if graph.uses[weights] == 2 else None)
+    return result and graph.again(clearing, graph.apply("is_nan", result, name=clearing.name), zero, result)
+
+
+def _clearing(graph: Rewriter, value: Value) -> Node | None:
+    """where(is_nan(x), 0, x), with which PyTorch clears the rows that a mask hides altogether."""
+    choice = graph.private_producer(value, "where")
+    test = choice and graph.private_producer(choice.inputs[0], "is_nan")
+    return choice if choice and test and test.inputs == choice.inputs[2:] and scalar(choice.inputs[1]) == 0 else None
+
+
+def _attention(graph: Rewriter, node: Node, softmax: Node | None) -> Value | None:
     if softmax is None or softmax.attributes["axis"] != len(softmax.output.shape) - 1:
         return None
     logits = softmax.inputs[0]

@@ -1,0 +1,70 @@
+"""Attention as one operator, without a cache of keys and values."""
+
+from math import inf, sqrt
+
+from luthier.frontend.calls import Call, converts, unsupported
+from luthier.frontend.operators.constants import diagonals
+from luthier.graph.nodes import Value
+from luthier.ir.types import BOOL, INT64
+
+
+@converts("Attention")
+def attention(call: Call) -> Value:
+    if any(call.operands[4:]):
+        raise unsupported("a cache of keys and values")
+    if call.attributes.get("softcap"):
+        raise unsupported("softcap")
+    if any(call.attributes.get(f"{side}_window_size", -1) != -1 for side in ("left", "right")):
+        raise unsupported("a sliding window")
+    query, key, value = (
+        _by_head(call, each, count)
+        for each, count in zip(call.inputs, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=False)
+    )
+    key, value = (_repeated(call, each, query.shape[1]) for each in (key, call.cast(value, query.dtype)))
+    mask = _mask(call, query, key)
+    scale = call.attributes.get("scale", 1 / sqrt(max(query.shape[3], 1)))
+    result = call.apply("attention", query, key, value, *filter(None, [mask]), scale=scale)
+    if mask is not None and call.optional(3):  # a row that the mask hides altogether is zero
+        best = call.apply("reduce_max", mask, axes=(len(mask.shape) - 1,), keep=True)
+        hidden = call.apply("is_infinite", best, negative=True, positive=False)
+        result = call.apply("where", hidden, call.constant(0, result.dtype), result)
+    if len(call.inputs[0].shape) == 4:
+        return result
+    batch, heads, rows, depth = result.shape
+    return call.reshape(call.transpose(result, (0, 2, 1, 3)), (batch, rows, heads * depth))
+
+
+def _by_head(call: Call, x: Value, count: str) -> Value:
+    """As [batch, heads, tokens, depth]."""
+    if len(x.shape) == 4:
+        return x
+    heads = call.attributes.get(count, 0)
+    if len(x.shape) != 3 or heads < 1 or x.shape[2] % heads:
+        raise ValueError(f"an input of shape {list(x.shape)} does not have {count} = {heads} heads")
+    return call.transpose(call.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
+
+
+def _repeated(call: Call, x: Value, heads: int) -> Value:
+    """Each head once for every query head that shares it."""
+    batch, own, *rest = x.shape
+    if own == heads:
+        return x
+    if own == 0 or heads % own:
+        raise ValueError(f"{heads} query heads cannot share {own} heads of keys and values")
+    shared = call.apply("expand", call.reshape(x, (batch, own, 1, *rest)), shape=(batch, own, heads // own, *rest))
+    return call.reshape(shared, (batch, heads, *rest))
+
+
+def _mask(call: Call, query: Value, key: Value) -> Value | None:
+    """What is added to the scores."""
+    shown, hidden = call.constant(0, query.dtype), call.constant(-inf, query.dtype)
+    mask, keys = call.optional(3), key.shape[2]
+    if mask is not None:
+        mask = call.apply("where", mask, shown, hidden) if mask.dtype == BOOL else call.cast(mask, query.dtype)
+        mask = call.reshape(mask, mask.shape or (1,))
+        if call.opset >= 24 and mask.shape[-1] < keys:
+            mask = call.pad(mask, (*(0,) * (2 * len(mask.shape) - 1), keys - mask.shape[-1]), hidden)
+    if not call.attributes["is_causal"]:
+        return mask
+    earlier = call.apply("less_or_equal", diagonals(call, query.shape[2], keys), call.constant(0, INT64))
+    return call.apply("where", earlier, mask or shown, hidden)
