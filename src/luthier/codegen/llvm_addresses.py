@@ -1,0 +1,133 @@
+"""Indices and memory accesses. Each part of an address is computed once, in the outermost loop that it depends on."""
+
+from collections.abc import Callable, Iterable
+
+from luthier.codegen.llvm_text import Text, lane_list, mangled, memory_type, register_lanes, vector_of
+from luthier.ir.expressions import DataIndex
+from luthier.ir.index import Atom, Greatest, Index, Indices, Least, Quotient, Remainder, Var
+from luthier.ir.loops import Buffer
+from luthier.target.hardware import Target
+
+# Up to this stride, loading the whole run and shuffling beats loading lane by lane.
+_MOST_SHUFFLED_STRIDE = 4
+
+
+def each_lane(index: Index, lanes: int) -> list[Index]:
+    variable = index.lane
+    return [index.substitute({variable: Index.of(number)}) if variable else index for number in range(lanes)]
+
+
+class Addresses:
+    def __init__(self, text: Text, target: Target, checked: Callable[[DataIndex], str]) -> None:
+        self._text, self._target, self._checked = text, target, checked
+        self.variables: dict[Var, tuple[str, int]] = {}  # name and depth
+        self.buffers: dict[Buffer, str] = {}
+
+    def _depth(self, atom: Atom) -> int:
+        if atom.reads_data:
+            return self._text.depth
+        return max(self.variables[variable][1] for variable in atom.variables)
+
+    def _atom(self, atom: Atom, depth: int) -> str:
+        if isinstance(atom, Var):
+            return self.variables[atom][0]
+        known = self._text.scopes[depth].known
+        if atom not in known:
+            known[atom] = self._checked(atom) if isinstance(atom, DataIndex) else self._compound(atom, depth)
+        return known[atom]
+
+    def _compound(self, atom: Atom, depth: int) -> str:
+        once = self._text.once
+        if isinstance(atom, Least | Greatest):
+            first, second = self.index(atom.first), self.index(atom.second)
+            keep = once(f"icmp {'slt' if isinstance(atom, Least) else 'sgt'} i64 {first}, {second}", depth)
+            return once(f"select i1 {keep}, i64 {first}, i64 {second}", depth)
+        assert isinstance(atom, Quotient | Remainder)
+        # Unsigned division rounds down once whole periods have lifted the dividend above zero.
+        divisor = atom.second.constant
+        periods = max(0, -(atom.first.low // divisor))
+        lifted = self.index(atom.first + periods * divisor)
+        if isinstance(atom, Remainder):
+            return once(f"urem i64 {lifted}, {divisor}", depth)
+        quotient = once(f"udiv i64 {lifted}, {divisor}", depth)
+        return once(f"sub i64 {quotient}, {periods}", depth) if periods else quotient
+
+    def _by_depth(self, terms: Iterable[tuple[Atom, int]]) -> list[tuple[int, str]]:
+        """The sum of the terms of each depth, outermost first."""
+        sums: dict[int, str] = {}
+        for atom, weight in terms:
+            depth = self._depth(atom)
+            term = self._atom(atom, depth)
+            if weight != 1:
+                term = self._text.once(f"mul i64 {term}, {weight}", depth)
+            sums[depth] = self._text.once(f"add i64 {sums[depth]}, {term}", depth) if depth in sums else term
+        return sorted(sums.items())
+
+    def _index(self, index: Index) -> tuple[str, int]:
+        total, deepest = str(index.constant), 0
+        for deepest, part in self._by_depth(index.terms.items()):
+            total = part if total == "0" else self._text.once(f"add i64 {part}, {total}", deepest)
+        return total, deepest
+
+    def index(self, index: Index) -> str:
+        return self._index(index)[0]
+
+    def holds(self, conditions: Indices) -> str:
+        result = ""
+        for value, depth in sorted(map(self._index, conditions), key=lambda found: found[1]):
+            test = self._text.once(f"icmp sge i64 {value}, 0", depth)
+            result = self._text.once(f"and i1 {result}, {test}", depth) if result else test
+        return result
+
+    def pointer(self, buffer: Buffer, offset: Index) -> str:
+        """To the element of the first lane. The constant goes last, where it becomes a displacement."""
+        element, pointer = memory_type(buffer.dtype), self.buffers[buffer]
+        terms = (
+            (atom, weight) for atom, weight in offset.terms.items() if not (isinstance(atom, Var) and atom.is_lane)
+        )
+        for depth, part in self._by_depth(terms):
+            pointer = self._text.once(f"getelementptr {element}, ptr {pointer}, i64 {part}", depth)
+        if offset.constant:
+            pointer = self._text.compute(f"getelementptr {element}, ptr {pointer}, i64 {offset.constant}")
+        return pointer
+
+    def _mask(self, lanes: int) -> tuple[str, str]:
+        kind = vector_of("i1", lanes)
+        return kind, lane_list("i1", (int(each < lanes) for each in range(register_lanes(lanes))))[len(kind) + 1 :]
+
+    def load(self, buffer: Buffer, offset: Index) -> str:
+        text, element, align = self._text, memory_type(buffer.dtype), buffer.dtype.bytes
+        variable = offset.lane
+        if variable is None:
+            return text.compute(f"load {element}, ptr {self.pointer(buffer, offset)}, align {align}")
+        lanes, stride = variable.extent, offset.stride(variable)
+        if stride is None or not 0 < stride <= _MOST_SHUFFLED_STRIDE:
+            return text.gather([self.load(buffer, each) for each in each_lane(offset, lanes)], element)
+        pointer, run, whole = self.pointer(buffer, offset), (lanes - 1) * stride + 1, register_lanes(lanes)
+        if stride == 1 and lanes < whole and self._target.has_lane_masks:
+            vector, function = vector_of(element, lanes), f"llvm.masked.load.{mangled(buffer.dtype, lanes)}.p0"
+            return text.call(vector, function, ("ptr", pointer), self._mask(lanes), (vector, "zeroinitializer"))
+        loaded = text.compute(f"load <{run} x {element}>, ptr {pointer}, align {align}")
+        if stride == 1 and lanes == whole:
+            return loaded
+        return text.shuffle(loaded, element, run, (min(each * stride, run) for each in range(whole)))
+
+    def store(self, buffer: Buffer, offset: Index, value: str) -> None:
+        text, element, align = self._text, memory_type(buffer.dtype), buffer.dtype.bytes
+        variable = offset.lane
+        if variable is None:
+            text.line(f"store {element} {value}, ptr {self.pointer(buffer, offset)}, align {align}")
+            return
+        lanes, vector = variable.extent, vector_of(element, variable.extent)
+        if offset.stride(variable) != 1:
+            for number, each in enumerate(each_lane(offset, lanes)):
+                self.store(buffer, each, text.compute(f"extractelement {vector} {value}, i64 {number}"))
+            return
+        pointer, whole = self.pointer(buffer, offset), register_lanes(lanes)
+        if lanes < whole and self._target.has_lane_masks:
+            function = f"llvm.masked.store.{mangled(buffer.dtype, lanes)}.p0"
+            text.call("void", function, (vector, value), ("ptr", pointer), self._mask(lanes))
+            return
+        if lanes < whole:
+            value = text.shuffle(value, element, whole, range(lanes))
+        text.line(f"store <{lanes} x {element}> {value}, ptr {pointer}, align {align}")

@@ -1,0 +1,202 @@
+"""The loop IR as LLVM text, with the signature that `runtime.program` describes."""
+
+from collections.abc import Mapping
+
+from luthier.codegen.elementary import ELEMENTARY, expand_elementary
+from luthier.codegen.llvm_addresses import Addresses, each_lane
+from luthier.codegen.llvm_arithmetic import Arithmetic
+from luthier.codegen.llvm_text import Text, constant, lane_list, register_lanes, scalar_type, value_type, vector_of
+from luthier.ir import expressions as ex
+from luthier.ir import loops
+from luthier.ir.index import Index, Var
+from luthier.ir.tensors import identity
+from luthier.ir.types import BOOL, FLOAT32
+from luthier.target.hardware import Target
+
+_Values = dict[ex.Expr, str]
+
+
+def emit_module(functions: Mapping[str, loops.Function], target: Target, hidden: bool = False) -> str:
+    declarations: dict[str, None] = {}
+    parts = [f'target triple = "{target.triple}"']
+    for symbol, function in functions.items():
+        visibility = "hidden " if hidden else ""
+        parts.append(f"define {visibility}i32 @{symbol}(ptr %arguments, i64 %begin, i64 %end, ptr %scratch) #0 {{")
+        parts += [*_Emitter(function, target, declarations).lines(), "}"]
+    width = 8 * target.vector_bytes
+    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
+    return "\n".join([*parts, *declarations, attributes, ""])
+
+
+class _Emitter:
+    def __init__(self, function: loops.Function, target: Target, declarations: dict[str, None]) -> None:
+        self._function = function
+        self._text = Text(declarations)
+        self._addresses = Addresses(self._text, target, self._checked)
+        self._registers: dict[loops.Register, str] = {}
+
+    def lines(self) -> list[str]:
+        text, function = self._text, self._function
+        text.line("%status = alloca i32", "store i32 0, ptr %status")
+        for number, buffer in enumerate(function.parameters):
+            slot = text.compute(f"getelementptr ptr, ptr %arguments, i64 {number}")
+            self._addresses.buffers[buffer] = text.compute(f"load ptr, ptr {slot}")
+        for buffer, offset in zip(function.scratch, function.scratch_offsets, strict=False):
+            self._addresses.buffers[buffer] = text.compute(f"getelementptr i8, ptr %scratch, i64 {offset}")
+        self._loop(function.item, "%begin", "%end", function.body, may_be_empty=True)
+        text.line(f"ret i32 {text.compute('load i32, ptr %status')}")
+        return text.scopes[0].lines
+
+    def _loop(self, variable: Var, begin: str, end: str, body: loops.Block, may_be_empty: bool) -> None:
+        text = self._text
+        before, head, latch, after, counter, following = (text.name() for _ in range(6))
+        with text.scope():
+            self._addresses.variables[variable] = (counter, text.depth)
+            text.label(before)
+            enter = text.compute(f"icmp slt i64 {begin}, {end}") if may_be_empty else "true"
+            text.line(f"br i1 {enter}, label {head}, label {after}" if may_be_empty else f"br label {head}")
+            text.line(f"{head[1:]}:", f"{counter} = phi i64 [{begin}, {before}], [{following}, {latch}]")
+            self._block(body)
+            text.label(latch)
+            text.line(f"{following} = add nuw nsw i64 {counter}, 1")
+            text.line(f"br i1 {text.compute(f'icmp ne i64 {following}, {end}')}, label {head}, label {after}")
+            text.line(f"{after[1:]}:")
+
+    def _block(self, block: loops.Block) -> None:
+        text, addresses = self._text, self._addresses
+        for statement in block:
+            match statement:
+                case loops.Assign(register, value):
+                    self._assign(register, self._value(value, register.lanes, {}))
+                case loops.Store(buffer, offset, value):
+                    lanes = offset.lane.extent if offset.lane else 1
+                    stored = self._value(value, lanes, {})
+                    if buffer.dtype == BOOL:
+                        stored = text.compute(f"zext {value_type(BOOL, lanes)} {stored} to {vector_of('i8', lanes)}")
+                    addresses.store(buffer, offset, stored)
+                case loops.Prefetch(buffer, offset, level):
+                    read, locality, data = (("i32", str(number)) for number in (0, 4 - level, 1))
+                    text.call(
+                        "void", "llvm.prefetch.p0", ("ptr", addresses.pointer(buffer, offset)), read, locality, data
+                    )
+                case loops.For(variable, begin, end, body):
+                    self._loop(variable, addresses.index(begin), addresses.index(end), body, (end - begin).low <= 0)
+                case loops.If(conditions, body):
+                    holds, then, after = addresses.holds(conditions), text.name(), text.name()
+                    with text.scope():
+                        text.line(f"br i1 {holds}, label {then}, label {after}", f"{then[1:]}:")
+                        self._block(body)
+                        text.label(after)
+
+    def _assign(self, register: loops.Register, value: str) -> None:
+        if not register.mutable:
+            self._registers[register] = value
+            return
+        kind = value_type(register.dtype, register.lanes)
+        if register not in self._registers:
+            self._registers[register] = self._text.compute(f"alloca {kind}", depth=0)
+        self._text.line(f"store {kind} {value}, ptr {self._registers[register]}")
+
+    def _checked(self, index: ex.DataIndex) -> str:
+        """An index out of range sets the status and reads element 0."""
+        text, value = self._text, self._value(index.value, 1, {})
+        fits, so_far = text.compute(f"icmp ult i64 {value}, {index.extent}"), text.compute("load i32, ptr %status")
+        status = text.compute(f"select i1 {fits}, i32 {so_far}, i32 {self._function.errors.index(index.message) + 1}")
+        text.line(f"store i32 {status}, ptr %status")
+        return text.compute(f"select i1 {fits}, i64 {value}, i64 0")
+
+    def _value(self, expr: ex.Expr, lanes: int, values: _Values) -> str:
+        if isinstance(expr, ex.Const):
+            return constant(expr.value, expr.dtype, lanes)
+        if expr not in values:
+            values[expr] = self._compute(expr, values)
+        return values[expr] if expr.lanes == lanes else self._text.splat(values[expr], scalar_type(expr.dtype), lanes)
+
+    def _compute(self, expr: ex.Expr, values: _Values) -> str:
+        text, lanes = self._text, expr.lanes
+        match expr:
+            case loops.Register():
+                name = self._registers[expr]
+                return text.compute(f"load {value_type(expr.dtype, lanes)}, ptr {name}") if expr.mutable else name
+            case loops.Load():
+                loaded = self._addresses.load(expr.buffer, expr.indices[0])
+                if expr.dtype == BOOL:
+                    return text.compute(f"icmp ne {vector_of('i8', lanes)} {loaded}, zeroinitializer")
+                return loaded
+            case ex.IndexValue():
+                parts = [self._addresses.index(each) for each in each_lane(expr.indices[0], lanes)]
+                return text.gather(parts, "i64") if lanes > 1 else parts[0]
+            case ex.Guarded():
+                return self._guarded(expr, values)
+            case loops.Narrow() | loops.Across():
+                return self._fewer_lanes(expr, self._value(expr.operands[0], expr.operands[0].lanes, values))
+            case ex.Unary() if expr.operation in ELEMENTARY and expr.dtype == FLOAT32:
+                return self._value(expand_elementary(expr.operation, expr.operands[0]), lanes, values)
+        operands = [self._value(operand, lanes, values) for operand in expr.operands]
+        arithmetic = Arithmetic(text, expr.operands[-1].dtype, lanes)
+        match expr:
+            case ex.MultiplyAdd():
+                return arithmetic.intrinsic("fmuladd", *operands)
+            case ex.Binary():
+                return arithmetic.binary(expr.operation, *operands)
+            case ex.Unary():
+                return arithmetic.unary(expr.operation, *operands)
+            case ex.Compare():
+                return arithmetic.compare(expr.operation, *operands)
+            case ex.Select():
+                return arithmetic.select(*operands)
+            case ex.Cast():
+                return arithmetic.cast(operands[0], expr.dtype)
+        assert isinstance(expr, ex.Reinterpret), f"{type(expr).__name__} has no place in a function"
+        source, result = (value_type(dtype, lanes) for dtype in (expr.operands[0].dtype, expr.dtype))
+        return text.compute(f"bitcast {source} {operands[0]} to {result}")
+
+    def _guarded(self, expr: ex.Guarded, values: _Values) -> str:
+        text = self._text
+        if variable := next((condition.lane for condition in expr.indices if condition.lane), None):
+            parts = [self._value(_one_lane(expr, variable, number), 1, {}) for number in range(expr.lanes)]
+            return text.gather(parts, scalar_type(expr.dtype))
+        holds, after, starts, arrivals = (
+            self._addresses.holds(expr.indices),
+            text.name(),
+            (text.name(), text.name()),
+            [],
+        )
+        # The outer scope keeps what the sides hoist from landing between them.
+        with text.scope():
+            text.line(f"br i1 {holds}, label {starts[0]}, label {starts[1]}")
+            for side, start in zip(expr.operands, starts, strict=True):
+                with text.scope():
+                    text.line(f"{start[1:]}:")
+                    value, last = self._value(side, expr.lanes, dict(values)), text.name()
+                    text.label(last)
+                    text.line(f"br label {after}")
+                arrivals.append(f"[{value}, {last}]")
+            text.line(f"{after[1:]}:")
+        return text.compute(f"phi {value_type(expr.dtype, expr.lanes)} {', '.join(arrivals)}")
+
+    def _fewer_lanes(self, expr: loops.Narrow | loops.Across, value: str) -> str:
+        text, element, lanes = self._text, scalar_type(expr.dtype), expr.operands[0].lanes
+        width = register_lanes(lanes)
+        if isinstance(expr, loops.Across):
+            if lanes < width:
+                used = lane_list("i1", (int(each < lanes) for each in range(width))).partition("> ")[2]
+                neutral = constant(identity(expr.reducer, expr.dtype).value, expr.dtype, lanes)
+                value = Arithmetic(text, expr.dtype, lanes).select(used, value, neutral)
+            while width > 2:
+                halves = (text.shuffle(value, element, width, range(at, at + width // 2)) for at in (0, width // 2))
+                value = Arithmetic(text, expr.dtype, width // 2).binary(expr.reducer, *halves)
+                width //= 2
+            if width == 2:
+                pair = (text.compute(f"extractelement <2 x {element}> {value}, i64 {each}") for each in (0, 1))
+                value = Arithmetic(text, expr.dtype, 1).binary(expr.reducer, *pair)
+            return value
+        if register_lanes(expr.lanes) == width:
+            return value
+        if expr.lanes == 1:
+            return text.compute(f"extractelement {vector_of(element, lanes)} {value}, i64 0")
+        return text.shuffle(value, element, width, range(register_lanes(expr.lanes)))
+
+
+def _one_lane(expr: ex.Expr, variable: Var, number: int) -> ex.Expr:
+    return ex.rewrite(expr, lambda part: part, lambda index: index.substitute({variable: Index.of(number)}))

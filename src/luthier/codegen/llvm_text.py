@@ -1,0 +1,126 @@
+"""The text of one LLVM function as it grows: nested scopes, names, types and constants."""
+
+import struct
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from luthier.ir.types import DType
+
+
+def register_lanes(lanes: int) -> int:
+    """LLVM splits odd vectors badly, so arithmetic is done on the next power of two. Memory sees the exact count."""
+    return 1 << (lanes - 1).bit_length()
+
+
+def scalar_type(dtype: DType) -> str:
+    if dtype.is_float:
+        return {2: "half", 4: "float", 8: "double"}[dtype.bytes]
+    return "i1" if dtype.kind == "bool" else f"i{8 * dtype.bytes}"
+
+
+def memory_type(dtype: DType) -> str:
+    return "i8" if dtype.kind == "bool" else scalar_type(dtype)
+
+
+def vector_of(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{register_lanes(lanes)} x {element}>"
+
+
+def value_type(dtype: DType, lanes: int) -> str:
+    return vector_of(scalar_type(dtype), lanes)
+
+
+def mangled(dtype: DType, lanes: int) -> str:
+    """The type as intrinsics' names spell it."""
+    element = f"{'f' if dtype.is_float else 'i'}{8 * dtype.bytes}"
+    return element if lanes == 1 else f"v{register_lanes(lanes)}{element}"
+
+
+def constant(value: float, dtype: DType, lanes: int = 1) -> str:
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            text = "0x" + struct.pack(">d", float(dtype.numpy.type(value))).hex()
+    else:
+        text = str(int(bool(value)) if dtype.kind == "bool" else int(value))
+    return text if lanes == 1 else f"splat ({scalar_type(dtype)} {text})"
+
+
+def lane_list(element: str, values: Iterable[int]) -> str:
+    items = [f"{element} {value}" for value in values]
+    return f"<{len(items)} x {element}> <{', '.join(items)}>"
+
+
+@dataclass
+class Scope:
+    lines: list[str] = field(default_factory=list)
+    known: dict[Hashable, str] = field(default_factory=dict)
+
+
+class Text:
+    """A scope's lines join its parent's only when it closes. So a line added to an outer scope is hoisted."""
+
+    def __init__(self, declarations: dict[str, None]) -> None:
+        self.scopes = [Scope()]
+        self._declarations = declarations
+        self._names = 0
+
+    @property
+    def depth(self) -> int:
+        return len(self.scopes) - 1
+
+    def name(self) -> str:
+        self._names += 1
+        return f"%t{self._names}"
+
+    def line(self, *lines: str) -> None:
+        self.scopes[-1].lines.extend(lines)
+
+    def label(self, name: str) -> None:
+        """Falls through into a new block."""
+        self.line(f"br label {name}", f"{name[1:]}:")
+
+    def compute(self, instruction: str, depth: int = -1) -> str:
+        name = self.name()
+        self.scopes[depth].lines.append(f"{name} = {instruction}")
+        return name
+
+    def once(self, instruction: str, depth: int = -1) -> str:
+        """For instructions whose result depends on their operands alone."""
+        known = self.scopes[depth].known
+        if instruction not in known:
+            known[instruction] = self.compute(instruction, depth)
+        return known[instruction]
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        self.scopes.append(Scope())
+        yield
+        closed = self.scopes.pop()
+        self.line(*closed.lines)
+
+    def call(self, result: str, function: str, *arguments: tuple[str, str]) -> str:
+        self._declarations[f"declare {result} @{function}({', '.join(kind for kind, _ in arguments)})"] = None
+        instruction = f"call {result} @{function}({', '.join(' '.join(each) for each in arguments)})"
+        if result != "void":
+            return self.compute(instruction)
+        self.line(instruction)
+        return ""
+
+    def splat(self, value: str, element: str, lanes: int) -> str:
+        vector = vector_of(element, lanes)
+        first = self.once(f"insertelement {vector} poison, {element} {value}, i64 0")
+        return self.once(f"shufflevector {vector} {first}, {vector} poison, {vector_of('i32', lanes)} zeroinitializer")
+
+    def shuffle(self, value: str, element: str, width: int, picks: Iterable[int]) -> str:
+        """A pick of `width` gives zero."""
+        vector = f"<{width} x {element}>"
+        return self.compute(f"shufflevector {vector} {value}, {vector} zeroinitializer, {lane_list('i32', picks)}")
+
+    def gather(self, values: list[str], element: str) -> str:
+        result, vector = "zeroinitializer", vector_of(element, len(values))
+        for position, value in enumerate(values):
+            result = self.compute(f"insertelement {vector} {result}, {element} {value}, i64 {position}")
+        return result
