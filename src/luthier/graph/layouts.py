@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import permutations
 from math import prod
 
 from luthier.ir.index import Index, IndexLike, weighted_sum
@@ -55,6 +56,20 @@ def canonical(layout: Layout, shape: Shape) -> Layout:
             return layout
         layout = CHANNELS_LAST
     return ordered(axis_order(layout, len(shape)), shape)
+
+
+def common_layouts(shape: Shape) -> list[Layout]:
+    """The layouts that kernels offer. A block of 16 floats is a cache line, and whole vectors on every target."""
+    return list(dict.fromkeys(canonical(layout, shape) for layout in (CHANNELS_LAST, blocked(16), PLAIN)))
+
+
+@lru_cache(maxsize=1024)
+def all_layouts(shape: Shape) -> list[Layout]:
+    """What a conversion can be asked for: the common layouts, and every order of up to six moving axes."""
+    fixed = [axis for axis, extent in enumerate(shape) if extent == 1]
+    moving = [axis for axis, extent in enumerate(shape) if extent != 1]
+    orders = permutations(moving) if len(moving) <= 6 else ()
+    return list(dict.fromkeys([*common_layouts(shape), *(ordered((*fixed, *order), shape) for order in orders)]))
 
 
 @dataclass(frozen=True)

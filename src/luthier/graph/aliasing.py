@@ -1,0 +1,68 @@
+"""When a reshape, transpose or slice is only another view of the same memory."""
+
+from itertools import pairwise
+
+from luthier.graph.layouts import (
+    CHANNELS_LAST,
+    PLAIN,
+    Layout,
+    View,
+    all_layouts,
+    axis_order,
+    block_width,
+    common_layouts,
+    ordered,
+)
+from luthier.graph.tasks import Task
+from luthier.ir.expressions import IndexValue
+from luthier.ir.index import Index, Indices
+from luthier.ir.tensors import expand
+
+
+def _source_address(task: Task, source: View) -> tuple[Indices, Index]:
+    """A position in the result, and where its element lies in the source."""
+    at = tuple(axis.index for axis in task.output.axes)
+    return at, expand(task.output, at, {task.tensors[0]: lambda read: IndexValue(source.address(read))}).indices[0]
+
+
+def _strides(task: Task, address: Index) -> tuple[int, ...] | None:
+    found = [address.stride(axis) for axis in task.output.axes]
+    return None if None in found else tuple(stride or 0 for stride in found)
+
+
+def view_through(task: Task, source: View, layout: Layout) -> View | None:
+    """The result of a task made of views, within its source's memory, if it lies there in this layout."""
+    shape = task.output.shape
+    at, address = _source_address(task, source)
+    dense = View.dense(shape, layout)
+    if not (shift := address - dense.address(at)).terms:
+        return View(shape, layout, dense.strides, shift.constant)
+    if block_width(layout):
+        same = View(shape, layout, source.strides)
+        fits = source.layout == layout and len(shape) == len(source.shape)
+        if fits and not (shift := address - same.address(at)).terms:
+            return View(shape, layout, source.strides, shift.constant)
+        return None
+    strides = _strides(task, address)
+    if strides is None:
+        return None
+    moving = [strides[axis] for axis in axis_order(layout, len(shape)) if shape[axis] > 1]
+    in_order = moving[-1] == 1 and all(outer > inner for outer, inner in pairwise(moving))
+    return View(shape, layout, strides, address.constant) if in_order else None
+
+
+def free_layouts(task: Task) -> list[tuple[Layout, Layout]]:
+    """Layouts of source and result under which a task made of views moves nothing."""
+    shape, result = task.inputs[0].shape, task.output.shape
+    sources = common_layouts(shape)
+    if order := task.steps[0].attributes.get("order"):
+        for wanted in (PLAIN, CHANNELS_LAST):
+            sources.append(ordered([order[axis] for axis in axis_order(wanted, len(shape))], shape))
+    pairs = []
+    for source in dict.fromkeys(sources):
+        view = View.dense(shape, source)
+        results = common_layouts(result)
+        if strides := _strides(task, _source_address(task, view)[1]):
+            results.append(ordered(sorted(range(len(result)), key=lambda axis: -strides[axis]), result))
+        pairs += [(source, layout) for layout in dict.fromkeys(results) if view_through(task, view, layout)]
+    return [pair for pair in pairs if pair[0] in all_layouts(shape) and pair[1] in all_layouts(result)]

@@ -1,0 +1,146 @@
+"""Divides a graph into groups of nodes, each of which becomes one kernel."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from luthier.graph.nodes import Graph, Node, Value
+from luthier.graph.tasks import Group, Task
+
+# A larger expression gains nothing more from fusion, and takes longer to build.
+_MOST_NODES = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Groups that may also run as one. The compiler takes whichever is faster."""
+
+    whole: Group
+    parts: tuple[Group, ...]
+
+
+@dataclass(frozen=True)
+class Partition:
+    graph: Graph
+    groups: tuple[Group, ...]  # in an order in which they can run
+    blocks: tuple[Block, ...]  # no two share a group
+
+    @property
+    def all_groups(self) -> tuple[Group, ...]:
+        return self.groups + tuple(block.whole for block in self.blocks)
+
+    @cached_property
+    def tasks(self) -> Mapping[Task, int]:
+        """Each task and how often it occurs, the blocks' included. A task's number is its place here."""
+        return Counter(group.task for group in self.all_groups)
+
+    @cached_property
+    def signature(self) -> str:
+        """The same for models that differ only in names and in weights' values."""
+        numbers = {value: n for n, value in enumerate((*self.graph.inputs, *(each.output for each in self.groups)))}
+        wiring = [(group.task.signature, [numbers.get(value) for value in group.inputs]) for group in self.all_groups]
+        results = [numbers.get(value) for value in self.graph.outputs.values()]
+        return hashlib.sha256(json.dumps([wiring, results]).encode()).hexdigest()
+
+
+def partition(graph: Graph) -> Partition:
+    consumers, results = graph.consumers(), set(graph.outputs.values())
+    position = {node: number for number, node in enumerate(graph.nodes)}
+    members: dict[Node, list[Node]] = {}
+    for node in reversed(graph.nodes):
+        if node.kind == "anchor":
+            fused = _with_epilogue(node, consumers, results, members, position)
+            members |= dict.fromkeys(fused, fused)
+    for node in reversed(graph.nodes):
+        if node not in members:
+            users = [members[user] for user in consumers[node.output]]
+            alone = users and node.output not in results and all(each is users[0] for each in users)
+            members[node] = users[0] if alone and _may_join(node, users[0]) else []
+            members[node].insert(0, node)
+    groups = tuple(Group.of(members[node]) for node in graph.nodes if members[node][-1] is node)
+    return Partition(graph, groups, _blocks(groups, results))
+
+
+def _with_epilogue(
+    anchor: Node,
+    consumers: Mapping[Value, Sequence[Node]],
+    results: set[Value],
+    taken: Mapping[Node, object],
+    position: Mapping[Node, int],
+) -> list[Node]:
+    """The anchor and the most element-wise work after it that leaves a single result."""
+    nodes, kept = [anchor], 1
+    while len(nodes) < _MOST_NODES:
+        waiting = [user for node in nodes for user in consumers[node.output] if user not in nodes]
+        following = min(waiting, key=position.__getitem__, default=None)
+        if following is None or following in taken or nodes[-1].output in results:
+            break
+        if following.kind != "elementwise" or following.output.shape != anchor.output.shape:
+            break
+        nodes.append(following)
+        if all(user is following for user in waiting):
+            kept = len(nodes)
+    return nodes[:kept]
+
+
+def _may_join(node: Node, group: Sequence[Node]) -> bool:
+    """Whether a node may be computed inside the one group that uses it, without being computed repeatedly."""
+    kinds = {each.kind for each in group}
+    if len(group) >= _MOST_NODES or node.kind == "concat" or kinds & {"anchor", "reduction", "concat"}:
+        return False
+    if node.kind == "reduction":
+        return kinds == {"elementwise"} and node.output.shape == group[-1].output.shape
+    if node.kind == "view":
+        return True
+    # Views alone are free, and would stop being so.
+    return kinds != {"view"} and node.output.size >= group[-1].output.size
+
+
+def _is_convolution(group: Group) -> bool:
+    first = group.nodes[0]
+    return first.operator == "conv" and len(first.output.shape) == 4 and first.inputs[1].constant is not None
+
+
+def _is_depthwise(group: Group) -> bool:
+    first = group.nodes[0]
+    return (
+        _is_convolution(group) and 1 < first.attributes["groups"] == first.inputs[0].shape[1] == first.output.shape[1]
+    )
+
+
+def _is_pointwise(group: Group) -> bool:
+    if not _is_convolution(group):
+        return False
+    first = group.nodes[0]
+    plain = first.attributes["groups"] == 1 and not any(first.attributes["pads"])
+    return plain and first.inputs[1].shape[2:] == first.attributes["strides"] == (1, 1)
+
+
+def _blocks(groups: Sequence[Group], results: set[Value]) -> tuple[Block, ...]:
+    """Each depthwise convolution with the pointwise ones around it."""
+    users: dict[Value, list[Group]] = {}
+    for group in groups:
+        for value in group.inputs:
+            users.setdefault(value, []).append(group)
+
+    def successor(group: Group) -> Group | None:
+        """The one group that uses this one, if it does so only as the input of its first node."""
+        found = users.get(group.output, [])
+        if len(found) != 1 or group.output in results or found[0].inputs[0] is not group.output:
+            return None
+        return found[0] if sum(node.inputs.count(group.output) for node in found[0].nodes) == 1 else None
+
+    feeding = {after: group for group in groups if _is_pointwise(group) and (after := successor(group))}
+    blocks = []
+    for group in filter(_is_depthwise, groups):
+        parts = [feeding[group], group] if group in feeding else [group]
+        after = successor(group)
+        # A pointwise convolution between two depthwise ones goes with the second.
+        if after and _is_pointwise(after) and not ((beyond := successor(after)) and _is_depthwise(beyond)):
+            parts.append(after)
+        if len(parts) > 1 and all(each.output.dtype.name == "float32" for each in parts):
+            blocks.append(Block(Group.of([node for part in parts for node in part.nodes]), tuple(parts)))
+    return tuple(blocks)
