@@ -1,0 +1,166 @@
+"""The geometry of a two-dimensional convolution, which all of its templates start from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from luthier.graph.layouts import CHANNELS_LAST, PLAIN, Halo, Layout, View, block_width, canonical, common_layouts
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.index import Index, IndexLike, greatest, least
+from luthier.ir.tensors import Shape
+from luthier.ir.types import FLOAT32
+from luthier.schedules.epilogue import layouts_like_result
+from luthier.schedules.space import Choose
+from luthier.schedules.splitting import alike, tile_sizes
+
+# With so few channels, reading a plain input costs no more than converting it.
+_MOST_PLAIN_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class Axis:
+    source: int
+    result: int
+    taps: int
+    stride: int
+    dilation: int
+    pad: int
+
+    def at(self, position: IndexLike, tap: IndexLike) -> Index:
+        return Index.of(position) * self.stride + Index.of(tap) * self.dilation - self.pad
+
+    @property
+    def margin(self) -> tuple[int, int]:
+        """How far the windows reach past each end of the source."""
+        return self.pad, max(0, self.at(self.result - 1, self.taps - 1).constant + 1 - self.source)
+
+    def covered_by(self, margin: tuple[int, int]) -> bool:
+        return all(have >= need for have, need in zip(margin, self.margin, strict=True))
+
+    def taps_inside(self, position: Index) -> tuple[Index, Index]:
+        """Where the taps that fall within the source begin and end."""
+        start = self.at(position, 0)
+        begin, end = (self.dilation - 1 - start) // self.dilation, (self.source - 1 - start) // self.dilation + 1
+        return greatest(begin, 0), least(end, self.taps)
+
+    def is_inside(self, position: int, tap: int) -> bool:
+        return 0 <= position * self.stride + tap * self.dilation - self.pad < self.source
+
+    def tiles(
+        self, builder: Builder, most: int, padded: bool, begin: IndexLike = 0, end: IndexLike | None = None
+    ) -> Iterator[tuple[Index, Index, list[list[bool]]]]:
+        """(number, start, [tap][pixel] is needed) along this axis. Tiles at the borders get their own code."""
+        sizes = [size for size, count in tile_sizes(self.result, most) for _ in range(count)]
+        starts = [0]
+        for size in sizes:
+            starts.append(starts[-1] + size)
+
+        def needed(number: int) -> list[list[bool]]:
+            pixels = range(starts[number], starts[number + 1])
+            return [[padded or self.is_inside(pixel, tap) for pixel in pixels] for tap in range(self.taps)]
+
+        for number, first in alike(builder, len(sizes), lambda number: str(needed(number)), begin, end):
+            yield number, (number - first) * sizes[first] + starts[first], needed(first)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    source: int  # numbers of the task's tensors
+    weight: int
+    images: int
+    channels: int
+    filters: int
+    groups: int
+    rows: Axis
+    columns: Axis
+
+    @property
+    def source_shape(self) -> Shape:
+        return (self.images, self.channels, self.rows.source, self.columns.source)
+
+    @property
+    def result_shape(self) -> Shape:
+        return (self.images, self.filters, self.rows.result, self.columns.result)
+
+    @property
+    def source_bytes(self) -> int:
+        return 4 * self.images * self.channels * self.rows.source * self.columns.source
+
+    @property
+    def result_bytes(self) -> int:
+        return 4 * self.images * self.filters * self.rows.result * self.columns.result
+
+    @property
+    def taps(self) -> int:
+        return self.rows.taps * self.columns.taps
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.channels == self.filters
+
+    @property
+    def halo(self) -> Halo:
+        """What would spare a kernel its borders. Empty if it has none."""
+        return (
+            ((0, 0), (0, 0), self.rows.margin, self.columns.margin)
+            if any(self.rows.margin + self.columns.margin)
+            else ()
+        )
+
+    def is_padded_in(self, view: View) -> bool:
+        return self.rows.covered_by(view.margin(2)) and self.columns.covered_by(view.margin(3))
+
+
+@lru_cache(maxsize=1024)
+def convolution_at(task: Task, number: int) -> Convolution | None:
+    """That step's geometry, if it is a convolution that templates can take."""
+    step, result = task.steps[number], task.tensors[len(task.inputs) + number]
+    if step.operator != "conv" or result.rank != 4 or result.dtype != FLOAT32:
+        return None
+    source, weight = (task.tensors[each] for each in step.inputs)
+    if 0 in source.shape + weight.shape or step.inputs[0] == step.inputs[1]:
+        return None
+    given = step.attributes
+    rows, columns = (
+        Axis(
+            *(x.shape[2 + a] for x in (source, result, weight)),
+            *(given[key][a] for key in ("strides", "dilations", "pads")),
+        )
+        for a in (0, 1)
+    )
+    return Convolution(
+        step.inputs[0],
+        step.inputs[1],
+        source.shape[0],
+        source.shape[1],
+        weight.shape[0],
+        given["groups"],
+        rows,
+        columns,
+    )
+
+
+def sole_convolution(task: Task) -> Convolution | None:
+    """The geometry of a task that is one convolution and its epilogue."""
+    return convolution_at(task, 0) if all(step.kind == "elementwise" for step in task.steps[1:]) else None
+
+
+def _offered(shape: Shape, channels_per_group: int, plain: bool) -> list[Layout]:
+    last = canonical(CHANNELS_LAST, shape)
+    offered = [
+        each for each in common_layouts(shape) if block_width(each) and channels_per_group % block_width(each) == 0
+    ]
+    return list(dict.fromkeys([last, *offered, *([PLAIN] if plain else [])]))
+
+
+def choose_layouts(choose: Choose, task: Task, first: Convolution, last: Convolution) -> tuple[Layout, ...]:
+    """For a task that starts with one convolution and ends with another, or with the same."""
+    channels, filters = (
+        count if each.is_depthwise else count // each.groups
+        for each, count in ((first, first.channels), (last, last.filters))
+    )
+    plain = first.channels <= _MOST_PLAIN_CHANNELS and not first.is_depthwise
+    source = choose("input_layout", _offered(first.source_shape, channels, plain))
+    result = choose("output_layout", _offered(last.result_shape, filters, plain=False))
+    return layouts_like_result(task, result, {first.weight: PLAIN, first.source: source})

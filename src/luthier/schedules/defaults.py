@@ -1,0 +1,66 @@
+"""The schedules that the analytic estimate likes best, found without building anything."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from luthier.graph.layouts import Layout
+from luthier.graph.tasks import Task
+from luthier.schedules.catalogue import spaces_for
+from luthier.schedules.space import Answer, Instance, Rejected, Space, adapt, instantiate, is_layout_question
+from luthier.target.hardware import Target
+
+Layouts = tuple[Layout, ...]
+
+
+def default_schedules(task: Task, target: Target, allow_winograd: bool = True) -> dict[Layouts, Instance]:
+    """The best estimate for each combination of layouts that a space offers."""
+    best: dict[Layouts, Instance] = {}
+    for space in spaces_for(task, allow_winograd):
+        for found in space_defaults(space, task, target):
+            rival = best.get(found.schedule.layouts)
+            if rival is None or found.schedule.seconds < rival.schedule.seconds:
+                best[found.schedule.layouts] = found
+    return best
+
+
+def space_defaults(space: Space, task: Task, target: Target) -> Iterator[Instance]:
+    """One for each combination of layouts. Each search starts where the last one ended, so most are short."""
+    previous: dict[str, Answer] = {}
+    for layouts in _layout_answers(space, task, target, {}):
+        found = descend(space, task, target, previous | layouts)
+        previous = dict(found.candidate.choices)
+        yield found
+
+
+def _layout_answers(space: Space, task: Task, target: Target, given: dict[str, Answer]) -> Iterator[dict[str, Answer]]:
+    # Every space accepts the first option of each question, whatever the layouts.
+    questions = instantiate(space, task, target, given, lambda _, options: options[0]).questions
+    name = next((name for name in questions if is_layout_question(name) and name not in given), None)
+    if name is None:
+        yield given
+        return
+    for option in questions[name]:
+        yield from _layout_answers(space, task, target, given | {name: option})
+
+
+def descend(space: Space, task: Task, target: Target, start: Mapping[str, Answer]) -> Instance:
+    """Coordinate descent on the estimate, with the layouts held."""
+    try:
+        best = adapt(space, task, target, start)
+    except Rejected:
+        best = adapt(space, task, target, {name: start[name] for name in start if is_layout_question(name)})
+    seen = {best.candidate}
+    while True:
+        before = best
+        for name in [name for name in best.questions if not is_layout_question(name)]:
+            answers = dict(best.candidate.choices)
+            options: Sequence[Answer] = best.questions.get(name, ())
+            for option in options:
+                with suppress(Rejected):
+                    if option != answers[name]:
+                        tried = adapt(space, task, target, answers | {name: option})
+                        if tried.candidate not in seen and tried.schedule.seconds < best.schedule.seconds:
+                            best = tried
+                        seen.add(tried.candidate)
+        if best is before:
+            return best

@@ -1,0 +1,126 @@
+"""Depthwise convolution: a vector of channels along a row of pixels, each source vector loaded once per window row."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from luthier.graph.layouts import block_width
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr, MultiplyAdd
+from luthier.ir.index import Index, Indices, lane
+from luthier.ir.loops import Function, Load
+from luthier.schedules.convolution import Convolution, choose_layouts, sole_convolution
+from luthier.schedules.epilogue import Epilogue, Tail, tail_of
+from luthier.schedules.estimate import Work, features, total_seconds
+from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.splitting import ceil_divide, piece_at, pieces, tile_sizes
+from luthier.schedules.tiles import Panels, Tile, TileShape
+from luthier.target.hardware import Target
+
+
+def choose_pixels(choose: Choose, target: Target, conv: Convolution) -> int:
+    """How many pixels a tile has. A window row's weights share the registers with them."""
+    room = max(4, min(16, target.registers - conv.columns.taps - (1 if target.has_fma else 2)))
+    width = conv.columns.result
+    sizes = {ceil_divide(width, ceil_divide(width, most)) for most in range(min(4, room), room + 1)}
+    return choose("pixels", sorted(sizes)[-5:])
+
+
+def row_cycles(target: Target, conv: Convolution, pixels: int, tail: Tail) -> float:
+    """For one row of the result, over all channels."""
+    axis, cycles = conv.columns, 0.0
+    for size, count in tile_sizes(axis.result, pixels):
+        loads = axis.taps + min(size * axis.taps, (size - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1)
+        products = size * axis.taps * (1 if target.has_fma else 2)
+        window_row = max(products / 2, (loads + products) / 3.5, 3 * axis.taps) + 2
+        cycles += count * (conv.rows.taps * window_row + size * tail.cycles + 5)
+    return cycles * ceil_divide(conv.channels, target.lanes(4))
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    conv = sole_convolution(task)
+    assert conv
+    layouts, lanes = choose_layouts(choose, task, conv, conv), target.lanes(4)
+    pixels = choose_pixels(choose, target, conv)
+    # How many channels one work item takes. All of them keeps a row on the core that the next layer wants it on.
+    slab = choose("slab", [*(size for size in (16, 32, 64, 128, 256) if size < conv.channels), conv.channels])
+    slabs, tail = ceil_divide(conv.channels, slab), tail_of(task)
+
+    rows = conv.images * conv.rows.result
+    work = Work(rows * slabs, rows * row_cycles(target, conv, pixels, tail), notes={"tile_rows": pixels})
+    traffic = conv.source_bytes + conv.result_bytes * (1 + tail.streams)
+    runs = [
+        block_width(layouts[each]) / slab if block_width(layouts[each]) else slab / conv.channels for each in (0, -1)
+    ]
+    work.read(target, 2 * traffic * (1.5 - 0.25 * sum(min(run, 1) for run in runs)), traffic / target.threads)
+    work.read(target, conv.source_bytes * (conv.rows.taps / conv.rows.stride - 1), 16 * slab * conv.columns.source)
+
+    def lower(operands: tuple[Operand, ...]) -> Kernel:
+        source = operands[conv.source]
+        panels, pack = pack_windows(conv, operands[conv.weight], lanes)
+        tiles = DepthwiseRow(conv, source.load, panels, pixels, Epilogue.of(task, operands))
+        builder = Builder("depthwise", conv.images, slabs, conv.rows.result)
+        image, number, y = builder.item
+        for first, count in piece_at(builder, number, conv.channels, slab):
+            tiles.compute(builder, image, y, first, count, conv.is_padded_in(source.view))
+        phase = builder.finish()
+        return (
+            Kernel(operands, (phase,), (pack,))
+            if task.inputs[conv.weight].constant
+            else Kernel(operands, (pack, phase))
+        )
+
+    return Schedule("depthwise", layouts, total_seconds(target, work), lower, features(target, work))
+
+
+def pack_windows(conv: Convolution, weight: Operand, lanes: int) -> tuple[Panels, Function]:
+    panels = Panels.of(1, conv.taps, conv.channels, TileShape(1, 1, lanes))
+    window = (conv.rows.taps, conv.columns.taps)
+    return panels, panels.pack(window, lambda _, tap, channels: weight.load((channels, 0, *tap)))
+
+
+@dataclass(frozen=True)
+class DepthwiseRow:
+    conv: Convolution
+    load: Callable[[Indices], Expr]
+    panels: Panels
+    pixels: int
+    epilogue: Epilogue
+
+    def compute(self, builder: Builder, image: Index, y: Index, first: Index, count: int, padded: bool = False) -> None:
+        """One row of the result, for `count` channels from `first`, which starts a vector."""
+        for _, start, needed in self.conv.columns.tiles(builder, self.pixels, padded):
+            for offset, width in pieces(builder, count, self.panels.shape.lanes):
+                self._tile(builder, (image, first + offset, y, start), width, needed, padded)
+
+    def _tile(self, builder: Builder, at: Indices, width: int, needed: Sequence[Sequence[bool]], padded: bool) -> None:
+        conv, (image, channel, y, start), across = self.conv, at, self.conv.columns
+        tile = Tile(builder, len(needed[0]), width, width)
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for tap, pixels in enumerate(needed):
+            for pixel in (pixel for pixel, wanted in enumerate(pixels) if wanted):
+                uses.setdefault(pixel * across.stride + tap * across.dilation, []).append((pixel, tap))
+        begin, end = (0, conv.rows.taps) if padded else conv.rows.taps_inside(y)
+        with builder.loop("down", end, begin) as down:
+            panel = channel // self.panels.shape.lanes
+            offsets = (self.panels.offset(0, panel, down * across.taps + tap) for tap in range(across.taps))
+            weights = [builder.let(Load(self.panels.buffer, offset + lane(width))) for offset in offsets]
+            for column in sorted(uses):
+                position = (image, channel + lane(width), conv.rows.at(y, down), across.at(start, 0) + column)
+                value = builder.let(self.load(position))
+                for pixel, tap in uses[column]:
+                    (total,) = tile.totals[pixel]
+                    builder.assign(total, MultiplyAdd(value, weights[tap], total))
+        tile.finish(
+            lambda pixel, lanes, total: self.epilogue.store(builder, (image, channel + lanes, y, start + pixel), total),
+            self.epilogue.is_large,
+        )
+
+
+def _applies(task: Task) -> bool:
+    conv = sole_convolution(task)
+    return conv is not None and conv.is_depthwise
+
+
+SPACE = Space("depthwise", 1, _applies, _make)

@@ -1,0 +1,175 @@
+"""Direct convolution: tiles of pixels against panels of filters, with the whole sum in registers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from luthier.graph.layouts import block_width
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr
+from luthier.ir.index import Index, Indices, unflatten
+from luthier.ir.loops import Function
+from luthier.schedules.convolution import Convolution, choose_layouts, sole_convolution
+from luthier.schedules.epilogue import Epilogue, tail_of
+from luthier.schedules.estimate import features, total_seconds
+from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.products import Extents, Item, Product, choose_product
+from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.splitting import alike, ceil_divide, depth_steps, even_tiles
+from luthier.schedules.tiles import LINE, Panels, Tile, TileShape, prefetch_share
+from luthier.target.hardware import Target
+
+
+def _extents(conv: Convolution, spanning: bool) -> Extents:
+    """`spanning` lets a tile run on into the next row, which needs a source without borders."""
+    lines, length = conv.images * conv.rows.result, conv.columns.result
+    shape = (1, lines * length) if spanning else (lines, length)
+    return Extents(
+        conv.groups, *shape, conv.filters // conv.groups, conv.taps * conv.channels // conv.groups, conv.taps
+    )
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    conv = sole_convolution(task)
+    assert conv
+    layouts = choose_layouts(choose, task, conv, conv)
+    halo = bool(conv.halo) and choose("halo", (False, True))
+    dense = conv.taps == conv.rows.stride == conv.columns.stride == 1
+    spanning = (halo or not conv.halo) and (dense or choose("spanning", (False, True)))
+    product = choose_product(choose, target, _extents(conv, spanning))
+
+    work = product.work(target, tail_of(task), conv.source_bytes // (conv.rows.stride if conv.taps == 1 else 1))
+    if conv.halo and not halo:
+        for axis in (conv.rows, conv.columns):
+            work.cycles *= max(0.5, 1 - 0.7 * sum(axis.margin) / axis.result / axis.taps)
+    # Zeroing a halo, and the divisions that find where each pixel of a spanning tile lies.
+    work.cycles += halo * (2000 + conv.source_bytes / min(conv.rows.source, conv.columns.source) / 4)
+    work.cycles *= 1 + (spanning and not dense) * 12 / product.extents.depth
+    work.cycles *= 1.005 if any(map(block_width, layouts)) else 1
+
+    def lower(operands: tuple[Operand, ...]) -> Kernel:
+        source = operands[conv.source]
+        fitted = product
+        if spanning and not conv.is_padded_in(source.view):
+            extents = _extents(conv, spanning=False)
+            fitted = replace(product, extents=extents, blocks=min(product.blocks, extents.lines))
+        panels, pack = pack_filters(conv, operands[conv.weight], product.tile)
+        phase = _convolve(DirectTiles(conv, source, panels, product.unroll, Epilogue.of(task, operands)), fitted)
+        return (
+            Kernel(operands, (phase,), (pack,))
+            if task.inputs[conv.weight].constant
+            else Kernel(operands, (pack, phase))
+        )
+
+    halos = {conv.source: conv.halo} if halo else {}
+    return Schedule("direct", layouts, total_seconds(target, work), lower, features(target, work), halos)
+
+
+def pack_filters(conv: Convolution, weight: Operand, shape: TileShape) -> tuple[Panels, Function]:
+    channels, filters = conv.channels // conv.groups, conv.filters // conv.groups
+    panels = Panels.of(conv.groups, conv.taps * channels, filters, shape)
+    depth = (conv.rows.taps, conv.columns.taps, channels)
+    return panels, panels.pack(
+        depth, lambda group, at, columns: weight.load((group * filters + columns, at[2], *at[:2]))
+    )
+
+
+@dataclass(frozen=True)
+class DirectTiles:
+    conv: Convolution
+    source: Operand
+    panels: Panels
+    unroll: int
+    epilogue: Epilogue
+
+    def compute(
+        self,
+        builder: Builder,
+        item: Item,
+        pixel: Callable[[Index], Indices],
+        needed: Sequence[Sequence[bool]],
+        padded: bool = True,
+        prefetch: tuple[Index, int] | None = None,
+        prefetch_results: bool = False,
+    ) -> None:
+        """One tile. `pixel` gives a row's (image, y, x); `needed` says which taps of a window row each pixel has.
+
+        `prefetch` is this tile's turn among those that share the fetching of the next panel, and their count.
+        """
+        conv, panels = self.conv, self.panels
+        pixels = [pixel(Index.of(row)) for row in range(len(needed[0]))]
+        first_filter = item.batch * panels.columns + item.first_column
+        for image, y, x in pixels if prefetch_results else ():
+            for column in range(0, item.columns, LINE):
+                self.epilogue.prefetch(builder, (image, first_filter + column, y, x))
+        tile = Tile(builder, len(pixels), item.columns, panels.shape.lanes)
+        channels = conv.channels // conv.groups
+        iterations = ceil_divide(channels, self.unroll)
+        begin, end = (0, conv.rows.taps) if padded else conv.rows.taps_inside(pixels[0][1])
+        with builder.loop("down", end, begin) as down:
+            for across, first in alike(builder, conv.columns.taps, lambda tap: tuple(needed[tap])):
+                if not any(needed[first]):
+                    continue
+                tap = down * conv.columns.taps + across
+                for iteration, steps in depth_steps(
+                    builder, channels, self.unroll, block_width(self.source.view.layout)
+                ):
+                    if prefetch:
+                        following = panels.offset(item.batch, item.panel + 1, 0)
+                        progress = (tap * iterations + iteration, conv.taps * iterations)
+                        prefetch_share(builder, panels.buffer, following, panels.panel_size, *prefetch, *progress)
+                    for step in steps:
+                        channel = item.batch * channels + step
+                        lefts = [
+                            self.source.load((image, channel, conv.rows.at(y, down), conv.columns.at(x, across)))
+                            if wanted
+                            else None
+                            for (image, y, x), wanted in zip(pixels, needed[first], strict=True)
+                        ]
+                        tile.add(lefts, panels.vectors(item.batch, item.panel, tap * channels + step, len(tile.widths)))
+
+        def store(row: Index, columns: Index, total: Expr) -> None:
+            image, y, x = pixel(row)
+            self.epilogue.store(builder, (image, first_filter + columns, y, x), total)
+
+        tile.finish(store, self.epilogue.is_large)
+
+
+def along(start: Index, image: Index, y: Index) -> Callable[[Index], Indices]:
+    """The pixels of a tile within one row."""
+    return lambda row: (image, y, start + row)
+
+
+def _convolve(tiles: DirectTiles, product: Product) -> Function:
+    conv, builder, extents = tiles.conv, product.builder("direct"), product.extents
+    padded = conv.is_padded_in(tiles.source.view)
+    plane = (conv.images, conv.rows.result, conv.columns.result)
+
+    def compute(item: Item, turn: Index, pixel: Callable[[Index], Indices], needed: Sequence[Sequence[bool]]) -> None:
+        prefetch = (turn, product.tiles_per_block) if product.prefetch_weights else None
+        tiles.compute(builder, item, pixel, needed, padded, prefetch, product.prefetch_results)
+
+    def spanning(start: Index) -> Callable[[Index], Indices]:
+        return lambda row: unflatten(start + row, plane)
+
+    for item in product.item(builder):
+        if extents.lines == 1 and padded:
+            for number, start, size in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
+                compute(item, number - item.begin, spanning(start), [[True] * size] * conv.columns.taps)
+        elif extents.lines == 1:
+            for number, start, needed in conv.columns.tiles(builder, product.tile.rows, padded, item.begin, item.end):
+                compute(item, number - item.begin, along(start, Index.of(0), Index.of(0)), needed)
+        else:
+            with builder.loop("line", item.end, item.begin) as line:
+                for number, start, needed in conv.columns.tiles(builder, product.tile.rows, padded):
+                    turn = (line - item.begin) * product.tiles_per_line + number
+                    compute(item, turn, along(start, *unflatten(line, plane[:2])), needed)
+    return builder.finish()
+
+
+def _applies(task: Task) -> bool:
+    conv = sole_convolution(task)
+    return conv is not None and not conv.is_depthwise
+
+
+SPACE = Space("direct", 1, _applies, _make)

@@ -1,0 +1,99 @@
+"""The element-wise work fused after a template's operator. Templates hand it totals, and know nothing more of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from luthier.graph.layouts import PLAIN, Layout, canonical
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Binary, Const, Expr, Unary, walk
+from luthier.ir.index import Index, IndexLike
+from luthier.ir.loops import Load
+from luthier.ir.tensors import Bindings, Read, Tensor, expand
+from luthier.schedules.kernel import Operand
+
+_DEAR = {"exp": 12, "log": 16, "tanh": 18, "erf": 18, "sqrt": 6, "divide": 6, "power": 200, "sin": 200, "cos": 200}
+# Above this many instructions, a tile's epilogue is a loop: unrolled, it would spill and take long to build.
+_MOST_UNROLLED = 12
+
+
+def instruction_count(value: Expr) -> int:
+    """Roughly, and not counting loads."""
+    computed = [part for part in walk(value) if part.operands]
+    return sum(_DEAR.get(part.operation, 1) if isinstance(part, Unary | Binary) else 1 for part in computed)
+
+
+def input_bindings(task: Task, operands: Sequence[Operand]) -> dict[Tensor, Callable[[Sequence[IndexLike]], Expr]]:
+    return {tensor: operand.load for tensor, operand in zip(task.tensors, operands[:-1], strict=False)}
+
+
+@dataclass(frozen=True)
+class Tail:
+    """What follows one step of a task, up to another."""
+
+    anchor: Tensor
+    result: Tensor
+    instructions: int
+    streams: int  # inputs as large as the result, such as a residual
+
+    @property
+    def cycles(self) -> float:
+        """For one vector, with its store."""
+        return 1 + (self.instructions + self.streams) / 2.5
+
+
+@lru_cache(maxsize=1024)
+def tail_of(task: Task, first: int = 0, last: int = -1) -> Tail:
+    results = task.tensors[len(task.inputs) :]
+    anchor, result = results[first], results[last]
+    if anchor is result:
+        return Tail(anchor, result, 0, 0)
+    leaves: Bindings = {tensor: tensor.__getitem__ for tensor in task.tensors[: len(task.inputs)]}
+    bindings: Bindings = {**leaves, anchor: lambda _: Const(0, anchor.dtype)}
+    value = expand(result, tuple(axis.index for axis in result.axes), bindings)
+    streams = sum(isinstance(part, Read) and part.tensor.size == result.size for part in walk(value))
+    return Tail(anchor, result, instruction_count(value), streams)
+
+
+def layouts_like_result(task: Task, result: Layout, given: dict[int, Layout]) -> tuple[Layout, ...]:
+    """The task's layouts, where inputs that only the epilogue reads lie as the result does."""
+    rank = task.output.rank
+    inputs = (
+        PLAIN
+        if each.constant
+        else given.get(number, canonical(result, each.shape) if len(each.shape) == rank else PLAIN)
+        for number, each in enumerate(task.inputs)
+    )
+    return (*inputs, result)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    tail: Tail
+    bindings: Bindings
+    destination: Operand
+
+    @staticmethod
+    def of(task: Task, operands: Sequence[Operand]) -> "Epilogue":
+        return Epilogue(tail_of(task), input_bindings(task, operands), operands[-1])
+
+    @property
+    def is_large(self) -> bool:
+        return self.tail.instructions > _MOST_UNROLLED
+
+    def value(self, at: Sequence[IndexLike], total: Expr) -> Expr:
+        if self.tail.anchor is self.tail.result:
+            return total
+        bindings: Bindings = {**self.bindings, self.tail.anchor: lambda _: total}
+        return expand(self.tail.result, tuple(map(Index.of, at)), bindings)
+
+    def store(self, builder: Builder, at: Sequence[IndexLike], total: Expr) -> None:
+        self.destination.store(builder, at, self.value(at, total))
+
+    def prefetch(self, builder: Builder, at: Sequence[IndexLike]) -> None:
+        """Asks for the cache lines that storing this element will touch, while the tile is still summing."""
+        for part in walk(self.value(at, Const(0, self.tail.anchor.dtype))):
+            if isinstance(part, Load) and part.buffer.size >= self.tail.result.size:
+                builder.prefetch(part.buffer, part.indices[0], level=1)
+        builder.prefetch(self.destination.buffer, self.destination.address(at), level=1)

@@ -1,0 +1,89 @@
+"""The analytic estimate. It only has to rank schedules, so one nominal core stands for all."""
+
+from dataclasses import dataclass, field
+from math import log1p
+
+from luthier.schedules.splitting import ceil_divide, tile_sizes
+from luthier.target.hardware import Target
+
+_CYCLES_PER_SECOND = 3.3e9
+_MULTIPLIERS, _MULTIPLY_LATENCY, _LOADS, _ISSUE = 2, 4, 2, 4.5
+_CALL_CYCLES, _BARRIER_CYCLES, _ITEM_CYCLES = 200, 1500, 25
+# What a byte adds to a kernel that has arithmetic to overlap it with.
+_L2_CYCLES, _L3_CYCLES = 0.004, 0.03
+# Memory serves one core at this many bytes a cycle, and several cores little faster.
+_MEMORY_BYTES, _MOST_MEMORY_SPEED_UP = 6.0, 1.5
+
+
+def step_cycles(target: Target, rows: int, vectors: int, unroll: int) -> float:
+    """One step of a register tile's reduction."""
+    products = rows * vectors
+    instructions = products * (1 if target.has_fma else 3) + rows + vectors + 3 / unroll
+    limits = (products / _MULTIPLIERS, (rows + vectors) / _LOADS, instructions / _ISSUE, _MULTIPLY_LATENCY)
+    # Running close to a second limit costs something too.
+    return max(limits) + 0.06 * sum(limits[1:])
+
+
+def product_cycles(
+    target: Target, extent: int, rows: int, vectors: int, depth: int, unroll: int, finish: float
+) -> float:
+    """One panel over `extent` rows, with `finish` cycles for each vector of results."""
+    return sum(
+        count * (depth * step_cycles(target, size, vectors, unroll) + size * vectors * finish + 12)
+        for size, count in tile_sizes(extent, rows)
+    )
+
+
+@dataclass
+class Work:
+    """One phase of a kernel, over all threads."""
+
+    items: int
+    cycles: float = 0.0
+    l2_bytes: float = 0.0
+    l3_bytes: float = 0.0
+    weight_bytes: float = 0.0  # from memory
+    prefetched: bool = False
+    evenness: float = 1.0  # the largest item over the mean
+    notes: dict[str, float] = field(default_factory=dict)
+
+    def read(self, target: Target, size: float, kept: float) -> None:
+        """Bytes that are read again after `kept` bytes have passed through the caches."""
+        beyond_l2 = min(1.0, max(0.0, 1.6 * kept / target.l2_bytes - 1))
+        self.l3_bytes += size * beyond_l2
+        self.l2_bytes += size * min(1.0, max(0.0, 1.6 * kept / target.l1_bytes - 1))
+
+    def imbalance(self, target: Target) -> float:
+        """The busiest thread's share over the mean. Even pieces can still leave a thread idle for part of one."""
+        if target.threads == 1:
+            return 1.0
+        return (ceil_divide(self.items, target.threads) + 0.03) * target.threads / self.items * self.evenness
+
+    def seconds(self, target: Target) -> float:
+        busy = self.cycles + self.items * _ITEM_CYCLES + self.l2_bytes * _L2_CYCLES + self.l3_bytes * _L3_CYCLES
+        busy *= self.imbalance(target) / target.threads
+        waiting = self.weight_bytes / _MEMORY_BYTES / min(target.threads, self.items, _MOST_MEMORY_SPEED_UP)
+        overlapped = max(busy, waiting) + (0.2 if self.prefetched else 0.6) * min(busy, waiting)
+        call = _BARRIER_CYCLES if target.threads > 1 and self.items > 1 else _CALL_CYCLES
+        return (overlapped + call) / _CYCLES_PER_SECOND
+
+
+def total_seconds(target: Target, *phases: Work) -> float:
+    return sum(phase.seconds(target) for phase in phases)
+
+
+def features(target: Target, *phases: Work) -> dict[str, float]:
+    """For the cost model: mostly ratios, so that what one task teaches holds for others."""
+    cycles = sum(phase.cycles for phase in phases) + 1
+    main = max(phases, key=lambda phase: phase.cycles)
+    return {
+        "log_cycles": log1p(cycles),
+        "log_items": log1p(main.items),
+        "phases": len(phases),
+        "imbalance": main.imbalance(target),
+        "l2_bytes_per_cycle": sum(phase.l2_bytes for phase in phases) / cycles,
+        "l3_bytes_per_cycle": sum(phase.l3_bytes for phase in phases) / cycles,
+        "weight_bytes_per_cycle": sum(phase.weight_bytes for phase in phases) / cycles,
+        "prefetched": float(main.prefetched),
+        **main.notes,
+    }

@@ -1,0 +1,51 @@
+"""A task lowered to functions of the loop IR."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from luthier.graph.layouts import View
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr
+from luthier.ir.index import Index, IndexLike
+from luthier.ir.loops import Buffer, Function, Load
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor in memory. Kernels reach it through the view alone, and touch nothing outside it."""
+
+    buffer: Buffer
+    view: View
+
+    def address(self, indices: Sequence[IndexLike]) -> Index:
+        return self.view.address(indices)
+
+    def load(self, indices: Sequence[IndexLike]) -> Expr:
+        return Load(self.buffer, self.address(indices))
+
+    def store(self, builder: Builder, indices: Sequence[IndexLike], value: Expr) -> None:
+        builder.store(self.buffer, self.address(indices), value)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    operands: tuple[Operand, ...]  # the task's inputs, then its result
+    phases: tuple[Function, ...]  # one after the other, in every inference
+    prepare: tuple[Function, ...] = ()  # once, at open: each packs constant inputs into one buffer of zeros
+
+    def _own(self, functions: Sequence[Function]) -> tuple[Buffer, ...]:
+        given = {operand.buffer for operand in self.operands}
+        return tuple(dict.fromkeys(each for function in functions for each in function.parameters if each not in given))
+
+    @property
+    def packed(self) -> tuple[Buffer, ...]:
+        return self._own(self.prepare)
+
+    @property
+    def workspace(self) -> tuple[Buffer, ...]:
+        """Buffers that pass results from one phase to the next."""
+        return tuple(buffer for buffer in self._own(self.phases) if buffer not in self.packed)
+
+    @property
+    def scratch_size(self) -> int:
+        return max((function.scratch_size for function in self.prepare + self.phases), default=0)

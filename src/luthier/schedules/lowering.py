@@ -1,0 +1,44 @@
+"""From a schedule and views to a kernel. What is measured and what ships both come through here."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from luthier.graph.layouts import View
+from luthier.graph.tasks import Task
+from luthier.ir.loops import Buffer
+from luthier.schedules.halo import clear_halo
+from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.space import Instance
+from luthier.schedules.stages import plain_kernel
+
+
+def _operands(task: Task, views: Sequence[View]) -> tuple[Operand, ...]:
+    tensors = (*task.tensors[: len(task.inputs)], task.output)
+    names = [*(tensor.name for tensor in tensors[:-1]), "output"]
+    return tuple(
+        Operand(Buffer(name, tensor.dtype, view.span), view)
+        for name, tensor, view in zip(names, tensors, views, strict=True)
+    )
+
+
+def preferred_views(instance: Instance) -> tuple[View, ...]:
+    """Each input and then the result, alone in a buffer, in the layout and with the halo that the schedule wants."""
+    shapes = (*(each.shape for each in instance.task.inputs), instance.task.output.shape)
+    schedule = instance.schedule
+    return tuple(
+        View.dense(shape, layout, schedule.halos.get(number, ()))
+        for number, (shape, layout) in enumerate(zip(shapes, schedule.layouts, strict=True))
+    )
+
+
+def lower(instance: Instance, views: Sequence[View]) -> Kernel:
+    """The kernel also writes the zeros of its result's halo."""
+    kernel = instance.schedule.lower(_operands(instance.task, views))
+    return replace(kernel, phases=kernel.phases + clear_halo(kernel.operands[-1]))
+
+
+def lower_plainly(task: Task, views: Sequence[View] | None = None) -> Kernel:
+    """The definition as scalar loops, with no schedule: the reference that candidates are checked against."""
+    shapes = (*(each.shape for each in task.inputs), task.output.shape)
+    kernel = plain_kernel(task, _operands(task, views or [View.dense(shape) for shape in shapes]))
+    return replace(kernel, phases=kernel.phases + clear_halo(kernel.operands[-1]))

@@ -1,0 +1,119 @@
+"""Matrix products, batched or not. The right side is packed: at open if it is a constant, and otherwise first."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+
+from luthier.graph.layouts import PLAIN
+from luthier.graph.operators.broadcasting import broadcast_indices
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr
+from luthier.ir.index import Index, Indices, flatten, unflatten
+from luthier.ir.tensors import Shape
+from luthier.ir.types import FLOAT32
+from luthier.schedules.epilogue import Epilogue, tail_of
+from luthier.schedules.estimate import Work, features, total_seconds
+from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.products import Extents, Item, Product, choose_product
+from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles
+from luthier.schedules.tiles import LINE, Panels, Tile, prefetch_share
+from luthier.target.hardware import Target
+
+
+@dataclass(frozen=True)
+class Matmul:
+    left: int  # numbers of the task's inputs
+    right: int
+    transposed: bool
+    batch_shape: Shape  # empty if one right side serves all: then the leading axes only add rows
+    row_shape: Shape
+    right_batch_shape: Shape
+    extents: Extents
+
+
+@lru_cache(maxsize=1024)
+def _matmul(task: Task) -> Matmul | None:
+    step, result = task.steps[0], task.tensors[len(task.inputs)]
+    if step.operator != "matmul" or result.dtype != FLOAT32 or 0 in result.shape + result.reduction_shape:
+        return None
+    left, right = step.inputs
+    right_batch = task.inputs[right].shape[:-2]
+    split = 0 if prod(right_batch) == 1 else result.rank - 2
+    batch, rows = result.shape[:split], result.shape[split:-1]
+    extents = Extents(prod(batch), 1, prod(rows), result.shape[-1], result.reduction_shape[0])
+    return Matmul(left, right, step.attributes["transposed"], batch, rows, right_batch, extents)
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    matmul = _matmul(task)
+    assert matmul
+    extents, constant = matmul.extents, task.inputs[matmul.right].constant
+    product = choose_product(choose, target, extents)
+    phases = [product.work(target, tail_of(task), 4 * prod(task.inputs[matmul.left].shape), constant)]
+    if not constant:
+        elements = prod(task.inputs[matmul.right].shape)
+        phases.append(
+            Work(prod(matmul.right_batch_shape) * product.panels, elements * (1 if matmul.transposed else 0.3))
+        )
+
+    def lower(operands: tuple[Operand, ...]) -> Kernel:
+        panels = Panels.of(prod(matmul.right_batch_shape), extents.depth, extents.columns, product.tile)
+
+        def element(batch: Index, depth: Indices, columns: Index) -> Expr:
+            position = (columns, *depth) if matmul.transposed else (*depth, columns)
+            return operands[matmul.right].load((*unflatten(batch, matmul.right_batch_shape), *position))
+
+        pack, builder = panels.pack((extents.depth,), element), product.builder("matmul")
+        tiles = _Tiles(matmul, product, operands[matmul.left], panels, Epilogue.of(task, operands))
+        for item in product.item(builder):
+            for number, start, rows in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
+                tiles.compute(builder, item, number - item.begin, start, rows)
+        return (
+            Kernel(operands, (builder.finish(),), (pack,)) if constant else Kernel(operands, (pack, builder.finish()))
+        )
+
+    layouts = (PLAIN,) * (len(task.inputs) + 1)
+    return Schedule("matmul", layouts, total_seconds(target, *phases), lower, features(target, *phases))
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    matmul: Matmul
+    product: Product
+    left: Operand
+    panels: Panels
+    epilogue: Epilogue
+
+    def compute(self, builder: Builder, item: Item, turn: Index, start: Index, rows: int) -> None:
+        matmul, product, panels = self.matmul, self.product, self.panels
+        batch = unflatten(item.batch, matmul.batch_shape)
+        shape = matmul.right_batch_shape
+        right = flatten(broadcast_indices(shape, batch), shape) if batch else Index.of(0)
+
+        def place(row: Index | int) -> Indices:
+            return (*batch, *unflatten(start + row, matmul.row_shape))
+
+        places = [place(row) for row in range(rows)]
+        for at in places if product.prefetch_results else ():
+            for column in range(0, item.columns, LINE):
+                self.epilogue.prefetch(builder, (*at, item.first_column + column))
+        sources = [broadcast_indices(self.left.view.shape[:-1], at) for at in places]
+        tile = Tile(builder, rows, item.columns, product.tile.lanes)
+        for iteration, steps in depth_steps(builder, panels.depth, product.unroll):
+            if product.prefetch_weights:
+                progress = (turn, product.tiles_per_block, iteration, ceil_divide(panels.depth, product.unroll))
+                prefetch_share(
+                    builder, panels.buffer, panels.offset(right, item.panel + 1, 0), panels.panel_size, *progress
+                )
+            for step in steps:
+                lefts = [self.left.load((*at, step)) for at in sources]
+                tile.add(lefts, panels.vectors(right, item.panel, step, len(tile.widths)))
+        tile.finish(
+            lambda row, columns, total: self.epilogue.store(builder, (*place(row), item.first_column + columns), total),
+            self.epilogue.is_large,
+        )
+
+
+SPACE = Space("matmul", 1, lambda task: _matmul(task) is not None, _make)

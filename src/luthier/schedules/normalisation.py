@@ -1,0 +1,135 @@
+"""Softmax, layer normalisation and their kin in one pass over memory: every stage of a row, then the next row."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+
+from luthier.graph.layouts import PLAIN
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Binary, Expr
+from luthier.ir.index import Index, Indices, Var, flatten, lane, unflatten
+from luthier.ir.loops import Buffer, Load
+from luthier.ir.tensors import Tensor, expand, reads, stages
+from luthier.schedules.epilogue import input_bindings, instruction_count
+from luthier.schedules.estimate import Work, features, total_seconds
+from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.splitting import counts_up_to, pieces, share, vector_widths
+from luthier.schedules.stages import combine, lane_totals
+from luthier.target.hardware import Target
+
+# Shorter rows are better served by lanes that run across rows, as the auto-scheduler's do.
+_SHORTEST_ROW = 8
+# A stage that several others read is kept in scratch if it takes more instructions than this.
+_MOST_RECOMPUTED = 4
+
+
+@dataclass(frozen=True)
+class _Rows:
+    count: int
+    length: int
+    stages: tuple[Tensor, ...]  # each has one value for a row, or one for each element
+    kept: frozenset[Tensor]
+    instructions: int
+
+
+@lru_cache(maxsize=1024)
+def _rows(task: Task) -> _Rows | None:
+    every = stages(task.output)
+    reductions = [stage for stage in every if stage.reducer]
+    if len(reductions) < 2 or task.output.reducer or any(step.kind == "anchor" for step in task.steps):
+        return None
+    count, length = reductions[0].size, prod(reductions[0].reduction_shape)
+    if length < _SHORTEST_ROW or task.output.size != count * length or not count:
+        return None
+    if not all(_stays_in_row(stage, count, length) for stage in every):
+        return None
+    readers = Counter(tensor for stage in every for tensor in {read.tensor for read in reads(stage)})
+    costs = {stage: instruction_count(stage.body) + 1 for stage in every if stage.body is not None}
+    wide = [stage for stage in every if stage.size > count]
+    kept = frozenset(stage for stage in wide if readers[stage] > 1 and costs[stage] > _MOST_RECOMPUTED)
+    return _Rows(count, length, tuple(every), kept, sum(costs[stage] for stage in (*wide, *reductions)))
+
+
+def _stays_in_row(stage: Tensor, count: int, length: int) -> bool:
+    """Whether the stage reads other stages only at its own row, and those with whole rows at its own element."""
+    row, column = Var("row", count).index, Var("column", length).index
+    if stage.size == count and prod(stage.reduction_shape) == (length if stage.reducer else 1):
+        at = unflatten(row, stage.shape) + unflatten(column, stage.reduction_shape)
+    elif stage.size == count * length and not stage.reducer:
+        at = unflatten(row * length + column, stage.shape)
+    else:
+        return False
+    values = dict(zip(stage.axes + stage.reduction_axes, at, strict=True))
+    return all(
+        flatten([index.substitute(values) for index in read.indices], read.tensor.shape)
+        == (row if read.tensor.size == count else row * length + column)
+        for read in reads(stage)
+        if read.tensor.body is not None
+    )
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    rows = _rows(task)
+    assert rows
+    lanes = target.lanes(task.output.dtype.bytes)
+    unroll = choose("unroll", [count for count in (1, 2, 4, 8) if count == 1 or count * lanes <= rows.length])
+    items = choose("items", [count for count in counts_up_to(rows.count) if count <= 16 * target.threads])
+    vectors = rows.length / lanes + 1
+    work = Work(items, rows.count * (vectors * (rows.instructions / 2.5 + 8 / unroll) + 60 + 4 * unroll))
+    work.read(target, 8 * task.output.size, 8 * task.output.size / target.threads)
+
+    def lower(operands: tuple[Operand, ...]) -> Kernel:
+        builder = Builder("normalise", items)
+        begin, end = share(builder.item[0], items, rows.count)
+        with builder.loop("row", end, begin) as row:
+            _normalise(builder, task, rows, operands, row, lanes, unroll)
+        return Kernel(operands, (builder.finish(),))
+
+    layouts = (PLAIN,) * (len(task.inputs) + 1)
+    return Schedule("normalisation", layouts, total_seconds(target, work), lower, features(target, work))
+
+
+def _normalise(
+    builder: Builder, task: Task, rows: _Rows, operands: tuple[Operand, ...], row: Index, lanes: int, unroll: int
+) -> None:
+    bindings: dict[Tensor, Callable[[Indices], Expr]] = dict(input_bindings(task, operands))
+
+    def columns() -> Iterator[tuple[int, int, Index]]:
+        """(number within the unrolled step, width, columns) for each vector of the row."""
+        for start, size in pieces(builder, rows.length, lanes * unroll):
+            for number, width in enumerate(vector_widths(size, lanes)):
+                yield number, width, start + lane(width) + number * lanes
+
+    for stage in rows.stages:
+        if stage.reducer:
+            totals = lane_totals(builder, stage, rows.length, lanes, unroll)
+            for number, width, column in columns():
+                term = expand(stage, unflatten(row, stage.shape), bindings, unflatten(column, stage.reduction_shape))
+                builder.assign(totals[number, width], Binary(stage.reducer, totals[number, width], term))
+            bindings[stage] = _always(builder.let(combine(stage.reducer, list(totals.values()))))
+        elif stage.size == rows.count:
+            bindings[stage] = _always(builder.let(expand(stage, unflatten(row, stage.shape), bindings)))
+        elif stage is task.output:
+            for _, _, column in columns():
+                at = unflatten(row * rows.length + column, stage.shape)
+                operands[-1].store(builder, at, expand(stage, at, bindings))
+        elif stage in rows.kept:
+            kept = Buffer(stage.name, stage.dtype, rows.length, "scratch")
+            for _, _, column in columns():
+                builder.store(kept, column, expand(stage, unflatten(row * rows.length + column, stage.shape), bindings))
+            bindings[stage] = _from_row(kept, stage, row * rows.length)
+
+
+def _always(value: Expr) -> Callable[[Indices], Expr]:
+    return lambda _: value
+
+
+def _from_row(kept: Buffer, stage: Tensor, start: Index) -> Callable[[Indices], Expr]:
+    return lambda at: Load(kept, flatten(at, stage.shape) - start)
+
+
+SPACE = Space("normalisation", 1, lambda task: _rows(task) is not None, _make)

@@ -1,0 +1,128 @@
+"""What matmul and direct convolution share: the knobs, the division into work items, and its estimate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from luthier.ir.builder import Builder
+from luthier.ir.index import Index
+from luthier.schedules.epilogue import Tail
+from luthier.schedules.estimate import Work, product_cycles
+from luthier.schedules.space import Choose
+from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, piece_at, share
+from luthier.schedules.tiles import TileShape, choose_tile
+from luthier.target.hardware import Target
+
+
+@dataclass(frozen=True)
+class Extents:
+    """`batches` products, each of `lines` by `length` rows against `depth` by `columns` weights.
+
+    A tile stays within a line. The depth is `taps` runs of consecutive values.
+    """
+
+    batches: int
+    lines: int
+    length: int
+    columns: int
+    depth: int
+    taps: int = 1
+
+
+@dataclass(frozen=True)
+class Product:
+    """Work items run through column groups, then blocks of rows, then the group's panels."""
+
+    extents: Extents
+    tile: TileShape
+    unroll: int
+    blocks: int  # a block's rows should stay in cache while the panels pass
+    column_groups: int  # more than one gives threads different weights instead of different rows
+    prefetch_weights: bool
+    prefetch_results: bool
+
+    @property
+    def panels(self) -> int:
+        return ceil_divide(self.extents.columns, self.tile.width)
+
+    @property
+    def tiles_per_line(self) -> int:
+        return ceil_divide(self.extents.length, self.tile.rows)
+
+    @property
+    def units(self) -> int:
+        """What blocks are made of: lines, or the tiles of the only line."""
+        return self.extents.lines if self.extents.lines > 1 else self.tiles_per_line
+
+    @property
+    def tiles_per_block(self) -> int:
+        return max(1, self.units // self.blocks) * (self.tiles_per_line if self.extents.lines > 1 else 1)
+
+    def builder(self, name: str) -> Builder:
+        return Builder(name, self.extents.batches, self.column_groups, self.blocks, self.panels // self.column_groups)
+
+    def item(self, builder: Builder) -> Iterator["Item"]:
+        """The work item, once for whole panels and once for a narrower last one."""
+        batch, group, block, within = builder.item
+        panel = group * (self.panels // self.column_groups) + within
+        for first, columns in piece_at(builder, panel, self.extents.columns, self.tile.width):
+            yield Item(batch, panel, first, columns, *share(block, self.blocks, self.units))
+
+    def work(self, target: Target, tail: Tail, source_bytes: int, cold_weights: bool = True) -> Work:
+        extents, tile = self.extents, self.tile
+        work = Work(extents.batches * self.blocks * self.panels, prefetched=self.prefetch_weights, notes=tile.notes)
+        whole, rest = divmod(extents.columns, tile.width)
+        for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
+            line = product_cycles(target, extents.length, tile.rows, vectors, extents.depth, self.unroll, tail.cycles)
+            work.cycles += extents.batches * extents.lines * count * (line + 3 * extents.taps * self.tiles_per_line)
+        tiles = extents.batches * extents.lines * self.tiles_per_line * self.panels
+        work.cycles += tiles * (0.3 * extents.depth / self.unroll * self.prefetch_weights + 6 * self.prefetch_results)
+        rows = extents.lines * extents.length
+        panel_bytes, result_bytes = 4 * extents.depth * tile.width, 4 * extents.batches * rows * extents.columns
+        weight_bytes = extents.batches * self.panels * panel_bytes
+        block_bytes = source_bytes / extents.batches / self.blocks
+        passing = 4 * rows / self.blocks * tile.width * (1 + tail.streams)
+        work.read(target, tiles * panel_bytes, panel_bytes + 4 * tile.rows * extents.depth)
+        work.read(target, source_bytes * (self.panels - 1), block_bytes + 2 * panel_bytes + passing)
+        group_bytes = weight_bytes / extents.batches / self.column_groups
+        again = weight_bytes * (self.blocks - 1) * (0.5 if self.prefetch_weights else 1.5)
+        work.read(target, again, group_bytes + block_bytes + passing * self.panels)
+        # Results are written a panel at a time. Short, scattered runs defeat the hardware's prefetcher.
+        stalls = (0.6 if self.prefetch_results else 1.0) * (1 + min(0.5, passing / target.l1_bytes))
+        flowing = source_bytes * self.column_groups + result_bytes * (1 + tail.streams) * stalls
+        work.read(target, flowing, (source_bytes + result_bytes) / target.threads + weight_bytes)
+        if cold_weights:
+            # Threads that share their weights each wait for all of them.
+            shared = self.blocks > 1 and self.column_groups == 1 and extents.batches == 1 and target.threads > 1
+            work.weight_bytes = weight_bytes * (1.5 if shared else 1)
+            work.cycles += weight_bytes / 8 * max(0.0, 1 - self.tiles_per_block * tile.rows / 16) * (self.blocks > 1)
+        if self.blocks <= target.threads * 4 and self.blocks > 1:
+            work.evenness = (ceil_divide(self.units, self.blocks) * self.blocks / self.units) ** 0.25
+        work.notes |= {"block_in_l2": block_bytes / target.l2_bytes, "panel_in_l1": panel_bytes / target.l1_bytes}
+        work.notes |= {"tiles_per_block": self.tiles_per_block, "depth": extents.depth}
+        return work
+
+
+@dataclass(frozen=True)
+class Item:
+    batch: Index
+    panel: Index
+    first_column: Index
+    columns: int
+    begin: Index  # units
+    end: Index
+
+
+def choose_unroll(choose: Choose, run: int) -> int:
+    return choose("unroll", [run] if run <= 4 else [2, 4, *([8] if run >= 64 else [])])
+
+
+def choose_product(choose: Choose, target: Target, extents: Extents) -> Product:
+    tile = choose_tile(choose, target, extents.length, extents.columns)
+    unroll = choose_unroll(choose, extents.depth // extents.taps)
+    units = extents.lines if extents.lines > 1 else ceil_divide(extents.length, tile.rows)
+    blocks = choose("blocks", counts_up_to(units))
+    panels = ceil_divide(extents.columns, tile.width)
+    groups = [count for count in divisors(panels) if count <= max(4, target.threads) and (count == 1 or blocks > 1)]
+    column_groups = choose("column_groups", groups)
+    weights = choose("prefetch_weights", (False, True))
+    return Product(extents, tile, unroll, blocks, column_groups, weights, choose("prefetch_results", (False, True)))

@@ -1,0 +1,102 @@
+"""A schedule space asks named questions, and a candidate is a space's name with the answers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from luthier.graph.layouts import Halo, Layout
+from luthier.graph.tasks import Task
+from luthier.schedules.kernel import Kernel, Operand
+from luthier.target.hardware import Target
+
+Answer = int | str | bool
+AnswerType = TypeVar("AnswerType", bound=Answer)
+
+
+class Rejected(Exception):
+    """Answers that make no legal schedule. The message names the limit."""
+
+
+class Choose(Protocol):
+    """Picks one of the options. Later questions may depend on earlier answers. Numbers come in rising order."""
+
+    def __call__(self, name: str, options: Sequence[AnswerType]) -> AnswerType: ...
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Cheap to make. Only `lower` builds anything."""
+
+    algorithm: str
+    layouts: tuple[Layout, ...]  # of each input (plain for a constant), then of the result
+    seconds: float  # the analytic estimate
+    lower: Callable[[tuple[Operand, ...]], Kernel]  # right on any views; fast on those that it asked for
+    features: Mapping[str, float] = field(default_factory=dict)  # a name means the same in every space
+    halos: Mapping[int, Halo] = field(default_factory=dict)  # that it would like on its inputs, by their numbers
+
+
+@dataclass(frozen=True)
+class Space:
+    name: str
+    version: int  # raised when an answer changes its meaning
+    applies: Callable[[Task], bool]
+    make: Callable[[Task, Target, Choose], Schedule]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    space: str
+    choices: tuple[tuple[str, Answer], ...]  # sorted by name
+
+    @staticmethod
+    def of(space: str, choices: Mapping[str, Answer]) -> "Candidate":
+        return Candidate(space, tuple(sorted(choices.items())))
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    """A candidate worked out for one task and target."""
+
+    task: Task
+    candidate: Candidate
+    questions: Mapping[str, Sequence[Answer]]  # as asked, with their options
+    schedule: Schedule
+
+
+def is_layout_question(name: str) -> bool:
+    """These are asked first, and they alone settle `Schedule.layouts`."""
+    return name.endswith("layout")
+
+
+# Answers a question that has no usable answer yet.
+Pick = Callable[[str, Sequence[Answer]], Answer]
+
+
+def instantiate(space: Space, task: Task, target: Target, answers: Mapping[str, Answer], pick: Pick) -> Instance:
+    """Takes each answer that is among its question's options, and asks `pick` for the rest. May raise Rejected."""
+    questions: dict[str, Sequence[Answer]] = {}
+    choices: dict[str, Answer] = {}
+
+    def choose(name: str, options: Sequence[AnswerType]) -> AnswerType:
+        if not options:
+            raise Rejected(f'"{name}" has no legal value')
+        answer = answers[name] if name in answers and answers[name] in options else pick(name, options)
+        questions[name] = options
+        choices[name] = chosen = options[options.index(answer)]
+        return chosen
+
+    schedule = space.make(task, target, choose)
+    return Instance(task, Candidate.of(space.name, choices), questions, schedule)
+
+
+def adapt(space: Space, task: Task, target: Target, answers: Mapping[str, Answer]) -> Instance:
+    """The nearest legal answers: the closest number, or else the first option. May raise Rejected."""
+
+    def nearest(name: str, options: Sequence[Answer]) -> Answer:
+        wanted = answers.get(name)
+        numbers = [option for option in options if isinstance(option, int)]
+        if isinstance(wanted, int) and numbers:
+            return min(numbers, key=lambda number: abs(number - wanted))
+        return options[0]
+
+    return instantiate(space, task, target, answers, nearest)

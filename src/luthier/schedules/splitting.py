@@ -1,0 +1,96 @@
+"""Ways to cut an extent. The generators open a loop for each run of equal pieces, and yield from inside it."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import groupby
+
+from luthier.ir.builder import Builder
+from luthier.ir.index import Index, IndexLike, greatest, least
+
+
+def ceil_divide(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
+
+
+def counts_up_to(most: int) -> list[int]:
+    """Piece counts worth trying: every small one, then steps of about a half, and the largest."""
+    counts = [each for each in (1, 2, 3, 4, 6, 8) if each < most]
+    while counts and counts[-1] >= 8 and 2 * counts[-2] < most:
+        counts.append(2 * counts[-2])
+    return [*counts, max(most, 1)]
+
+
+def even_sizes(extent: int, pieces: int) -> list[tuple[int, int]]:
+    """(size, how many) for pieces that differ by at most one. No piece is left as a slow, short tail."""
+    size, larger = divmod(extent, pieces)
+    return [(size + 1, larger), (size, pieces - larger)] if larger else [(size, pieces)]
+
+
+def tile_sizes(extent: int, most: int) -> list[tuple[int, int]]:
+    return even_sizes(extent, ceil_divide(extent, most))
+
+
+def share(piece: Index, pieces: int, extent: int) -> tuple[Index, Index]:
+    """Where one of several even pieces begins and ends."""
+    return piece * extent // pieces, (piece + 1) * extent // pieces
+
+
+def even_tiles(
+    builder: Builder, extent: int, most: int, begin: IndexLike = 0, end: IndexLike | None = None
+) -> Iterator[tuple[Index, Index, int]]:
+    """(number, start, size) of the tiles numbered from `begin` up to `end`."""
+    first = start = 0
+    for size, count in tile_sizes(extent, most):
+        last = first + count
+        with builder.loop("tile", last if end is None else least(end, last), greatest(begin, first)) as number:
+            yield number, (number - first) * size + start, size
+        first, start = last, start + size * count
+
+
+def alike(
+    builder: Builder, count: int, key: Callable[[int], Hashable], begin: IndexLike = 0, end: IndexLike | None = None
+) -> Iterator[tuple[Index, int]]:
+    """Loops over range(count), or a part of it, in runs with the same key. Yields the number and the run's first."""
+    for _, run in groupby(range(count), key):
+        numbers = list(run)
+        last = numbers[-1] + 1
+        with builder.loop("step", last if end is None else least(end, last), greatest(begin, numbers[0])) as number:
+            yield number, numbers[0]
+
+
+def vector_widths(count: int, lanes: int) -> list[int]:
+    return [lanes] * (count // lanes) + [count % lanes] * (count % lanes > 0)
+
+
+def pieces(builder: Builder, extent: int, size: int) -> Iterator[tuple[Index, int]]:
+    """(start, size) of whole pieces, and then of the rest."""
+    if extent >= size:
+        with builder.loop("piece", extent // size) as number:
+            yield number * size, size
+    if extent % size:
+        yield Index.of(extent - extent % size), extent % size
+
+
+def piece_at(builder: Builder, number: Index, extent: int, size: int) -> Iterator[tuple[Index, int]]:
+    """Like `pieces`, for the one piece whose number is known only at run time."""
+    whole = extent // size
+    if whole:
+        with builder.when(whole - 1 - number):
+            yield number * size, size
+    if extent % size:
+        with builder.when(number - whole):
+            yield Index.of(whole * size), extent % size
+
+
+def depth_steps(builder: Builder, depth: int, unroll: int, block: int = 0) -> Iterator[tuple[Index, Sequence[Index]]]:
+    """(iteration, positions) along a reduction. With `block`, no iteration straddles two blocks of the layout."""
+    if block and depth % block == 0 and block % unroll == 0:
+        with builder.loop("block", depth // block) as outer, builder.loop("depth", block // unroll) as inner:
+            iteration = outer * (block // unroll) + inner
+            yield iteration, [iteration * unroll + step for step in range(unroll)]
+        return
+    for start, size in pieces(builder, depth, unroll):
+        yield start // unroll, [start + step for step in range(size)]

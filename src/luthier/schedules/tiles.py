@@ -1,0 +1,168 @@
+"""The register tile that every product shares: rows of broadcast values against vectors of packed weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Const, Expr, MultiplyAdd
+from luthier.ir.index import Index, IndexLike, Indices, flatten, lane
+from luthier.ir.loops import Buffer, Function, Load, Narrow
+from luthier.ir.types import FLOAT32
+from luthier.schedules.space import Choose
+from luthier.schedules.splitting import ceil_divide, piece_at, vector_widths
+from luthier.target.hardware import Target
+
+LINE = 16  # floats in a cache line
+ZERO = Const(0, FLOAT32)
+Emit = Callable[[Index, Index, Expr], None]
+_MOST_ROWS = 14  # each may need a general register for its address
+
+
+@dataclass(frozen=True)
+class TileShape:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def notes(self) -> dict[str, float]:
+        return {"tile_rows": self.rows, "tile_vectors": self.vectors, "accumulators": self.rows * self.vectors}
+
+
+def choose_tile(
+    choose: Choose, target: Target, rows: int, columns: int, name: str = "tile", whole: bool = False
+) -> TileShape:
+    """One question for both sides, since they compete for registers. With `whole`, panels leave no rest."""
+    lanes, spare = target.lanes(4), 1 if target.has_fma else 2
+    needed, shapes = ceil_divide(columns, lanes), []
+    for vectors in (2, 3, 4, 1, 6, 8):
+        fitting = [
+            count
+            for count in range(1, min(rows, _MOST_ROWS) + 1)
+            if count * vectors + min(count, vectors) + spare <= target.registers
+        ]
+        if vectors <= needed and fitting and (vectors <= 4 or rows <= 2) and not (whole and needed % vectors):
+            # Tiles are evened out, so several limits can give the same tiles.
+            sizes = sorted({ceil_divide(rows, ceil_divide(rows, count)) for count in fitting}, reverse=True)
+            shapes += [f"{size}x{vectors}" for size in sizes[:4] if size == sizes[0] or size * vectors >= 8]
+    count, vectors = map(int, choose(name, shapes).split("x"))
+    return TileShape(count, vectors, lanes)
+
+
+class Tile:
+    """Accumulators for `rows` by `columns` results. If `padded`, the last vector is whole until `finish`."""
+
+    def __init__(self, builder: Builder, rows: int, columns: int, lanes: int, padded: bool = True) -> None:
+        self._builder, self._lanes = builder, lanes
+        self.widths = vector_widths(columns, lanes)
+        self.totals = [
+            [builder.variable(ZERO, lanes if padded else width) for width in self.widths] for _ in range(rows)
+        ]
+
+    def add(self, lefts: Sequence[Expr | None], rights: Sequence[Expr]) -> None:
+        """One step of the reduction. A row without a left value is skipped. The shorter side stays in registers."""
+        builder = self._builder
+        rows = [(left, totals) for left, totals in zip(lefts, self.totals, strict=True) if left is not None]
+        if len(rights) <= len(rows):
+            held = [builder.let(right) for right in rights]
+            for left, totals in rows:
+                value = builder.let(left)
+                for right, total in zip(held, totals, strict=True):
+                    builder.assign(total, MultiplyAdd(value, right, total))
+        else:
+            held = [builder.let(left) for left, _ in rows]
+            for number, right in enumerate(rights):
+                value = builder.let(right)
+                for left, (_, totals) in zip(held, rows, strict=True):
+                    builder.assign(totals[number], MultiplyAdd(left, value, totals[number]))
+
+    def store(self, buffer: Buffer, corner: Index, row_stride: int) -> None:
+        for row, totals in enumerate(self.totals):
+            for number, total in enumerate(totals):
+                self._builder.store(
+                    buffer, corner + lane(total.lanes) + (row * row_stride + number * self._lanes), total
+                )
+
+    def finish(self, emit: Emit, as_loop: bool = False) -> None:
+        """Calls `emit(row, columns, totals)` for each vector; with `as_loop`, from a loop over the stored tile."""
+        builder, lanes, stride = self._builder, self._lanes, len(self.widths) * self._lanes
+        if not as_loop:
+            for row, totals in enumerate(self.totals):
+                for number, (total, width) in enumerate(zip(totals, self.widths, strict=True)):
+                    emit(
+                        Index.of(row),
+                        lane(width) + number * lanes,
+                        total if width == total.lanes else Narrow(total, width),
+                    )
+            return
+        stored = Buffer("tile", FLOAT32, len(self.totals) * stride, "scratch")
+        self.store(stored, Index.of(0), stride)
+        with builder.loop("row", len(self.totals)) as each:
+            for number, width in enumerate(self.widths):
+                columns = lane(width) + number * lanes
+                emit(each, columns, Load(stored, each * stride + columns))
+
+
+def prefetch_share(
+    builder: Builder,
+    buffer: Buffer,
+    start: Index,
+    size: int,
+    turn: Index,
+    turns: int,
+    iteration: Index,
+    iterations: int,
+) -> None:
+    """Spreads the prefetching of `size` elements over every iteration of several tiles, so memory never idles."""
+    step = ceil_divide(size, turns * iterations)
+    for offset in range(0, step, LINE):
+        builder.prefetch(buffer, start + (turn * iterations + iteration) * step + offset)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A matrix packed as [batch][panel][depth][column in the panel], with zeros past the last column."""
+
+    buffer: Buffer
+    batches: int
+    depth: int
+    columns: int
+    shape: TileShape
+
+    @staticmethod
+    def of(batches: int, depth: int, columns: int, shape: TileShape) -> "Panels":
+        size = batches * ceil_divide(columns, shape.width) * depth * shape.width
+        return Panels(Buffer("packed", FLOAT32, size), batches, depth, columns, shape)
+
+    @property
+    def count(self) -> int:
+        return ceil_divide(self.columns, self.shape.width)
+
+    @property
+    def panel_size(self) -> int:
+        return self.depth * self.shape.width
+
+    def offset(self, batch: IndexLike, panel: IndexLike, position: IndexLike) -> Index:
+        return flatten((batch, panel, position, 0), (self.batches, self.count, self.depth, self.shape.width))
+
+    def vectors(self, batch: IndexLike, panel: IndexLike, position: IndexLike, count: int) -> list[Expr]:
+        start = self.offset(batch, panel, position) + lane(self.shape.lanes)
+        return [Load(self.buffer, start + number * self.shape.lanes) for number in range(count)]
+
+    def pack(self, depth_shape: Sequence[int], element: Callable[[Index, Indices, Index], Expr]) -> Function:
+        """Fills the panels from `element(batch, position in depth_shape, columns)`."""
+        builder, lanes = Builder("pack", self.batches, self.count), self.shape.lanes
+        batch, panel = builder.item
+        for first, columns in piece_at(builder, panel, self.columns, self.shape.width):
+            with builder.nest("depth", depth_shape) as position:
+                start = self.offset(batch, panel, flatten(position, depth_shape))
+                for number, width in enumerate(vector_widths(columns, lanes)):
+                    within = lane(width) + number * lanes
+                    if width < lanes:
+                        builder.store(self.buffer, start + lane(lanes) + number * lanes, ZERO)
+                    builder.store(self.buffer, start + within, element(batch, position, first + within))
+        return builder.finish()

@@ -1,0 +1,113 @@
+"""The directions that the lanes of a phase can run in, and what each costs on given views."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+from luthier.graph.layouts import View, axis_order, block_width
+from luthier.ir.expressions import Const, Expr, Guarded, IndexValue, walk
+from luthier.ir.index import Index, Indices, Var, lane, unflatten
+from luthier.ir.loops import Load
+from luthier.ir.tensors import Bindings, Shape, expand
+from luthier.schedules.epilogue import instruction_count
+from luthier.schedules.kernel import Operand
+from luthier.schedules.splitting import ceil_divide
+from luthier.schedules.stages import Phase
+
+
+@dataclass(frozen=True)
+class Direction:
+    """Loops run through the result in the order of its layout. The lanes take `count` of them from `first`, merged.
+
+    With `reducing`, these are loops of the reduction instead.
+    """
+
+    view: View
+    first: int
+    count: int
+    reducing: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{'reduction' if self.reducing else 'axes'} {self.first}-{self.first + self.count - 1}"
+
+    @property
+    def loops(self) -> Shape:
+        shape, width = self.view.shape, block_width(self.view.layout)
+        if width:
+            return (shape[0], ceil_divide(shape[1], width), *shape[2:], min(width, shape[1]))
+        return tuple(shape[axis] for axis in axis_order(self.view.layout, len(shape)))
+
+    def split(self, loops: Shape) -> tuple[Shape, Shape]:
+        """The other loops, and those that the lanes take."""
+        end = self.first + self.count
+        return loops[: self.first] + loops[end:], loops[self.first : end]
+
+    def merge(self, others: Indices, position: Index, loops: Shape) -> Indices:
+        return others[: self.first] + unflatten(position, self.split(loops)[1]) + others[self.first :]
+
+    def element(self, position: Indices) -> Indices:
+        """From a position in the loops to indices of the result."""
+        if width := block_width(self.view.layout):
+            return (position[0], position[1] * width + position[-1], *position[2:-1])
+        order = axis_order(self.view.layout, len(position))
+        return tuple(position[order.index(axis)] for axis in range(len(order)))
+
+
+def _runs(loops: Shape) -> Iterator[tuple[int, int]]:
+    """Every run up to the innermost loop, longest first, and then each other loop alone."""
+    moving = [number for number, extent in enumerate(loops) if extent > 1]
+    yield from ((first, len(loops) - first) for first in moving)
+    yield from ((first, 1) for first in reversed(moving[:-1]))
+
+
+def ranked_directions(phase: Phase, bindings: Bindings, result: Operand, lanes: int) -> list[tuple[float, Direction]]:
+    """(cycles, direction), fastest first."""
+    scalar = Direction(result.view, 0, 0)
+    directions = [Direction(result.view, *run) for run in _runs(scalar.loops)]
+    if phase.reduction:
+        directions += [Direction(result.view, *run, reducing=True) for run in _runs(phase.reduction.reduction_shape)]
+    timed = [(_cycles(phase, bindings, result, each, lanes), each) for each in (*directions, scalar)]
+    return sorted(timed, key=lambda each: each[0])
+
+
+def _variables(shape: Shape) -> Indices:
+    return tuple(Var("loop", extent).index for extent in shape)
+
+
+def _cycles(phase: Phase, bindings: Bindings, result: Operand, direction: Direction, lanes: int) -> float:
+    over_shape = phase.reduction.reduction_shape if phase.reduction else ()
+    loops = over_shape if direction.reducing else direction.loops
+    others, taken = direction.split(loops)
+    width, steps = max(1, min(lanes, prod(taken))), ceil_divide(prod(taken), lanes)
+    step = Var("step", max(1, prod(taken) // width))
+    moved = direction.merge(_variables(others), step.index * width + lane(width), loops)
+    at = direction.element(_variables(direction.loops) if direction.reducing else moved)
+    over = moved if direction.reducing else _variables(over_shape)
+    total = Const(0, phase.reduction.dtype) if phase.reduction else None
+    finishing = _value_cycles(phase.element(at, bindings, total), step) + _access_cycles(result.address(at), step) + 0.5
+    summing = _value_cycles(expand(phase.reduction, at, bindings, over), step) + 0.5 if phase.reduction else 0
+    if direction.reducing:
+        return phase.result.size * (finishing + 10 + prod(others) * (2 + steps * summing))
+    return prod(others) * (2 + steps * (finishing + prod(over_shape) * summing))
+
+
+def _access_cycles(offset: Index, step: Var) -> float:
+    variable = offset.lane
+    if variable is None:
+        return 0.5
+    stride = offset.stride(variable)
+    if stride is None:
+        return 4.0 * variable.extent
+    dividing = 1.0 if offset.stride(step) is None else 0.0
+    return dividing + (0.5 if stride == 1 else 1.5 * stride if 1 < stride <= 4 else 1.0 * variable.extent)
+
+
+def _value_cycles(value: Expr, step: Var) -> float:
+    cycles = instruction_count(value) / 2.5
+    for part in walk(value):
+        if isinstance(part, Load):
+            cycles += _access_cycles(part.indices[0], step)
+        elif isinstance(part, Guarded | IndexValue) and any(index.lane for index in part.indices):
+            cycles += 5 * part.lanes
+    return cycles

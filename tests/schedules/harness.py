@@ -1,0 +1,152 @@
+"""Runs kernels between guard pages, and compares them with the evaluator in float64."""
+
+import ctypes
+import mmap
+import tempfile
+from dataclasses import replace
+
+import numpy as np
+
+from luthier.codegen import compile_functions
+from luthier.graph.builder import GraphBuilder
+from luthier.graph.layouts import View, block_width
+from luthier.graph.nodes import Value
+from luthier.graph.tasks import Group
+from luthier.ir.evaluate import evaluate
+from luthier.ir.types import BY_NAME
+from luthier.ir.verifier import verify_function
+from luthier.schedules.lowering import lower, preferred_views
+from luthier.schedules.space import instantiate
+from luthier.target import host_features, parse_target
+from luthier.toolchain import link_objects
+
+_LIBC = ctypes.CDLL(None)
+
+
+def _targets():
+    """Each level that this machine runs. Without AVX-512, its shapes run as a stand-in on narrower instructions."""
+    levels = [parse_target(f"x86-64-{level}", 2) for level in ("v2", "v3", "v4")]
+    runnable = [level for level in levels if level.features <= host_features()]
+    if levels[-1] not in runnable:
+        runnable.append(replace(levels[-1], name="v4-stand-in", features=runnable[-1].features))
+    return runnable
+
+
+TARGETS = _targets()
+
+
+class Tracer:
+    """Builds one task from calls such as `tracer.conv(x, w, ...)`."""
+
+    def __init__(self):
+        self.builder = GraphBuilder()
+
+    def input(self, *shape, dtype="float32"):
+        return Value("input", shape, BY_NAME[dtype])
+
+    def constant(self, *shape):
+        return Value("constant", shape, BY_NAME["float32"], np.zeros(shape, np.float32))
+
+    def __getattr__(self, operator):
+        return lambda *values, **attributes: self.builder.apply(operator, *values, name=operator, **attributes)
+
+    def task(self):
+        return Group.of(list(self.builder.producers.values())).task
+
+
+def fenced(count, dtype, at_start):
+    """An array of 0xFF bytes with an inaccessible page right before it, or right after it."""
+    size = count * np.dtype(dtype).itemsize
+    pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    memory[:] = 0xFF
+    for offset in (0, pages + mmap.PAGESIZE):
+        assert _LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (0 if at_start else pages - size)
+    return memory[start : start + size].view(dtype)
+
+
+def offsets(view, with_halo=False):
+    margins = [view.margin(axis) if with_halo else (0, 0) for axis in range(len(view.shape))]
+    grid = np.ix_(
+        *(np.arange(-before, extent + after) for extent, (before, after) in zip(view.shape, margins, strict=True))
+    )
+    width, total = block_width(view.layout), np.asarray(view.offset)
+    for axis, (index, stride) in enumerate(zip(grid, view.strides, strict=True)):
+        total = total + (index // width * stride + index % width if width and axis == 1 else index * stride)
+    return total
+
+
+def run_kernel(kernel, target, inputs, random):
+    """The result. Work items run one at a time in a random order, each on scratch full of NaN."""
+    at_start = bool(random.integers(2))
+    buffers = [operand.buffer for operand in kernel.operands] + [*kernel.packed, *kernel.workspace]
+    memory = {buffer: fenced(buffer.size, buffer.dtype.numpy, at_start) for buffer in buffers}
+    for buffer in kernel.packed:
+        memory[buffer][:] = 0
+    for operand, array in zip(kernel.operands, inputs, strict=False):
+        memory[operand.buffer][offsets(operand.view, with_halo=True)] = 0
+        memory[operand.buffer][offsets(operand.view)] = array
+    functions = {f"function{number}": each for number, each in enumerate(kernel.prepare + kernel.phases)}
+    for function in functions.values():
+        verify_function(function)
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(link_objects([compile_functions(functions, target)], target.platform))
+        file.flush()
+        library = ctypes.CDLL(file.name)
+    for symbol, function in functions.items():
+        arguments = (ctypes.c_void_p * len(function.parameters))(
+            *(memory[each].ctypes.data for each in function.parameters)
+        )
+        scratch = fenced(function.scratch_size, np.uint8, at_start)
+        for item in map(int, random.permutation(function.items)):
+            scratch[:] = 0xFF
+            span = ctypes.c_int64(item), ctypes.c_int64(item + 1)
+            assert library[symbol](arguments, *span, ctypes.c_void_p(scratch.ctypes.data)) == 0
+    result = kernel.operands[-1]
+    stored = memory[result.buffer].copy()
+    values = stored[offsets(result.view)]
+    stored[offsets(result.view)] = 0
+    assert not stored[offsets(result.view, with_halo=True)].any(), "the halo is not zero"
+    outside = np.delete(stored, offsets(result.view, with_halo=True).ravel())
+    assert (outside.view(np.uint8) == 0xFF).all(), "memory outside the result was written"
+    return values
+
+
+def awkward_views(instance, random):
+    """What the memory plan may give instead: no halo, another halo, or a part of a larger tensor."""
+    views = []
+    for view, constant in zip(
+        preferred_views(instance), [*(each.constant for each in instance.task.inputs), False], strict=True
+    ):
+        kind, rank = 0 if constant or len(view.shape) < 2 else random.integers(4), len(view.shape)
+        if kind == 1:
+            view = View.dense(view.shape, view.layout)
+        elif kind == 2:
+            halo = ((0, 0), (0, 0), *(tuple(map(int, random.integers(4, size=2))) for _ in range(rank - 2)))
+            view = View.dense(view.shape, view.layout, halo)
+        elif kind == 3:
+            axis, extra = random.integers(1, rank), block_width(view.layout) or 3
+            larger = tuple(extent + extra * (each == axis) for each, extent in enumerate(view.shape))
+            view = View.dense(larger, view.layout).part(
+                tuple(extra * int(each == axis) for each in range(rank)), view.shape
+            )
+        views.append(view)
+    return views
+
+
+def check_kernel(task, kernel, target, random, tolerance=1e-5, note=""):
+    inputs = [random.standard_normal(each.shape).astype(each.dtype.numpy) for each in task.inputs]
+    expected = evaluate(task.output, dict(zip(task.tensors, inputs, strict=False)), precise=True)
+    actual = run_kernel(kernel, target, inputs, random)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(), err_msg=note)
+
+
+def check_random_schedule(space, task, target, random, tolerance=1e-5):
+    assert space.applies(task), task.summary
+    instance = instantiate(space, task, target, {}, lambda _, options: options[random.integers(len(options))])
+    assert 0 <= instance.schedule.seconds < 1
+    views = awkward_views(instance, random) if random.integers(2) else preferred_views(instance)
+    check_kernel(
+        task, lower(instance, views), target, random, tolerance, f"{task.signature} {instance.candidate} {views}"
+    )
