@@ -1,0 +1,1 @@
+"""Chooses schedules and layouts for a whole model, and assembles its library."""

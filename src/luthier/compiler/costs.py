@@ -1,0 +1,83 @@
+"""What each way of running a task costs: its measured time where there is one, and the estimate elsewhere."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from luthier.graph.layouts import Layout, canonical
+from luthier.graph.nodes import Value
+from luthier.graph.tasks import Task, conversion_task
+from luthier.schedules.catalogue import SPACES
+from luthier.schedules.defaults import Layouts, default_schedules, descend
+from luthier.schedules.space import Instance
+from luthier.target.hardware import Target
+
+# What was measured is kept over what was only estimated, unless the estimate saves a conversion.
+_DOUBT = 1.1
+
+
+@dataclass(frozen=True)
+class Option:
+    instance: Instance
+    seconds: float
+
+
+class Costs:
+    """Defaults are worked out once and kept, so one object serves a whole tuning run."""
+
+    def __init__(self, target: Target, allow_winograd: bool = True) -> None:
+        self.target, self.allow_winograd = target, allow_winograd
+        self._defaults: dict[Task, dict[Layouts, Instance]] = {}
+        self._conversions: dict[tuple[Task, Layouts], Instance] = {}
+        self._measured: dict[Task, dict[Layouts, Option]] = {}
+        self._scale = 1.0
+
+    def set_measured(self, measured: Mapping[Task, Sequence[Option]]) -> None:
+        """Replaces all measurements. Those of conversions go under their `conversion_task`."""
+        self._measured = {}
+        for task, options in measured.items():
+            for option in sorted(options, key=lambda option: option.seconds):
+                self._measured.setdefault(task, {}).setdefault(option.instance.schedule.layouts, option)
+        fastest = [next(iter(options.values())) for options in self._measured.values()]
+        ratios = [each.seconds / each.instance.schedule.seconds for each in fastest if each.instance.schedule.seconds]
+        self._scale = median(ratios) if ratios else 1.0
+
+    def defaults(self, task: Task) -> Mapping[Layouts, Instance]:
+        if task not in self._defaults:
+            self._defaults[task] = default_schedules(task, self.target, self.allow_winograd)
+        return self._defaults[task]
+
+    def is_measured(self, task: Task) -> bool:
+        return task in self._measured
+
+    def estimate(self, task: Task) -> float:
+        return min(instance.schedule.seconds for instance in self.defaults(task).values())
+
+    def best(self, task: Task) -> float:
+        return min(option.seconds for option in self.options(task))
+
+    def options(self, task: Task) -> list[Option]:
+        """One for each combination of layouts."""
+        defaults, measured = self.defaults(task), self._measured.get(task, {})
+        ratios = [
+            option.seconds / defaults[key].schedule.seconds for key, option in measured.items() if key in defaults
+        ]
+        scale = _DOUBT * max(ratios) if ratios else self._scale
+        estimated = {key: Option(instance, instance.schedule.seconds * scale) for key, instance in defaults.items()}
+        return list((estimated | measured).values())
+
+    def conversion_option(self, task: Task, source: Layout, result: Layout) -> Option:
+        # A part of a blocked concatenation may be a single block, which has a simpler name.
+        key = source, result = canonical(source, task.output.shape), canonical(result, task.output.shape)
+        if key in self._measured.get(task, {}):
+            return self._measured[task][key]
+        if (task, key) not in self._conversions:
+            answers = {"input_layout": source, "output_layout": result}
+            self._conversions[task, key] = descend(SPACES["automatic"], task, self.target, answers)
+        instance = self._conversions[task, key]
+        return Option(instance, instance.schedule.seconds * self._scale)
+
+    def conversion(self, value: Value, source: Layout, result: Layout) -> float:
+        if source == result:
+            return 0.0
+        return self.conversion_option(conversion_task(value.shape, value.dtype), source, result).seconds

@@ -1,0 +1,32 @@
+"""The whole compiler, top to bottom. Tuning only changes what `Costs` knows."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from luthier.compiler.assembly import Assembler, Choice
+from luthier.compiler.costs import Costs
+from luthier.compiler.selection import select
+from luthier.frontend import import_model
+from luthier.graph.fusion import Partition, partition
+from luthier.graph.passes import simplify
+from luthier.toolchain import write_library
+
+
+def read_model(
+    source: str | PathLike[str] | Any,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    consts: Mapping[str, Any] | None = None,
+) -> Partition:
+    """From an ONNX file or message to tasks."""
+    graph = import_model(source, shapes, consts)
+    graph = simplify(graph)
+    return partition(graph)
+
+
+def build_library(model: Partition, variants: Sequence[Costs], path: Path, prefix: str | None = None) -> None:
+    """From tasks to a library, with a variant for each target."""
+    choices = [Choice(costs.target.name, select(model, costs), costs) for costs in variants]
+    program = Assembler(model).program(choices)
+    write_library(program, path, prefix)
