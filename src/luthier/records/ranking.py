@@ -75,7 +75,7 @@ def rank(trials: Iterable[Trial]) -> dict[Setting, Score]:
         for setting, (total, weights, count) in sums.items()
         if setting not in condemned
     ]
-    return dict(sorted(scores, key=lambda item: (item[1].seconds, repr(item[0]) if item[1].batches > 1 else "")))
+    return dict(sorted(scores, key=lambda item: item[1].seconds))
 
 
 def _drifts(batches: Sequence[_Batch]) -> list[float]:

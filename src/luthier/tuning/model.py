@@ -1,14 +1,38 @@
 """Tuning a model, top to bottom: search, confirm on the whole model, and build what `compile` would."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from datetime import timedelta
+from math import inf
 from pathlib import Path
 
-from luthier.compiler.lookup import TUNE_COMMAND
+from luthier.compiler.assembly import Assembler, Choice
+from luthier.compiler.costs import Costs
+from luthier.compiler.lookup import TUNE_COMMAND, look_up
+from luthier.compiler.plans import conversion_settings, group_settings
+from luthier.compiler.recorded import model_coldness
+from luthier.compiler.selection import select
 from luthier.devices import Device
+from luthier.errors import DeviceError, UsageError
 from luthier.graph.fusion import Partition
-from luthier.target.hardware import Target
+from luthier.records import Machine, Plan, append_records, read_records
+from luthier.records.entries import now
+from luthier.target import Target
+from luthier.toolchain import check_output_path, write_library
+from luthier.tuning.batches import Batches
+from luthier.tuning.builder import Builder
+from luthier.tuning.confirming import Confirmer, Verdict
+from luthier.tuning.mixing import runners_up
 from luthier.tuning.options import TuneOptions
 from luthier.tuning.progress import Observer, TuneOutcome
+from luthier.tuning.runner import Runner
+from luthier.tuning.search import Budget, Search
+from luthier.tuning.session import Session
+
+# The most that these steps take of a variant's time.
+_CONFIRMING_SHARE = 0.16
+_FINALISTS_SHARE = 0.05
 
 
 def tune_model(
@@ -31,4 +55,153 @@ def tune_model(
     Ctrl-C ends the search: the library is built from the records so far, and the outcome says `interrupted`.
     The caller closes the device.
     """
-    raise NotImplementedError
+    started = time.monotonic() if started is None else started
+    _check_request(partition, output, records, options, prefix)
+    runnable = _runnable(targets, device)
+    earlier = read_records(path for path in records if path != records[0] or path.exists())
+    append_records(records[0], [])
+    session = Session(options, records[0], earlier, observer or Observer(), started)
+    for target in targets:
+        if target not in runnable:
+            session.note(f"the device cannot run {target.name}, so that variant is built without measuring")
+    defaults = {target: Costs(target, options.allow_winograd) for target in targets}
+    assembler = Assembler(partition)
+    variants = [_Variant(partition, defaults[target], device, assembler, session) for target in runnable]
+    interrupted = False
+    try:
+        with closing(Builder(options.build_timeout)) as builder:
+            for number, variant in enumerate(variants):
+                variant.tune(builder, len(variants) - number, len(targets) - len(runnable))
+    except KeyboardInterrupt:
+        interrupted = True
+
+    session.report("building", targets[0].name)
+    final = read_records(records)
+    lookups = [
+        look_up(partition, target, final, options.allow_winograd, device.identity, command, defaults[target])
+        for target in targets
+    ]
+    write_library(assembler.program([lookup.choice for lookup in lookups]), output, prefix)
+
+    unmeasured = sorted({number for variant in variants if variant.search for number in variant.search.unmeasured})
+    for lookup in lookups:
+        for note in lookup.skipped:
+            session.note(note)
+    if unmeasured:
+        count = "1 task" if len(unmeasured) == 1 else f"{len(unmeasured)} tasks"
+        session.note(f"tuning ended with {count} unmeasured\nto resume: {command}")
+    verdict = variants[0].verdict
+    return TuneOutcome(
+        tuple(lookups),
+        session.trials,
+        dict(session.failures),
+        time.monotonic() - started,
+        session.search_seconds,
+        1e3 * verdict.untuned_seconds if verdict else None,
+        1e3 * verdict.tuned_seconds if verdict else None,
+        tuple(unmeasured),
+        interrupted,
+        tuple(session.notes),
+    )
+
+
+class _Variant:
+    """The tuning of one target."""
+
+    def __init__(
+        self, partition: Partition, defaults: Costs, device: Device, assembler: Assembler, session: Session
+    ) -> None:
+        self._partition, self._defaults, self._device = partition, defaults, device
+        self._assembler, self._session = assembler, session
+        self._machine = Machine.of(defaults.target, device.identity)
+        self.search: Search | None = None
+        self.verdict: Verdict | None = None
+
+    def tune(self, builder: Builder, variants_left: int, unmeasured_variants: int) -> None:
+        """Takes an even share of the time and the trials that are left."""
+        partition, defaults, session, device = self._partition, self._defaults, self._session, self._device
+        options, target, start = session.options, defaults.target, time.monotonic()
+        session.report("preparing", target.name)
+        known = look_up(partition, target, session.earlier, options.allow_winograd, device.identity, defaults=defaults)
+        for note in known.skipped:
+            session.note(note)
+        untuned = Choice(target.name, select(partition, defaults), defaults)
+        confirmer = Confirmer(partition, self._assembler, device, options, untuned)
+        preparation = time.monotonic() - start
+        builder.wait_until_idle()
+        confirmer.time_untuned()
+
+        final_build = 1.2 * confirmer.write_seconds + 0.1 * preparation + unmeasured_variants * preparation
+        window = max(0.0, session.deadline - final_build - start) / variants_left
+        confirming = max(confirmer.least_seconds, min(confirmer.most_seconds, _CONFIRMING_SHARE * window))
+        finalists_end = start + window - confirming
+        trials = inf if options.trials is None else -(-(options.trials - session.trials) // variants_left)
+
+        coldness = model_coldness(partition, target) if options.cache == "auto" else options.cache
+        layers = {group.task: group.name for group in reversed(partition.all_groups)}
+        batches = Batches(Runner(device, builder, target), session, self._machine, coldness, layers)
+        searching = time.monotonic()
+        try:
+            self.search = search = Search(partition, defaults, known.costs, batches, session)
+            session.report("searching", target.name, search.progress())
+            finalists = min(_FINALISTS_SHARE * window, 0.15 * len(partition.tasks) + 100 * confirmer.untuned_seconds)
+            search.run(Budget(searching, finalists_end - finalists, trials))
+            search.retime_finalists(finalists_end)
+        finally:
+            session.search_seconds += time.monotonic() - searching
+
+        session.report("confirming", target.name, search.progress())
+        self.verdict = confirmer.confirm(self._plans(search, known.choice), start + window)
+        session.record([self._plan_record(self.verdict)])
+
+    def _plans(self, search: Search, previous: Choice) -> Iterator[Choice]:
+        """The most promising first. The plan that the records gave before this run makes sure that none is lost."""
+        plans = search.plans
+        rivals = [runners_up(plans.best, search.histories, place) for place in range(2)]
+        close = [each for each in plans.uniform if each.seconds < 1.15 * plans.best.seconds]
+        yield Choice(previous.name, plans.best, plans.costs)
+        yield previous
+        for selection in (plans.other_blocks, rivals[0], *close, rivals[1]):
+            yield Choice(previous.name, selection, plans.costs)
+
+    def _plan_record(self, verdict: Verdict) -> Plan:
+        # Later than every record, even those from a machine whose clock is ahead.
+        latest = max((entry.date for entry in self._session.earlier.entries), default=now())
+        return Plan(
+            self._partition.signature,
+            self._machine,
+            self._defaults.allow_winograd,
+            group_settings(self._partition, verdict.choice),
+            conversion_settings(self._partition, verdict.choice),
+            verdict.untuned_seconds,
+            verdict.tuned_seconds,
+            max(now(), latest + timedelta(microseconds=1)),
+        )
+
+
+def _check_request(
+    partition: Partition, output: Path, records: Sequence[Path], options: TuneOptions, prefix: str | None
+) -> None:
+    """Whatever would spoil the end of a long run is refused at its start."""
+    check_output_path(output, prefix)
+    if not records:
+        raise UsageError("tuning needs a file for its records", "name one with --records")
+    if records[0].resolve() in (output.resolve(), output.with_suffix(".h").resolve()):
+        raise UsageError(f"the library would replace the records {records[0]}", "give --records another name")
+    for number in options.only or ():
+        if number not in range(len(partition.tasks)):
+            raise UsageError(
+                f"--only names task {number}, and the model has {len(partition.tasks)} tasks",
+                "`luthier tasks` lists them, numbered from 0",
+            )
+
+
+def _runnable(targets: Sequence[Target], device: Device) -> list[Target]:
+    runnable = [target for target in targets if target.features <= device.features]
+    if not runnable:
+        missing = ", ".join(sorted(targets[-1].features - device.features))
+        raise DeviceError(
+            f"the device cannot run {targets[-1].name}: it lacks {missing}",
+            "tune on a device that can, leave --target out, or use `luthier compile`, which measures nothing",
+        )
+    return runnable

@@ -1,0 +1,52 @@
+"""Plans that the graph tuner did not pick, but that measurement may prefer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from luthier.compiler.costs import Costs, Option
+from luthier.compiler.selection import Selection, running_groups, select
+from luthier.graph.fusion import Partition
+from luthier.graph.layouts import CHANNELS_LAST, Layout, blocked, canonical
+from luthier.graph.nodes import Value
+from luthier.graph.tasks import Group, Task
+
+_UNIFORM_LAYOUTS = (CHANNELS_LAST, blocked(16))
+_PENALTY = 2.0
+
+
+class _Leaning(Costs):
+    """Makes every result that is not in one layout look slow. The inputs then follow, to save conversions."""
+
+    def __init__(self, costs: Costs, layout: Layout) -> None:
+        super().__init__(costs.target, costs.allow_winograd)
+        self._costs, self._layout = costs, layout
+
+    def options(self, task: Task) -> list[Option]:
+        wanted = canonical(self._layout, task.output.shape)
+        return [
+            option
+            if option.instance.schedule.layouts[-1] == wanted
+            else replace(option, seconds=_PENALTY * option.seconds)
+            for option in self._costs.options(task)
+        ]
+
+    def conversion(self, value: Value, source: Layout, result: Layout) -> float:
+        return self._costs.conversion(value, source, result)
+
+
+def _with_blocks(partition: Partition, wholes: Sequence[Group]) -> Partition:
+    return replace(partition, groups=tuple(running_groups(partition, wholes)), blocks=())
+
+
+def uniform_selections(partition: Partition, current: Selection, costs: Costs) -> list[Selection]:
+    """A whole chain can only switch its layout at once."""
+    fixed = _with_blocks(partition, [block.whole for block in partition.blocks if block.whole in current.instances])
+    return [select(fixed, _Leaning(costs, layout)) for layout in _UNIFORM_LAYOUTS]
+
+
+def with_other_blocks(partition: Partition, current: Selection, costs: Costs) -> Selection:
+    """Each block as one kernel where it runs in parts now, and the other way round."""
+    if not partition.blocks:
+        return current
+    wholes = [block.whole for block in partition.blocks if block.whole not in current.instances]
+    return select(_with_blocks(partition, wholes), costs)

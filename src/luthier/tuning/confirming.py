@@ -1,0 +1,134 @@
+"""Times whole plans side by side. In the model, activations are colder than a kernel timed alone finds them."""
+
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import sqrt
+from pathlib import Path
+from statistics import median
+
+from luthier.compiler.assembly import Assembler, Choice, scheduled_launches
+from luthier.compiler.plans import conversion_settings, group_settings
+from luthier.devices import Device, ModelTiming
+from luthier.graph.fusion import Partition
+from luthier.toolchain import write_library
+from luthier.tuning.mixing import Profile, mix
+from luthier.tuning.options import TuneOptions
+
+_RUNS = 30  # of each plan in a round, if there is time
+_LEAST_RUNS = 5
+_LEAST_SECONDS = 0.08
+_MOST_PLANS = 7
+_MOST_OPEN_BYTES = 1 << 30  # of weights, of which each open plan holds a packed copy
+
+
+@dataclass(frozen=True)
+class Verdict:
+    choice: Choice
+    untuned_seconds: float
+    tuned_seconds: float
+
+
+class Confirmer:
+    """Starts by building and running the untuned model, which also shows how long those steps take."""
+
+    def __init__(
+        self, partition: Partition, assembler: Assembler, device: Device, options: TuneOptions, untuned: Choice
+    ) -> None:
+        self._partition, self._assembler, self._device, self._options = partition, assembler, device, options
+        self._untuned = untuned
+        start = time.monotonic()
+        program = assembler.program([untuned])
+        self.kernel_seconds = time.monotonic() - start  # to generate one plan's code
+        self.write_seconds = self._open_seconds = self.untuned_seconds = 0.0
+        weights = sum(each.nbytes for each in program.weights)
+        self._most_plans = min(_MOST_PLANS, max(3, _MOST_OPEN_BYTES // (weights + 1)))
+
+    def time_untuned(self) -> None:
+        start = time.monotonic()
+        (timing,) = self._time([self._untuned], _LEAST_SECONDS)
+        self.untuned_seconds = median(timing.samples)
+        timed = max(_LEAST_SECONDS, 3 * self.untuned_seconds)
+        self._open_seconds = max(0.0, time.monotonic() - start - self.write_seconds - timed)
+
+    @property
+    def least_seconds(self) -> float:
+        """To compare one plan with the untuned one."""
+        return self.kernel_seconds + self._round_seconds(2, _LEAST_RUNS)
+
+    @property
+    def most_seconds(self) -> float:
+        rounds = self._round_seconds(self._most_plans, _RUNS) + self._round_seconds(3, _RUNS)
+        return (self._most_plans - 2) * self.kernel_seconds + rounds
+
+    def confirm(self, plans: Iterable[Choice], deadline: float) -> Verdict:
+        """The fastest of the untuned plan, as many of these as there is time for, and a mix of their kernels."""
+        choices = self._build(plans, deadline)
+        if len(choices) == 1:
+            return Verdict(self._untuned, self.untuned_seconds, self.untuned_seconds)
+        last_round = self._round_seconds(3, _LEAST_RUNS) + self.kernel_seconds / 4
+        if time.monotonic() + self._round_seconds(len(choices), _LEAST_RUNS) + last_round < deadline:
+            share = len(choices) / (len(choices) + 3)
+            timings = self._time(choices, self._timing_seconds(len(choices), deadline, share), profile=True)
+            profiles = [self._profile(choice, timing) for choice, timing in zip(choices, timings, strict=True)]
+            leader = min(range(len(choices)), key=lambda number: _ratio(timings[number], timings[0])[0])
+            mixed = mix(self._partition, profiles[leader], profiles[:leader] + profiles[leader + 1 :])
+            choices = self._distinct([self._untuned, choices[leader], replace(choices[leader], selection=mixed)])
+            self._assembler.program(choices)
+        timings = self._time(choices, self._timing_seconds(len(choices), deadline, 1.0))
+        ratios = [_ratio(timing, timings[0]) for timing in timings]
+        winner = min(range(len(choices)), key=lambda number: ratios[number][0])
+        ratio, error = ratios[winner]
+        untuned = median(timings[0].samples)
+        # A lead within noise is enough where kernels were timed alone as well, but it must be a lead.
+        if ratio + error / 2 >= 1:
+            return Verdict(self._untuned, untuned, untuned)
+        return Verdict(choices[winner], untuned, untuned * ratio)
+
+    def _build(self, plans: Iterable[Choice], deadline: float) -> list[Choice]:
+        choices = [self._untuned]
+        for plan in plans:
+            rounds = self._round_seconds(len(choices) + 1, 2 * _LEAST_RUNS) + self._round_seconds(3, 2 * _LEAST_RUNS)
+            is_late = time.monotonic() + self.kernel_seconds + rounds > deadline
+            if len(choices) == self._most_plans or (is_late and len(choices) > 1):
+                break
+            choices = self._distinct([*choices, plan])
+            self._assembler.program(choices[-1:])
+        return choices
+
+    def _distinct(self, choices: Sequence[Choice]) -> list[Choice]:
+        found: dict[object, Choice] = {}
+        for choice in choices:
+            found.setdefault(
+                (group_settings(self._partition, choice), conversion_settings(self._partition, choice)), choice
+            )
+        return list(found.values())
+
+    def _round_seconds(self, plans: int, runs: int) -> float:
+        return self.write_seconds + plans * (self._open_seconds + max(_LEAST_SECONDS, runs * self.untuned_seconds))
+
+    def _timing_seconds(self, plans: int, deadline: float, share: float) -> float:
+        left = share * (deadline - time.monotonic()) - self.write_seconds - plans * self._open_seconds
+        return max(plans * _LEAST_SECONDS, min(left, plans * 2 * _RUNS * self.untuned_seconds))
+
+    def _time(self, choices: Sequence[Choice], seconds: float, profile: bool = False) -> list[ModelTiming]:
+        named = [replace(choice, name=f"plan{number}") for number, choice in enumerate(choices)]
+        with tempfile.TemporaryDirectory(prefix="luthier-") as folder:
+            path, start = Path(folder) / "plans.so", time.monotonic()
+            write_library(self._assembler.program(named), path)
+            self.write_seconds = time.monotonic() - start
+            names, threads = [choice.name for choice in named], self._untuned.selection.target.threads
+            return self._device.time_model(path, names, threads, self._options.inputs, seconds, profile)
+
+    def _profile(self, choice: Choice, timing: ModelTiming) -> Profile:
+        launches = scheduled_launches(self._partition, choice.selection, choice.costs)
+        times = zip(launches, timing.kernel_seconds, strict=True)
+        return Profile(choice.selection, {launch.group: seconds for (launch, _), seconds in times if launch.group})
+
+
+def _ratio(timing: ModelTiming, baseline: ModelTiming) -> tuple[float, float]:
+    """The median ratio of samples that were taken close together, and its error."""
+    ratios = [ours / theirs for ours, theirs in zip(timing.samples, baseline.samples, strict=True)]
+    middle = median(ratios)
+    return middle, 1.9 * median(abs(ratio - middle) for ratio in ratios) / sqrt(len(ratios))

@@ -1,0 +1,112 @@
+"""All that is known about one task on one machine."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from luthier.compiler.costs import Costs, Option
+from luthier.compiler.recorded import Restorer, measured_options
+from luthier.graph.tasks import Task
+from luthier.records import Setting, Trial
+from luthier.records.ranking import Score, rank
+from luthier.schedules.catalogue import SPACES, spaces_for
+from luthier.schedules.defaults import Layouts
+from luthier.schedules.space import Candidate, Instance
+
+# Restoring every trial of a long history would take longer than learning from them is worth.
+_MOST_RESTORED = 400
+_LEAST_GAIN = 1.005
+
+
+@dataclass(frozen=True)
+class Measured:
+    instance: Instance
+    score: Score
+    is_default: bool
+
+    @property
+    def trusted_seconds(self) -> float:
+        """A default is kept unless it is beaten beyond noise."""
+        return self.score.seconds if self.is_default else self.score.cautious_seconds
+
+
+class TaskHistory:
+    def __init__(self, task: Task, defaults: Costs, earlier: Sequence[Trial] = ()) -> None:
+        self.task, self.target, self._defaults = task, defaults.target, defaults
+        self.spaces = spaces_for(task, defaults.allow_winograd)
+        self.restorer = Restorer(task, self.target)
+        self.restorer.screen(earlier)
+        usable = {(space.name, space.version) for space in self.spaces}
+        earlier = [
+            each for each in earlier if each.setting[:2] in usable and each.setting not in self.restorer.problems
+        ]
+        # If nothing worked, the cause may be gone by now: a short limit, say.
+        self._trials = earlier if any(trial.samples for trial in earlier) else []
+        self.tried = {Candidate(trial.setting.space, trial.setting.choices) for trial in self._trials}
+        self.measured: list[Measured] = []  # the most trusted first
+        self.stopped: str | None = None
+        # These count the present run alone.
+        self.trials = self.trials_without_gain = self.failures_in_a_row = 0
+        self.failures: Counter[str] = Counter()
+        self._leaders: list[tuple[int, Candidate]] = []  # after how many trials each came to lead
+        self._scores: dict[Setting, Score] = {}
+        self._rank()
+
+    def add(self, trials: Sequence[Trial], layouts: Layouts) -> None:
+        """Takes in a batch. Only a better schedule in these layouts counts as a gain."""
+        before = self.best(layouts)
+        self._trials += trials
+        for trial in trials:
+            self.tried.add(Candidate(trial.setting.space, trial.setting.choices))
+            if not trial.retimed:
+                self.trials += 1
+                self.trials_without_gain += 1
+                self.failures_in_a_row = self.failures_in_a_row + 1 if trial.failure else 0
+                self.failures.update([trial.failure] if trial.failure else [])
+        self._rank()
+        after = self.best(layouts)
+        if after and (before is None or self._seconds(before.instance.candidate) > _LEAST_GAIN * after.score.seconds):
+            self.trials_without_gain = 0
+            self._leaders.append((self.trials, after.instance.candidate))
+
+    def in_layouts(self, layouts: Layouts | None) -> list[Measured]:
+        return [each for each in self.measured if layouts in (None, each.instance.schedule.layouts)]
+
+    def best(self, layouts: Layouts | None = None) -> Measured | None:
+        return next(iter(self.in_layouts(layouts)), None)
+
+    def incumbent(self, layouts: Layouts) -> Measured | None:
+        """What a batch is timed against. A newcomer must win twice, or its luck would pass to all that follow."""
+        ranked = self.in_layouts(layouts) or self.measured
+        return next((each for each in ranked if each.is_default or each.score.batches > 1), self.best(layouts))
+
+    def recent_gain(self, trials: int) -> float:
+        """By what fraction the best time fell during the last so many trials."""
+        if not self._leaders or not self.measured:
+            return 0.0
+        earlier = [leader for when, leader in self._leaders if when <= self.trials - trials] or [self._leaders[0][1]]
+        return max(0.0, 1 - self.measured[0].score.seconds / self._seconds(earlier[-1]))
+
+    def options(self) -> list[Option]:
+        if not self._scores:
+            return []
+        return measured_options(self._scores, self.restorer, self._defaults.defaults(self.task).values(), self._trials)
+
+    def _seconds(self, candidate: Candidate) -> float:
+        score = self._scores.get(Setting(candidate.space, SPACES[candidate.space].version, candidate.choices))
+        return score.seconds if score else float("inf")
+
+    def _rank(self) -> None:
+        self._scores = scores = rank(self._trials)
+        if not scores:
+            self.measured = []
+            return
+        defaults = {instance.candidate for instance in self._defaults.defaults(self.task).values()}
+        stride = -(-len(scores) // _MOST_RESTORED)
+        measured = []
+        for place, (setting, score) in enumerate(scores.items()):
+            is_default = Candidate(setting.space, setting.choices) in defaults
+            wanted = is_default or place < _MOST_RESTORED or place % stride == 0
+            if wanted and (instance := self.restorer.get(setting)):
+                measured.append(Measured(instance, score, is_default))
+        self.measured = sorted(measured, key=lambda each: each.trusted_seconds)

@@ -1,0 +1,128 @@
+"""Measures a task's candidates side by side: builds them into one library, and has a device check and time them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from luthier.devices import Batch, Device, Input, Invocation, Job, Problem, Timing
+from luthier.graph.layouts import View
+from luthier.graph.tasks import Task, conversion_task
+from luthier.schedules.lowering import preferred_views
+from luthier.schedules.space import Instance
+from luthier.target import Target
+from luthier.toolchain import link_objects
+from luthier.tuning.builder import Builder, Built, Order
+from luthier.tuning.checking import seeded_inputs, tolerance
+from luthier.tuning.workers import BuildFailure
+
+
+@dataclass(frozen=True)
+class Result:
+    samples: tuple[float, ...] = ()
+    failure: str | None = None
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """A kernel, and the copies that take its operands from and to the plain layout, by the operands' numbers."""
+
+    kernel: Order
+    copies: Mapping[int, Order]
+
+    @property
+    def orders(self) -> tuple[Order, ...]:
+        return (self.kernel, *self.copies.values())
+
+
+class Runner:
+    def __init__(self, device: Device, builder: Builder, target: Target) -> None:
+        self._device, self._builder, self._target = device, builder, target
+        self._inputs: dict[Task, tuple[Input, ...]] = {}
+
+    def peak_flops(self) -> float:
+        return self._device.peak(self._target.threads)[0]
+
+    def measure(self, instances: Sequence[Instance], timing: Timing) -> list[Result]:
+        """A result for each of one task's instances, in order."""
+        task = instances[0].task
+        plain = tuple(View.dense(tensor.shape) for tensor in (*task.tensors[: len(task.inputs)], task.output))
+        reference = _Recipe(Order(task, self._target, None, plain), {})
+        recipes = [self._recipe(instance, plain) for instance in instances]
+        # The candidates first, so that the short builds even out the end.
+        wanted = [recipe.kernel for recipe in recipes] + [each for recipe in recipes for each in recipe.orders]
+        outcomes = self._builder.build([*wanted, reference.kernel])
+        built = {order: outcome for order, outcome in outcomes.items() if isinstance(outcome, Built)}
+        results: dict[int, Result] = {}
+        for number, recipe in enumerate(recipes):
+            for order in (reference.kernel, *reversed(recipe.orders)):
+                if isinstance(failure := outcomes[order], BuildFailure):
+                    whose = "" if order is recipe.kernel else "in the code that checks it: "
+                    results[number] = Result(failure=failure.kind, message=whose + failure.message)
+        if runnable := [number for number in range(len(recipes)) if number not in results]:
+            batch = Batch(
+                link_objects([each.code for each in built.values()], self._target.platform),
+                self._problem(task, _job(reference, built)),
+                tuple(_job(recipes[number], built) for number in runnable),
+                replace(timing, keep=sum(number < timing.keep for number in runnable)),
+            )
+            for number, outcome in zip(runnable, self._device.measure(batch), strict=True):
+                samples = tuple(max(float(f"{sample:.5g}"), 1e-9) for sample in outcome.samples)
+                results[number] = Result(() if outcome.failure else samples, outcome.failure, outcome.message)
+        return [results[number] for number in range(len(recipes))]
+
+    def _recipe(self, instance: Instance, plain: Sequence[View]) -> _Recipe:
+        # The copies are plain loops: quick to build, and no fault of a schedule can hide in them.
+        task, views, copies = instance.task, preferred_views(instance), {}
+        for number, (tensor, view) in enumerate(zip((*task.inputs, task.output), views, strict=True)):
+            if view != plain[number]:
+                ends = (plain[number], view) if number < len(task.inputs) else (view, plain[number])
+                dtype = task.inputs[number].dtype if number < len(task.inputs) else task.output.dtype
+                copies[number] = Order(conversion_task(view.shape, dtype), self._target, None, ends)
+        return _Recipe(Order(task, self._target, instance.candidate, views), copies)
+
+    def _problem(self, task: Task, reference: Job) -> Problem:
+        if task not in self._inputs:
+            self._inputs[task] = seeded_inputs(task)
+        key = f"{self._target.name} {task.signature}"
+        return Problem(key, self._inputs[task], reference, task.output.dtype.onnx, task.output.size, tolerance(task))
+
+
+def _job(recipe: _Recipe, built: Mapping[Order, Built]) -> Job:
+    task, views, kernel = recipe.kernel.task, recipe.kernel.views, built[recipe.kernel]
+    count = len(task.inputs)
+    sizes: list[int] = []
+
+    def allocate(size: int) -> int:
+        sizes.append(size)
+        return count + len(sizes) - 1
+
+    def bind(calls: Sequence[Invocation], buffers: Sequence[int]) -> list[Invocation]:
+        return [replace(call, buffers=tuple(buffers[number] for number in call.buffers)) for call in calls]
+
+    def copy(operand: int, source: int, destination: int) -> list[Invocation]:
+        copier = built[recipe.copies[operand]]
+        return bind(copier.phases, [source, destination, *map(allocate, copier.workspace)])
+
+    operands, setup, finish = list(range(count)), [], []
+    for number, each in enumerate(task.inputs):
+        if number in recipe.copies:
+            operands[number] = allocate(views[number].span * each.dtype.bytes)
+            setup += copy(number, number, operands[number])
+    result = output = allocate(views[count].span * task.output.dtype.bytes)
+    if count in recipe.copies:
+        result = allocate(task.output.size * task.output.dtype.bytes)
+        finish = copy(count, output, result)
+    packed, workspace = [*map(allocate, kernel.packed)], [*map(allocate, kernel.workspace)]
+    buffers = [*operands, output, *packed, *workspace]
+    timed = bind(kernel.phases, buffers)
+    weights = {*packed, *(buffer for buffer, each in zip(operands, task.inputs, strict=True) if each.constant)}
+    return Job(
+        tuple(sizes),
+        max(built[order].scratch_size for order in recipe.orders),
+        (*setup, *bind(kernel.prepare, buffers)),
+        tuple(timed),
+        tuple(finish),
+        (output, *workspace),
+        tuple(sorted(weights & {buffer for call in timed for buffer in call.buffers})),
+        result,
+    )

@@ -1,0 +1,285 @@
+"""The search for one model on one target: a first look at every task, then batches wherever the model gains most."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from math import exp
+from random import Random
+
+from luthier.compiler.assembly import scheduled_launches
+from luthier.compiler.costs import Costs
+from luthier.compiler.recorded import DerivedCosts, layout_answers
+from luthier.compiler.selection import Selection, select
+from luthier.graph.fusion import Partition
+from luthier.graph.tasks import Task
+from luthier.schedules.catalogue import is_tunable
+from luthier.schedules.defaults import Layouts, descend, space_defaults
+from luthier.schedules.space import Instance, Rejected, Space
+from luthier.tuning import scheduler
+from luthier.tuning.alternatives import uniform_selections, with_other_blocks
+from luthier.tuning.batches import Batches
+from luthier.tuning.history import TaskHistory
+from luthier.tuning.progress import TaskProgress
+from luthier.tuning.session import Session
+from luthier.tuning.tuners import TUNERS, Request
+from luthier.tuning.tuners.interface import untried
+from luthier.tuning.tuners.moves import changed, neighbours
+
+_BATCH = 8
+_FINISHING = 0.8  # of the budget
+_CONVERSION_SHARE = 0.08  # of the time
+_CONVERSION_NEIGHBOURS = 3
+_FINALISTS = 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    start: float  # readings of time.monotonic
+    deadline: float
+    trials: float  # may be infinite
+
+
+@dataclass(frozen=True)
+class Plans:
+    """What the graph tuner makes of the measurements so far."""
+
+    costs: Costs
+    best: Selection
+    other_blocks: Selection
+    uniform: Sequence[Selection]
+
+
+class Search:
+    """`defaults` knows nothing but the estimate. `informed` may hold transferred schedules in their place."""
+
+    def __init__(
+        self, partition: Partition, defaults: Costs, informed: Costs, batches: Batches, session: Session
+    ) -> None:
+        self._partition, self._defaults, self._informed = partition, defaults, informed
+        self._batches, self._session = batches, session
+        self._numbers = {task: number for number, task in enumerate(partition.tasks)}
+        self.histories: dict[Task, TaskHistory] = {}  # of conversions too
+        own = [self._history(task) for task in partition.tasks if is_tunable(task)]
+        only = session.options.only
+        self._tuned = [history for history in own if only is None or self._numbers[history.task] in only]
+        self._random = Random(session.options.seed)
+        self._tuner = TUNERS[session.options.tuner](self._random, own)
+        self._space_defaults: dict[tuple[Task, Layouts], list[Instance]] = {}
+        self._peak_flops = self._conversion_seconds = 0.0
+        self.replan()
+
+    @property
+    def trials(self) -> int:
+        return sum(history.trials for history in self._tuned)
+
+    @property
+    def unmeasured(self) -> list[int]:
+        return [self._numbers[history.task] for history in self._tuned if not history.tried]
+
+    def run(self, budget: Budget) -> None:
+        waiting = sorted(
+            (each for each in self._tuned if not each.measured), key=lambda each: -self._weights[each.task]
+        )
+        for done, history in enumerate(waiting):
+            if not (room := self._room(history, budget)):
+                break
+            layouts = self._wanted[history.task].most_common(1)[0][0]
+            share = max(1, int(min(_BATCH, (budget.trials - self.trials) / (len(waiting) - done))))
+            self._measure(history, layouts, self._seeds(history, layouts)[: min(room, share)])
+        next_plan = 0.0
+        while active := [history for history in self._tuned if not history.stopped]:
+            if self.trials >= next_plan and self._room(active[0], budget):
+                self._measure_conversions(budget)
+                self._peak_flops = self._peak_flops or self._batches.runner.peak_flops()
+                next_plan = max(self.trials + 6 * _BATCH, 1.3 * self.trials)
+            history = max(active, key=lambda each: scheduler.priority(each, self._weights[each.task], self._peak_flops))
+            if not (room := self._room(history, budget)):
+                break
+            spent = (time.monotonic() - budget.start) / (budget.deadline - budget.start)
+            self._step(history, room, finishing=max(spent, self.trials / budget.trials) > _FINISHING)
+        if self.trials:
+            self._measure_conversions(budget)
+
+    def retime_finalists(self, deadline: float) -> None:
+        """Times each task's leaders and its default side by side, and for longer."""
+        for history in sorted(self._tuned, key=lambda each: -self._weights[each.task]):
+            if time.monotonic() + _BATCH * scheduler.trial_seconds(history) / 2 > deadline or not history.trials:
+                continue
+            layouts = self._wanted[history.task].most_common(1)[0][0]
+            ranked = history.in_layouts(layouts)
+            finalists = sorted(ranked, key=lambda each: each.score.seconds)[:_FINALISTS]
+            finalists += [each for each in ranked if each.is_default]
+            finalists += filter(None, map(history.best, self._other_layouts(history.task, layouts)))
+            if len({each.instance for each in finalists}) > 1:
+                self._batches.run(history, layouts, [], [each.instance for each in finalists], thorough=True)
+        self.replan()
+
+    def replan(self) -> None:
+        """Runs the graph tuner, which settles the layouts that each task is tuned in and how much it matters."""
+        partition = self._partition
+        measured = {task: options for task, history in self.histories.items() if (options := history.options())}
+        costs = DerivedCosts(self._informed, measured)
+        best = select(partition, costs)
+        other = with_other_blocks(partition, best, costs)
+        self.plans = Plans(costs, best, other, uniform_selections(partition, best, costs))
+        interest = dict.fromkeys(best.instances, 1.0)
+        for block in partition.blocks:
+            running, idle = ((block.whole,), block.parts) if block.whole in interest else (block.parts, (block.whole,))
+            ours, theirs = (sum(costs.best(group.task) for group in side) for side in (running, idle))
+            interest |= dict.fromkeys(idle, max(0.01, 0.7 * exp(-6 * max(0.0, theirs / ours - 1.1))))
+        self._weights: dict[Task, float] = dict.fromkeys(partition.tasks, 0.0)
+        self._wanted: dict[Task, Counter[Layouts]] = {task: Counter() for task in partition.tasks}
+        for group, instance in {**other.instances, **best.instances}.items():
+            self._weights[group.task] += interest[group] * costs.best(group.task)
+            self._wanted[group.task][instance.schedule.layouts] += 3 if group in best.instances else 1
+
+    def progress(self) -> list[TaskProgress]:
+        rows = []
+        for history in self._tuned:
+            task, best = history.task, history.best()
+            seconds = best.score.seconds if best else None
+            rows.append(
+                TaskProgress(
+                    self._numbers[task],
+                    task.summary,
+                    self._partition.tasks[task],
+                    next((each.score.seconds for each in history.measured if each.is_default), None),
+                    seconds,
+                    task.flops / seconds / 1e9 if seconds else None,
+                    history.trials,
+                    dict(history.failures),
+                    history.stopped,
+                )
+            )
+        return rows
+
+    def _history(self, task: Task) -> TaskHistory:
+        if task not in self.histories:
+            series = (self._batches.machine, self._batches.coldness)
+            earlier = self._session.earlier.trials.get(task.signature, ())
+            own = [trial for trial in earlier if (trial.machine, trial.cache) == series]
+            self.histories[task] = TaskHistory(task, self._defaults, own)
+        return self.histories[task]
+
+    def _room(self, history: TaskHistory, budget: Budget) -> int:
+        """How many new candidates the task's next batch may hold."""
+        seconds = budget.deadline - time.monotonic()
+        if seconds <= 0:
+            return 0
+        limits = [_BATCH, budget.trials - self.trials, max(1, seconds / scheduler.trial_seconds(history))]
+        if patience := self._session.options.early_stopping:
+            limits.append(max(1, patience - history.trials_without_gain))
+        return int(min(limits))
+
+    def _step(self, history: TaskHistory, room: int, finishing: bool) -> None:
+        wanted = self._wanted[history.task]
+        (chosen,) = self._random.choices(list(wanted), list(wanted.values()))
+        # Other layouts get their turn only when the wanted ones are exhausted.
+        for layouts in dict.fromkeys((chosen, *wanted, *self._defaults.defaults(history.task))):
+            seeds = self._seeds(history, layouts)[:room]
+            request = Request(history, self._starts(history, layouts), room, finishing)
+            proposed = self._tuner.propose(request) if len(seeds) < room else []
+            if new := list(islice(untried(iter(seeds + proposed), history), room)):
+                self._measure(history, layouts, new)
+                return
+        history.stopped = "every candidate has been tried"
+
+    def _measure(self, history: TaskHistory, layouts: Layouts, new: Sequence[Instance]) -> None:
+        incumbent = history.incumbent(layouts)
+        challengers = [
+            each.instance
+            for each in history.in_layouts(layouts)
+            if incumbent and each.score.batches == 1 and each.score.seconds < incumbent.score.seconds
+        ]
+        self._batches.run(history, layouts, new, challengers[:2])
+        history.stopped = scheduler.reason_to_stop(history, self._session.options.early_stopping, self._peak_flops)
+        self._session.report("searching", history.target.name, self.progress(), self._numbers[history.task])
+
+    def _other_layouts(self, task: Task, layouts: Layouts) -> list[Layouts]:
+        instances = (each for plan in self.plans.uniform for each in plan.instances.values() if each.task == task)
+        found = dict.fromkeys((*self._wanted[task], *(instance.schedule.layouts for instance in instances)))
+        return [other for other in found if other != layouts]
+
+    def _seeds(self, history: TaskHistory, layouts: Layouts) -> list[Instance]:
+        """What is tried whatever the tuner: defaults, what records suggest, and the best schedule in rival layouts."""
+        task, target = history.task, history.target
+        defaults = self._defaults_of_spaces(history, layouts)
+        seeds: list[Instance | None] = [*defaults, self._informed.defaults(task)[layouts]]
+        for hint in self._session.earlier.hints:
+            if hint.task == task.signature:
+                starts = [start for start in defaults if start.candidate.space == hint.setting.space]
+                seeds += [_carried(dict(hint.setting.choices), start, history) for start in starts]
+        incumbent = history.incumbent(layouts)
+        for other in (layouts, *self._other_layouts(task, layouts)):
+            if not history.in_layouts(other):
+                seeds.append(self._defaults.defaults(task)[other])
+            if incumbent and not incumbent.is_default:
+                candidate = incumbent.instance.candidate
+                starts = [
+                    each for each in self._defaults_of_spaces(history, other) if each.candidate.space == candidate.space
+                ]
+                seeds += [_carried(dict(candidate.choices), start, history) for start in starts]
+        return list(untried(iter(seeds), history))
+
+    def _defaults_of_spaces(self, history: TaskHistory, layouts: Layouts) -> list[Instance]:
+        """The default for these layouts, then that of each other space that offers them."""
+        key = (history.task, layouts)
+        if key not in self._space_defaults:
+            default = self._defaults.defaults(history.task)[layouts]
+            others = [space for space in history.spaces if space.name != default.candidate.space]
+            found = (next(_defaults_like(default, space, history), None) for space in others)
+            self._space_defaults[key] = [default, *filter(None, found)]
+        return self._space_defaults[key]
+
+    def _starts(self, history: TaskHistory, layouts: Layouts) -> tuple[Instance, ...]:
+        starts: dict[str, Instance] = {}
+        for each in (
+            *(each.instance for each in history.in_layouts(layouts)),
+            *self._defaults_of_spaces(history, layouts),
+        ):
+            starts.setdefault(each.candidate.space, each)
+        return tuple(starts.values())
+
+    def _measure_conversions(self, budget: Budget) -> None:
+        """Those that the present plans need. Only the best plan's get more than their default."""
+        self.replan()
+        if self._session.options.only is not None:
+            return
+        plans, allowance = self.plans, _CONVERSION_SHARE * (budget.deadline - budget.start)
+        before = self._conversion_seconds
+        for selection in (plans.best, *plans.uniform):
+            for launch, instance in scheduled_launches(self._partition, selection, plans.costs):
+                start = time.monotonic()
+                if launch.group or start > budget.deadline or self._conversion_seconds > allowance:
+                    continue
+                history, layouts = self._history(launch.task), instance.schedule.layouts
+                wanted = 1 + _CONVERSION_NEIGHBOURS if selection is plans.best else 1
+                missing = wanted - len(history.in_layouts(layouts))
+                if missing > 0 and launch.task not in self._numbers and not history.failures:
+                    nearby = untried(neighbours(instance, history.target), history)
+                    ranked = [instance, *sorted(nearby, key=lambda each: each.schedule.seconds)]
+                    if new := list(islice(untried(iter(ranked), history), missing)):
+                        self._batches.run(history, layouts, new)
+                        self._conversion_seconds += time.monotonic() - start
+        if self._conversion_seconds > before:
+            self.replan()
+
+
+def _carried(choices: dict[str, int | str | bool], start: Instance, history: TaskHistory) -> Instance | None:
+    """These choices in the layouts of `start`."""
+    return changed(start, history.target, choices | layout_answers(start.candidate.choices))
+
+
+def _defaults_like(default: Instance, space: Space, history: TaskHistory) -> Iterator[Instance]:
+    """A space's defaults in the layouts of this one. Spaces mostly ask about layouts in the same words."""
+    layouts = default.schedule.layouts
+    with suppress(Rejected):
+        guess = descend(space, history.task, history.target, layout_answers(default.candidate.choices))
+        if guess.schedule.layouts == layouts:
+            yield guess
+    yield from (
+        each for each in space_defaults(space, history.task, history.target) if each.schedule.layouts == layouts
+    )

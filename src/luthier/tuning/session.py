@@ -1,0 +1,38 @@
+"""What all parts of one tuning run share: its clock, its counts, its records and its observer."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from luthier.records import Entry, Records, Trial, append_records
+from luthier.tuning.options import DEFAULT_SECONDS, TuneOptions
+from luthier.tuning.progress import Observer, Phase, Progress, TaskProgress
+
+
+class Session:
+    def __init__(self, options: TuneOptions, path: Path, earlier: Records, observer: Observer, started: float) -> None:
+        self.options, self.earlier = options, earlier
+        self.started, self.deadline = started, started + (options.time or DEFAULT_SECONDS)
+        self.trials = 0
+        self.search_seconds = 0.0
+        self.failures: Counter[str] = Counter()
+        self.notes: list[str] = []
+        self._path, self._observer = path, observer
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            self._observer.note(text)
+
+    def record(self, entries: Sequence[Entry]) -> None:
+        append_records(self._path, entries)
+        new = [each for each in entries if isinstance(each, Trial) and each.kind == "trial" and not each.retimed]
+        self.trials += len(new)
+        self.failures.update(trial.failure for trial in new if trial.failure)
+        for trial in new:
+            self._observer.trial(trial)
+
+    def report(self, phase: Phase, target: str, tasks: Sequence[TaskProgress] = (), current: int | None = None) -> None:
+        left = max(0.0, self.deadline - time.monotonic())
+        self._observer.progress(Progress(phase, target, left, self.trials, dict(self.failures), tuple(tasks), current))

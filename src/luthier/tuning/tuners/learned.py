@@ -1,0 +1,57 @@
+"""`xgb`: evolves candidates against the cost model, measures the most promising, and ends with coordinate descent."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from random import Random
+
+from luthier.schedules.space import Candidate, Instance
+from luthier.tuning.cost_model import CostModel
+from luthier.tuning.history import TaskHistory
+from luthier.tuning.tuners.interface import Request, Tuner, untried
+from luthier.tuning.tuners.moves import mutate, neighbours, sample
+
+_SAMPLES = 48
+_CHILDREN = 64  # in each of two generations
+_PARENTS = 8
+# Noise on the logarithm of a prediction, so that near ties all get their chance. It shrinks as a task is measured.
+_FIRST_DOUBT, _LEAST_DOUBT = 0.08, 0.015
+
+
+class LearnedTuner(Tuner):
+    def __init__(self, random: Random, histories: Sequence[TaskHistory]) -> None:
+        super().__init__(random, histories)
+        self._model = CostModel(histories, random.getrandbits(31))
+        # Good candidates that there was no room for, so that evolution goes on from batch to batch.
+        self._survivors: dict[tuple[object, ...], list[Instance]] = {}
+
+    def suggest(self, request: Request) -> Iterator[Instance | None]:
+        self._model.update()
+        nearby = self._ranked(neighbours(request.starts[0], request.history.target), request, {})
+        # A share always goes to single steps from the best: only they show the effect of a knob that the model ignores.
+        steps = request.count if request.finishing else request.count // 4
+        yield from nearby[:steps]
+        yield from self._evolve(request, nearby[steps:])
+
+    def _evolve(self, request: Request, nearby: Sequence[Instance]) -> list[Instance]:
+        target, random = request.history.target, self.random
+        key = (request.history.task, request.starts[0].schedule.layouts)
+        elite = [*request.starts, *(each.instance for each in request.measured[:_PARENTS])]
+        drawn = [sample(random.choice(request.starts), target, random) for _ in range(_SAMPLES)]
+        children = [mutate(random.choice(elite), target, random) for _ in range(_CHILDREN)]
+        predictions: dict[Candidate, float] = {}
+        first = self._ranked(chain(nearby, self._survivors.get(key, ()), drawn, children), request, predictions)
+        parents = first[: 2 * _PARENTS] or elite
+        children = [mutate(random.choice(parents), target, random) for _ in range(_CHILDREN)]
+        ranked = self._ranked(chain(first, children), request, predictions)
+        self._survivors[key] = ranked[: 4 * _PARENTS]
+        return ranked
+
+    def _ranked(
+        self, instances: Iterator[Instance | None], request: Request, predictions: dict[Candidate, float]
+    ) -> list[Instance]:
+        pool = list(untried(instances, request.history))
+        new = [instance for instance in pool if instance.candidate not in predictions]
+        doubt = max(_LEAST_DOUBT, _FIRST_DOUBT / (1 + len(request.history.measured) / 16))
+        for instance, predicted in zip(new, self._model.predict(request.history, new), strict=True):
+            predictions[instance.candidate] = predicted + self.random.gauss(0, doubt)
+        return sorted(pool, key=lambda instance: predictions[instance.candidate])
