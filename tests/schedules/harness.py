@@ -126,7 +126,7 @@ def awkward_views(instance, random):
             halo = ((0, 0), (0, 0), *(tuple(map(int, random.integers(4, size=2))) for _ in range(rank - 2)))
             view = View.dense(view.shape, view.layout, halo)
         elif kind == 3:
-            axis, extra = random.integers(1, rank), block_width(view.layout) or 3
+            axis, extra = int(random.integers(1, rank)), block_width(view.layout) or 3
             larger = tuple(extent + extra * (each == axis) for each, extent in enumerate(view.shape))
             view = View.dense(larger, view.layout).part(
                 tuple(extra * int(each == axis) for each in range(rank)), view.shape

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from typing import Any
 
@@ -66,10 +66,7 @@ class Task:
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         """The definition: a tensor for each input, then for each step."""
-        tensors = [placeholder(f"input{number}", each.shape, each.dtype) for number, each in enumerate(self.inputs)]
-        for step in self.steps:
-            tensors.append(OPERATORS[step.operator].define(*(tensors[n] for n in step.inputs), **step.attributes))
-        return tuple(tensors)
+        return _define(self)
 
     @property
     def output(self) -> Tensor:
@@ -101,6 +98,15 @@ class Task:
         shown = "+".join(names if len(names) <= 9 else [*names[:7], "...", names[-1]])
         source = next((each.shape for each in self.inputs if not each.constant), ())
         return f"{shown} {_text(source)} -> {_text(self.output.shape)}"
+
+
+@cache
+def _define(task: Task) -> tuple[Tensor, ...]:
+    """Tensors compare by identity, so equal tasks must share theirs: what is cached for one then fits the other."""
+    tensors = [placeholder(f"input{number}", each.shape, each.dtype) for number, each in enumerate(task.inputs)]
+    for step in task.steps:
+        tensors.append(OPERATORS[step.operator].define(*(tensors[n] for n in step.inputs), **step.attributes))
+    return tuple(tensors)
 
 
 def _tuples(value: Any) -> Any:
