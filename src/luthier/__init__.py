@@ -1,0 +1,32 @@
+"""Luthier tunes ONNX models into small, fast native libraries."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from luthier.errors import LuthierError
+
+if TYPE_CHECKING:
+    from luthier.api.compiling import compile
+    from luthier.api.tuning import tune
+    from luthier.runtime import load
+
+__all__ = ["LuthierError", "compile", "load", "tune"]
+
+# Imported on first use, so that a program that only runs a library never loads the compiler.
+_HOMES = {
+    "compile": "luthier.api.compiling",
+    "load": "luthier.runtime",
+    "tune": "luthier.api.tuning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("luthier")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'luthier' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,97 @@
+"""Arrays in NumPy's files, and the inputs of whole-model runs."""
+
+import io
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from luthier.api.paths import replacing
+from luthier.errors import UsageError
+
+Arrays = dict[str, NDArray[Any]]
+
+_SAVE = 'save the inputs by name, as in numpy.savez("in.npz", x=array), or a single one with numpy.save'
+# What NumPy's reader and zipfile raise on a damaged file.
+_DAMAGE = (ValueError, EOFError, OverflowError, MemoryError, SyntaxError, TypeError, RuntimeError, TokenError)
+
+
+def read_arrays(path: Path) -> Arrays:
+    """Those of an .npz file by name, or that of an .npy file under "". The contents decide, not the file's name."""
+    try:
+        content = path.read_bytes()  # whole, so that a pipe works too
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}", "give the path of an .npz or .npy file") from None
+    try:
+        if content.startswith(npy.MAGIC_PREFIX):
+            return {"": _read_array(io.BytesIO(content), path)}
+        if content.startswith(b"PK"):
+            return _read_archive(io.BytesIO(content), path)
+    except (*_DAMAGE, OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(f"{path} is truncated or damaged: {error}", "copy it again, or save it again") from None
+    if content.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer", "run `git lfs pull` in its repository to fetch the real file")
+    raise UsageError(f"{path} is {'not an .npz or .npy file' if content else 'empty'}", _SAVE)
+
+
+def _read_archive(file: IO[bytes], path: Path) -> Arrays:
+    with zipfile.ZipFile(file) as archive:
+        # macOS adds a shadow of each file to the archives that it makes.
+        members = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX/")]
+        if archive.namelist() and not members:
+            raise UsageError(f"{path} is a zip archive without NumPy arrays, such as torch.save writes", _SAVE)
+        return {name.removesuffix(".npy"): _read_array(io.BytesIO(archive.read(name)), path) for name in members}
+
+
+def _read_array(file: IO[bytes], path: Path) -> NDArray[Any]:
+    try:
+        array = npy.read_array(file, allow_pickle=False)
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise UsageError(f"{path} holds pickled Python objects, which are not safe to read", _SAVE) from None
+    if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+        raise UsageError(f"{path} holds several arrays without names", _SAVE)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def read_inputs(path: Path, names: Sequence[str]) -> Arrays:
+    """A file's arrays for a model with these inputs. One that was saved without a name feeds the only input."""
+    arrays = read_arrays(path)
+    unnamed = [name for name in arrays if re.fullmatch(r"(arr_\d+)?", name) and name not in names]
+    if not unnamed:
+        return arrays
+    if len(arrays) == len(names) == 1:
+        return {names[0]: arrays[unnamed[0]]}
+    inputs = ", ".join(f'"{name}"' for name in names) or "none"
+    what = "an array without a name" if len(unnamed) == 1 else f"{len(unnamed)} arrays without names"
+    raise UsageError(
+        f"{path} holds {what}, and the model's inputs are {inputs}",
+        'save them by name, as in numpy.savez("in.npz", **{"name": array})',
+    )
+
+
+def check_arrays_path(path: Path, count: int) -> None:
+    if path.suffix not in (".npz", ".npy"):
+        raise UsageError(f"cannot write arrays at {path}", "give a name that ends in .npz, or .npy for one output")
+    if path.suffix == ".npy" and count != 1:
+        raise UsageError(f"the model has {count} outputs, and {path} can hold one", "end the name in .npz")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """Not with numpy.savez, which takes an array named "file" for its own argument."""
+    check_arrays_path(path, len(arrays))
+    with replacing(path) as file:
+        if path.suffix == ".npy":
+            npy.write_array(file, *arrays.values())
+            return
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    npy.write_array(member, array)

@@ -1,0 +1,121 @@
+"""`luthier.compile`: a library from records and defaults, with nothing measured."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from luthier.api.paths import PathLike
+from luthier.api.request import Request, Shapes
+from luthier.errors import UsageError
+from luthier.target import Target, host_cpu_name, parse_targets, usable_cores
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from luthier.compiler.lookup import Lookup
+    from luthier.graph.fusion import Partition
+
+LOG = logging.getLogger("luthier")
+
+
+@dataclass(frozen=True)
+class CompileResult:
+    library: Path
+    header: Path
+    variants: tuple[str, ...]
+    threads: int  # that the kernels were planned for
+    tasks: Mapping[str, int]  # how many are "tuned", "transferred" and "default", over all variants
+    seconds: float
+    notes: tuple[str, ...]
+
+
+def compile(
+    model: PathLike | ModelProto,
+    output: PathLike,
+    *,
+    targets: Iterable[str] | None = None,
+    shapes: Shapes | None = None,
+    consts: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    records: PathLike | Iterable[PathLike] | None = None,
+    strict: bool = False,
+    no_winograd: bool = False,
+    prefix: str | None = None,
+) -> CompileResult:
+    """Builds the library `output` and its header, from records where there are any and from defaults elsewhere.
+
+    The keywords are the flags of `luthier compile`. Without `records`, OUT.records.jsonl is read if it exists.
+    Notes go to the logger "luthier" as well as into the result.
+    """
+    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix)
+    result = build(request, parse_targets(request.targets, request.threads), strict)
+    for note in result.notes:
+        LOG.warning("%s", note)
+    return result
+
+
+def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileResult:
+    started = time.monotonic()
+    from luthier.compiler.assembly import Assembler
+    from luthier.toolchain import write_library
+
+    request.check_library_path()
+    if request.records is None and os.path.exists(request.default_records):
+        request = replace(request, records=(request.default_records,))
+    partition, lookups = choose_schedules(request, targets)
+    notes = lookup_notes(lookups, request.tune_command())
+    tasks = count_tasks(lookups)
+    if strict and (missed := tasks["transferred"] + tasks["default"]):
+        causes = [note.partition("\nto tune: ")[0] for note in notes] or ["there are no records"]
+        raise UsageError(
+            "\n".join((f"--strict needs a record for every task, and {missed} lack one", *causes)),
+            f"leave --strict out, or run: {request.tune_command()}",
+        )
+    write_library(Assembler(partition).program([each.choice for each in lookups]), request.library, request.prefix)
+    return CompileResult(
+        request.library,
+        request.library.with_suffix(".h"),
+        tuple(target.name for target in targets),
+        targets[0].threads,
+        tasks,
+        time.monotonic() - started,
+        notes,
+    )
+
+
+def choose_schedules(request: Request, targets: Sequence[Target]) -> tuple[Partition, list[Lookup]]:
+    from luthier.compiler.lookup import look_up
+    from luthier.records import read_records
+
+    records = read_records(request.records or ())
+    partition = request.read_model()
+    device, command = local_identity(), request.tune_command()
+    return partition, [look_up(partition, each, records, not request.no_winograd, device, command) for each in targets]
+
+
+def local_identity() -> str:
+    """This machine as records name it, without starting the agent."""
+    return f"{host_cpu_name()} x{usable_cores()}"
+
+
+def count_tasks(lookups: Sequence[Lookup]) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for lookup in lookups:
+        counts.update(lookup.counts)
+    return dict(counts)
+
+
+def lookup_notes(lookups: Sequence[Lookup], command: str) -> tuple[str, ...]:
+    """The records that were skipped, then one summary for all variants of what was not an exact record."""
+    notes = list(dict.fromkeys(note for lookup in lookups for note in lookup.skipped))
+    remedy = f"\nto tune: {command}"
+    if missed := [lookup.summary.removesuffix(remedy) for lookup in lookups if lookup.summary]:
+        notes.append("\n".join(missed) + remedy)
+    return tuple(notes)

@@ -1,0 +1,58 @@
+"""The inputs of a whole-model run: the user's, or seeded ones that the model accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from luthier.api.arrays import Arrays, read_inputs
+from luthier.devices.models import seeded_inputs
+from luthier.errors import UsageError
+from luthier.runtime import Model
+
+if TYPE_CHECKING:
+    from luthier.graph.nodes import Graph
+
+
+def model_inputs(model: Model, path: Path | None) -> Arrays:
+    """Seeded integers are 0 and 1, unless the model refuses those: a table may have a single row."""
+    if path is not None:
+        return read_inputs(path, [tensor.name for tensor in model.inputs])
+    inputs = seeded_inputs(model.description["inputs"])
+    if not any(array.dtype.kind in "iu" for array in inputs.values()):
+        return inputs
+    for candidate in (inputs, _with_zero_integers(inputs)):
+        try:
+            model.run(candidate)
+        except UsageError as error:
+            refusal = error.message
+        else:
+            return candidate
+    raise UsageError(f"the model refuses seeded inputs: {refusal}", "pass real ones with --input")
+
+
+def graph_inputs(graph: Graph, given: Path | Mapping[str, ArrayLike] | None) -> Arrays:
+    """The same for a model that is not built yet."""
+    if isinstance(given, Path):
+        return read_inputs(given, [value.name for value in graph.inputs])
+    if isinstance(given, Mapping):
+        return {str(name): np.asarray(value) for name, value in given.items()}
+    if given is not None:
+        raise UsageError(f"input is a {type(given).__name__}", "give a dict of arrays by name, or a file's path")
+    inputs = seeded_inputs(
+        [{"name": each.name, "shape": each.shape, "dtype": each.dtype.numpy} for each in graph.inputs]
+    )
+    tables = (
+        node.inputs[0].shape[node.attributes["axis"]]
+        for node in graph.nodes
+        if node.operator in ("gather", "gather_elements") and node.inputs[1].constant is None
+    )
+    return _with_zero_integers(inputs) if 1 in tables else inputs
+
+
+def _with_zero_integers(inputs: Arrays) -> Arrays:
+    return {name: np.zeros_like(array) if array.dtype.kind in "iu" else array for name, array in inputs.items()}

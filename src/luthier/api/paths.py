@@ -1,0 +1,58 @@
+"""The paths that users give, and writing a file so that nothing is lost."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from luthier.errors import UsageError
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(value: object, what: str) -> Path:
+    """`what` names the argument in an error. A `~` is expanded, because shells leave it alone in `--flag=~/file`."""
+    text = os.fsdecode(value) if isinstance(value, str | bytes | os.PathLike) else ""
+    if not text or "\0" in text:
+        raise UsageError(f"{what} is not a path: {value!r:.80}", "give a file's path")
+    return Path(os.path.expanduser(text))
+
+
+def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    inputs = list(inputs)
+    for output in outputs:
+        for source in inputs:
+            if _is_same_file(output, source):
+                raise UsageError(f"writing {output} would replace the input {source}", "give the output another name")
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole."""
+    try:
+        if not path.parent.is_dir():
+            raise UsageError(
+                f"cannot write {path}: there is no folder {path.parent}", "create it, or choose another path"
+            )
+        if path.exists() and not path.is_file():
+            raise UsageError(f"cannot write {path}: it exists and is not a file", "choose another name")
+        with tempfile.TemporaryDirectory(prefix=".luthier-", dir=path.parent) as folder:
+            draft = Path(folder) / "draft"
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {path}: {error.strerror}", "check that the folder is writable and has free space"
+        ) from None

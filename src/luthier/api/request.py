@@ -1,0 +1,170 @@
+"""What `compile`, `tune` and `tasks` are all asked: a model, its shapes, the targets and the records."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from luthier.api.paths import PathLike, as_path, refuse_overwriting
+from luthier.api.values import as_whole, parse_extents
+from luthier.errors import UsageError
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from luthier.graph.fusion import Partition
+
+Shape = Sequence[int] | str
+Shapes = Mapping[str, Shape] | Shape
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path | ModelProto
+    output: Path | None
+    targets: tuple[str, ...]
+    shapes: Mapping[str, Sequence[int]]  # that of the only input may be under ""
+    consts: Mapping[str, Any]  # a Path stands for the array in that file
+    threads: int | None
+    records: tuple[Path, ...] | None  # None for the file beside the output
+    no_winograd: bool
+    prefix: str | None
+
+    @staticmethod
+    def of(
+        model: PathLike | ModelProto,
+        output: PathLike | None = None,
+        targets: Iterable[str] | None = None,
+        shapes: Shapes | None = None,
+        consts: Mapping[str, Any] | None = None,
+        threads: int | None = None,
+        records: PathLike | Iterable[PathLike] | None = None,
+        no_winograd: bool = False,
+        prefix: str | None = None,
+    ) -> Request:
+        """Takes a lone value where a list is expected."""
+        if not isinstance(consts, Mapping | None):
+            raise UsageError(f"consts is a {type(consts).__name__}", 'give a dict by name, such as {"rate": 16000}')
+        if not isinstance(prefix, str | None):
+            raise UsageError(f"the prefix is {prefix!r}", "give a C name")
+        return Request(
+            as_path(model, "the model") if isinstance(model, str | os.PathLike) else model,
+            None if output is None else as_path(output, "the output"),
+            as_texts(targets, "targets"),
+            _shapes(shapes),
+            {
+                name: as_path(value, "a constant") if isinstance(value, str | os.PathLike) else value
+                for name, value in (consts or {}).items()
+            },
+            None if threads is None else as_whole(threads, "--threads"),
+            None if records is None else tuple(as_path(each, "a records file") for each in _listed(records)),
+            bool(no_winograd),
+            prefix,
+        )
+
+    @property
+    def library(self) -> Path:
+        if self.output is None:
+            raise UsageError("the library has no path", "give one that ends in .so")
+        return self.output
+
+    @property
+    def default_records(self) -> Path:
+        return self.library.with_suffix(".records.jsonl")
+
+    @property
+    def sources(self) -> list[Path]:
+        """The files that are only read."""
+        return [each for each in (self.model, *self.consts.values()) if isinstance(each, Path)]
+
+    def check_library_path(self, *other_inputs: Path) -> None:
+        from luthier.toolchain import check_output_path
+
+        check_output_path(self.library, self.prefix)
+        written = (self.library, self.library.with_suffix(".h"))
+        refuse_overwriting(written, (*self.sources, *(self.records or ()), *other_inputs))
+
+    def read_model(self) -> Partition:
+        from luthier.compiler.pipeline import read_model
+
+        consts = {name: _read_constant(each) if isinstance(each, Path) else each for name, each in self.consts.items()}
+        return read_model(self.model, self.shapes, consts)
+
+    def tune_command(self, flags: Mapping[str, object] | None = None) -> str:
+        """The shell command that tunes this, with any of these flags that are not None."""
+        pairs: list[tuple[str, object]] = [("-o", self.output or "OUT.so")]
+        pairs += [("--target", target) for target in self.targets]
+        for name, shape in self.shapes.items():
+            extents = ",".join(map(str, shape)) or "[]"
+            pairs.append(("--shape", f"{name}={extents}" if name else extents))
+        pairs += [("--const", f"{name}={_constant_text(value)}") for name, value in self.consts.items()]
+        pairs += [("--records", path) for path in self.records or ()]
+        pairs += {"--threads": self.threads, "--prefix": self.prefix, **(flags or {})}.items()
+        words = ["luthier", "tune", _word(self.model) if isinstance(self.model, Path) else "MODEL.onnx"]
+        words += [word for flag, value in pairs if value is not None for word in (flag, _word(value))]
+        return " ".join(words + ["--no-winograd"] * self.no_winograd)
+
+
+def as_texts(values: Iterable[str] | None, what: str) -> tuple[str, ...]:
+    texts = () if values is None else _listed(values)
+    if not all(isinstance(each, str) for each in texts):
+        raise UsageError(f"{what} is {values!r}", "give a list of strings")
+    return texts
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
+
+
+def _shapes(shapes: Shapes | None) -> dict[str, Sequence[int]]:
+    named = {} if shapes is None else shapes if isinstance(shapes, Mapping) else {"": shapes}
+    found: dict[str, Sequence[int]] = {}
+    for name, shape in named.items():
+        extents = parse_extents(shape) if isinstance(shape, str) else _listed(shape)
+        if extents is None:
+            raise UsageError(f"cannot read the shape {shape!r}", "give whole numbers, such as (1, 3, 224, 224)")
+        if any(isinstance(extent, list | tuple) for extent in extents):
+            raise several_shapes(name)
+        found[name] = extents
+    return found
+
+
+def several_shapes(name: str) -> UsageError:
+    owner = f'input "{name}"' if name else "the input"
+    return UsageError(f"{owner} is given several shapes, and a library takes one", "build a library for each shape")
+
+
+def _read_constant(path: Path) -> Any:
+    from luthier.api.arrays import read_arrays
+
+    arrays = read_arrays(path)
+    if len(arrays) != 1:
+        raise UsageError(f"{path} holds {len(arrays)} arrays, and --const takes one", "save it alone with numpy.save")
+    return next(iter(arrays.values()))
+
+
+def _constant_text(value: Any) -> str:
+    import numpy as np
+
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, np.ndarray) and value.size > 1:
+        return "VALUES.npy"
+    return json.dumps(np.asarray(value).tolist(), separators=(",", ":"))
+
+
+def _word(value: object) -> str:
+    """One word of a shell command, on one line and with nothing that a terminal would act on."""
+    text = f"{value:.10g}" if isinstance(value, float) else str(value)
+    if isinstance(value, Path) and text.startswith("-"):
+        text = f"./{text}"
+    if text.isprintable():
+        return shlex.quote(text)
+    plain = range(0x20, 0x7F)
+    escaped = (chr(byte) if byte in plain and byte not in b"'\\" else f"\\{byte:03o}" for byte in os.fsencode(text))
+    return f"$'{''.join(escaped)}'"

@@ -1,0 +1,220 @@
+"""`luthier.tune`: search on a device, then build what `compile` would from the records."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Literal
+
+from luthier.api.compiling import LOG, CompileResult, count_tasks, lookup_notes
+from luthier.api.paths import PathLike, as_path, refuse_overwriting
+from luthier.api.request import Request, Shapes, as_texts
+from luthier.api.values import Duration, as_seconds, as_task_numbers, as_whole
+from luthier.errors import UsageError
+from luthier.target import Target, parse_targets, usable_cores
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from onnx import ModelProto
+
+    from luthier.devices import Device
+    from luthier.tuning import Observer, TuneOptions
+
+
+@dataclass(frozen=True)
+class TuneResult(CompileResult):
+    records: Path  # the file that was appended to
+    trials: int  # measured in this run
+    failures: Mapping[str, int]  # by kind
+    search_seconds: float  # choosing, building and measuring
+    untuned_ms: float | None  # measured on the whole model; None if the run was interrupted first
+    tuned_ms: float | None
+    unmeasured: tuple[int, ...]  # the tasks that the budget did not reach
+    interrupted: bool
+
+
+@dataclass(frozen=True)
+class Search:
+    """The flags that only `tune` has, as they were given. None leaves the default."""
+
+    time: Duration | None = None
+    trials: int | None = None
+    tuner: str | None = None
+    seed: int | None = None
+    early_stopping: int | None = None
+    only: int | str | Iterable[int] | None = None
+    number: int | None = None
+    repeat: int | None = None
+    min_repeat_ms: float | None = None
+    timeout: Duration | None = None
+    build_timeout: Duration | None = None
+    cache: str | None = None
+
+    def checked(self) -> dict[str, Any]:
+        """Those that were given, as `TuneOptions` takes them."""
+        given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
+        for name, value in given.items():
+            if name in ("time", "timeout", "build_timeout"):
+                given[name] = as_seconds(value, _flag(name))
+            elif name in ("trials", "seed", "early_stopping", "number", "repeat"):
+                given[name] = as_whole(value, _flag(name))
+            elif name == "only":
+                given[name] = as_task_numbers(value)
+        return given
+
+
+def tune(
+    model: PathLike | ModelProto,
+    output: PathLike,
+    *,
+    targets: Iterable[str] | None = None,
+    shapes: Shapes | None = None,
+    consts: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    records: PathLike | Iterable[PathLike] | None = None,
+    no_winograd: bool = False,
+    prefix: str | None = None,
+    time: Duration | None = None,
+    trials: int | None = None,
+    tuner: Literal["xgb", "ga", "random", "gridsearch", "descent"] | None = None,
+    seed: int | None = None,
+    early_stopping: int | None = None,
+    only: Iterable[int] | None = None,
+    number: int | None = None,
+    repeat: int | None = None,
+    min_repeat_ms: float | None = None,
+    timeout: Duration | None = None,
+    build_timeout: Duration | None = None,
+    cache: Literal["auto", "warm", "flush"] | None = None,
+    input: PathLike | Mapping[str, ArrayLike] | None = None,
+    devices: Iterable[str] | None = None,
+) -> TuneResult:
+    """Searches for fast schedules, appends them to the records, and builds the library `output` and its header.
+
+    The keywords are the flags of `luthier tune`. Calling it again resumes. Notes go to the logger "luthier" as well as
+    into the result. On Ctrl-C the library is built from the best so far, and then KeyboardInterrupt is raised.
+    """
+    started = monotonic()
+    from luthier.tuning import Observer
+
+    class Logging(Observer):
+        def note(self, text: str) -> None:
+            LOG.warning("%s", text)
+
+    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix)
+    search = Search(
+        time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
+    )
+    with Tuning(request, search, input, devices) as tuning:
+        result = tuning.run(Logging(), started)
+    if result.interrupted:
+        raise KeyboardInterrupt
+    return result
+
+
+class Tuning:
+    """One run, with its options checked and its device open."""
+
+    def __init__(
+        self,
+        request: Request,
+        search: Search,
+        inputs: PathLike | Mapping[str, ArrayLike] | None = None,
+        devices: Iterable[str] | None = None,
+    ) -> None:
+        from luthier.devices import open_device
+        from luthier.tuning import TuneOptions
+
+        self._request = request
+        self._inputs = as_path(inputs, "--input") if isinstance(inputs, str | os.PathLike) else inputs
+        self._given = search.checked()
+        self._options: TuneOptions = TuneOptions(**self._given, allow_winograd=not request.no_winograd)
+        input_files = [self._inputs] if isinstance(self._inputs, Path) else []
+        request.check_library_path(*input_files)
+        self._records = request.records or (request.default_records,)
+        refuse_overwriting(self._records[:1], (*request.sources, *input_files))
+        self._specs = tuple(dict.fromkeys(as_texts(devices, "devices")))
+        if len(self._specs) > 1:
+            raise UsageError(f"tuning uses one device, and {len(self._specs)} are given", "give --device once")
+        self._device = open_device(*self._specs)
+        try:
+            self.targets = _targets(request, self._device)
+        except BaseException:
+            self._device.close()
+            raise
+
+    def __enter__(self) -> Tuning:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._device.close()
+
+    def run(self, observer: Observer, started: float, command: str | None = None) -> TuneResult:
+        """The budget counts from `started`, a reading of `time.monotonic`. `command` replaces the one that resumes."""
+        from luthier.api.inputs import graph_inputs
+        from luthier.tuning import tune_model
+
+        request, targets = self._request, self.targets
+        partition = request.read_model()
+        options = replace(self._options, inputs=graph_inputs(partition.graph, self._inputs))
+        command = command or self._command()
+        outcome = tune_model(
+            partition,
+            targets,
+            self._device,
+            request.library,
+            self._records,
+            options,
+            observer,
+            prefix=request.prefix,
+            command=command,
+            started=started,
+        )
+        # The note on unmeasured tasks already ends with the command.
+        late = [
+            note.removesuffix(f"\nto tune: {command}")
+            for note in lookup_notes(outcome.lookups, command)
+            if note not in outcome.notes
+        ]
+        for note in late:
+            observer.note(note)
+        return TuneResult(
+            request.library,
+            request.library.with_suffix(".h"),
+            tuple(target.name for target in targets),
+            targets[0].threads,
+            count_tasks(outcome.lookups),
+            outcome.seconds,
+            (*outcome.notes, *late),
+            self._records[0],
+            outcome.trials,
+            outcome.failures,
+            outcome.search_seconds,
+            outcome.untuned_ms,
+            outcome.tuned_ms,
+            outcome.unmeasured,
+            outcome.interrupted,
+        )
+
+    def _command(self) -> str:
+        flags = {
+            _flag(name): ",".join(map(str, value)) if name == "only" else value for name, value in self._given.items()
+        }
+        flags["--input"] = self._inputs if isinstance(self._inputs, Path) else None
+        flags["--device"] = next(iter(self._specs), None)
+        return self._request.tune_command(flags)
+
+
+def _targets(request: Request, device: Device) -> Sequence[Target]:
+    """The device's limits on instructions and threads are the defaults."""
+    if not request.targets:
+        return [device.target(request.threads)]
+    limit = device.cores if device.cores < usable_cores() else None
+    return parse_targets(request.targets, limit if request.threads is None else request.threads)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

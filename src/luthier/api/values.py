@@ -1,0 +1,90 @@
+"""Durations, shapes, numbers and lists, as people type them."""
+
+import json
+import operator
+import re
+from collections.abc import Iterable
+from datetime import timedelta
+from math import inf
+from typing import Any
+
+from luthier.errors import UsageError
+
+Duration = float | str | timedelta
+
+_UNITS = {
+    **dict.fromkeys(("ms", "msec"), 1e-3),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+}
+_AMOUNT = r"(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*"
+_MOST_IN_RANGE = 100_000
+
+
+def as_seconds(value: Duration, flag: str) -> float:
+    """From a number of seconds, or text such as 90, 90s, 2m, 1.5h or 1m30s."""
+    seconds = 0.0
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, str) and re.fullmatch(f"(?:{_AMOUNT})+", value.strip().lower()):
+        parts = re.findall(_AMOUNT, value.lower())
+        if all(unit in _UNITS for _, unit in parts):
+            seconds = sum(float(amount) * _UNITS[unit] for amount, unit in parts)
+    elif not isinstance(value, bool):
+        try:
+            seconds = float(value)
+        except (TypeError, ValueError, OverflowError):
+            seconds = 0.0
+    if not 0 < seconds < inf:
+        raise UsageError(f"{flag} is {value!r}", "give a time above 0, such as 90 (seconds), 2.5s, 2m, 1h or 1m30s")
+    return seconds
+
+
+def as_whole(value: Any, flag: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise UsageError(f"{flag} is {value!r}", "give a whole number")
+    return operator.index(value)
+
+
+def as_task_numbers(value: int | str | Iterable[int]) -> tuple[int, ...]:
+    """From numbers, or text such as 0,3 or 0,4-7."""
+    numbers: list[int] = []
+    if isinstance(value, str):
+        for word in re.findall(r"[^\s,\[\]]+", value):
+            match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", word)
+            span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+            if not 0 < len(span) <= _MOST_IN_RANGE:
+                raise UsageError(f"cannot read {word!r} in --only", "give task numbers, as in --only 0,3,5-7")
+            numbers += span
+    else:
+        numbers = [as_whole(each, "--only") for each in (value if isinstance(value, Iterable) else [value])]
+    if not numbers:
+        raise UsageError("--only names no task", "give task numbers, as in --only 0,3, or leave it out")
+    return tuple(dict.fromkeys(numbers))
+
+
+def parse_extents(text: str) -> tuple[int, ...] | None:
+    """From 1,3,8,8 or 1x3x8x8, in brackets or not. None if it is no shape."""
+    inner = text.strip()
+    if inner[:1] + inner[-1:] in ("[]", "()"):
+        inner = inner[1:-1].strip()
+        if not inner:
+            return ()
+    words = re.split(r"\s*[,xX*\u00d7]\s*|\s+", inner.removesuffix(",").rstrip())
+    return tuple(map(int, words)) if all(re.fullmatch(r"-?\d{1,18}", word) for word in words) else None
+
+
+def parse_numbers(text: str) -> Any | None:
+    """A number, a truth value, or a list of them, nested or not. None if it is none of these."""
+    text = text.strip().lower()
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    try:
+        parsed = json.loads(f"[{text}]" if "," in text and not text.startswith("[") else text)
+    except (ValueError, RecursionError):
+        return None
+    return parsed if isinstance(parsed, bool | list) else None

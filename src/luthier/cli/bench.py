@@ -1,0 +1,100 @@
+"""`luthier bench`."""
+
+from collections.abc import Mapping, Sequence
+from math import ceil, inf
+from statistics import median, quantiles
+from typing import Annotated, Any
+
+from typer import Option
+
+from luthier.api.paths import as_path
+from luthier.cli import flags
+from luthier.cli.output import counted, print_json, show, show_table, time_text
+from luthier.errors import UsageError
+
+_SECONDS = 2.0
+_PROFILE_SECONDS = 1.0
+
+
+def bench(
+    library: flags.LibraryPath,
+    profile: Annotated[
+        bool, Option("--profile", help="Add each kernel's time, GFLOP/s and share of the device's peak.")
+    ] = False,
+    inputs: flags.Input = None,
+    threads: flags.Threads = None,
+    variant: flags.Variant = None,
+    devices: flags.Devices = None,
+    number: flags.Number = None,
+    repeat: flags.Repeat = None,
+    min_repeat_ms: flags.MinRepeat = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Time a library's whole model, or each kernel.
+
+    Takes as many samples as fit in two seconds, unless --repeat says how many.
+    """
+    from luthier.api.inputs import model_inputs
+    from luthier.cli.opening import load_on, open_one_device
+
+    for flag, value, least in (("--number", number, 1), ("--repeat", repeat, 1), ("--min-repeat-ms", min_repeat_ms, 0)):
+        if value is not None and not least <= value < inf:
+            raise UsageError(f"{flag} is {value}", f"give a number of {least} or more")
+    path = as_path(library, "the library")
+    with open_one_device(devices) as device:
+        with load_on(device, path, threads, variant) as model:
+            arrays = model_inputs(model, None if inputs is None else as_path(inputs, "--input"))
+            model.run(arrays)  # says what is wrong with the inputs, if anything is
+        setup = (path, [model.variant], model.threads, arrays)
+        if min_repeat_ms:
+            (first,) = device.time_model(*setup, 0.0)
+            number = max(number or 1, ceil(min_repeat_ms / 1e3 / min(first.samples)))
+        (timing,) = device.time_model(*setup, _SECONDS, number=number or 0, repeat=repeat or 0)
+        result: dict[str, Any] = {"variant": model.variant, "threads": model.threads, "device": device.identity}
+        result |= _spread(timing.samples)
+        if profile:
+            # In runs of its own, because reading the clock between kernels slows a small model.
+            (timing,) = device.time_model(*setup, _PROFILE_SECONDS, True, number=number or 0, repeat=repeat or 0)
+            peak = device.peak(model.threads)[0]
+            (plan,) = next(each for each in model.description["variants"] if each["name"] == model.variant)["plans"]
+            times = zip(plan["kernels"], timing.kernel_seconds, strict=True)
+            result |= {"peak_gflops": peak / 1e9, "kernels": [_kernel(*each, peak) for each in times]}
+    if as_json:
+        print_json(result)
+        return
+    if profile:
+        _show_kernels(result["kernels"], result["peak_gflops"])
+    middle, low, high, least = (time_text(result[f"{key}_ms"] / 1e3) for key in ("median", "p10", "p90", "min"))
+    show(f"{model.variant} on {counted(model.threads, 'thread')}, {counted(result['samples'], 'sample')}")
+    show(f"median {middle} (10% {low}, 90% {high}, fastest {least})")
+
+
+def _spread(samples: Sequence[float]) -> dict[str, float]:
+    deciles = quantiles(samples, n=10, method="inclusive") if len(samples) > 1 else samples
+    seconds = {"median": median(samples), "min": min(samples), "p10": deciles[0], "p90": deciles[-1]}
+    return {**{f"{name}_ms": 1e3 * value for name, value in seconds.items()}, "samples": len(samples)}
+
+
+def _kernel(kernel: Mapping[str, Any], seconds: float, peak: float) -> dict[str, Any]:
+    rate = kernel["flops"] / seconds if seconds else 0.0
+    return {**kernel, "ms": 1e3 * seconds, "gflops": rate / 1e9, "share_of_peak": rate / peak}
+
+
+def _show_kernels(kernels: Sequence[Mapping[str, Any]], peak_gflops: float) -> None:
+    total = sum(kernel["ms"] for kernel in kernels)
+    rows = [
+        (
+            kernel["name"],
+            kernel["summary"],
+            kernel["algorithm"],
+            time_text(kernel["ms"] / 1e3),
+            f"{kernel['ms'] / (total or 1):.1%}",
+            f"{kernel['gflops']:.1f}" if kernel["flops"] else "-",
+            f"{kernel['share_of_peak']:.0%}" if kernel["flops"] else "-",
+        )
+        for kernel in kernels
+    ]
+    show_table(("layer", "kernel", "algorithm", ">time", ">share", ">GFLOP/s", ">of peak"), rows)
+    show(f"\n{counted(len(kernels), 'kernel')} take {time_text(total / 1e3)}; the peak is {peak_gflops:.0f} GFLOP/s")
+    if any(kernel["algorithm"].startswith("winograd") for kernel in kernels):
+        show("GFLOP/s counts the operations of direct convolution, so Winograd can pass the peak")

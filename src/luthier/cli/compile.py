@@ -1,0 +1,50 @@
+"""`luthier compile`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from luthier.api.compiling import CompileResult, build
+from luthier.api.request import Request
+from luthier.cli import flags
+from luthier.cli.output import announce_targets, counted, counts_text, note, print_json, printable, show
+from luthier.target import parse_targets
+
+
+def compile(
+    model: flags.ModelPath,
+    output: flags.LibraryOutput,
+    targets: flags.Targets = None,
+    shapes: flags.Shapes = None,
+    consts: flags.Consts = None,
+    threads: flags.Threads = None,
+    records: flags.Records = None,
+    strict: Annotated[bool, Option("--strict", help="Fail unless every task has a record of its own.")] = False,
+    no_winograd: flags.NoWinograd = False,
+    prefix: flags.Prefix = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Build a library, without measuring anything.
+
+    Schedules come from the records where there are any, and from analytic defaults elsewhere.
+    """
+    named = flags.read_shapes(shapes), flags.read_consts(consts)
+    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix)
+    variants = parse_targets(request.targets, threads)
+    announce_targets(variants, detected=not targets)
+    result = build(request, variants, strict)
+    for text in result.notes:
+        note(text)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        show_built(result)
+
+
+def show_built(result: CompileResult) -> None:
+    show(f"tasks: {counts_text(result.tasks)}")
+    show(
+        f"wrote {printable(result.library)} and {printable(result.header)} "
+        f"for {', '.join(result.variants)} on {counted(result.threads, 'thread')} in {result.seconds:.1f} s"
+    )

@@ -1,0 +1,97 @@
+"""What commands print. Results go to standard output, and all else to standard error.
+
+Names come from users' models, so nothing is read as markup and no control character reaches the terminal.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+
+from luthier.target import Target, host_cpu_name
+
+INTERRUPTED = 130  # the exit status after Ctrl-C
+
+_GAP = "  "
+_NARROWEST = 12  # that a column is cut to
+
+
+def printable(text: object) -> str:
+    """One line, with whatever a terminal might act on spelt out."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def show(text: str = "") -> None:
+    print(printable_lines(text))
+
+
+def tell(text: str) -> None:
+    print(printable_lines(text), file=sys.stderr, flush=True)
+
+
+def note(text: str) -> None:
+    tell(f"note: {text}")
+
+
+def print_json(fields: Mapping[str, Any]) -> None:
+    print(json.dumps(fields, indent=2, default=os.fspath, allow_nan=False))
+
+
+def table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None) -> list[str]:
+    """A heading that starts with ">" is aligned right. To fit `width`, the widest columns of text are cut."""
+    right = [heading.startswith(">") for heading in headings]
+    cells = [[heading.removeprefix(">") for heading in headings], *([*map(printable, row)] for row in rows)]
+    sizes = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    while width and sum(sizes) + len(_GAP) * (len(sizes) - 1) > width:
+        size, widest = max((0 if right[number] else size, number) for number, size in enumerate(sizes))
+        if size <= _NARROWEST:
+            break
+        sizes[widest] -= 1
+
+    def fit(text: str, size: int, to_right: bool) -> str:
+        if cell_len(text) > size:
+            return set_cell_size(text, size - 2) + ".."
+        padding = " " * (size - cell_len(text))
+        return padding + text if to_right else text + padding
+
+    return [_GAP.join(map(fit, row, sizes, right)).rstrip() for row in cells]
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Nothing is cut unless it goes to a terminal."""
+    width = os.get_terminal_size(sys.stdout.fileno()).columns if sys.stdout.isatty() else None
+    print("\n".join(table_lines(headings, rows, width)))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def counts_text(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def time_text(seconds: float | None) -> str:
+    """With three digits."""
+    if seconds is None:
+        return "-"
+    value, unit = next(
+        ((seconds / size, unit) for size, unit in ((1, "s"), (1e-3, "ms")) if seconds >= size), (seconds * 1e6, "us")
+    )
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def tensor_text(dtype: object, shape: Sequence[int]) -> str:
+    return f"{dtype} {list(shape)}"
+
+
+def announce_targets(targets: Sequence[Target], detected: bool) -> None:
+    source = f" (detected on this host: {host_cpu_name()})" if detected else ""
+    tell(f"target: {', '.join(each.name for each in targets)} on {counted(targets[0].threads, 'thread')}{source}")

@@ -1,0 +1,136 @@
+"""Tuning as it goes: a live table on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
+from rich.text import Text
+
+from luthier.cli.output import counted, counts_text, note, printable_lines, table_lines, tell, time_text
+from luthier.tuning import Observer, Progress, TaskProgress
+
+_PHASES = {
+    "preparing": "timing the untuned model",
+    "searching": "searching",
+    "confirming": "comparing whole models",
+    "building": "building the library",
+}
+_QUIET_SECONDS = 10.0  # the longest that a log goes without a line while trials run
+_WIDE = 110  # columns, from which the default's time fits too
+
+
+@contextmanager
+def display() -> Iterator[Observer]:
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    if not sys.stderr.isatty() or not console.is_interactive:
+        yield Lines()
+        return
+    board = Board(console)
+    # Drawing takes processor time from the kernels that are being timed, so it is rare.
+    with Live(board, console=console, refresh_per_second=1, redirect_stdout=False):
+        yield board
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def _status(progress: Progress, seconds_left: float) -> str:
+    failures = f" (failed: {counts_text(progress.failures)})" if progress.failures else ""
+    trials = counted(progress.trials, "trial")
+    return f"{_clock(seconds_left)} left, {_PHASES[progress.phase]} for {progress.target}, {trials}{failures}"
+
+
+def _gflops(task: TaskProgress) -> str:
+    return "-" if task.gflops is None else f"{task.gflops:.1f}"
+
+
+class Lines(Observer):
+    """A line when the phase changes, and when a task is first measured, gains, fails or stops."""
+
+    def __init__(self) -> None:
+        self._stage: tuple[str, str] | None = None
+        self._shown: dict[int, TaskProgress] = {}
+        self._last_line = time.monotonic()
+
+    def progress(self, progress: Progress) -> None:
+        if self._stage != (progress.phase, progress.target):
+            self._stage, self._shown = (progress.phase, progress.target), {}
+            tell(_status(progress, progress.seconds_left))
+        for task in progress.tasks:
+            if task.number == progress.current and self._is_news(task):
+                self._shown[task.number], self._last_line = task, time.monotonic()
+                words = [f"best {time_text(task.best_seconds)}", f"{_gflops(task)} GFLOP/s"]
+                words.append(counted(task.trials, "trial"))
+                words += [f"failed: {counts_text(task.failures)}"] if task.failures else []
+                words += [f"stopped: {task.stopped}"] if task.stopped else []
+                tell(f"{_clock(progress.seconds_left)} left, task {task.number} ({task.summary}): {', '.join(words)}")
+
+    def note(self, text: str) -> None:
+        note(text)
+
+    def _is_news(self, task: TaskProgress) -> bool:
+        before = self._shown.get(task.number)
+        if before is None or not before.best_seconds or not task.best_seconds:
+            return True
+        return (
+            task.best_seconds < 0.98 * before.best_seconds
+            or (task.failures.keys(), task.stopped) != (before.failures.keys(), before.stopped)
+            or time.monotonic() > self._last_line + _QUIET_SECONDS
+        )
+
+
+class Board(Observer):
+    """A table that fits the terminal: where there are too many tasks, those that take the most time."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        # Replaced as a whole, because another thread draws it.
+        self._latest: tuple[Progress, tuple[TaskProgress, ...], float] | None = None
+
+    def progress(self, progress: Progress) -> None:
+        tasks = progress.tasks or (self._latest[1] if self._latest else ())
+        self._latest = (progress, tasks, time.monotonic() + progress.seconds_left)
+
+    def note(self, text: str) -> None:
+        self._console.print(Text(printable_lines(f"note: {text}")), soft_wrap=True)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if self._latest is None:
+            yield Text("reading the model", style="bold")
+            return
+        progress, tasks, deadline = self._latest
+        by_cost = sorted(
+            tasks, key=lambda task: (task.number != progress.current, -task.count * (task.best_seconds or 0))
+        )
+        shown = sorted(by_cost[: max(1, console.height - 6)], key=lambda task: task.number)
+        if shown:
+            heading, *lines = _table(shown, options.max_width)
+            yield Text(heading, style="bold", no_wrap=True)
+            for task, line in zip(shown, lines, strict=True):
+                style = "cyan" if task.number == progress.current else "dim" if task.stopped else ""
+                yield Text(line, style=style, no_wrap=True)
+        if len(shown) < len(tasks):
+            yield Text(f"and {counted(len(tasks) - len(shown), 'more task')}", style="dim")
+        yield Text(_status(progress, deadline - time.monotonic()), style="bold")
+
+
+def _table(tasks: list[TaskProgress], width: int) -> list[str]:
+    columns: dict[str, list[object]] = {
+        ">#": [task.number for task in tasks],
+        "task": [task.summary for task in tasks],
+        ">count": [task.count for task in tasks],
+        ">default": [time_text(task.default_seconds) for task in tasks],
+        ">best": [time_text(task.best_seconds) for task in tasks],
+        ">GFLOP/s": [_gflops(task) for task in tasks],
+        ">trials": [task.trials for task in tasks],
+        "failures": [counts_text(task.failures) for task in tasks],
+        "stopped": [task.stopped or "" for task in tasks],
+    }
+    omitted = (">count", ">default", "stopped") if width < _WIDE else ()
+    kept = {name: cells for name, cells in columns.items() if name not in omitted and set(cells) != {""}}
+    return table_lines(list(kept), zip(*kept.values(), strict=True), width)

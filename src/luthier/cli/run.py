@@ -1,0 +1,79 @@
+"""`luthier run`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from luthier.api.paths import as_path, refuse_overwriting
+from luthier.cli import flags
+from luthier.cli.output import print_json, printable, show, show_table, tell, tensor_text
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+def run(
+    library: flags.LibraryPath,
+    inputs: flags.Input = None,
+    output: Annotated[
+        str | None,
+        Option("-o", "--output", metavar="OUT.npz", help="Saves the outputs by name, or a single one as .npy."),
+    ] = None,
+    threads: flags.Threads = None,
+    variant: flags.Variant = None,
+    devices: flags.Devices = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Run one inference."""
+    from luthier.api.arrays import check_arrays_path, write_arrays
+    from luthier.api.inputs import model_inputs
+    from luthier.cli.opening import load_on, open_one_device
+    from luthier.runtime import load
+
+    path = as_path(library, "the library")
+    source = None if inputs is None else as_path(inputs, "--input")
+    destination = None if output is None else as_path(output, "--output")
+    if devices:
+        with open_one_device(devices) as device:
+            model = load_on(device, path, threads, variant)
+    else:
+        model = load(path, threads, variant)
+    with model:
+        if destination:
+            refuse_overwriting([destination], filter(None, (path, source)))
+            check_arrays_path(destination, len(model.outputs))
+        if source is None and model.inputs:
+            tell("running on seeded inputs; --input gives real ones")
+        outputs = model.run(model_inputs(model, source))
+    if destination:
+        write_arrays(destination, outputs)
+    summaries = [_summary(name, array) for name, array in outputs.items()]
+    if as_json:
+        print_json({"variant": model.variant, "threads": model.threads, "outputs": summaries, "output": destination})
+        return
+    show_table(("output", "type", ">min", ">max", ">mean", ">NaN or inf"), map(_row, summaries))
+    if destination:
+        show(f"wrote {printable(destination)}")
+
+
+def _summary(name: str, array: NDArray[Any]) -> dict[str, Any]:
+    """The statistics are of the finite values."""
+    import numpy as np
+
+    finite = array[np.isfinite(array)]
+    return {
+        "name": name,
+        "dtype": array.dtype.name,
+        "shape": list(array.shape),
+        "min": finite.min().item() if finite.size else None,
+        "max": finite.max().item() if finite.size else None,
+        "mean": float((finite.astype(np.float64) / finite.size).sum()) if finite.size else None,
+        "not_finite": array.size - finite.size,
+    }
+
+
+def _row(summary: dict[str, Any]) -> list[object]:
+    statistics = ("-" if summary[key] is None else f"{summary[key]:.6g}" for key in ("min", "max", "mean"))
+    return [summary["name"], tensor_text(summary["dtype"], summary["shape"]), *statistics, summary["not_finite"]]

@@ -1,0 +1,101 @@
+"""`luthier tune`."""
+
+from dataclasses import asdict
+from time import monotonic
+from typing import Annotated
+
+from typer import Exit, Option
+
+from luthier.api.request import Request
+from luthier.api.tuning import Search, TuneResult, Tuning
+from luthier.cli import flags
+from luthier.cli.compile import show_built
+from luthier.cli.output import (
+    INTERRUPTED,
+    announce_targets,
+    counted,
+    counts_text,
+    print_json,
+    printable,
+    show,
+    tell,
+    time_text,
+)
+
+Time = Annotated[
+    str | None,
+    Option("--time", metavar="TIME", help="Budget with the final build included, such as 90s, 2m or 1h. Default: 2m."),
+]
+Trials = Annotated[int | None, Option(metavar="N", help="Budget in trials. The first budget reached ends the search.")]
+Tuner = Annotated[str | None, Option(metavar="NAME", help="xgb (the default), ga, random, gridsearch or descent.")]
+Seed = Annotated[int | None, Option(metavar="N", help="Of the tuner's random choices.")]
+EarlyStopping = Annotated[
+    int | None, Option(metavar="N", help="Leave a task after N trials without gain. 0 never leaves one.")
+]
+Only = Annotated[str | None, Option(metavar="0,3", help="Tune these tasks alone, as `luthier tasks` numbers them.")]
+Timeout = Annotated[str | None, Option(metavar="SECONDS", help="For one run of a candidate.")]
+BuildTimeout = Annotated[str | None, Option(metavar="SECONDS", help="For building a candidate.")]
+Cache = Annotated[
+    str | None, Option(metavar="MODE", help="Weights while timing: auto (as cold as in the model), warm or flush.")
+]
+
+
+def tune(
+    model: flags.ModelPath,
+    output: flags.LibraryOutput,
+    time: Time = None,
+    trials: Trials = None,
+    targets: flags.Targets = None,
+    shapes: flags.Shapes = None,
+    consts: flags.Consts = None,
+    threads: flags.Threads = None,
+    records: flags.Records = None,
+    no_winograd: flags.NoWinograd = False,
+    prefix: flags.Prefix = None,
+    inputs: flags.Input = None,
+    devices: flags.Devices = None,
+    tuner: Tuner = None,
+    seed: Seed = None,
+    early_stopping: EarlyStopping = None,
+    only: Only = None,
+    number: flags.Number = None,
+    repeat: flags.Repeat = None,
+    min_repeat_ms: flags.MinRepeat = None,
+    timeout: Timeout = None,
+    build_timeout: BuildTimeout = None,
+    cache: Cache = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Search for fast kernels, then build a library.
+
+    Every trial is appended to the records, so running it again resumes. Ctrl-C builds from the best so far.
+    """
+    started = monotonic()
+    from luthier.cli.progress import display
+
+    named = flags.read_shapes(shapes), flags.read_consts(consts)
+    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix)
+    search = Search(
+        time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
+    )
+    with Tuning(request, search, inputs, devices) as tuning:
+        announce_targets(tuning.targets, detected=not targets)
+        with display() as observer:
+            result = tuning.run(observer, started)
+    if result.interrupted:
+        tell("interrupted: the library is built from the best schedules so far")
+    if as_json:
+        print_json(asdict(result))
+    else:
+        _show_result(result)
+    if result.interrupted:
+        raise Exit(INTERRUPTED)
+
+
+def _show_result(result: TuneResult) -> None:
+    failures = f" (failed: {counts_text(result.failures)})" if result.failures else ""
+    show(f"measured {counted(result.trials, 'trial')}{failures}, recorded in {printable(result.records)}")
+    if result.untuned_ms and result.tuned_ms:
+        untuned, tuned = time_text(result.untuned_ms / 1e3), time_text(result.tuned_ms / 1e3)
+        show(f"latency: {untuned} untuned, {tuned} tuned ({result.untuned_ms / result.tuned_ms:.2f}x)")
+    show_built(result)
