@@ -50,11 +50,11 @@ class Lenders:
                 task = Task.from_signature(signature)
                 if min(_extents(task), default=0) >= 0:
                     lenders = [_Lender(task, machine, each) for machine, each in by_machine.items()]
-                    self._families.setdefault(_family(task), []).extend(lenders)
+                    self._families.setdefault(family(task), []).extend(lenders)
 
     def transfer(self, task: Task, costs: Costs) -> Transfer | None:
         target = costs.target
-        nearest = sorted(self._families.get(_family(task), ()), key=lambda lender: _distance(lender, task, target))
+        nearest = sorted(self._families.get(family(task), ()), key=lambda lender: _distance(lender, task, target))
         for lender in nearest[:_DONORS_TRIED]:
             if borrowed := dict(self._borrow(lender, task, costs)):
                 return Transfer({**costs.defaults(task), **borrowed}, _reason(lender, task, target))
@@ -88,7 +88,7 @@ def _fit(setting: Setting, default: Instance, target: Target, trust: float) -> I
     return None
 
 
-def _family(task: Task) -> tuple[object, ...]:
+def family(task: Task) -> tuple[object, ...]:
     """Tasks may lend to each other if they differ only in sizes, attributes and fused element-wise work."""
     main = [step.operator for step in task.steps if step.kind != "elementwise"]
     return (task.inputs[0].dtype.name, len(task.inputs[0].shape), *main) if task.inputs else tuple(main)
@@ -98,13 +98,17 @@ def _extents(task: Task) -> list[int]:
     return [extent for each in task.inputs[:2] for extent in each.shape]
 
 
-def _distance(lender: _Lender, task: Task, target: Target) -> tuple[float, str]:
-    """Roughly in doublings of a size."""
-    mine, theirs = _extents(task), _extents(lender.task)
+def task_distance(task: Task, other: Task) -> float:
+    """Between tasks of one family, roughly in doublings of a size."""
+    mine, theirs = _extents(task), _extents(other)
     distance = sum(abs(log2((a + 1) / (b + 1))) for a, b in zip(mine, theirs, strict=False))
-    distance += abs(len(mine) - len(theirs)) + 0.25 * (lender.task != task)
-    mains = ([step for step in each.steps if step.kind != "elementwise"] for each in (task, lender.task))
-    distance += sum(2 * (a.attributes != b.attributes) for a, b in zip(*mains, strict=True))
+    distance += abs(len(mine) - len(theirs)) + 0.25 * (other != task)
+    mains = ([step for step in each.steps if step.kind != "elementwise"] for each in (task, other))
+    return distance + sum(2 * (a.attributes != b.attributes) for a, b in zip(*mains, strict=True))
+
+
+def _distance(lender: _Lender, task: Task, target: Target) -> tuple[float, str]:
+    distance = task_distance(task, lender.task)
     distance += 0.5 * abs(log2(lender.machine.threads / target.threads))
     distance += 0 if lender.machine.has_instructions_of(target) else 3
     return distance, f"{lender.machine.device} {sorted(lender.machine.features)} {lender.machine.threads}"

@@ -51,6 +51,8 @@ def _trial_fields(trial: Trial) -> dict[str, Any]:
         fields["incumbent"] = {**_setting_fields(trial.incumbent.setting), "samples": trial.incumbent.samples}
     if trial.retimed:
         fields["retimed"] = True
+    if trial.default:
+        fields["default"] = True
     return fields
 
 
@@ -64,6 +66,8 @@ def _plan_fields(plan: Plan) -> dict[str, Any]:
         "conversions": [{"task": task, **_setting_fields(setting)} for task, setting in plan.conversions],
         "untuned_seconds": plan.untuned_seconds,
         "tuned_seconds": plan.tuned_seconds,
+        "layers": plan.layers,
+        "peak": plan.peak,
     }
 
 
@@ -110,10 +114,12 @@ class Decoder:
                 str(fields.get("message", "")),
                 self._incumbent(fields.get("incumbent")),
                 bool(fields.get("retimed")),
+                bool(fields.get("default")),
                 origin,
             )
         if kind == "plan":
-            untuned, tuned = _times([fields["untuned_seconds"], fields["tuned_seconds"]])
+            untuned, tuned = _pair([fields["untuned_seconds"], fields["tuned_seconds"]])
+            peak = fields.get("peak")
             return Plan(
                 _typed(fields, "model", str),
                 self._machine(fields),
@@ -123,6 +129,8 @@ class Decoder:
                 untuned,
                 tuned,
                 date,
+                tuple((str(name), str(task)) for name, task in fields.get("layers", ())),
+                _pair(peak) if peak else None,
                 origin,
             )
         if kind == "hint":
@@ -163,6 +171,11 @@ def _setting(fields: dict[str, Any]) -> Setting:
     if not {int, str, bool}.issuperset(map(type, choices.values())):
         raise Unusable("a choice is neither a whole number, a word nor a truth value")
     return Setting(_typed(fields, "space", str), _typed(fields, "space_version", int), tuple(sorted(choices.items())))
+
+
+def _pair(values: Any) -> tuple[float, float]:
+    first, second = _times(values)
+    return first, second
 
 
 def _times(values: Any) -> tuple[float, ...]:

@@ -58,6 +58,7 @@ class Trial:
     message: str = ""
     incumbent: Incumbent | None = None
     retimed: bool = False  # an earlier trial's schedule, measured once more
+    default: bool = False  # what the task gets without records, in these layouts
     origin: str = field(default="", compare=False)  # file and line
 
 
@@ -73,6 +74,9 @@ class Plan:
     untuned_seconds: float
     tuned_seconds: float
     date: datetime
+    # For reports alone: each group's name and task signature, and the device's FLOP/s and bytes/s.
+    layers: tuple[tuple[str, str], ...] = ()
+    peak: tuple[float, float] | None = None
     origin: str = field(default="", compare=False)
 
 

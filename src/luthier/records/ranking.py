@@ -37,15 +37,19 @@ class Score:
 
 
 def typical(samples: Sequence[float]) -> float:
-    """The median. Of two, the faster: a disturbance only ever adds time."""
-    return sorted(samples)[(len(samples) - 1) // 2]
+    """The mean of the faster half. A disturbance only ever adds time, and the very fastest is partly luck."""
+    faster = sorted(samples)[: (len(samples) + 1) // 2]
+    return sum(faster) / len(faster)
 
 
-def _observe(samples: Sequence[float]) -> tuple[float, float]:
-    ordered, count = sorted(samples), len(samples)
-    quarter = (count + 1) // 4
-    spread = log(ordered[-1 - quarter] / ordered[quarter]) if count > 3 else _LONE_SAMPLE_ERROR
-    return log(ordered[(count - 1) // 2]), 1 / (_BATCH_ERROR**2 + min(spread, 1.0) ** 2 / count)
+def _observe(samples: Sequence[float], beside: Sequence[float] = ()) -> tuple[float, float]:
+    """`beside` are the incumbent's samples, of the same rounds."""
+    count, seconds = len(samples), typical(samples)
+    if count < len(beside):
+        # It was dropped early, and so missed any disturbance that came later.
+        seconds = max(seconds, typical(beside) * min(samples) / min(beside[:count]))
+    spread = log(sorted(samples)[count // 2] / min(samples)) if count > 3 else _LONE_SAMPLE_ERROR
+    return log(seconds), 1 / (_BATCH_ERROR**2 + min(spread, 1.0) ** 2 / count)
 
 
 def rank(trials: Iterable[Trial]) -> dict[Setting, Score]:
@@ -59,7 +63,7 @@ def rank(trials: Iterable[Trial]) -> dict[Setting, Score]:
             batch = by_name.setdefault(trial.batch, {})
             if trial.incumbent and trial.incumbent.setting not in batch:
                 batch[trial.incumbent.setting] = _observe(trial.incumbent.samples)
-            batch[trial.setting] = _observe(trial.samples)
+            batch[trial.setting] = _observe(trial.samples, trial.incumbent.samples if trial.incumbent else ())
     if not by_name:
         return {}
     batches = [dict(sorted(by_name[name].items(), key=lambda item: item[1])) for name in sorted(by_name)]

@@ -18,6 +18,9 @@ from luthier.tuning.scheduler import keeps_failing
 from luthier.tuning.session import Session
 
 _SAMPLE_SECONDS = 3e-4
+_TIMING_SECONDS = 0.025  # for each candidate that is not dropped
+_MOST_SAMPLES = 17
+_DROP_RATIO = 1.2
 _FIRST_TIMEOUT = 60.0
 _LEAST_TIMEOUT = 1.0  # a busy machine can hold up a call for a good part of this
 _TIMEOUT_FACTOR = 10
@@ -25,9 +28,11 @@ _NOTABLE_DRIFT = 1.5
 
 
 class Measurer(Protocol):
+    def prepare(self, instances: Sequence[Instance]) -> None: ...
+
     def measure(self, instances: Sequence[Instance], timing: Timing) -> list[Result]: ...
 
-    def peak_flops(self) -> float: ...
+    def peak(self) -> tuple[float, float]: ...
 
 
 class Batches:
@@ -63,8 +68,19 @@ class Batches:
             if retimed and result.failure not in FATAL_FAILURES and (number == 0 or result.failure):
                 continue
             measured = (result.samples, result.failure, result.message, anchor if number else None, retimed)
+            is_default = history.is_default(instances[number])
             trials.append(
-                Trial(kind, history.task.signature, self.machine, setting, self.coldness, batch, date, *measured)
+                Trial(
+                    kind,
+                    history.task.signature,
+                    self.machine,
+                    setting,
+                    self.coldness,
+                    batch,
+                    date,
+                    *measured,
+                    is_default,
+                )
             )
         history.add(trials, layouts)
         self._session.record(trials)
@@ -75,21 +91,23 @@ class Batches:
 
     def _timing(self, history: TaskHistory, first: Instance, keep: int, thorough: bool) -> Timing:
         options, best = self._session.options, history.best()
-        seconds = best.score.seconds if best else first.schedule.seconds
+        seconds = best.score.seconds if best else max(first.schedule.seconds, 1e-9)
         if best:
             default = max((each.score.seconds for each in history.measured if each.is_default), default=seconds)
             timeout = max(_LEAST_TIMEOUT, _TIMEOUT_FACTOR * default)
         else:
             timeout = max(_FIRST_TIMEOUT, 100 * _TIMEOUT_FACTOR * seconds)
-        repeat = 7 if seconds < 4e-3 else 5 if seconds < 4e-2 else 3
+        # Samples are cheap beside a build, unless the kernel is long.
+        repeat = max(5 if seconds < 5e-2 else 3, min(_MOST_SAMPLES, int(_TIMING_SECONDS / seconds)))
         return Timing(
             self.machine.threads,
             self.coldness,
             options.number or 0,
-            options.repeat or (3 * repeat if thorough else repeat),
+            options.repeat or (2 * repeat if thorough else repeat),
             _SAMPLE_SECONDS if options.min_repeat_ms is None else options.min_repeat_ms / 1e3,
             options.timeout or timeout,
-            keep=keep,
+            _DROP_RATIO,
+            keep,
         )
 
     def _note_drift(self, ratio: float) -> None:

@@ -1,8 +1,9 @@
 """Builds kernels in parallel, by the same lowering that ships them, and keeps what it has built."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from luthier.codegen import compile_functions
@@ -11,13 +12,14 @@ from luthier.graph.layouts import View
 from luthier.graph.tasks import Task
 from luthier.ir.loops import Function
 from luthier.schedules.catalogue import resolve
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.lowering import lower, lower_plainly
 from luthier.schedules.space import Candidate, Rejected
 from luthier.target import Target, usable_cores
 from luthier.tuning.workers import BuildFailure, Workers
 
 DEFAULT_TIMEOUT = 10.0
-_PLAIN_TIMEOUT = 120.0  # every candidate depends on these builds, so they are not held to the user's limit
+_NEEDED_TIMEOUT = 120.0
 _MOST_WORKERS = 8
 _MOST_KEPT = 4096
 
@@ -32,20 +34,23 @@ class Order:
     @cached_property
     def name(self) -> str:
         """Tells apart the kernels of one library."""
-        text = repr((self.task.signature, self.candidate, self.views))
+        text = repr((self.task.signature, self.target.name, self.target.threads, self.candidate, self.views))
         return "kernel_" + hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class Built:
-    """Its buffers are numbered: the operands, then the packed ones, then the workspace."""
-
     code: bytes  # an object file
-    packed: tuple[int, ...]  # sizes in bytes
-    workspace: tuple[int, ...]
-    scratch_size: int
-    prepare: tuple[Invocation, ...]
-    phases: tuple[Invocation, ...]
+    outline: Kernel  # its functions have no bodies
+    symbols: Mapping[Function, str]
+
+    def invocations(self, functions: Sequence[Function]) -> list[Invocation]:
+        """On numbered buffers: the operands, then the packed ones, then the workspace."""
+        kernel = self.outline
+        buffers = [*(operand.buffer for operand in kernel.operands), *kernel.packed, *kernel.workspace]
+        return [
+            Invocation(self.symbols[each], each.items, tuple(map(buffers.index, each.parameters))) for each in functions
+        ]
 
 
 def build(order: Order) -> Built | BuildFailure:
@@ -56,43 +61,42 @@ def build(order: Order) -> Built | BuildFailure:
             kernel = lower(resolve(order.task, order.target, order.candidate), order.views)
     except Rejected as reason:
         return BuildFailure("invalid", str(reason))
-    buffers = [*(operand.buffer for operand in kernel.operands), *kernel.packed, *kernel.workspace]
-    symbols = {function: f"{order.name}_{number}" for number, function in enumerate(kernel.prepare + kernel.phases)}
-
-    def invocations(functions: Sequence[Function]) -> tuple[Invocation, ...]:
-        return tuple(
-            Invocation(symbols[each], each.items, tuple(map(buffers.index, each.parameters))) for each in functions
-        )
-
-    return Built(
-        compile_functions({symbol: function for function, symbol in symbols.items()}, order.target),
-        tuple(buffer.bytes for buffer in kernel.packed),
-        tuple(buffer.bytes for buffer in kernel.workspace),
-        kernel.scratch_size,
-        invocations(kernel.prepare),
-        invocations(kernel.phases),
+    named = {f"{order.name}_{number}_{each.name}": each for number, each in enumerate(kernel.prepare + kernel.phases)}
+    hollow = {function: replace(function, body=()) for function in named.values()}
+    outline = replace(
+        kernel,
+        prepare=tuple(hollow[each] for each in kernel.prepare),
+        phases=tuple(hollow[each] for each in kernel.phases),
     )
+    symbols = {hollow[function]: symbol for symbol, function in named.items()}
+    return Built(compile_functions(named, order.target), outline, symbols)
 
 
 class Builder:
     def __init__(self, timeout: float | None = None) -> None:
         self._timeout = timeout or DEFAULT_TIMEOUT
         self._workers = Workers(min(usable_cores(), _MOST_WORKERS))
-        self._kept: dict[Order, Built | BuildFailure] = {}  # the most recently used last
+        self._kept: dict[Order, Future[Built | BuildFailure]] = {}  # the most recently used last
 
-    def build(self, orders: Sequence[Order]) -> dict[Order, Built | BuildFailure]:
-        """Nothing is still building on return, so timing may start."""
-        new = [order for order in dict.fromkeys(orders) if order not in self._kept]
-        calls = [(order, self._timeout if order.candidate else max(self._timeout, _PLAIN_TIMEOUT)) for order in new]
-        self._kept.update(zip(new, self._workers.map(build, calls), strict=True))
-        results = {order: self._kept.pop(order) for order in dict.fromkeys(orders)}
-        self._kept |= {order: result for order, result in results.items() if isinstance(result, Built)}
-        while len(self._kept) > _MOST_KEPT:
-            del self._kept[next(iter(self._kept))]
-        return results
+    def start(self, orders: Sequence[Order], needed: bool = False) -> None:
+        """Returns at once. What is `needed` ships, so it is not held to the limit that candidates have."""
+        for order in orders:
+            if order in self._kept:
+                self._kept[order] = self._kept.pop(order)
+            else:
+                limit = max(self._timeout, _NEEDED_TIMEOUT) if needed or not order.candidate else self._timeout
+                self._kept[order] = self._workers.submit(build, order, limit)
 
-    def wait_until_idle(self) -> None:
+    def build(self, orders: Sequence[Order], needed: bool = False) -> dict[Order, Built | BuildFailure]:
+        """Nothing at all is still building on return, so timing may start."""
+        self.start(orders, needed)
+        wait([future for future in self._kept.values() if not future.done()])
         self._workers.wait_until_ready()
+        results = {order: self._kept[order].result() for order in orders}
+        failed = [order for order, result in results.items() if isinstance(result, BuildFailure)]
+        for order in {*failed, *list(self._kept)[:-_MOST_KEPT]}:
+            del self._kept[order]
+        return results
 
     def close(self) -> None:
         self._workers.close()

@@ -36,7 +36,7 @@ def seeded_inputs(task: Task) -> tuple[Input, ...]:
             for limit in filter(None, map(_source, part.operands)):
                 if limit.size == 1 and limit.dtype.is_float:
                     ranges[limit] = (-2.0, -1.5) if part.operation == "max" else (3.0, 4.0)
-    for operand in filter(None, map(_must_be_positive, parts)):
+    for operand in (each for each in map(_must_be_positive, parts) if each is not None):
         for tensor in _deciding_sign(operand, set()):
             ranges[tensor] = (0.5, 1.5) if tensor.dtype.is_float else (1, 2 if tensor.dtype.kind == "bool" else 4)
     for part in parts:

@@ -4,21 +4,22 @@ import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import sqrt
 from pathlib import Path
 from statistics import median
 
-from luthier.compiler.assembly import Assembler, Choice, scheduled_launches
+from luthier.compiler.assembly import Choice, scheduled_launches
 from luthier.compiler.plans import conversion_settings, group_settings
 from luthier.devices import Device, ModelTiming
 from luthier.graph.fusion import Partition
 from luthier.toolchain import write_library
+from luthier.tuning.assembling import PooledAssembler
 from luthier.tuning.mixing import Profile, mix
 from luthier.tuning.options import TuneOptions
 
 _RUNS = 30  # of each plan in a round, if there is time
 _LEAST_RUNS = 5
 _LEAST_SECONDS = 0.08
+_LEAST_LEAD = 0.997
 _MOST_PLANS = 7
 _MOST_OPEN_BYTES = 1 << 30  # of weights, of which each open plan holds a packed copy
 
@@ -34,7 +35,7 @@ class Confirmer:
     """Starts by building and running the untuned model, which also shows how long those steps take."""
 
     def __init__(
-        self, partition: Partition, assembler: Assembler, device: Device, options: TuneOptions, untuned: Choice
+        self, partition: Partition, assembler: PooledAssembler, device: Device, options: TuneOptions, untuned: Choice
     ) -> None:
         self._partition, self._assembler, self._device, self._options = partition, assembler, device, options
         self._untuned = untuned
@@ -70,19 +71,17 @@ class Confirmer:
         last_round = self._round_seconds(3, _LEAST_RUNS) + self.kernel_seconds / 4
         if time.monotonic() + self._round_seconds(len(choices), _LEAST_RUNS) + last_round < deadline:
             share = len(choices) / (len(choices) + 3)
-            timings = self._time(choices, self._timing_seconds(len(choices), deadline, share), profile=True)
+            timings = self._time(choices, self._timing_seconds(len(choices), deadline, share))
             profiles = [self._profile(choice, timing) for choice, timing in zip(choices, timings, strict=True)]
-            leader = min(range(len(choices)), key=lambda number: _ratio(timings[number], timings[0])[0])
+            leader = min(range(len(choices)), key=lambda number: _seconds(timings[number]))
             mixed = mix(self._partition, profiles[leader], profiles[:leader] + profiles[leader + 1 :])
             choices = self._distinct([self._untuned, choices[leader], replace(choices[leader], selection=mixed)])
             self._assembler.program(choices)
         timings = self._time(choices, self._timing_seconds(len(choices), deadline, 1.0))
-        ratios = [_ratio(timing, timings[0]) for timing in timings]
-        winner = min(range(len(choices)), key=lambda number: ratios[number][0])
-        ratio, error = ratios[winner]
-        untuned = median(timings[0].samples)
-        # A lead within noise is enough where kernels were timed alone as well, but it must be a lead.
-        if ratio + error / 2 >= 1:
+        winner = min(range(len(choices)), key=lambda number: _seconds(timings[number]))
+        ratio, untuned = _seconds(timings[winner]) / _seconds(timings[0]), median(timings[0].samples)
+        # A small lead is enough, since the kernels have won alone as well.
+        if ratio > _LEAST_LEAD:
             return Verdict(self._untuned, untuned, untuned)
         return Verdict(choices[winner], untuned, untuned * ratio)
 
@@ -112,14 +111,14 @@ class Confirmer:
         left = share * (deadline - time.monotonic()) - self.write_seconds - plans * self._open_seconds
         return max(plans * _LEAST_SECONDS, min(left, plans * 2 * _RUNS * self.untuned_seconds))
 
-    def _time(self, choices: Sequence[Choice], seconds: float, profile: bool = False) -> list[ModelTiming]:
+    def _time(self, choices: Sequence[Choice], seconds: float) -> list[ModelTiming]:
         named = [replace(choice, name=f"plan{number}") for number, choice in enumerate(choices)]
         with tempfile.TemporaryDirectory(prefix="luthier-") as folder:
             path, start = Path(folder) / "plans.so", time.monotonic()
             write_library(self._assembler.program(named), path)
             self.write_seconds = time.monotonic() - start
             names, threads = [choice.name for choice in named], self._untuned.selection.target.threads
-            return self._device.time_model(path, names, threads, self._options.inputs, seconds, profile)
+            return self._device.time_model(path, names, threads, self._options.inputs, seconds, profile=True)
 
     def _profile(self, choice: Choice, timing: ModelTiming) -> Profile:
         launches = scheduled_launches(self._partition, choice.selection, choice.costs)
@@ -127,8 +126,6 @@ class Confirmer:
         return Profile(choice.selection, {launch.group: seconds for (launch, _), seconds in times if launch.group})
 
 
-def _ratio(timing: ModelTiming, baseline: ModelTiming) -> tuple[float, float]:
-    """The median ratio of samples that were taken close together, and its error."""
-    ratios = [ours / theirs for ours, theirs in zip(timing.samples, baseline.samples, strict=True)]
-    middle = median(ratios)
-    return middle, 1.9 * median(abs(ratio - middle) for ratio in ratios) / sqrt(len(ratios))
+def _seconds(timing: ModelTiming) -> float:
+    """Of an inference, with the median taken kernel by kernel: on a busy machine few whole runs go undisturbed."""
+    return sum(timing.kernel_seconds) or median(timing.samples)

@@ -75,10 +75,14 @@ class TaskHistory:
     def best(self, layouts: Layouts | None = None) -> Measured | None:
         return next(iter(self.in_layouts(layouts)), None)
 
-    def incumbent(self, layouts: Layouts) -> Measured | None:
+    def incumbent(self, layouts: Layouts | None) -> Measured | None:
         """What a batch is timed against. A newcomer must win twice, or its luck would pass to all that follow."""
         ranked = self.in_layouts(layouts) or self.measured
         return next((each for each in ranked if each.is_default or each.score.batches > 1), self.best(layouts))
+
+    def is_default(self, instance: Instance) -> bool:
+        default = self._defaults.defaults(self.task).get(instance.schedule.layouts)
+        return default is not None and default.candidate == instance.candidate
 
     def recent_gain(self, trials: int) -> float:
         """By what fraction the best time fell during the last so many trials."""

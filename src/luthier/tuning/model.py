@@ -7,7 +7,7 @@ from datetime import timedelta
 from math import inf
 from pathlib import Path
 
-from luthier.compiler.assembly import Assembler, Choice
+from luthier.compiler.assembly import Choice
 from luthier.compiler.costs import Costs
 from luthier.compiler.lookup import TUNE_COMMAND, look_up
 from luthier.compiler.plans import conversion_settings, group_settings
@@ -20,6 +20,7 @@ from luthier.records import Machine, Plan, append_records, read_records
 from luthier.records.entries import now
 from luthier.target import Target
 from luthier.toolchain import check_output_path, write_library
+from luthier.tuning.assembling import PooledAssembler
 from luthier.tuning.batches import Batches
 from luthier.tuning.builder import Builder
 from luthier.tuning.confirming import Confirmer, Verdict
@@ -65,23 +66,24 @@ def tune_model(
         if target not in runnable:
             session.note(f"the device cannot run {target.name}, so that variant is built without measuring")
     defaults = {target: Costs(target, options.allow_winograd) for target in targets}
-    assembler = Assembler(partition)
-    variants = [_Variant(partition, defaults[target], device, assembler, session) for target in runnable]
     interrupted = False
-    try:
-        with closing(Builder(options.build_timeout)) as builder:
+    with closing(Builder(options.build_timeout)) as builder:
+        assembler = PooledAssembler(partition, builder)
+        variants = [_Variant(partition, defaults[target], device, assembler, session) for target in runnable]
+        try:
             for number, variant in enumerate(variants):
                 variant.tune(builder, len(variants) - number, len(targets) - len(runnable))
-    except KeyboardInterrupt:
-        interrupted = True
+        except KeyboardInterrupt:
+            interrupted = True
 
-    session.report("building", targets[0].name)
-    final = read_records(records)
-    lookups = [
-        look_up(partition, target, final, options.allow_winograd, device.identity, command, defaults[target])
-        for target in targets
-    ]
-    write_library(assembler.program([lookup.choice for lookup in lookups]), output, prefix)
+        session.report("building", targets[0].name)
+        final = read_records(records)
+        lookups = [
+            look_up(partition, target, final, options.allow_winograd, device.identity, command, defaults[target])
+            for target in targets
+        ]
+        program = assembler.program([lookup.choice for lookup in lookups])
+    write_library(program, output, prefix)
 
     unmeasured = sorted({number for variant in variants if variant.search for number in variant.search.unmeasured})
     for lookup in lookups:
@@ -109,7 +111,7 @@ class _Variant:
     """The tuning of one target."""
 
     def __init__(
-        self, partition: Partition, defaults: Costs, device: Device, assembler: Assembler, session: Session
+        self, partition: Partition, defaults: Costs, device: Device, assembler: PooledAssembler, session: Session
     ) -> None:
         self._partition, self._defaults, self._device = partition, defaults, device
         self._assembler, self._session = assembler, session
@@ -128,7 +130,6 @@ class _Variant:
         untuned = Choice(target.name, select(partition, defaults), defaults)
         confirmer = Confirmer(partition, self._assembler, device, options, untuned)
         preparation = time.monotonic() - start
-        builder.wait_until_idle()
         confirmer.time_untuned()
 
         final_build = 1.2 * confirmer.write_seconds + 0.1 * preparation + unmeasured_variants * preparation
@@ -152,7 +153,7 @@ class _Variant:
 
         session.report("confirming", target.name, search.progress())
         self.verdict = confirmer.confirm(self._plans(search, known.choice), start + window)
-        session.record([self._plan_record(self.verdict)])
+        session.record([self._plan_record(self.verdict, batches.runner.peak())])
 
     def _plans(self, search: Search, previous: Choice) -> Iterator[Choice]:
         """The most promising first. The plan that the records gave before this run makes sure that none is lost."""
@@ -164,7 +165,7 @@ class _Variant:
         for selection in (plans.other_blocks, rivals[0], *close, rivals[1]):
             yield Choice(previous.name, selection, plans.costs)
 
-    def _plan_record(self, verdict: Verdict) -> Plan:
+    def _plan_record(self, verdict: Verdict, peak: tuple[float, float]) -> Plan:
         # Later than every record, even those from a machine whose clock is ahead.
         latest = max((entry.date for entry in self._session.earlier.entries), default=now())
         return Plan(
@@ -176,6 +177,8 @@ class _Variant:
             verdict.untuned_seconds,
             verdict.tuned_seconds,
             max(now(), latest + timedelta(microseconds=1)),
+            tuple((group.name, group.task.signature) for group in self._partition.all_groups),
+            peak,
         )
 
 

@@ -38,19 +38,22 @@ class Runner:
     def __init__(self, device: Device, builder: Builder, target: Target) -> None:
         self._device, self._builder, self._target = device, builder, target
         self._inputs: dict[Task, tuple[Input, ...]] = {}
+        self._peak: tuple[float, float] | None = None
 
-    def peak_flops(self) -> float:
-        return self._device.peak(self._target.threads)[0]
+    def peak(self) -> tuple[float, float]:
+        """FLOP/s and bytes/s."""
+        self._peak = self._peak or self._device.peak(self._target.threads)
+        return self._peak
+
+    def prepare(self, instances: Sequence[Instance]) -> None:
+        """Starts building what `measure` will need for these."""
+        self._builder.start(_orders(self._recipes(instances)))
 
     def measure(self, instances: Sequence[Instance], timing: Timing) -> list[Result]:
         """A result for each of one task's instances, in order."""
         task = instances[0].task
-        plain = tuple(View.dense(tensor.shape) for tensor in (*task.tensors[: len(task.inputs)], task.output))
-        reference = _Recipe(Order(task, self._target, None, plain), {})
-        recipes = [self._recipe(instance, plain) for instance in instances]
-        # The candidates first, so that the short builds even out the end.
-        wanted = [recipe.kernel for recipe in recipes] + [each for recipe in recipes for each in recipe.orders]
-        outcomes = self._builder.build([*wanted, reference.kernel])
+        *recipes, reference = self._recipes(instances)
+        outcomes = self._builder.build(_orders([*recipes, reference]))
         built = {order: outcome for order, outcome in outcomes.items() if isinstance(outcome, Built)}
         results: dict[int, Result] = {}
         for number, recipe in enumerate(recipes):
@@ -70,6 +73,12 @@ class Runner:
                 results[number] = Result(() if outcome.failure else samples, outcome.failure, outcome.message)
         return [results[number] for number in range(len(recipes))]
 
+    def _recipes(self, instances: Sequence[Instance]) -> list[_Recipe]:
+        """Theirs, and then the reference's."""
+        task = instances[0].task
+        plain = tuple(View.dense(tensor.shape) for tensor in (*task.tensors[: len(task.inputs)], task.output))
+        return [*(self._recipe(each, plain) for each in instances), _Recipe(Order(task, self._target, None, plain), {})]
+
     def _recipe(self, instance: Instance, plain: Sequence[View]) -> _Recipe:
         # The copies are plain loops: quick to build, and no fault of a schedule can hide in them.
         task, views, copies = instance.task, preferred_views(instance), {}
@@ -87,6 +96,11 @@ class Runner:
         return Problem(key, self._inputs[task], reference, task.output.dtype.onnx, task.output.size, tolerance(task))
 
 
+def _orders(recipes: Sequence[_Recipe]) -> list[Order]:
+    """The candidates first, so that the short builds even out the end."""
+    return [*(recipe.kernel for recipe in recipes), *(order for recipe in recipes for order in recipe.copies.values())]
+
+
 def _job(recipe: _Recipe, built: Mapping[Order, Built]) -> Job:
     task, views, kernel = recipe.kernel.task, recipe.kernel.views, built[recipe.kernel]
     count = len(task.inputs)
@@ -101,7 +115,8 @@ def _job(recipe: _Recipe, built: Mapping[Order, Built]) -> Job:
 
     def copy(operand: int, source: int, destination: int) -> list[Invocation]:
         copier = built[recipe.copies[operand]]
-        return bind(copier.phases, [source, destination, *map(allocate, copier.workspace)])
+        workspace = [allocate(each.bytes) for each in copier.outline.workspace]
+        return bind(copier.invocations(copier.outline.phases), [source, destination, *workspace])
 
     operands, setup, finish = list(range(count)), [], []
     for number, each in enumerate(task.inputs):
@@ -112,14 +127,15 @@ def _job(recipe: _Recipe, built: Mapping[Order, Built]) -> Job:
     if count in recipe.copies:
         result = allocate(task.output.size * task.output.dtype.bytes)
         finish = copy(count, output, result)
-    packed, workspace = [*map(allocate, kernel.packed)], [*map(allocate, kernel.workspace)]
+    packed = [allocate(each.bytes) for each in kernel.outline.packed]
+    workspace = [allocate(each.bytes) for each in kernel.outline.workspace]
     buffers = [*operands, output, *packed, *workspace]
-    timed = bind(kernel.phases, buffers)
+    timed = bind(kernel.invocations(kernel.outline.phases), buffers)
     weights = {*packed, *(buffer for buffer, each in zip(operands, task.inputs, strict=True) if each.constant)}
     return Job(
         tuple(sizes),
-        max(built[order].scratch_size for order in recipe.orders),
-        (*setup, *bind(kernel.prepare, buffers)),
+        max(built[order].outline.scratch_size for order in recipe.orders),
+        (*setup, *bind(kernel.invocations(kernel.outline.prepare), buffers)),
         tuple(timed),
         tuple(finish),
         (output, *workspace),

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -23,12 +23,17 @@ from luthier.tuning.alternatives import uniform_selections, with_other_blocks
 from luthier.tuning.batches import Batches
 from luthier.tuning.history import TaskHistory
 from luthier.tuning.progress import TaskProgress
+from luthier.tuning.relatives import Relatives
 from luthier.tuning.session import Session
 from luthier.tuning.tuners import TUNERS, Request
 from luthier.tuning.tuners.interface import untried
 from luthier.tuning.tuners.moves import changed, neighbours
 
 _BATCH = 8
+_TASKS_IN_A_ROUND = 2  # the next one's candidates are chosen while the last one's are being built
+_FIRST_LOOKS = 6  # built together
+_HOPELESS = 1.7  # times the default's estimate
+_RIVAL_LAYOUTS = 1.25  # times the incumbent's time
 _FINISHING = 0.8  # of the budget
 _CONVERSION_SHARE = 0.08  # of the time
 _CONVERSION_NEIGHBOURS = 3
@@ -52,6 +57,13 @@ class Plans:
     uniform: Sequence[Selection]
 
 
+@dataclass(frozen=True)
+class _Proposal:
+    history: TaskHistory
+    layouts: Layouts
+    new: Sequence[Instance]
+
+
 class Search:
     """`defaults` knows nothing but the estimate. `informed` may hold transferred schedules in their place."""
 
@@ -67,6 +79,7 @@ class Search:
         self._tuned = [history for history in own if only is None or self._numbers[history.task] in only]
         self._random = Random(session.options.seed)
         self._tuner = TUNERS[session.options.tuner](self._random, own)
+        self._relatives = Relatives(own)
         self._space_defaults: dict[tuple[Task, Layouts], list[Instance]] = {}
         self._peak_flops = self._conversion_seconds = 0.0
         self.replan()
@@ -80,26 +93,15 @@ class Search:
         return [self._numbers[history.task] for history in self._tuned if not history.tried]
 
     def run(self, budget: Budget) -> None:
-        waiting = sorted(
-            (each for each in self._tuned if not each.measured), key=lambda each: -self._weights[each.task]
-        )
-        for done, history in enumerate(waiting):
-            if not (room := self._room(history, budget)):
-                break
-            layouts = self._wanted[history.task].most_common(1)[0][0]
-            share = max(1, int(min(_BATCH, (budget.trials - self.trials) / (len(waiting) - done))))
-            self._measure(history, layouts, self._seeds(history, layouts)[: min(room, share)])
+        self._first_look(budget)
         next_plan = 0.0
         while active := [history for history in self._tuned if not history.stopped]:
             if self.trials >= next_plan and self._room(active[0], budget):
                 self._measure_conversions(budget)
-                self._peak_flops = self._peak_flops or self._batches.runner.peak_flops()
+                self._peak_flops = self._batches.runner.peak()[0]
                 next_plan = max(self.trials + 6 * _BATCH, 1.3 * self.trials)
-            history = max(active, key=lambda each: scheduler.priority(each, self._weights[each.task], self._peak_flops))
-            if not (room := self._room(history, budget)):
+            if not self._round(active, budget):
                 break
-            spent = (time.monotonic() - budget.start) / (budget.deadline - budget.start)
-            self._step(history, room, finishing=max(spent, self.trials / budget.trials) > _FINISHING)
         if self.trials:
             self._measure_conversions(budget)
 
@@ -164,6 +166,41 @@ class Search:
             self.histories[task] = TaskHistory(task, self._defaults, own)
         return self.histories[task]
 
+    def _first_look(self, budget: Budget) -> None:
+        """Times each task's default, the heaviest first. Rivals wait until the task has earned a batch."""
+        waiting = sorted(
+            (each for each in self._tuned if not each.measured), key=lambda each: -self._weights[each.task]
+        )
+        layouts = {history: self._wanted[history.task].most_common(1)[0][0] for history in waiting}
+        firsts = [self._defaults_of_spaces(history, layouts[history])[:1] for history in waiting]
+        for done, history in enumerate(waiting):
+            if not self._room(history, budget):
+                return
+            for coming in firsts[done : done + _FIRST_LOOKS] if done % _FIRST_LOOKS == 0 else ():
+                self._batches.runner.prepare(coming)
+            self._measure(_Proposal(history, layouts[history], firsts[done]))
+
+    def _round(self, active: Sequence[TaskHistory], budget: Budget) -> bool:
+        """A batch for each of the few tasks with the most to gain. False once the budget is spent."""
+        priorities = {each: scheduler.priority(each, self._weights[each.task], self._peak_flops) for each in active}
+        chosen = sorted(active, key=lambda each: -priorities[each])[:_TASKS_IN_A_ROUND]
+        spent = (time.monotonic() - budget.start) / (budget.deadline - budget.start)
+        finishing = max(spent, self.trials / max(budget.trials, 1)) > _FINISHING
+        proposals: list[_Proposal] = []
+        for history in (each for each in chosen if priorities[each] >= priorities[chosen[0]] / 2):
+            if not (room := self._room(history, budget)):
+                if not proposals:
+                    return False
+            elif proposal := self._propose(history, room, finishing):
+                proposals.append(proposal)
+                self._batches.runner.prepare(proposal.new)
+                count = len(proposal.new)
+                deadline = budget.deadline - count * scheduler.trial_seconds(history)
+                budget = Budget(budget.start, deadline, budget.trials - count)
+        for proposal in proposals:
+            self._measure(proposal)
+        return True
+
     def _room(self, history: TaskHistory, budget: Budget) -> int:
         """How many new candidates the task's next batch may hold."""
         seconds = budget.deadline - time.monotonic()
@@ -174,20 +211,23 @@ class Search:
             limits.append(max(1, patience - history.trials_without_gain))
         return int(min(limits))
 
-    def _step(self, history: TaskHistory, room: int, finishing: bool) -> None:
+    def _propose(self, history: TaskHistory, room: int, finishing: bool) -> _Proposal | None:
         wanted = self._wanted[history.task]
         (chosen,) = self._random.choices(list(wanted), list(wanted.values()))
         # Other layouts get their turn only when the wanted ones are exhausted.
         for layouts in dict.fromkeys((chosen, *wanted, *self._defaults.defaults(history.task))):
             seeds = self._seeds(history, layouts)[:room]
-            request = Request(history, self._starts(history, layouts), room, finishing)
+            borrowed = self._fitted(self._relatives.leaders(history), history, layouts)
+            starts, losers = self._starts(history, layouts), self._relatives.losers(history)
+            request = Request(history, starts, room, finishing, tuple(borrowed), losers)
             proposed = self._tuner.propose(request) if len(seeds) < room else []
             if new := list(islice(untried(iter(seeds + proposed), history), room)):
-                self._measure(history, layouts, new)
-                return
+                return _Proposal(history, layouts, new)
         history.stopped = "every candidate has been tried"
+        return None
 
-    def _measure(self, history: TaskHistory, layouts: Layouts, new: Sequence[Instance]) -> None:
+    def _measure(self, proposal: _Proposal) -> None:
+        history, layouts, new = proposal.history, proposal.layouts, proposal.new
         incumbent = history.incumbent(layouts)
         challengers = [
             each.instance
@@ -205,24 +245,35 @@ class Search:
 
     def _seeds(self, history: TaskHistory, layouts: Layouts) -> list[Instance]:
         """What is tried whatever the tuner: defaults, what records suggest, and the best schedule in rival layouts."""
-        task, target = history.task, history.target
+        task = history.task
         defaults = self._defaults_of_spaces(history, layouts)
-        seeds: list[Instance | None] = [*defaults, self._informed.defaults(task)[layouts]]
+        hopeful = [each for each in defaults if each.schedule.seconds <= _HOPELESS * defaults[0].schedule.seconds]
+        seeds: list[Instance | None] = [*hopeful, self._informed.defaults(task)[layouts]]
         for hint in self._session.earlier.hints:
             if hint.task == task.signature:
                 starts = [start for start in defaults if start.candidate.space == hint.setting.space]
                 seeds += [_carried(dict(hint.setting.choices), start, history) for start in starts]
+        seeds += self._fitted(self._relatives.leaders(history, twins_only=True), history, layouts)
         incumbent = history.incumbent(layouts)
         for other in (layouts, *self._other_layouts(task, layouts)):
-            if not history.in_layouts(other):
+            rival = history.best(other)
+            if rival is None:
                 seeds.append(self._defaults.defaults(task)[other])
-            if incumbent and not incumbent.is_default:
-                candidate = incumbent.instance.candidate
-                starts = [
-                    each for each in self._defaults_of_spaces(history, other) if each.candidate.space == candidate.space
-                ]
-                seeds += [_carried(dict(candidate.choices), start, history) for start in starts]
+            elif (
+                incumbent
+                and not incumbent.is_default
+                and rival.score.seconds < _RIVAL_LAYOUTS * incumbent.score.seconds
+            ):
+                seeds += self._fitted([incumbent.instance], history, other)
         return list(untried(iter(seeds), history))
+
+    def _fitted(self, instances: Iterable[Instance], history: TaskHistory, layouts: Layouts) -> Iterator[Instance]:
+        """The nearest that this task has, in these layouts, to each of these schedules."""
+        for instance in instances:
+            for start in self._defaults_of_spaces(history, layouts):
+                is_same_space = start.candidate.space == instance.candidate.space
+                if is_same_space and (found := _carried(dict(instance.candidate.choices), start, history)):
+                    yield found
 
     def _defaults_of_spaces(self, history: TaskHistory, layouts: Layouts) -> list[Instance]:
         """The default for these layouts, then that of each other space that offers them."""

@@ -1,20 +1,23 @@
 """Processes that stay alive and call functions, so that a build that crashes or hangs costs only itself."""
 
+import gc
 import os
 import socket
 import subprocess
 import sys
-import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from threading import Lock
 from typing import Any, Literal, TypeVar
 
 from luthier.errors import ToolchainError
 
 Value = TypeVar("Value")
 _START_SECONDS = 120.0
+_LONGEST_WAIT = 1e6  # what `poll` can count
 # Not `multiprocessing`: forking is unsafe beside threads, and spawning runs the user's script again.
 _PROGRAM = "import sys; from luthier.tuning.workers import serve; serve(int(sys.argv[1]))"
 
@@ -53,77 +56,81 @@ class _Worker:
                 "a builder process did not start", f"check that {sys.executable} can import luthier.tuning"
             )
 
-    def close(self) -> int:
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def kill(self) -> int:
         self._process.kill()
-        self.connection.close()
         return self._process.wait()
 
 
 class Workers:
+    """A thread waits on each process, so that the caller is free to choose what to build next."""
+
     def __init__(self, count: int) -> None:
-        self._workers = [_Worker() for _ in range(count)]
+        self._all = [_Worker() for _ in range(count)]
+        self._idle: SimpleQueue[int] = SimpleQueue()
+        for number in range(count):
+            self._idle.put(number)
+        self._threads = ThreadPoolExecutor(count, "luthier-builder")
+        self._lock, self._is_closed = Lock(), False
+
+    def submit(self, function: Callable[[Any], Value], argument: object, limit: float) -> Future[Value | BuildFailure]:
+        """Calls the function in one of the processes, for at most `limit` seconds."""
+        return self._threads.submit(self._call, (function, argument), limit)
 
     def wait_until_ready(self) -> None:
-        """Starting takes processor time, which a measurement would feel."""
-        for worker in self._workers:
+        """Starting takes processor time, which a measurement would feel. No call may be outstanding."""
+        for worker in self._all:
             worker.wait_until_ready()
-
-    def map(self, function: Callable[[Any], Value], calls: Sequence[tuple[Any, float]]) -> list[Value | BuildFailure]:
-        """Calls the function on each argument, with its limit in seconds. Every process is idle on return."""
-        results: dict[int, Value | BuildFailure] = {}
-        waiting = deque(range(len(calls)))
-        busy: dict[_Worker, tuple[int, float]] = {}
-        while waiting or busy:
-            for worker in [worker for worker in self._workers if worker not in busy][: len(waiting)]:
-                number = waiting.popleft()
-                busy[self._send(worker, (function, calls[number][0]))] = (number, time.monotonic() + calls[number][1])
-            soonest = min(deadline for _, deadline in busy.values())
-            answered = wait([worker.connection for worker in busy], min(max(0, soonest - time.monotonic()), 60))
-            for worker, (number, deadline) in list(busy.items()):
-                if worker.connection in answered:
-                    results[number] = self._receive(worker)
-                elif time.monotonic() >= deadline:
-                    self._replace(worker)
-                    limit = f"the build took longer than {calls[number][1]:g} s; --build-timeout sets the limit"
-                    results[number] = BuildFailure("build_timeout", limit)
-                if number in results:
-                    del busy[worker]
-        self.wait_until_ready()
-        return [results[number] for number in range(len(calls))]
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
-        self._workers = []
+        with self._lock:
+            self._is_closed = True
+            for worker in self._all:
+                worker.kill()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._all:
+            worker.connection.close()
 
-    def _send(self, worker: _Worker, request: object) -> _Worker:
-        """Returns the worker that took the request: a new one, if this one was ended while idle."""
-        worker.wait_until_ready()
+    def _call(self, request: object, limit: float) -> Any:
+        number = self._idle.get()
         try:
-            worker.connection.send(request)
-        except OSError:
-            worker = self._replace(worker)
+            if self._all[number].has_ended:
+                self._replace(number)
+            worker = self._all[number]
             worker.wait_until_ready()
-            worker.connection.send(request)
-        return worker
+            try:
+                worker.connection.send(request)
+                if worker.connection.poll(min(limit, _LONGEST_WAIT)):
+                    return worker.connection.recv()
+            except (EOFError, OSError):
+                status = self._replace(number)
+                how = f"signal {-status}" if status < 0 else f"status {status}"
+                return BuildFailure("build_failed", f"the builder process ended with {how}")
+            self._replace(number)
+            return BuildFailure(
+                "build_timeout", f"the build took longer than {limit:g} s; --build-timeout sets the limit"
+            )
+        finally:
+            self._idle.put(number)
 
-    def _receive(self, worker: _Worker) -> Any:
-        try:
-            return worker.connection.recv()
-        except (EOFError, OSError):
-            status = worker.close()
-            self._replace(worker)
-            how = f"signal {-status}" if status < 0 else f"status {status}"
-            return BuildFailure("build_failed", f"the builder process ended with {how}")
-
-    def _replace(self, worker: _Worker) -> _Worker:
-        worker.close()
-        self._workers[self._workers.index(worker)] = fresh = _Worker()
-        return fresh
+    def _replace(self, number: int) -> int:
+        """Returns the status that the old process ended with."""
+        with self._lock:
+            status = self._all[number].kill()
+            if not self._is_closed:
+                self._all[number].connection.close()
+                self._all[number] = _Worker()
+        return status
 
 
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
+    # Lowering makes many short-lived objects, and looking through the modules' for cycles each time is waste.
+    gc.freeze()
+    gc.set_threshold(50_000)
     connection.send(True)
     while True:
         try:

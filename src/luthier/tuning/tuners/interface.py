@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from random import Random
 
-from luthier.schedules.space import Instance
+from luthier.schedules.space import Candidate, Instance
 from luthier.tuning.history import Measured, TaskHistory
 from luthier.tuning.tuners.moves import enumerate_all
 
@@ -17,6 +17,8 @@ class Request:
     starts: tuple[Instance, ...]  # the best known of each space, best first. All share the layouts to keep to
     count: int
     finishing: bool = False  # the budget is nearly spent
+    borrowed: tuple[Instance, ...] = ()  # the best of similar tasks, fitted to this one
+    losers: frozenset[Candidate] = frozenset()  # slow on a task that is all but the same; without layouts
 
     @property
     def measured(self) -> list[Measured]:

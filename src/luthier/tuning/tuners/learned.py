@@ -7,6 +7,7 @@ from random import Random
 from luthier.schedules.space import Candidate, Instance
 from luthier.tuning.cost_model import CostModel
 from luthier.tuning.history import TaskHistory
+from luthier.tuning.relatives import without_layouts
 from luthier.tuning.tuners.interface import Request, Tuner, untried
 from luthier.tuning.tuners.moves import mutate, neighbours, sample
 
@@ -29,17 +30,20 @@ class LearnedTuner(Tuner):
         nearby = self._ranked(neighbours(request.starts[0], request.history.target), request, {})
         # A share always goes to single steps from the best: only they show the effect of a knob that the model ignores.
         steps = request.count if request.finishing else request.count // 4
+        yield from self._ranked(iter(request.borrowed), request, {})[:1]
         yield from nearby[:steps]
         yield from self._evolve(request, nearby[steps:])
 
     def _evolve(self, request: Request, nearby: Sequence[Instance]) -> list[Instance]:
         target, random = request.history.target, self.random
         key = (request.history.task, request.starts[0].schedule.layouts)
-        elite = [*request.starts, *(each.instance for each in request.measured[:_PARENTS])]
+        elite = [*request.starts, *request.borrowed, *(each.instance for each in request.measured[:_PARENTS])]
         drawn = [sample(random.choice(request.starts), target, random) for _ in range(_SAMPLES)]
         children = [mutate(random.choice(elite), target, random) for _ in range(_CHILDREN)]
         predictions: dict[Candidate, float] = {}
-        first = self._ranked(chain(nearby, self._survivors.get(key, ()), drawn, children), request, predictions)
+        first = self._ranked(
+            chain(nearby, request.borrowed, self._survivors.get(key, ()), drawn, children), request, predictions
+        )
         parents = first[: 2 * _PARENTS] or elite
         children = [mutate(random.choice(parents), target, random) for _ in range(_CHILDREN)]
         ranked = self._ranked(chain(first, children), request, predictions)
@@ -49,7 +53,11 @@ class LearnedTuner(Tuner):
     def _ranked(
         self, instances: Iterator[Instance | None], request: Request, predictions: dict[Candidate, float]
     ) -> list[Instance]:
-        pool = list(untried(instances, request.history))
+        pool = [
+            each
+            for each in untried(instances, request.history)
+            if without_layouts(each.candidate) not in request.losers
+        ]
         new = [instance for instance in pool if instance.candidate not in predictions]
         doubt = max(_LEAST_DOUBT, _FIRST_DOUBT / (1 + len(request.history.measured) / 16))
         for instance, predicted in zip(new, self._model.predict(request.history, new), strict=True):
