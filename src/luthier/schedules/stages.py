@@ -1,6 +1,7 @@
 """Which tensors of a definition are stored, for lowerings that have no template. The rest are inlined."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -8,13 +9,16 @@ from math import prod
 from luthier.graph.layouts import View, canonical
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Expr, walk
+from luthier.ir.expressions import Binary, Expr, Guarded, walk
 from luthier.ir.index import Indices, unflatten
 from luthier.ir.loops import Across, Buffer, Function, Register
-from luthier.ir.tensors import Bindings, Read, Reducer, Tensor, expand, identity, stages
-from luthier.schedules.epilogue import input_bindings
+from luthier.ir.tensors import Bindings, Read, Reducer, Tensor, expand, identity, reads, stages
+from luthier.schedules.epilogue import instruction_count
 from luthier.schedules.kernel import Kernel, Operand
 from luthier.schedules.splitting import vector_widths
+
+# The instructions that inlining may spend on computing one element again.
+_MOST_REPEATED = 40
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,12 @@ class Phase:
 
     result: Tensor
     reduction: Tensor | None
+    stands_for: Tensor | None = None  # the tensor of the definition, if `result` computes it in another way
+
+    @property
+    def stored(self) -> Tensor:
+        """The tensor that later phases read."""
+        return self.stands_for or self.result
 
     def element(self, at: Indices, bindings: Bindings, total: Expr | None) -> Expr:
         if self.reduction is None or total is None:
@@ -38,34 +48,62 @@ def _stored_reads(task: Task, stage: Tensor, stored: Sequence[Tensor]) -> list[R
     return [part for part in walk(expand(stage, at, bindings, over)) if isinstance(part, Read)]
 
 
+def _stored_stages(output: Tensor) -> list[Tensor]:
+    """Reductions, and the maps that would cost too much if each reader computed them again."""
+    every = stages(output)
+    repeats: dict[Tensor, float] = {}
+    for reader in every:
+        places: dict[Tensor, set[Indices]] = {}
+        for read in reads(reader):
+            places.setdefault(read.tensor, set()).add(read.indices)
+        for tensor, distinct in places.items():
+            sweeps = reader.size * prod(reader.reduction_shape) / max(tensor.size, 1) if reader.reducer else 1
+            count = len(distinct) * (sweeps if tensor.size > 1 else 1)
+            repeats[tensor] = max(repeats.get(tensor, 1), count)
+    stored: list[Tensor] = []
+    inlined: dict[Tensor, int] = {}  # instructions for an element
+    for stage in every:
+        assert stage.body is not None
+        # Guards alone are left to the reader, which may make margins of them.
+        own = instruction_count(stage.body) - sum(isinstance(part, Guarded) for part in walk(stage.body))
+        distinct_reads = {(read.tensor, read.indices) for read in reads(stage)}
+        counts = Counter(tensor for tensor, _ in distinct_reads)
+        cost = own + max((count * inlined.get(tensor, 0) for tensor, count in counts.items()), default=0)
+        if stage.reducer or (repeats.get(stage, 1) - 1) * cost > _MOST_REPEATED:
+            stored.append(stage)
+        else:
+            inlined[stage] = cost
+    return stored
+
+
 @lru_cache(maxsize=1024)
 def phases_of(task: Task) -> tuple[Phase, ...]:
     output = task.output
-    reductions = [stage for stage in stages(output) if stage.reducer]
-    phases = [Phase(stage, stage) for stage in reductions]
+    stored = _stored_stages(output)
+    phases = [Phase(stage, stage if stage.reducer else None) for stage in stored]
     if output.reducer:
         return tuple(phases)
-    if reductions and reductions[-1].shape == output.shape:
+    if stored and stored[-1].reducer and stored[-1].shape == output.shape:
         own = tuple(axis.index for axis in output.axes)
-        if all(
-            read.indices == own for read in _stored_reads(task, output, reductions) if read.tensor is reductions[-1]
-        ):
-            return (*phases[:-1], Phase(output, reductions[-1]))
+        if all(read.indices == own for read in _stored_reads(task, output, stored) if read.tensor is stored[-1]):
+            return (*phases[:-1], Phase(output, stored[-1]))
     return (*phases, Phase(output, None))
 
 
-def stored_tensors(task: Task, operands: Sequence[Operand]) -> tuple[list[Operand], Bindings]:
-    """Where each phase stores, and how every input and stored tensor is read."""
-    bindings: dict[Tensor, Callable[[Indices], Expr]] = dict(input_bindings(task, operands))
-    destinations = []
-    for phase in phases_of(task)[:-1]:
+def stored_operands(task: Task, phases: Sequence[Phase], operands: Sequence[Operand]) -> dict[Tensor, Operand]:
+    """Where each input lies, and where each phase stores its result."""
+    places = dict(zip(task.tensors, operands[:-1], strict=False))
+    for phase in phases[:-1]:
         tensor, model = phase.result, operands[-1].view
         view = View.dense(tensor.shape)
         if tensor.rank == len(model.shape):
             view = View.dense(tensor.shape, canonical(model.layout, tensor.shape))
-        destinations.append(Operand(Buffer(tensor.name, tensor.dtype, view.span), view))
-        bindings[tensor] = destinations[-1].load
-    return [*destinations, operands[-1]], bindings
+        places[tensor] = places[phase.stored] = Operand(Buffer(tensor.name, tensor.dtype, view.span), view)
+    return places | {phases[-1].result: operands[-1]}
+
+
+def loads_of(places: Mapping[Tensor, Operand]) -> Bindings:
+    return {tensor: operand.load for tensor, operand in places.items()}
 
 
 def lane_totals(
@@ -90,9 +128,8 @@ def combine(reducer: Reducer, totals: Sequence[Expr]) -> Expr:
 
 
 def plain_kernel(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-    destinations, bindings = stored_tensors(task, operands)
-    functions = (_plain(phase, bindings, each) for phase, each in zip(phases_of(task), destinations, strict=True))
-    return Kernel(operands, tuple(functions))
+    places = stored_operands(task, phases_of(task), operands)
+    return Kernel(operands, tuple(_plain(phase, loads_of(places), places[phase.result]) for phase in phases_of(task)))
 
 
 def _plain(phase: Phase, bindings: Bindings, destination: Operand) -> Function:

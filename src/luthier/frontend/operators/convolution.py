@@ -1,6 +1,4 @@
-"""Conv and ConvTranspose. Both become `conv` over at least two spatial axes, which is what templates take."""
-
-from math import prod
+"""Conv and ConvTranspose. A convolution is given at least two spatial axes, which is what templates take."""
 
 from luthier.frontend.calls import Call, converts
 from luthier.frontend.operators.windows import Window
@@ -41,49 +39,10 @@ def conv(call: Call) -> Value:
 
 @converts("ConvTranspose")
 def conv_transpose(call: Call) -> Value:
-    """A result's position modulo the stride is its phase. Each phase is a plain convolution with some of the taps,
-    so one convolution computes all phases as channels, and they are then interleaved.
-    """
     (x, weight), window = call.inputs[:2], _window(call)
-    spatial, strides, groups = len(window.extents), window.strides, call.attributes["group"]
-    if groups < 1 or weight.shape[0] != x.shape[1] or x.shape[1] % groups:
-        raise ValueError(f"weights of shape {list(weight.shape)} in {groups} group(s) do not fit {x.shape[1]} channels")
-    by_phase = _phase_weights(call, weight, window)
-    margins = tuple(taps - 1 for taps in by_phase.shape[2:])
-    phases = _convolve(call, x, by_phase, (1,) * spatial, margins * 2, (1,) * spatial)
-
-    leading, places = (x.shape[0], weight.shape[1] * groups), phases.shape[2:]
-    split = call.reshape(phases, (*leading, *strides, *places))
-    interleaved = call.transpose(split, (0, 1, *(axis for a in range(spatial) for axis in (2 + spatial + a, 2 + a))))
-    whole = call.reshape(interleaved, (*leading, *(places[a] * strides[a] for a in range(spatial))))
     starts, extents = _kept_part(call, x, window)
-    ends = [starts[a] + extents[a] - whole.shape[2 + a] for a in range(spatial)]
-    return _biased(call, call.pad(whole, (0, 0, *(-start for start in starts), 0, 0, *ends)))
-
-
-def _phase_weights(call: Call, weight: Value, window: Window) -> Value:
-    """From [channels, filters of a group, taps...] to [filters and phases, channels of a group, taps of a phase...]."""
-    spatial, groups, (channels, filters) = len(window.extents), call.attributes["group"], weight.shape[:2]
-
-    def lengthened(value: Value, shape: Shape) -> Value:
-        ends = [wanted - extent for wanted, extent in zip(shape, value.shape, strict=True)]
-        return call.pad(value, (*(0,) * len(shape), *ends))
-
-    def paired(outer: Shape, inner: Shape) -> Shape:
-        return tuple(extent for pair in zip(outer, inner, strict=True) for extent in pair)
-
-    def products(outer: Shape, inner: Shape) -> Shape:
-        return tuple(map(prod, zip(outer, inner, strict=True)))
-
-    spaced = call.reshape(weight, (channels, filters, *paired(window.extents, (1,) * spatial)))
-    spaced = lengthened(spaced, (channels, filters, *paired(window.extents, window.dilations)))
-    dilated = call.reshape(spaced, (channels, filters, *products(window.extents, window.dilations)))
-    taps = tuple(-(-span // stride) for span, stride in zip(window.spans, window.strides, strict=True))
-    whole = lengthened(dilated, (channels, filters, *products(taps, window.strides)))
-    split = call.reshape(whole, (groups, channels // groups, filters, *paired(taps, window.strides)))
-    ordered = call.transpose(split, (0, 2, *range(4, 4 + 2 * spatial, 2), 1, *range(3, 3 + 2 * spatial, 2)))
-    merged = call.reshape(ordered, (groups * filters * prod(window.strides), channels // groups, *taps))
-    return call.slice(merged, {2 + a: range(taps[a] - 1, -1, -1) for a in range(spatial)})
+    geometry = {"strides": window.strides, "starts": starts, "extents": extents, "dilations": window.dilations}
+    return _biased(call, call.apply("conv_transpose", x, weight, **geometry, groups=call.attributes["group"]))
 
 
 def _kept_part(call: Call, x: Value, window: Window) -> tuple[Shape, Shape]:

@@ -1,9 +1,12 @@
-"""Convolution, matrix product and attention. A bias is a separate addition, which fusion brings back."""
+"""Convolutions, matrix products and attention. A bias is a separate addition, which fusion brings back."""
+
+from functools import reduce as fold
+from operator import mul
 
 from luthier.graph.operators.broadcasting import broadcast_indices, broadcast_shape
 from luthier.graph.operators.registry import operator
 from luthier.ir.expressions import Expr, Unary, guarded
-from luthier.ir.index import Indices, within
+from luthier.ir.index import Index, Indices, within
 from luthier.ir.tensors import Shape, Tensor, compute, reduce
 
 
@@ -37,6 +40,55 @@ def conv(x: Tensor, weight: Tensor, *, strides: Shape, pads: Shape, dilations: S
 
     shape = (x.shape[0], filters, *(room[a] // strides[a] + 1 for a in range(spatial)))
     return reduce("conv", "add", shape, (*window, depth), term)
+
+
+@operator("anchor")
+def conv_transpose(
+    x: Tensor, weight: Tensor, *, strides: Shape, starts: Shape, extents: Shape, dilations: Shape, groups: int
+) -> Tensor:
+    """The part of the whole transposed convolution that begins at `starts`. Beyond the whole it is zero."""
+    channels, filters, *window = weight.shape
+    if groups < 1 or channels != x.shape[1] or channels % groups:
+        raise ValueError(f"weights of shape {list(weight.shape)} in {groups} group(s) do not fit {x.shape[1]} channels")
+    depth = channels // groups
+    # Without dilation every stride-th tap reaches a position, and the sum runs over those alone.
+    steps = [stride if dilation == 1 else 1 for stride, dilation in zip(strides, dilations, strict=True)]
+
+    def term(at: Indices, over: Indices) -> Expr:
+        image, channel, *place = at
+        taps, source = [], []
+        inside: list[Index] = []
+        for a, stride in enumerate(strides):
+            taps.append((place[a] + starts[a]) % steps[a] + over[a] * steps[a])
+            offset = place[a] + starts[a] - taps[a] * dilations[a]
+            source.append((place[a] + starts[a]) // stride - over[a] if dilations[a] == 1 else offset // stride)
+            inside += [*within(source[a], 0, x.shape[2 + a]), *within(taps[a], 0, window[a])]
+            inside += [] if dilations[a] == 1 else [-(offset % stride)]
+        inner = channel // max(filters, 1) * depth + over[-1]
+        return guarded(inside, x[image, inner, *source] * weight[inner, channel % max(filters, 1), *taps], 0)
+
+    over = (*(-(-extent // step) for extent, step in zip(window, steps, strict=True)), depth)
+    return reduce("conv_transpose", "add", (x.shape[0], filters * groups, *extents), over, term)
+
+
+@operator("anchor")
+def einsum(*operands: Tensor, labels: tuple[Shape, ...], kept: Shape) -> Tensor:
+    """Each axis has a numbered label. The product is summed over those not `kept`. An extent of 1 broadcasts."""
+    extents: dict[int, int] = {}
+    for tensor, own in zip(operands, labels, strict=True):
+        extents |= {label: n for label, n in zip(own, tensor.shape, strict=True) if extents.get(label, 1) == 1}
+    summed = [label for label in extents if label not in kept]
+
+    def term(at: Indices, over: Indices = ()) -> Expr:
+        position = dict(zip((*kept, *summed), at + over, strict=True))
+        factors = (
+            tensor[broadcast_indices(tensor.shape, tuple(position[label] for label in own))]
+            for tensor, own in zip(operands, labels, strict=True)
+        )
+        return fold(mul, factors)
+
+    shape, over = ([extents[label] for label in each] for each in (kept, summed))
+    return reduce("einsum", "add", shape, over, term) if summed else compute("einsum", shape, term)
 
 
 @operator("anchor")

@@ -85,14 +85,14 @@ def _cycles(phase: Phase, bindings: Bindings, result: Operand, direction: Direct
     at = direction.element(_variables(direction.loops) if direction.reducing else moved)
     over = moved if direction.reducing else _variables(over_shape)
     total = Const(0, phase.reduction.dtype) if phase.reduction else None
-    finishing = _value_cycles(phase.element(at, bindings, total), step) + _access_cycles(result.address(at), step) + 0.5
-    summing = _value_cycles(expand(phase.reduction, at, bindings, over), step) + 0.5 if phase.reduction else 0
+    finishing = value_cycles(phase.element(at, bindings, total), step) + access_cycles(result.address(at), step) + 0.5
+    summing = value_cycles(expand(phase.reduction, at, bindings, over), step) + 0.5 if phase.reduction else 0
     if direction.reducing:
         return phase.result.size * (finishing + 10 + prod(others) * (2 + steps * summing))
     return prod(others) * (2 + steps * (finishing + prod(over_shape) * summing))
 
 
-def _access_cycles(offset: Index, step: Var) -> float:
+def access_cycles(offset: Index, step: Var) -> float:
     variable = offset.lane
     if variable is None:
         return 0.5
@@ -103,11 +103,11 @@ def _access_cycles(offset: Index, step: Var) -> float:
     return dividing + (0.5 if stride == 1 else 1.5 * stride if 1 < stride <= 4 else 1.0 * variable.extent)
 
 
-def _value_cycles(value: Expr, step: Var) -> float:
+def value_cycles(value: Expr, step: Var) -> float:
     cycles = instruction_count(value) / 2.5
     for part in walk(value):
         if isinstance(part, Load):
-            cycles += _access_cycles(part.indices[0], step)
+            cycles += access_cycles(part.indices[0], step)
         elif isinstance(part, Guarded | IndexValue) and any(index.lane for index in part.indices):
             cycles += 5 * part.lanes
     return cycles

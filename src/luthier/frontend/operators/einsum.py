@@ -1,0 +1,94 @@
+"""Einsum. Operands are multiplied two at a time, so that the work does not grow with the product of all extents."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from math import prod
+
+from luthier.frontend.calls import Call, converts
+from luthier.frontend.wording import quoted
+from luthier.graph.nodes import Value
+
+# A label is a letter. The axes of an ellipsis are ".1", ".2" and so on, counted from its end.
+_Labels = tuple[str, ...]
+_Operand = tuple[Value, _Labels]
+_TERM = r"[A-Za-z]*(?:\.\.\.[A-Za-z]*)?"
+
+
+@converts("Einsum")
+def einsum(call: Call) -> Value:
+    labels, result = _parse(call.attributes["equation"], [len(value.shape) for value in call.inputs])
+    operands = list(zip(call.inputs, labels, strict=True))
+    extents = _extents(operands)
+    if len(operands) == 1:
+        return _contract(call, operands, result)[0]
+    for number, operand in enumerate(operands):
+        if set(kept := _still_needed(operands, (number,), result)) != set(operand[1]):
+            operands[number] = _contract(call, [operand], kept)
+    while len(operands) > 2:
+        pair = _smallest_pair(operands, result, extents)
+        product = _contract(call, [operands[number] for number in pair], _still_needed(operands, pair, result))
+        operands = [product, *(each for number, each in enumerate(operands) if number not in pair)]
+    return _contract(call, operands, result)[0]
+
+
+def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[_Labels], _Labels]:
+    text = "".join(equation.split())
+    if not re.fullmatch(rf"{_TERM}(?:,{_TERM})*(?:->{_TERM})?", text):
+        raise ValueError(f'its equation {quoted(equation)} is not of the form "...ij,...jk->...ik"')
+    left, arrow, right = text.partition("->")
+    terms = left.split(",")
+    if len(terms) != len(ranks):
+        raise ValueError(f"its equation {quoted(equation)} has {len(terms)} operands, and it has {len(ranks)} inputs")
+    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    for term, rank, count in zip(terms, ranks, hidden, strict=True):
+        if count < 0 or (count and "..." not in term):
+            raise ValueError(f"{quoted(term)} in its equation does not fit an input with {rank} axes")
+    if not arrow:
+        right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    for letter in filter(str.isalpha, right):
+        if letter not in left or right.count(letter) > 1:
+            problem = "is repeated" if letter in left else "is in no operand"
+            raise ValueError(f'"{letter}" in the result of its equation {quoted(equation)} {problem}')
+    return [_labels(*each) for each in zip(terms, hidden, strict=True)], _labels(right, max(hidden))
+
+
+def _labels(term: str, hidden: int) -> _Labels:
+    before, ellipsis, after = term.partition("...")
+    return (*before, *(f".{place}" for place in range(hidden if ellipsis else 0, 0, -1)), *after)
+
+
+def _extents(operands: Sequence[_Operand]) -> dict[str, int]:
+    """An extent of 1 broadcasts between operands, but not along a diagonal."""
+    extents: dict[str, int] = {}
+    for value, labels in operands:
+        own = dict(zip(labels, value.shape, strict=True))
+        for label, extent in zip(labels, value.shape, strict=True):
+            known = own[label] if own[label] != extent else extents.get(label, 1)
+            if own[label] != extent or len({known, extent} - {1}) > 1:
+                name = "an axis of the ellipsis" if label.startswith(".") else f'"{label}"'
+                raise ValueError(f"{name} in its equation has the extents {known} and {extent}")
+            extents[label] = known if extent == 1 else extent
+    return extents
+
+
+def _still_needed(operands: Sequence[_Operand], chosen: Sequence[int], result: _Labels) -> _Labels:
+    """The labels of the chosen operands that the others or the result have too."""
+    others = {label for number, (_, labels) in enumerate(operands) if number not in chosen for label in labels}
+    own = dict.fromkeys(label for number in chosen for label in operands[number][1])
+    return tuple(label for label in own if label in others or label in result)
+
+
+def _smallest_pair(operands: Sequence[_Operand], result: _Labels, extents: Mapping[str, int]) -> tuple[int, int]:
+    return min(
+        combinations(range(len(operands)), 2),
+        key=lambda pair: prod(extents[label] for label in _still_needed(operands, pair, result)),
+    )
+
+
+def _contract(call: Call, operands: Sequence[_Operand], kept: _Labels) -> _Operand:
+    """Labels are numbered as they appear, so that the choice of letters does not enter a signature."""
+    order = list(dict.fromkeys(label for _, labels in operands for label in labels))
+    labels = tuple(tuple(map(order.index, labels)) for _, labels in operands)
+    values = (value for value, _ in operands)
+    return call.apply("einsum", *values, labels=labels, kept=tuple(map(order.index, kept))), kept

@@ -1,0 +1,163 @@
+"""Reductions whose terms reuse what they read, brought into a form that can be tiled.
+
+An axis that is divided (by a group's size, or a stride) is split, so that indices are affine in the parts. Guards
+are lifted out of a product, and those that only mark the border of a tensor give way to a margin of zeros.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import gcd, lcm, prod
+from operator import mul
+
+import numpy as np
+
+from luthier.graph.layouts import Halo
+from luthier.ir.evaluate import Evaluator
+from luthier.ir.expressions import Binary, Const, Expr, Guarded, rewrite, walk
+from luthier.ir.index import Greatest, Index, Indices, Least, Quotient, Remainder, Var, undecided, within
+from luthier.ir.tensors import Read, Tensor, expand, identity
+from luthier.ir.types import FLOAT32
+from luthier.schedules.splitting import ceil_divide
+
+_MOST_POSITIONS_TRIED = 1 << 21
+_MOST_GROWTH = 16  # of a tensor by its margins
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction:
+    reduction: Tensor
+    axes: Mapping[Var, int]  # the parts of the result's axes, each with the number of its axis
+    at: Indices  # the result's indices, from those parts
+    exists: Indices  # the conditions for `at` to lie within the result, where a split leaves a rest
+    term: Expr
+    conditions: Indices  # a term counts only where these hold
+    borders: Indices  # a term is zero unless these hold, so they need not be tested
+    margins: Mapping[Tensor, Halo]  # the zeros that the term reads around tensors
+
+    @property
+    def over(self) -> tuple[Var, ...]:
+        return tuple(axis for axis in self.reduction.reduction_axes if axis.extent > 1)
+
+
+def variables_of(value: Expr) -> frozenset[Var]:
+    return frozenset().union(*(index.variables for part in walk(value) for index in part.indices))
+
+
+def reads_of(value: Expr) -> list[Read]:
+    return [part for part in walk(value) if isinstance(part, Read)]
+
+
+def inside(read: Read) -> Indices:
+    """The conditions for a read to lie within its tensor."""
+    pairs = zip(read.indices, read.tensor.shape, strict=True)
+    return tuple(condition for index, extent in pairs for condition in within(index, 0, extent))
+
+
+def find_contraction(reduction: Tensor, stored: Sequence[Tensor], constants: Sequence[Tensor]) -> Contraction | None:
+    """None if tiles would gain nothing. Maps other than the `stored` ones are inlined."""
+    assert reduction.reducer
+    if reduction.dtype != FLOAT32 or reduction.size < 2 or prod(reduction.reduction_shape) < 2:
+        return None
+    own, over = (tuple(axis.index for axis in axes) for axes in (reduction.axes, reduction.reduction_axes))
+    term = expand(reduction, own, {tensor: tensor.__getitem__ for tensor in stored}, over)
+    indices = [index for part in walk(term) for index in part.indices]
+    reads = reads_of(term)
+    if len(reads) < 2 or any(index.reads_data for index in indices) or any(read.tensor.size == 0 for read in reads):
+        return None
+    uses = {variables_of(read).intersection(reduction.axes) for read in reads}
+    if len(uses) < 2 and not any(read.tensor in constants for read in reads):
+        return None
+    return _normalised(reduction, term, padding=True) or _normalised(reduction, term, padding=False)
+
+
+def _normalised(reduction: Tensor, term: Expr, padding: bool) -> Contraction | None:
+    if padding and not (
+        reduction.reducer == "add" and all(isinstance(each, Read | Const) for each in _lift(reduction, term)[1])
+    ):
+        return None
+    axes, at, phases = _split_axes(reduction, term, uneven=padding)
+    values = dict(zip(reduction.axes, at, strict=True))
+    conditions, factors = _lift(reduction, rewrite(term, lambda part: part, lambda index: index.substitute(values)))
+    term, borders, margins = reduce(mul, factors), [], {}
+    if padding:
+        edges = [condition for read in reads_of(term) for condition in inside(read) if condition.low < 0]
+        moving = set(axes) - phases
+        uniform = [each for each in conditions if moving.isdisjoint(each.variables)]
+        borders = [each for each in conditions if each not in uniform and _is_border(each, edges, uniform)]
+        conditions = [each for each in conditions if each not in borders]
+        margins = _margins(term, conditions)
+    for tensor, halo in margins.items():
+        grown = prod(extent + sum(margin) for extent, margin in zip(tensor.shape, halo, strict=True))
+        if grown > _MOST_GROWTH * tensor.size + 4096:
+            return None
+    exists = undecided([extent - 1 - index for index, extent in zip(at, reduction.shape, strict=True)]) or ()
+    return Contraction(reduction, axes, at, exists, term, tuple(conditions), tuple(borders), margins)
+
+
+def _lift(reduction: Tensor, term: Expr) -> tuple[list[Index], list[Expr]]:
+    """The conditions without which the term changes nothing, and its factors. Only a sum's term has several."""
+    assert reduction.reducer
+    if isinstance(term, Guarded):
+        then, otherwise = term.operands
+        if isinstance(otherwise, Const) and otherwise.value == identity(reduction.reducer, term.dtype).value:
+            conditions, factors = _lift(reduction, then)
+            return [*term.indices, *conditions], factors
+    if reduction.reducer == "add" and isinstance(term, Binary) and term.operation == "multiply":
+        left, right = (_lift(reduction, operand) for operand in term.operands)
+        return left[0] + right[0], left[1] + right[1]
+    return [], [term]
+
+
+def _divisions(index: Index) -> Iterator[Quotient | Remainder]:
+    for atom in index.terms:
+        if isinstance(atom, Quotient | Remainder):
+            yield atom
+        if isinstance(atom, Quotient | Remainder | Least | Greatest):
+            yield from (*_divisions(atom.first), *_divisions(atom.second))
+
+
+def _split_axes(reduction: Tensor, term: Expr, uneven: bool) -> tuple[dict[Var, int], Indices, set[Var]]:
+    """The parts of the axes, the axes from their parts, and which parts are positions within a period."""
+    divisions = [atom for part in walk(term) for index in part.indices for atom in _divisions(index)]
+    axes: dict[Var, int] = {}
+    at, phases = [], set()
+    for number, axis in enumerate(reduction.axes):
+        steps = ((atom.second.constant, atom.first.terms.get(axis, 0)) for atom in divisions)
+        period = lcm(*(divisor // gcd(divisor, weight) for divisor, weight in steps))
+        if period > axis.extent or (axis.extent % period and not uneven):
+            period = 1
+        outer, inner = Var("outer", ceil_divide(axis.extent, period)), Var("inner", period)
+        axes |= {part: number for part in (outer, inner) if part.extent > 1}
+        at.append(outer.index * period + inner.index)
+        phases.add(inner)
+    return axes, tuple(at), phases
+
+
+def _is_border(condition: Index, edges: Sequence[Index], given: Sequence[Index]) -> bool:
+    """Whether a read leaves its tensor wherever the condition fails and the given ones hold."""
+    if condition in edges:
+        return True
+    variables = list(condition.variables)
+    shape = [variable.extent for variable in variables]
+    if prod(shape) > _MOST_POSITIONS_TRIED:
+        return False
+    grid = Evaluator(dict(zip(variables, np.indices(shape, sparse=True), strict=True)), lambda *_: None)
+    unexplained = grid.index(condition) < 0
+    for other in (*edges, *given):
+        if other.variables <= condition.variables:
+            unexplained = unexplained & (grid.index(other) >= 0)
+    return not np.any(unexplained)
+
+
+def _margins(term: Expr, conditions: Sequence[Index]) -> dict[Tensor, Halo]:
+    margins: dict[Tensor, Halo] = {}
+    for read in reads_of(term):
+        reach = [0 if edge in conditions else max(0, -edge.low) for edge in inside(read)]
+        if any(reach):
+            earlier = margins.get(read.tensor, ((0, 0),) * read.tensor.rank)
+            margins[read.tensor] = tuple(
+                (max(before, reach[2 * axis]), max(after, reach[2 * axis + 1]))
+                for axis, (before, after) in enumerate(earlier)
+            )
+    return margins

@@ -1,0 +1,126 @@
+"""The loop nest of a phase without tiles: its lanes run in one direction, and its outer loops are shared out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Binary, Const, Expr, Guarded, MultiplyAdd
+from luthier.ir.index import Index, Indices, lane, least
+from luthier.ir.loops import Function, Register
+from luthier.ir.tensors import Bindings, Reducer, Shape, Tensor, compute, expand, identity, placeholder
+from luthier.schedules.automatic.directions import Direction, ranked_directions
+from luthier.schedules.kernel import Operand
+from luthier.schedules.splitting import ceil_divide, pieces, share, vector_widths
+from luthier.schedules.stages import Phase, combine, lane_totals
+
+
+def _work_items(name: str, loops: Shape, wanted: int) -> tuple[Builder, list[tuple[Index, Index]]]:
+    """Cuts the outermost loops into about `wanted` items. Returns where each loop of an item begins and ends."""
+    counts = []
+    for extent in loops:
+        counts.append(max(1, min(extent, wanted)) if extent >= 2 * wanted or wanted == 1 else extent)
+        wanted = ceil_divide(wanted, max(counts[-1], 1))
+    builder = Builder(name, *counts)
+    return builder, [
+        share(*each) if each[1] else (each[0], each[0]) for each in zip(builder.item, counts, loops, strict=True)
+    ]
+
+
+def _enter(builder: Builder, ranges: Sequence[tuple[Index, Index]]) -> Iterator[Indices]:
+    if not ranges:
+        yield ()
+        return
+    with builder.loop("axis", ranges[0][1], ranges[0][0]) as index:
+        yield from ((index, *inner) for inner in _enter(builder, ranges[1:]))
+
+
+@dataclass(frozen=True)
+class Nest:
+    phase: Phase
+    bindings: Bindings
+    result: Operand
+    direction: Direction
+    lanes: int
+    unroll: int
+
+    def function(self, items: int) -> Function:
+        direction, loops = self.direction, self.direction.loops
+        if direction.reducing:
+            builder, ranges = _work_items("reduce", loops, items)
+            for position in _enter(builder, ranges):
+                self._reduce_along_lanes(builder, direction.element(position))
+            return builder.finish()
+        others, taken = direction.split(loops)
+        extent, size = prod(taken), self.lanes * self.unroll
+        builder, (*ranges, (begin, end)) = _work_items("map", (*others, ceil_divide(extent, size)), items)
+
+        def step(outer: Indices, start: Index, count: int) -> None:
+            widths = vector_widths(count, self.lanes)
+            positions = (start + lane(width) + number * self.lanes for number, width in enumerate(widths))
+            self._store(builder, [direction.element(direction.merge(outer, each, loops)) for each in positions], widths)
+
+        for outer in _enter(builder, ranges):
+            if extent >= size:
+                with builder.loop("step", least(end, extent // size), begin) as number:
+                    step(outer, number * size, size)
+            if extent % size:
+                with builder.when(end - extent // size - 1):
+                    step(outer, Index.of(extent - extent % size), extent % size)
+        return builder.finish()
+
+    def _store(self, builder: Builder, places: Sequence[Indices], widths: Sequence[int]) -> None:
+        totals: Sequence[Register | None] = [None] * len(places)
+        if (reduction := self.phase.reduction) and reduction.reducer:
+            totals = sums = [builder.variable(identity(reduction.reducer, reduction.dtype), width) for width in widths]
+            with builder.nest("term", reduction.reduction_shape) as over:
+                _accumulate(builder, reduction, sums, [expand(reduction, at, self.bindings, over) for at in places])
+        for at, total in zip(places, totals, strict=True):
+            self.result.store(builder, at, self.phase.element(at, self.bindings, total))
+
+    def _reduce_along_lanes(self, builder: Builder, at: Indices) -> None:
+        reduction = self.phase.reduction
+        assert reduction and reduction.reducer
+        others, taken = self.direction.split(reduction.reduction_shape)
+        totals = lane_totals(builder, reduction, prod(taken), self.lanes, self.unroll)
+        with builder.nest("term", others) as outer:
+            for start, size in pieces(builder, prod(taken), self.lanes * self.unroll):
+                parts = list(enumerate(vector_widths(size, self.lanes)))
+                positions = (start + lane(width) + number * self.lanes for number, width in parts)
+                overs = (self.direction.merge(outer, each, reduction.reduction_shape) for each in positions)
+                terms = [expand(reduction, at, self.bindings, over) for over in overs]
+                _accumulate(builder, reduction, [totals[part] for part in parts], terms)
+        total = builder.let(combine(reduction.reducer, list(totals.values())))
+        self.result.store(builder, at, self.phase.element(at, self.bindings, total))
+
+
+def _accumulate(builder: Builder, reduction: Tensor, totals: Sequence[Register], terms: Sequence[Expr]) -> None:
+    """Terms that one scalar guard turns into the reducer's identity are skipped with one branch."""
+    assert reduction.reducer
+    neutral, conditions = identity(reduction.reducer, reduction.dtype).value, terms[0].indices
+
+    def skippable(term: Expr) -> bool:
+        if not isinstance(term, Guarded) or term.indices != conditions:
+            return False
+        otherwise = term.operands[1]
+        return isinstance(otherwise, Const) and otherwise.value == neutral and not any(each.lane for each in conditions)
+
+    if all(map(skippable, terms)):
+        with builder.when(*conditions):
+            _accumulate(builder, reduction, totals, [term.operands[0] for term in terms])
+        return
+    for total, term in zip(totals, terms, strict=True):
+        builder.assign(total, accumulated(reduction.reducer, total, term))
+
+
+def accumulated(reducer: Reducer, total: Expr, term: Expr) -> Expr:
+    if reducer == "add" and term.dtype.is_float and isinstance(term, Binary) and term.operation == "multiply":
+        return MultiplyAdd(term.operands[0], term.operands[1], total)
+    return Binary(reducer, total, term)
+
+
+def copy_function(source: Operand, result: Operand, lanes: int, items: int) -> Function:
+    tensor = placeholder("source", source.view.shape, source.buffer.dtype)
+    phase, bindings = Phase(compute("copy", tensor.shape, tensor.__getitem__), None), {tensor: source.load}
+    direction = ranked_directions(phase, bindings, result, lanes)[0][1]
+    return Nest(phase, bindings, result, direction, lanes, 2).function(items if tensor.size > 1 << 13 else 1)

@@ -1,0 +1,52 @@
+"""Split reductions: with few results and long sums, threads take parts of each sum, which are then combined."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from luthier.ir.expressions import Binary, Expr
+from luthier.ir.index import Index, Indices
+from luthier.ir.tensors import Bindings, Shape, Tensor, compute, expand, reduce
+from luthier.schedules.stages import Phase
+
+_MOST_RESULTS, _FEWEST_TERMS, _SHORTEST_SUM = 1024, 1 << 17, 1 << 12
+
+
+def may_split(phase: Phase) -> bool:
+    if phase.reduction is None or not 0 < phase.result.size <= _MOST_RESULTS:
+        return False
+    length = prod(phase.reduction.reduction_shape)
+    return length >= _SHORTEST_SUM and length * phase.result.size >= _FEWEST_TERMS
+
+
+def split_phases(phases: Sequence[Phase], inputs: Sequence[Tensor], parts: int) -> tuple[Phase, ...]:
+    leaves: Bindings = {each: each.__getitem__ for each in (*inputs, *(phase.stored for phase in phases))}
+    return tuple(each for phase in phases for each in (_split(phase, leaves, parts) if may_split(phase) else [phase]))
+
+
+def _split(phase: Phase, leaves: Bindings, wanted: int) -> Iterator[Phase]:
+    whole = phase.reduction
+    assert whole and whole.reducer
+    reducer, extents = whole.reducer, whole.reduction_shape
+    axis = next((axis for axis, extent in enumerate(extents) if extent >= 4 * wanted), extents.index(max(extents)))
+    parts = min(wanted, extents[axis])
+    size, rest = divmod(extents[axis], parts)
+
+    def shortened(extent: int) -> Shape:
+        return (*extents[:axis], extent, *extents[axis + 1 :])
+
+    def term(at: Indices, over: Indices, start: Index | int) -> Expr:
+        return expand(whole, at, leaves, (*over[:axis], over[axis] + start, *over[axis + 1 :]))
+
+    partial = reduce(
+        "partial", reducer, (parts, *whole.shape), shortened(size), lambda at, over: term(at[1:], over, at[0] * size)
+    )
+    yield Phase(partial, partial)
+    remainder = reduce("rest", reducer, whole.shape, shortened(rest), lambda at, over: term(at, over, parts * size))
+    if rest:
+        yield Phase(remainder, remainder)
+    total = reduce("total", reducer, whole.shape, (parts,), lambda at, over: partial[over + at])
+
+    def element(at: Indices) -> Expr:
+        return phase.element(at, leaves, Binary(reducer, total[at], remainder[at]) if rest else total[at])
+
+    yield Phase(compute(phase.result.name, whole.shape, element), total, stands_for=phase.result)

@@ -1,0 +1,184 @@
+"""The auto-scheduler's questions: layouts, then for each phase a direction for its lanes or a tiling."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from math import prod
+
+from luthier.graph.layouts import PLAIN, Halo, Layout, View, all_layouts, block_width, canonical, common_layouts
+from luthier.graph.tasks import Task
+from luthier.ir.loops import Buffer, Function
+from luthier.ir.tensors import Tensor
+from luthier.schedules.automatic.contractions import Contraction, find_contraction, reads_of
+from luthier.schedules.automatic.directions import Direction, ranked_directions
+from luthier.schedules.automatic.nests import Nest
+from luthier.schedules.automatic.partials import may_split, split_phases
+from luthier.schedules.automatic.tiled import tiled_functions
+from luthier.schedules.automatic.tilings import Tiling, TilingCost, tiling_costs
+from luthier.schedules.epilogue import layouts_like_result
+from luthier.schedules.estimate import Work, features, total_seconds
+from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.products import Product, choose_product
+from luthier.schedules.space import AnswerType, Choose, Schedule, Space
+from luthier.schedules.stages import Phase, loads_of, phases_of, stored_operands
+from luthier.target.hardware import Target
+
+# An option that the estimate puts this far behind the best is not worth a trial.
+_MOST_RATIO = 1.6
+_MOST_DIRECTIONS, _MOST_TILINGS = 3, 4
+# What a term other than a product needs for its intermediate values.
+_SPARE_REGISTERS = 3
+
+
+@dataclass(frozen=True)
+class _Option:
+    cycles: float
+    way: Direction | TilingCost
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """All but the layouts of a schedule."""
+
+    phases: tuple[Phase, ...]
+    ways: Sequence[str | tuple[Tiling, Product]]  # for each phase: the name of a direction, or its tiles
+    unroll: int
+    items: int
+
+
+def _inputs(task: Task) -> tuple[Tensor, ...]:
+    return task.tensors[: len(task.inputs)]
+
+
+def _constants(task: Task) -> list[Tensor]:
+    return [tensor for tensor, each in zip(task.tensors, task.inputs, strict=False) if each.constant]
+
+
+def _lanes(task: Task, target: Target) -> int:
+    return target.lanes(max(phase.result.dtype.bytes for phase in phases_of(task)))
+
+
+@lru_cache(maxsize=1024)
+def _analysis(task: Task, parts: int) -> tuple[tuple[Phase, ...], tuple[Contraction | None, ...]]:
+    phases = split_phases(phases_of(task), _inputs(task), parts) if parts > 1 else phases_of(task)
+    stored = [*_inputs(task), *(phase.stored for phase in phases)]
+    found = (phase.reduction and find_contraction(phase.reduction, stored, _constants(task)) for phase in phases)
+    return phases, tuple(found)
+
+
+def _choose_layouts(choose: Choose, task: Task) -> tuple[Layout, ...]:
+    """The largest input and the result are free. Other inputs lie as the result does."""
+    if task.steps[0].operator == "copy" and len(task.steps) == 1:
+        shape = task.output.shape
+        return choose("input_layout", all_layouts(shape)), choose("output_layout", all_layouts(shape))
+    contracted = {read.tensor for each in _analysis(task, 1)[1] if each for read in reads_of(each.term)}
+    flowing = [number for number, each in enumerate(task.inputs) if not each.constant] or [0]
+    factors = [number for number in flowing if task.tensors[number] in contracted]
+    main = max(factors or flowing, key=lambda number: prod(task.inputs[number].shape))
+    shape, result = task.inputs[main].shape, task.output.shape
+    if contracted:
+        sources, results = ([each for each in common_layouts(s) if not block_width(each)] for s in (shape, result))
+        given = dict.fromkeys(factors, PLAIN) | {main: choose("input_layout", sources)}
+        return layouts_like_result(task, choose("output_layout", results), given)
+    source = choose("input_layout", common_layouts(shape))
+    # A result like its source keeps the layout or turns plain. Other changes are left to conversions.
+    same = [canonical(source, result), PLAIN] if len(shape) == len(result) else common_layouts(result)
+    return layouts_like_result(task, choose("output_layout", list(dict.fromkeys(same))), {main: source})
+
+
+@lru_cache(maxsize=4096)
+def _options(task: Task, target: Target, layouts: tuple[Layout, ...], parts: int) -> list[dict[str, _Option]]:
+    """For each phase, by name and fastest first."""
+    tensors, lanes = (*_inputs(task), task.output), _lanes(task, target)
+    views = (View.dense(tensor.shape, layout) for tensor, layout in zip(tensors, layouts, strict=True))
+    operands = [Operand(Buffer(t.name, t.dtype, view.span), view) for t, view in zip(tensors, views, strict=True)]
+    phases, contractions = _analysis(task, parts)
+    places, offered = stored_operands(task, phases, operands), []
+    for phase, contraction in zip(phases, contractions, strict=True):
+        directions = ranked_directions(phase, loads_of(places), places[phase.result], lanes)[:_MOST_DIRECTIONS]
+        found = [(direction.name, _Option(cycles, direction)) for cycles, direction in directions]
+        if contraction:
+            costs = tiling_costs(contraction, phase, places, _constants(task), target.lanes(4))
+            tilings = [(cost.tiling.name, _Option(cost.rough_cycles(target), cost)) for cost in costs]
+            found += sorted(tilings, key=lambda each: each[1].cycles)[:_MOST_TILINGS]
+        found.sort(key=lambda each: each[1].cycles)
+        offered.append({name: each for name, each in found if each.cycles <= _MOST_RATIO * found[0][1].cycles})
+    return offered
+
+
+def _numbered(choose: Choose, number: int) -> Choose:
+    def ask(name: str, options: Sequence[AnswerType]) -> AnswerType:
+        return choose(f"{name}{number}", options)
+
+    return ask
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    layouts, lanes, threads = _choose_layouts(choose, task), _lanes(task, target), target.threads
+    is_long = threads > 1 and any(map(may_split, phases_of(task)))
+    parts = choose("parts", (1, threads, 4 * threads)) if is_long else 1
+    phases, offered = _analysis(task, parts)[0], _options(task, target, layouts, parts)
+    chosen = [options[choose(f"lanes{number}", list(options))] for number, options in enumerate(offered)]
+    unroll, items = 2, 4 * threads
+    if any(isinstance(option.way, Direction) for option in chosen):
+        unroll = choose("unroll", (1, 2, 4, 8))
+        items = choose("items", sorted({parts, 4 * threads, 16 * threads}) if threads > 1 else (1, 16))
+
+    works: list[Work] = []
+    ways: list[str | tuple[Tiling, Product]] = []
+    for number, (phase, option) in enumerate(zip(phases, chosen, strict=True)):
+        if isinstance(way := option.way, Direction):
+            # Unrolling hides the latency of a reduction and the loop's own instructions, and lengthens the code.
+            cycles = option.cycles * (1 + (1.0 if phase.reduction else 0.2) / unroll + 0.02 * unroll)
+            works.append(Work(max(1, min(items, phase.result.size // (1 if way.reducing else lanes))), cycles))
+            ways.append(way.name)
+        else:
+            room = target if way.tiling.is_product else replace(target, registers=target.registers - _SPARE_REGISTERS)
+            product = choose_product(_numbered(choose, number), room, way.tiling.extents)
+            works += way.work(target, product)
+            ways.append((way.tiling, product))
+    if isinstance(ways[0], str):
+        traffic = sum(tensor.size * tensor.dtype.bytes for tensor in (*_inputs(task), task.output))
+        works[0].read(target, 2 * min(traffic, 8 * task.flops), traffic / threads)
+    plan = _Plan(phases, ways, unroll, items)
+    lower, seconds = partial(_lower, task, plan, lanes), total_seconds(target, *works)
+    return Schedule("automatic", layouts, seconds, lower, features(target, *works), _halos(task, plan))
+
+
+def _halos(task: Task, plan: _Plan) -> Mapping[int, Halo]:
+    """Margins that an input's producer can write, which spares a padded copy."""
+    margins = {tensor: halo for way in plan.ways if not isinstance(way, str) for tensor, halo in way[0].margins.items()}
+    return {
+        number: margins[tensor]
+        for number, (tensor, each) in enumerate(zip(task.tensors, task.inputs, strict=False))
+        if tensor in margins and not each.constant and not any(map(any, margins[tensor][:2]))
+    }
+
+
+def kernel_for_views(task: Task, target: Target, operands: tuple[Operand, ...]) -> Kernel:
+    """A fair kernel without a choice made."""
+    phases, items = phases_of(task), 4 * target.threads if task.output.size > 1 << 13 else 1
+    return _lower(task, _Plan(phases, [""] * len(phases), 2, items), _lanes(task, target), operands)
+
+
+def _lower(task: Task, plan: _Plan, lanes: int, operands: tuple[Operand, ...]) -> Kernel:
+    places = stored_operands(task, plan.phases, operands)
+    bindings = loads_of(places)
+    prepare: list[Function] = []
+    functions: list[Function] = []
+    for phase, way in zip(plan.phases, plan.ways, strict=True):
+        if isinstance(way, str):
+            # Real views may have gaps that spoil the chosen direction.
+            ranked = ranked_directions(phase, bindings, places[phase.result], lanes)
+            fair = (each for cycles, each in ranked if cycles <= _MOST_RATIO * ranked[0][0])
+            direction = next((each for each in fair if each.name == way), ranked[0][1])
+            nest = Nest(phase, bindings, places[phase.result], direction, lanes, plan.unroll)
+            functions.append(nest.function(plan.items))
+        else:
+            once, running = tiled_functions(*way, phase, places, _constants(task), plan.items)
+            prepare += once
+            functions += running
+    return Kernel(operands, tuple(functions), tuple(prepare))
+
+
+SPACE = Space("automatic", 2, lambda task: True, _make)

@@ -1,0 +1,189 @@
+"""The loop nest of a tiling: blocks of rows, panels of columns, and a tile of results in registers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr, guarded, rewrite
+from luthier.ir.index import Index, Indices, Var, flatten, lane
+from luthier.ir.loops import Function, Narrow
+from luthier.ir.tensors import Read, Tensor, identity
+from luthier.schedules.automatic.contractions import inside, reads_of
+from luthier.schedules.automatic.nests import accumulated, copy_function
+from luthier.schedules.automatic.tilings import Operands, Tiling, loaded, size_of, spread, with_margins
+from luthier.schedules.epilogue import instruction_count
+from luthier.schedules.halo import clear_halo
+from luthier.schedules.products import Item, Product
+from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles
+from luthier.schedules.stages import Phase
+from luthier.schedules.tiles import LINE, Panels, Tile, prefetch_share
+
+Values = Mapping[Var, Index]
+# Above this many instructions for a vector, a tile is finished in a loop.
+_MOST_UNROLLED = 12
+
+
+def tiled_functions(
+    tiling: Tiling, product: Product, phase: Phase, operands: Operands, constants: Sequence[Tensor], items: int
+) -> tuple[list[Function], list[Function]]:
+    """What runs once at open, and what runs in every inference. `items` is for the copies."""
+    prepare: list[Function] = []
+    running: list[Function] = []
+    panels = {}
+    for leaf in tiling.packed:
+        panels[leaf], pack = _pack(tiling, product, leaf, operands)
+        (prepare if all(read.tensor in constants for read in reads_of(leaf)) else running).append(pack)
+    padded = dict(operands)
+    for tensor, halo in tiling.margins.items():
+        view = operands[tensor].view
+        if any(need[side] > view.margin(axis)[side] for axis, need in enumerate(halo) for side in (0, 1)):
+            padded[tensor] = with_margins(operands[tensor], halo)
+            copy = copy_function(operands[tensor], padded[tensor], product.tile.lanes, items)
+            if tensor in constants:
+                prepare.append(copy)
+            else:
+                running += [*clear_halo(padded[tensor]), copy]
+    return prepare, [*running, _Tiles(tiling, product, phase, padded, panels).function()]
+
+
+def _pack(tiling: Tiling, product: Product, leaf: Expr, operands: Operands) -> tuple[Panels, Function]:
+    batch, over = tiling.used_by(leaf, tiling.batch), tiling.used_by(leaf, tiling.over)
+    # Panels also hold the positions that guards exclude and those in margins.
+    safe = rewrite(leaf, lambda part: guarded(inside(part), part, 0) if isinstance(part, Read) else part)
+
+    def element(number: Index, position: Indices, columns: Index) -> Expr:
+        values = {**spread(number, batch), **dict(zip(over, position, strict=True)), tiling.column: columns}
+        return loaded(safe, operands, values)
+
+    panels = Panels.of(size_of(batch), size_of(over), tiling.column.extent, product.tile)
+    return panels, panels.pack([variable.extent for variable in over], element)
+
+
+def _position(variables: Sequence[Var], values: Values) -> Index:
+    return flatten([values[variable] for variable in variables], [variable.extent for variable in variables])
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    tiling: Tiling
+    product: Product
+    phase: Phase
+    operands: Operands
+    panels: Mapping[Expr, Panels]
+
+    def function(self) -> Function:
+        tiling, product, builder = self.tiling, self.product, self.product.builder("tiled")
+        length, most = tiling.extents.length, product.tile.rows
+        for item in product.item(builder):
+            batch = spread(item.batch, tiling.batch)
+            if not tiling.lines:
+                for number, start, rows in even_tiles(builder, length, most, item.begin, item.end):
+                    self._tile(builder, item, batch, number - item.begin, start, rows)
+                continue
+            with builder.loop("line", item.end, item.begin) as line:
+                for number, start, rows in even_tiles(builder, length, most):
+                    turn = (line - item.begin) * product.tiles_per_line + number
+                    self._tile(builder, item, batch | spread(line, tiling.lines), turn, start, rows)
+        return builder.finish()
+
+    def _tile(self, builder: Builder, item: Item, outer: Values, turn: Index, start: Index, count: int) -> None:
+        tiling, contraction, result = self.tiling, self.tiling.contraction, self.operands[self.phase.result]
+        bindings = {tensor: each.load for tensor, each in self.operands.items() if tensor is not self.phase.result}
+
+        def place(row: Index, columns: Index) -> tuple[Indices, Indices]:
+            values = {**outer, **spread(start + row, tiling.rows), tiling.column: item.first_column + columns}
+            at, exists = (
+                tuple(index.substitute(values) for index in each) for each in (contraction.at, contraction.exists)
+            )
+            return at, exists
+
+        def store(row: Index, columns: Index, total: Expr) -> None:
+            at, exists = place(row, columns)
+            with builder.when(*exists):
+                result.store(builder, at, self.phase.element(at, bindings, total))
+
+        for row in range(count) if self.product.prefetch_results else ():
+            for column in range(0, item.columns, LINE):
+                builder.prefetch(result.buffer, result.address(place(Index.of(row), Index.of(column))[0]), level=1)
+        whole = all(leaf in self.panels for leaf in tiling.leaves if tiling.column in tiling.uses[leaf])
+        tile = Tile(builder, count, item.columns, self.product.tile.lanes, padded=whole)
+        assert contraction.reduction.reducer
+        if (initial := identity(contraction.reduction.reducer, contraction.reduction.dtype)).value:
+            for total in (total for totals in tile.totals for total in totals):
+                builder.assign(total, initial)
+        rows = [spread(start + row, tiling.rows) for row in range(count)]
+        for values in self._steps(builder, item, turn, outer):
+            self._step(builder, item, tile, values, rows)
+        first = place(Index.of(0), lane(tile.widths[0]))[0]
+        address = result.address(first)
+        is_scattered = address.lane is not None and address.stride(address.lane) != 1
+        is_long = instruction_count(self.phase.element(first, bindings, initial)) > _MOST_UNROLLED
+        tile.finish(store, is_scattered or is_long or bool(contraction.exists))
+
+    def _steps(self, builder: Builder, item: Item, turn: Index, outer: Values) -> Iterator[Values]:
+        """Opens the reduction's loops. Each guard is tested as soon as its variables are known."""
+        tiling, contraction, unroll = self.tiling, self.tiling.contraction, self.product.unroll
+        *taps, innermost = tiling.over
+        # A border that the whole tile lies beyond saves a loop's worth of zeros.
+        tests = (*contraction.conditions, *(each for each in contraction.borders if innermost not in each.variables))
+
+        def settled(values: Values, latest: Var | None) -> Indices:
+            ready = (each for each in tests if each.variables <= values.keys())
+            return tuple(each.substitute(values) for each in ready if latest is None or latest in each.variables)
+
+        def enter(values: Values, waiting: Sequence[Var]) -> Iterator[Values]:
+            if not waiting:
+                yield values
+                return
+            with builder.loop("tap", waiting[0].extent) as index:
+                inner = {**values, waiting[0]: index}
+                with builder.when(*settled(inner, waiting[0])):
+                    yield from enter(inner, waiting[1:])
+
+        iterations = ceil_divide(innermost.extent, unroll)
+        with builder.when(*settled(outer, None)):
+            for values in enter(outer, taps):
+                for iteration, steps in depth_steps(builder, innermost.extent, unroll):
+                    for leaf, panels in self.panels.items() if self.product.prefetch_weights else ():
+                        following = panels.offset(self._panel_batch(leaf, values), item.panel + 1, 0)
+                        progress = (_position(taps, values) * iterations + iteration, size_of(taps) * iterations)
+                        turns = self.product.tiles_per_block
+                        prefetch_share(builder, panels.buffer, following, panels.panel_size, turn, turns, *progress)
+                    for step in steps:
+                        inner = {**values, innermost: step}
+                        with builder.when(*settled(inner, innermost)):
+                            yield inner
+
+    def _panel_batch(self, leaf: Expr, values: Values) -> Index:
+        return _position(self.tiling.used_by(leaf, self.tiling.batch), values)
+
+    def _step(self, builder: Builder, item: Item, tile: Tile, values: Values, rows: Sequence[Values]) -> None:
+        """Adds one term to every accumulator. What rows or columns share is computed once."""
+        tiling, reducer, lanes = self.tiling, self.tiling.contraction.reduction.reducer, self.product.tile.lanes
+        assert reducer
+        known: dict[tuple[Expr, int, int], Expr] = {}
+
+        def leaf_value(leaf: Expr, row: int, vector: int) -> Expr:
+            width = tile.totals[row][vector].lanes
+            if leaf not in self.panels:
+                columns = item.first_column + lane(width) + vector * lanes
+                return loaded(leaf, self.operands, {**values, **rows[row], tiling.column: columns})
+            position = _position(tiling.used_by(leaf, tiling.over), values)
+            whole = self.panels[leaf].vectors(self._panel_batch(leaf, values), item.panel, position, vector + 1)[-1]
+            return whole if width == lanes else Narrow(whole, width)
+
+        def value(part: Expr, row: int, vector: int) -> Expr:
+            used = tiling.uses[part]
+            key = (part, 0 if used.isdisjoint(tiling.rows) else row, vector if tiling.column in used else 0)
+            if key not in known:
+                if part in tiling.leaves:
+                    known[key] = builder.let(leaf_value(part, row, vector))
+                else:
+                    known[key] = part.rebuild([value(operand, row, vector) for operand in part.operands], ())
+            return known[key]
+
+        # The shorter side stays in registers while the longer one passes.
+        cells = [(row, vector) for row in range(len(rows)) for vector in range(len(tile.widths))]
+        for row, vector in cells if len(tile.widths) <= len(rows) else sorted(cells, key=lambda cell: cell[1]):
+            total = tile.totals[row][vector]
+            builder.assign(total, accumulated(reducer, total, value(tiling.contraction.term, row, vector)))

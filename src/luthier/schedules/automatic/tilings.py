@@ -1,0 +1,247 @@
+"""The ways to lay a register tile over a contraction, and what each costs on given views."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+from luthier.graph.layouts import Halo, View, axis_order
+from luthier.ir.expressions import Binary, Const, Expr, rewrite, walk
+from luthier.ir.index import Index, Var, lane, unflatten
+from luthier.ir.loops import Buffer
+from luthier.ir.tensors import Read, Tensor
+from luthier.ir.types import FLOAT32
+from luthier.schedules.automatic.contractions import Contraction, reads_of, variables_of
+from luthier.schedules.automatic.directions import access_cycles, value_cycles
+from luthier.schedules.epilogue import Tail, instruction_count
+from luthier.schedules.estimate import Work, product_cycles
+from luthier.schedules.kernel import Operand
+from luthier.schedules.products import Extents, Product
+from luthier.schedules.splitting import ceil_divide
+from luthier.schedules.stages import Phase
+from luthier.target.hardware import Target
+
+Operands = Mapping[Tensor, Operand]
+_MOST_PACKED = 1 << 26  # elements
+
+
+def size_of(variables: Sequence[Var]) -> int:
+    return prod(variable.extent for variable in variables)
+
+
+def spread(position: Index, variables: Sequence[Var]) -> dict[Var, Index]:
+    """The values of variables that one position runs through together."""
+    return dict(zip(variables, unflatten(position, [variable.extent for variable in variables]), strict=True))
+
+
+def loaded(value: Expr, operands: Operands, values: Mapping[Var, Index]) -> Expr:
+    """The value at a position, with loads for its reads."""
+    return rewrite(
+        value,
+        lambda part: operands[part.tensor].load(part.indices) if isinstance(part, Read) else part,
+        lambda index: index.substitute(values),
+    )
+
+
+def with_margins(operand: Operand, margins: Halo) -> Operand:
+    view = View.dense(operand.view.shape, operand.view.layout, margins)
+    return Operand(Buffer("padded", operand.buffer.dtype, view.span), view)
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """Each part of the result's axes is the tile's column, one of its rows, a line of tiles, or a batch."""
+
+    name: str
+    contraction: Contraction
+    column: Var
+    rows: tuple[Var, ...]
+    lines: tuple[Var, ...]
+    batch: tuple[Var, ...]
+    over: tuple[Var, ...]  # the reduction's loops, outermost first
+    leaves: tuple[Expr, ...]  # the parts of the term that are loaded whole
+    packed: tuple[Expr, ...]  # those that are copied into panels first
+    constant: bool  # whether only constants are packed
+
+    @cached_property
+    def uses(self) -> Mapping[Expr, frozenset[Var]]:
+        return {part: variables_of(part) for part in walk(self.contraction.term)}
+
+    @cached_property
+    def extents(self) -> Extents:
+        counts = map(size_of, (self.batch, self.lines, self.rows, (self.column,), self.over, self.over[:-1]))
+        return Extents(*counts)
+
+    @cached_property
+    def margins(self) -> Mapping[Tensor, Halo]:
+        """Packing writes its own zeros."""
+        direct = {read.tensor for leaf in self.leaves if leaf not in self.packed for read in reads_of(leaf)}
+        return {tensor: halo for tensor, halo in self.contraction.margins.items() if tensor in direct}
+
+    @property
+    def is_product(self) -> bool:
+        """Whether a step is one fused multiply-add for each accumulator."""
+        term = self.contraction.term
+        is_sum = self.contraction.reduction.reducer == "add"
+        return is_sum and isinstance(term, Binary) and term.operation == "multiply" and len(self.leaves) == 2
+
+    def used_by(self, leaf: Expr, variables: Sequence[Var]) -> tuple[Var, ...]:
+        return tuple(variable for variable in variables if variable in self.uses[leaf])
+
+
+@dataclass(frozen=True, eq=False)
+class TilingCost:
+    """What a tiling takes beyond a plain matrix product of its extents."""
+
+    tiling: Tiling
+    tail: Tail
+    vector_cycles: float  # for each vector of results
+    column_cycles: float  # for each vector of columns in a step, whatever the rows
+    row_cycles: float  # for each row of a tile
+    source_bytes: int
+    copying_cycles: float  # for packing and padding in every run
+
+    def _extra(self, rows: int, vectors: int, lanes: int) -> float:
+        extents = self.tiling.extents
+        lines, needed = extents.batches * extents.lines, ceil_divide(extents.columns, lanes)
+        steps = ceil_divide(extents.length, rows) * extents.depth * needed
+        per_row = needed * self.vector_cycles + ceil_divide(needed, vectors) * self.row_cycles
+        return lines * (steps * self.column_cycles + extents.length * per_row)
+
+    def rough_cycles(self, target: Target) -> float:
+        """With a fair tile, before one is chosen."""
+        extents, lanes = self.tiling.extents, target.lanes(4)
+        needed = ceil_divide(extents.columns, lanes)
+        vectors = min(needed, 4)
+        rows = min(extents.length, 14, target.registers * 7 // 8 // vectors)
+        line = product_cycles(target, extents.length, rows, vectors, extents.depth, 4, self.tail.cycles)
+        summing = extents.batches * extents.lines * needed / vectors * line
+        return summing + self._extra(rows, vectors, lanes) + self.copying_cycles
+
+    def work(self, target: Target, product: Product) -> list[Work]:
+        tiling, tile = self.tiling, product.tile
+        work = product.work(target, self.tail, self.source_bytes, bool(tiling.packed) and tiling.constant)
+        work.cycles += self._extra(tile.rows, tile.vectors, tile.lanes)
+        return [work, Work(4 * target.threads, self.copying_cycles)] if self.copying_cycles else [work]
+
+
+def tiling_costs(
+    contraction: Contraction, phase: Phase, operands: Operands, constants: Sequence[Tensor], lanes: int
+) -> Iterator[TilingCost]:
+    """`operands` holds all that the phase reads, and its result."""
+    padded = {**operands, **{each: with_margins(operands[each], halo) for each, halo in contraction.margins.items()}}
+    for tiling in _tilings(contraction, padded, operands[phase.result].view, constants):
+        yield _cost(tiling, phase, padded, lanes)
+
+
+def _tilings(
+    contraction: Contraction, operands: Operands, result: View, constants: Sequence[Tensor]
+) -> Iterator[Tiling]:
+    order = axis_order(result.layout, len(result.shape))
+    axes = sorted(contraction.axes, key=lambda axis: order.index(contraction.axes[axis]))
+    guarding = frozenset().union(*(condition.variables for condition in contraction.conditions))
+    free = [axis for axis in axes if axis not in guarding]
+    reads = [variables_of(read) for read in reads_of(contraction.term)]
+    for number, column in enumerate(contraction.axes):
+        along = [used for used in reads if column in used]
+        if column not in free or not along or any(column in each.variables for each in contraction.exists):
+            continue
+        shared = min(along, key=lambda used: size_of(list(used)))
+        rows = tuple(axis for axis in free if axis not in shared)
+        batch = tuple(axis for axis in axes if axis is not column and axis not in rows)
+        leaves = tuple(dict.fromkeys(_leaves(contraction.term, column, rows)))
+        direct = Tiling(f"tile {number}", contraction, column, rows, (), batch, contraction.over, leaves, (), False)
+        for variant in _packings(direct, constants):
+            tiling = replace(variant, over=_loop_order(variant, operands))
+            if _are_rows_evenly_spaced(tiling, operands):
+                yield tiling
+            else:
+                yield replace(tiling, rows=rows[-1:], lines=rows[:-1])
+                yield replace(tiling, name=f"{tiling.name} spanning")
+
+
+def _leaves(value: Expr, column: Var, rows: Sequence[Var]) -> Iterator[Expr]:
+    """The largest parts that do not change along both sides of the tile, and reads that do."""
+    used = variables_of(value)
+    if value.indices or column not in used or (rows and used.isdisjoint(rows)):
+        yield value
+    else:
+        for operand in value.operands:
+            yield from _leaves(operand, column, rows)
+
+
+def _packings(tiling: Tiling, constants: Sequence[Tensor]) -> Iterator[Tiling]:
+    """Constants are always packed. Other columns are worth a try if several rows share them."""
+    fitting = [
+        leaf
+        for leaf in tiling.leaves
+        if leaf.dtype == FLOAT32 and tiling.column in tiling.uses[leaf] and not tiling.used_by(leaf, tiling.rows)
+        if size_of(list(tiling.uses[leaf])) <= max([_MOST_PACKED, *(2 * read.tensor.size for read in reads_of(leaf))])
+    ]
+    fixed = [leaf for leaf in fitting if all(read.tensor in constants for read in reads_of(leaf))]
+    yield replace(tiling, packed=tuple(fixed), constant=True)
+    if tiling.rows and len(fitting) > len(fixed):
+        yield replace(tiling, name=f"{tiling.name} packed", packed=tuple(fitting))
+
+
+def _addresses(tiling: Tiling, operands: Operands) -> list[Index]:
+    direct = (read for leaf in tiling.leaves if leaf not in tiling.packed for read in reads_of(leaf))
+    return [operands[read.tensor].address(read.indices) for read in direct]
+
+
+def _loop_order(tiling: Tiling, operands: Operands) -> tuple[Var, ...]:
+    """Loops that guards test go outermost, and the one that takes the shortest steps through memory innermost."""
+    addresses = _addresses(tiling, operands)
+
+    def key(variable: Var) -> tuple[bool, float]:
+        strides = [address.stride(variable) for address in addresses]
+        distance = sum(float("inf") if stride is None else abs(stride) for stride in strides)
+        return any(variable in condition.variables for condition in tiling.contraction.conditions), distance
+
+    return tuple(sorted(tiling.over, key=key, reverse=True))
+
+
+def _are_rows_evenly_spaced(tiling: Tiling, operands: Operands) -> bool:
+    row = Var("row", size_of(tiling.rows))
+    values = spread(row.index, tiling.rows)
+    addresses = _addresses(tiling, operands)
+    return len(tiling.rows) < 2 or all(each.substitute(values).stride(row) is not None for each in addresses)
+
+
+def _cost(tiling: Tiling, phase: Phase, operands: Operands, lanes: int) -> TilingCost:
+    contraction, extents = tiling.contraction, tiling.extents
+    width = min(lanes, extents.columns)
+    step = Var("step", extents.columns // width)
+    values = {tiling.column: step.index * width + lane(width)}
+    operations = instruction_count(contraction.term) - sum(map(instruction_count, tiling.leaves))
+    per_vector = 0.0 if tiling.is_product else max(0.0, operations - 0.5) / 2.5
+    per_column = copying = 0.0
+    for leaf in tiling.leaves:
+        cycles, by_row = value_cycles(loaded(leaf, operands, values), step), tiling.used_by(leaf, tiling.rows)
+        if leaf in tiling.packed:
+            copying += 0 if tiling.constant else size_of(list(tiling.uses[leaf])) / width * (cycles + 4)
+        elif tiling.column not in tiling.uses[leaf]:
+            per_vector += bool(by_row) * max(0.0, cycles - 0.5) / 2
+        elif by_row:
+            per_vector += cycles
+        else:
+            # Unpacked vectors straddle cache lines, and long strides between steps crowd into few sets.
+            per_column += cycles + 0.5 * bool(tiling.rows)
+    copying += sum(tensor.size / lanes * 2 for tensor in tiling.margins)
+
+    at = tuple(index.substitute(values) for index in contraction.at)
+    finished = phase.element(at, {tensor: each.load for tensor, each in operands.items()}, Const(0, FLOAT32))
+    storing = access_cycles(operands[phase.result].address(at), step)
+    finishing = value_cycles(finished, step) - instruction_count(finished) / 2.5 + 2 * (storing - 0.5)
+    sources = {read.tensor for leaf in tiling.leaves if tiling.used_by(leaf, tiling.rows) for read in reads_of(leaf)}
+    # Rows at uneven distances each need a division, and a general register throughout the sum.
+    row_cycles = 8 + 0.03 * extents.depth if tiling.name.endswith("spanning") else 0
+    return TilingCost(
+        tiling,
+        Tail(contraction.reduction, phase.result, instruction_count(finished), 0),
+        per_vector * extents.depth + finishing,
+        per_column,
+        row_cycles,
+        sum(tensor.size * tensor.dtype.bytes for tensor in sources),
+        copying,
+    )
