@@ -57,7 +57,7 @@ def direct(t, random):
 
 
 def winograd(t, random):
-    x = image(t, random, pick(random, 1, 3, 7, 16, 19, 32, 67))
+    x = image(t, random, pick(random, 1, 3, 7, 16, 19, 32, 48, 64, 67))
     value = convolution(t, random, x, pick(random, 1, 5, 17, 32, 64), taps=(1, 2, 3, 3, 3, 5, 7), dilations=(1,))
     with_epilogue(t, value, random, 1)
 
@@ -87,6 +87,20 @@ def matmul(t, random):
     transposed = pick(random, False, True)
     right = pick(random, t.constant, t.input)(*right_batch, *((columns, depth) if transposed else (depth, columns)))
     value = t.matmul(t.input(*left_batch, rows, depth), right, transposed=transposed)
+    with_epilogue(t, value, random, len(value.shape) - 1)
+
+
+def strassen(t, random):
+    depth, columns = pick(random, 64, 96, 128, 512), pick(random, 64, 128, 160, 832)
+    if random.integers(2):
+        x = t.input(pick(random, 1, 2), depth, pick(random, 7, 11), pick(random, 9, 14))
+        geometry = {"strides": (pick(random, 1, 2), 1), "pads": (0,) * 4, "dilations": (1, 1), "groups": 1}
+        with_epilogue(t, t.conv(x, t.constant(columns, depth, 1, 1), **geometry), random, 1)
+        return
+    transposed = pick(random, False, True)
+    left = t.input(*pick(random, (1,), (2,), (1, 2)), pick(random, 33, 64, 67), depth)
+    right = t.constant(*((columns, depth) if transposed else (depth, columns)))
+    value = t.matmul(left, right, transposed=transposed)
     with_epilogue(t, value, random, len(value.shape) - 1)
 
 
@@ -147,7 +161,7 @@ def placing(t, random):
 
 MAKERS = {
     make.__name__: make
-    for make in (direct, winograd, depthwise, bands, matmul, attention, normalisation, automatic, placing)
+    for make in (direct, winograd, depthwise, bands, matmul, strassen, attention, normalisation, automatic, placing)
 }
 
 

@@ -3,7 +3,18 @@
 from collections.abc import Sequence
 
 from luthier.graph.tasks import Task
-from luthier.schedules import attention, automatic, bands, depthwise, direct, matmul, normalisation, placing, winograd
+from luthier.schedules import (
+    attention,
+    automatic,
+    bands,
+    depthwise,
+    direct,
+    matmul,
+    normalisation,
+    placing,
+    strassen,
+    winograd,
+)
 from luthier.schedules.space import Answer, Candidate, Instance, Rejected, Space, instantiate
 from luthier.target.hardware import Target
 
@@ -14,6 +25,7 @@ _TEMPLATES = (
     depthwise.SPACE,
     bands.SPACE,
     matmul.SPACE,
+    strassen.SPACE,
     attention.SPACE,
     normalisation.SPACE,
 )
@@ -22,7 +34,7 @@ SPACES = {space.name: space for space in (*_TEMPLATES, automatic.SPACE)}
 
 def spaces_for(task: Task, allow_winograd: bool = True) -> list[Space]:
     """The templates that fit, or else the auto-scheduler."""
-    allowed = [space for space in _TEMPLATES if allow_winograd or space is not winograd.SPACE]
+    allowed = [space for space in _TEMPLATES if allow_winograd or not space.rounds_more]
     return [space for space in allowed if space.applies(task)] or [automatic.SPACE]
 
 

@@ -57,7 +57,8 @@ def _polynomial(roots: Sequence[Fraction], length: int) -> tuple[Fraction, ...]:
 
 
 @cache
-def algorithm(results: int, taps: int) -> Algorithm:
+def algorithm(results: int, taps: int, light_weights: bool = False) -> Algorithm:
+    """Each product has a factor. It goes with the weights, or with `light_weights` with the input."""
     products = results + taps - 1
     points = [Fraction(0)] * (products % 2 == 0) + [
         sign * Fraction(each) for each in _PAIRS[products] for sign in (1, -1)
@@ -65,8 +66,10 @@ def algorithm(results: int, taps: int) -> Algorithm:
     inputs, weights = [], []
     for point in points:
         others = [other for other in points if other != point]
-        inputs.append(_polynomial(others, products))
-        weights.append(tuple(point**tap / prod((point - other for other in others), start=1) for tap in range(taps)))
+        factor = Fraction(1) / prod((point - other for other in others), start=1)
+        on_input, on_weights = (factor, Fraction(1)) if light_weights else (Fraction(1), factor)
+        inputs.append(tuple(on_input * each for each in _polynomial(others, products)))
+        weights.append(tuple(on_weights * point**tap for tap in range(taps)))
     inputs.append(_polynomial(points, products))
     weights.append(tuple(Fraction(tap == taps - 1) for tap in range(taps)))
     outputs = [(*(point**row for point in points), Fraction(row == results - 1)) for row in range(results)]

@@ -12,7 +12,7 @@ _CALL_CYCLES, _BARRIER_CYCLES, _ITEM_CYCLES = 200, 1500, 25
 # What a byte adds to a kernel that has arithmetic to overlap it with.
 _L2_CYCLES, _L3_CYCLES = 0.004, 0.03
 # Memory serves one core at this many bytes a cycle, and several cores little faster.
-_MEMORY_BYTES, _MOST_MEMORY_SPEED_UP = 6.0, 1.5
+MEMORY_BYTES, _MOST_MEMORY_SPEED_UP = 4.5, 1.6
 
 
 def step_cycles(target: Target, rows: int, vectors: int, unroll: int) -> float:
@@ -62,7 +62,7 @@ class Work:
     def seconds(self, target: Target) -> float:
         busy = self.cycles + self.items * _ITEM_CYCLES + self.l2_bytes * _L2_CYCLES + self.l3_bytes * _L3_CYCLES
         busy *= self.imbalance(target) / target.threads
-        waiting = self.weight_bytes / _MEMORY_BYTES / min(target.threads, self.items, _MOST_MEMORY_SPEED_UP)
+        waiting = self.weight_bytes / MEMORY_BYTES / min(target.threads, self.items, _MOST_MEMORY_SPEED_UP)
         overlapped = max(busy, waiting) + (0.2 if self.prefetched else 0.6) * min(busy, waiting)
         call = _BARRIER_CYCLES if target.threads > 1 and self.items > 1 else _CALL_CYCLES
         return (overlapped + call) / _CYCLES_PER_SECOND

@@ -34,7 +34,7 @@ class Matmul:
 
 
 @lru_cache(maxsize=1024)
-def _matmul(task: Task) -> Matmul | None:
+def matmul_of(task: Task) -> Matmul | None:
     step, result = task.steps[0], task.tensors[len(task.inputs)]
     if step.operator != "matmul" or result.dtype != FLOAT32 or 0 in result.shape + result.reduction_shape:
         return None
@@ -47,7 +47,7 @@ def _matmul(task: Task) -> Matmul | None:
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    matmul = _matmul(task)
+    matmul = matmul_of(task)
     assert matmul
     extents, constant = matmul.extents, task.inputs[matmul.right].constant
     product = choose_product(choose, target, extents)
@@ -116,4 +116,4 @@ class _Tiles:
         )
 
 
-SPACE = Space("matmul", 1, lambda task: _matmul(task) is not None, _make)
+SPACE = Space("matmul", 1, lambda task: matmul_of(task) is not None, _make)

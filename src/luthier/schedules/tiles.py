@@ -1,12 +1,12 @@
 """The register tile that every product shares: rows of broadcast values against vectors of packed weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const, Expr, MultiplyAdd
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane
-from luthier.ir.loops import Buffer, Function, Load, Narrow
+from luthier.ir.loops import Buffer, Function, Load, Narrow, Register
 from luthier.ir.types import FLOAT32
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, piece_at, vector_widths
@@ -16,6 +16,7 @@ LINE = 16  # floats in a cache line
 ZERO = Const(0, FLOAT32)
 Emit = Callable[[Index, Index, Expr], None]
 _MOST_ROWS = 14  # each may need a general register for its address
+_MOST_PADDING = 0.04  # of the columns
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class TileShape:
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    def load(self, buffer: Buffer, start: Index) -> list[Expr]:
+        """One step of a panel."""
+        return [Load(buffer, start + lane(self.lanes) + number * self.lanes) for number in range(self.vectors)]
+
     @property
     def notes(self) -> dict[str, float]:
         return {"tile_rows": self.rows, "tile_vectors": self.vectors, "accumulators": self.rows * self.vectors}
@@ -36,7 +41,7 @@ class TileShape:
 def choose_tile(
     choose: Choose, target: Target, rows: int, columns: int, name: str = "tile", whole: bool = False
 ) -> TileShape:
-    """One question for both sides, since they compete for registers. With `whole`, panels leave no rest."""
+    """One question for both sides, since they compete for registers. With `whole`, a last panel is padded."""
     lanes, spare = target.lanes(4), 1 if target.has_fma else 2
     needed, shapes = ceil_divide(columns, lanes), []
     for vectors in (2, 3, 4, 1, 6, 8):
@@ -45,7 +50,8 @@ def choose_tile(
             for count in range(1, min(rows, _MOST_ROWS) + 1)
             if count * vectors + min(count, vectors) + spare <= target.registers
         ]
-        if vectors <= needed and fitting and (vectors <= 4 or rows <= 2) and not (whole and needed % vectors):
+        wasteful = whole and -needed % vectors > needed * _MOST_PADDING
+        if vectors <= needed and fitting and (vectors <= 4 or rows <= 2) and not wasteful:
             # Tiles are evened out, so several limits can give the same tiles.
             sizes = sorted({ceil_divide(rows, ceil_divide(rows, count)) for count in fitting}, reverse=True)
             shapes += [f"{size}x{vectors}" for size in sizes[:4] if size == sizes[0] or size * vectors >= 8]
@@ -80,12 +86,18 @@ class Tile:
                 for left, (_, totals) in zip(held, rows, strict=True):
                     builder.assign(totals[number], MultiplyAdd(left, value, totals[number]))
 
-    def store(self, buffer: Buffer, corner: Index, row_stride: int) -> None:
+    def _places(self, corner: Index, row_stride: int) -> Iterator[tuple[Register, Index]]:
         for row, totals in enumerate(self.totals):
             for number, total in enumerate(totals):
-                self._builder.store(
-                    buffer, corner + lane(total.lanes) + (row * row_stride + number * self._lanes), total
-                )
+                yield total, corner + lane(total.lanes) + (row * row_stride + number * self._lanes)
+
+    def load(self, buffer: Buffer, corner: Index, row_stride: int) -> None:
+        for total, offset in self._places(corner, row_stride):
+            self._builder.assign(total, Load(buffer, offset))
+
+    def store(self, buffer: Buffer, corner: Index, row_stride: int) -> None:
+        for total, offset in self._places(corner, row_stride):
+            self._builder.store(buffer, offset, total)
 
     def finish(self, emit: Emit, as_loop: bool = False) -> None:
         """Calls `emit(row, columns, totals)` for each vector; with `as_loop`, from a loop over the stored tile."""

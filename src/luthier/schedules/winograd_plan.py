@@ -1,4 +1,4 @@
-"""The shape of a Winograd convolution: its tiles, how the work is cut, and what that should cost.
+"""The shape of a Winograd convolution: its tiles, when its weights are transformed, and what that should cost.
 
 A stride is folded into the channels. Each of its phases is a convolution of stride 1 with fewer taps, and their
 sum is taken before the output transform.
@@ -7,15 +7,19 @@ sum is taken before the output transform.
 from dataclasses import dataclass
 from functools import cached_property
 
+from luthier.ir.index import Index, IndexLike
+from luthier.schedules.bilinear_plan import Cutting, Overheads, Problem, choose_cutting, cutting_work, pass_cycles
 from luthier.schedules.convolution import Axis, Convolution
 from luthier.schedules.cook_toom import MOST_PRODUCTS, Algorithm, algorithm
 from luthier.schedules.epilogue import Tail
-from luthier.schedules.estimate import Work, product_cycles
-from luthier.schedules.products import choose_unroll
+from luthier.schedules.estimate import Work
 from luthier.schedules.space import Choose
-from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, even_sizes
-from luthier.schedules.tiles import LINE, TileShape, choose_tile
+from luthier.schedules.splitting import ceil_divide
+from luthier.schedules.tiles import LINE
 from luthier.target.hardware import Target
+
+# With more pixels than this for each weight, memory keeps up with weights that were transformed at open.
+_MOST_LATE_PIXELS = 1024
 
 
 def folded_taps(axis: Axis) -> int:
@@ -28,14 +32,19 @@ class Side:
 
     axis: Axis
     results: int
+    late: bool
 
     @cached_property
     def algorithm(self) -> Algorithm:
-        return algorithm(self.results, folded_taps(self.axis))
+        return algorithm(self.results, self.taps, light_weights=self.late)
+
+    @property
+    def taps(self) -> int:
+        return folded_taps(self.axis)
 
     @property
     def products(self) -> int:
-        return self.results + folded_taps(self.axis) - 1
+        return self.results + self.taps - 1
 
     @property
     def tiles(self) -> int:
@@ -45,6 +54,14 @@ class Side:
     def reach(self) -> int:
         """How many positions of the padded source all tiles cover."""
         return ((self.tiles - 1) * self.results + self.products) * self.axis.stride
+
+    def products_in(self, phase: IndexLike) -> Index:
+        """The last product takes the last tap alone, and so is zero in a phase that has one tap fewer."""
+        return self.products - (Index.of(phase) + (self.taps - 1) * self.axis.stride) // self.axis.taps
+
+    @property
+    def needed(self) -> float:
+        return 1 - (self.taps * self.axis.stride - self.axis.taps) / self.axis.stride / self.products
 
 
 def _sizes(axis: Axis) -> list[int]:
@@ -62,37 +79,10 @@ class Plan:
     conv: Convolution
     down: Side
     across: Side
-    bands: int  # of tile rows. A band's transformed input should stay in L2 while the weights pass
-    tile: TileShape
-    unroll: int
-    chunk: int  # panels multiplied at each position before their output is transformed
-    column_groups: int  # work items that share a band, each with its own filters
-    staged: bool  # a first phase transforms all of the input, so that column groups need not each do it
-    prefetch: bool
-
-    @property
-    def positions(self) -> int:
-        return self.down.products * self.across.products
-
-    @property
-    def depth(self) -> int:
-        return self.conv.channels * self.conv.rows.stride * self.conv.columns.stride
-
-    @property
-    def lines(self) -> int:
-        return self.conv.images * self.down.tiles
-
-    @property
-    def band_tiles(self) -> int:
-        return ceil_divide(self.lines, self.bands) * self.across.tiles
-
-    @property
-    def chunk_width(self) -> int:
-        return self.chunk * self.tile.width
-
-    @property
-    def chunks(self) -> int:
-        return ceil_divide(self.conv.filters, self.chunk_width)
+    cut: Cutting
+    # Transformed weights are several times larger. Where reading them would take longer than using them, the kernel
+    # reads the plain ones and transforms this many rows of positions at a time. 0 if that was done at open.
+    late_rows: int
 
     @property
     def slab(self) -> int:
@@ -101,71 +91,48 @@ class Plan:
 
     @property
     def name(self) -> str:
-        sizes = "x".join(str(side.results) for side in (self.down, self.across))
-        return f"winograd F({sizes}, {folded_taps(self.down.axis)}x{folded_taps(self.across.axis)})"
+        name = f"winograd F({self.down.results}x{self.across.results}, {self.down.taps}x{self.across.taps})"
+        return name + ", late weights" * bool(self.late_rows)
 
 
 def choose_plan(choose: Choose, target: Target, conv: Convolution) -> Plan:
-    down = Side(conv.rows, choose("height", _sizes(conv.rows)))
-    across = Side(conv.columns, choose("width", _sizes(conv.columns)))
-    lines = conv.images * down.tiles
-    bands = choose("bands", sorted({*counts_up_to(lines), *(ceil_divide(lines, rows) for rows in (2, 3))}))
-    tile = choose_tile(choose, target, ceil_divide(lines, bands) * across.tiles, conv.filters, whole=True)
-    unroll = choose_unroll(choose, conv.channels * conv.rows.stride * conv.columns.stride)
-    panels = ceil_divide(conv.filters, tile.width)
-    chunk = choose("chunk", divisors(panels))
-    groups = [count for count in divisors(panels // chunk) if count <= 2 * target.threads - 1]
-    column_groups = choose("column_groups", groups)
-    staged = column_groups > 1 and choose("staged", (False, True))
-    prefetch = choose("prefetch_weights", (True, False))
-    return Plan(conv, down, across, bands, tile, unroll, chunk, column_groups, staged, prefetch)
-
-
-def _pass_cycles(loads: int, instructions: int, stores: int) -> float:
-    return max(stores, (loads + instructions + stores + 3) / 3)
+    late_blocks = [size for size in (16, 32, 64, 128) if conv.channels % size == 0]
+    few_pixels = conv.images * conv.rows.result * conv.columns.result <= _MOST_LATE_PIXELS
+    late = bool(late_blocks) and few_pixels and choose("late_weights", (False, True))
+    down = Side(conv.rows, choose("height", _sizes(conv.rows)), late)
+    across = Side(conv.columns, choose("width", _sizes(conv.columns)), late)
+    depth = conv.channels * conv.rows.stride * conv.columns.stride
+    problem = Problem(down.products * across.products, conv.images * down.tiles, across.tiles, depth, conv.filters)
+    blocks = late_blocks if late else [size for size in (128, 256) if size < depth and depth % size == 0] + [depth]
+    cut = choose_cutting(choose, target, problem, blocks, single_panels=late)
+    return Plan(conv, down, across, cut, choose("late_rows", (1, 2)) if late else 0)
 
 
 def plan_work(plan: Plan, target: Target, tail: Tail) -> list[Work]:
-    conv, down, across, tile = plan.conv, plan.down, plan.across, plan.tile
-    tiles, panels = plan.lines * across.tiles, plan.chunks * plan.chunk
-    vectors = ceil_divide(conv.channels, tile.lanes) * conv.rows.stride * conv.columns.stride
-    first = across.results * _pass_cycles(down.products, down.algorithm.input_instructions, down.products)
-    second = down.products * _pass_cycles(across.products, across.algorithm.input_instructions, 2 * across.products)
-    transformed_bytes = 4 * plan.positions * tiles * plan.depth
-    band_bytes = transformed_bytes * plan.band_tiles / tiles
-
-    main = Work(plan.bands * plan.column_groups, prefetched=plan.prefetch, notes=tile.notes)
-    entering = Work(plan.lines * ceil_divide(conv.channels, plan.slab)) if plan.staged else main
-    repeats = 1 if plan.staged else plan.column_groups
-    entering.cycles += repeats * tiles * vectors * (first + second)
-    entering.read(target, repeats * conv.source_bytes, conv.source_bytes + target.l2_bytes)
-    entering.read(target, repeats * transformed_bytes, transformed_bytes if plan.staged else band_bytes)
-
-    for lines, count in even_sizes(plan.lines, plan.bands):
-        each = product_cycles(target, lines * across.tiles, tile.rows, tile.vectors, plan.depth, plan.unroll, 1)
-        main.cycles += count * plan.positions * panels * each
-    first = across.products * _pass_cycles(down.products, down.algorithm.output_instructions, down.results)
-    second = down.results * _pass_cycles(across.products, across.algorithm.output_instructions, across.results)
-    leaving = first + second + down.results * across.results * (tail.cycles - 1)
-    main.cycles += tiles * ceil_divide(conv.filters, tile.lanes) * leaving
-
-    weight_bytes = 4 * plan.positions * plan.depth * panels * tile.width
-    sums_bytes = 4 * plan.positions * plan.band_tiles * plan.chunk_width
-    passing = band_bytes + sums_bytes + weight_bytes / plan.chunks
-    main.read(target, transformed_bytes * plan.chunks, passing)
-    main.read(
-        target, transformed_bytes * (panels - plan.chunks), band_bytes / plan.positions + 8 * plan.depth * tile.width
+    conv, down, across, cut = plan.conv, plan.down, plan.across, plan.cut
+    problem, lanes = cut.problem, cut.tile.lanes
+    vectors = ceil_divide(conv.channels, lanes) * conv.rows.stride * conv.columns.stride
+    entering = across.results * pass_cycles(down.products, down.algorithm.input_instructions, down.products)
+    entering += down.products * pass_cycles(across.products, across.algorithm.input_instructions, 2 * across.products)
+    leaving = across.products * pass_cycles(down.products, down.algorithm.output_instructions, down.results)
+    leaving += down.results * pass_cycles(across.products, across.algorithm.output_instructions, across.results)
+    leaving += down.results * across.results * (tail.cycles - 1)
+    weights = problem.depth * cut.chunks * cut.chunk_width
+    stored, cycles, needed = problem.positions, 0.0, 1.0
+    if plan.late_rows:
+        stored, needed = down.taps * across.taps, down.needed * across.needed
+        row = (stored / plan.late_rows + across.taps * (down.taps - 1) + 3 * across.products + 2) / 3
+        scratch_bytes = 4 * (plan.late_rows * across.products + stored) * cut.block * cut.tile.width
+        cycles = weights / lanes * down.products * down.needed * row * (1 + min(1, scratch_bytes / target.l1_bytes / 4))
+    overheads = Overheads(
+        problem.tiles * vectors * entering,
+        problem.tiles * ceil_divide(conv.filters, lanes) * leaving,
+        conv.source_bytes,
+        conv.result_bytes * (1 + tail.streams),
+        4 * weights * stored,
+        cycles,
+        needed,
     )
-    main.read(target, 2 * sums_bytes * plan.chunks * tiles / plan.band_tiles, passing)
-    again = weight_bytes * (plan.bands - 1) * (1 if plan.prefetch else 2)
-    main.read(target, again, band_bytes + sums_bytes + weight_bytes / plan.column_groups)
-    main.read(target, conv.result_bytes * (1 + tail.streams), conv.result_bytes + passing)
-    # Only the first band of each thread overlaps the weights' way from memory.
-    sharing = min(plan.bands, ceil_divide(target.threads, plan.column_groups))
-    main.weight_bytes = weight_bytes * (1.5 if sharing > 1 else 1)
-    main.cycles += max(0.0, weight_bytes * sharing / 6 - main.cycles * sharing / plan.bands) * (plan.bands > sharing)
-    if plan.bands > 1 and plan.column_groups % target.threads:
-        main.evenness = (plan.band_tiles * plan.bands / tiles) ** (1 if plan.bands <= target.threads else 0.5)
-    main.notes |= {"block_in_l2": passing / target.l2_bytes, "tiles_per_block": plan.band_tiles, "depth": plan.depth}
-    main.notes |= {"positions": plan.positions, "sums_in_l1": sums_bytes / target.l1_bytes}
-    return [entering, main] if plan.staged else [main]
+    phases = cutting_work(cut, target, overheads)
+    phases[-1].notes["late_rows"] = plan.late_rows
+    return phases
