@@ -53,6 +53,8 @@ def _trial_fields(trial: Trial) -> dict[str, Any]:
         fields["retimed"] = True
     if trial.default:
         fields["default"] = True
+    if trial.error:
+        fields["error"] = trial.error
     return fields
 
 
@@ -115,6 +117,7 @@ class Decoder:
                 self._incumbent(fields.get("incumbent")),
                 bool(fields.get("retimed")),
                 bool(fields.get("default")),
+                _error(fields["error"]) if "error" in fields else None,
                 origin,
             )
         if kind == "plan":
@@ -171,6 +174,12 @@ def _setting(fields: dict[str, Any]) -> Setting:
     if not {int, str, bool}.issuperset(map(type, choices.values())):
         raise Unusable("a choice is neither a whole number, a word nor a truth value")
     return Setting(_typed(fields, "space", str), _typed(fields, "space_version", int), tuple(sorted(choices.items())))
+
+
+def _error(value: Any) -> float:
+    if not 1e-9 < value < 1e3:
+        raise Unusable('its "error" is out of range')
+    return float(value)
 
 
 def _pair(values: Any) -> tuple[float, float]:

@@ -59,6 +59,7 @@ class Trial:
     incumbent: Incumbent | None = None
     retimed: bool = False  # an earlier trial's schedule, measured once more
     default: bool = False  # what the task gets without records, in these layouts
+    error: float | None = None  # relative; only where one sample sums up many measurements
     origin: str = field(default="", compare=False)  # file and line
 
 

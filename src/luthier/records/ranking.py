@@ -63,7 +63,8 @@ def rank(trials: Iterable[Trial]) -> dict[Setting, Score]:
             batch = by_name.setdefault(trial.batch, {})
             if trial.incumbent and trial.incumbent.setting not in batch:
                 batch[trial.incumbent.setting] = _observe(trial.incumbent.samples)
-            batch[trial.setting] = _observe(trial.samples, trial.incumbent.samples if trial.incumbent else ())
+            value, weight = _observe(trial.samples, trial.incumbent.samples if trial.incumbent else ())
+            batch[trial.setting] = (value, trial.error**-2 if trial.error else weight)
     if not by_name:
         return {}
     batches = [dict(sorted(by_name[name].items(), key=lambda item: item[1])) for name in sorted(by_name)]

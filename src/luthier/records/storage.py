@@ -3,6 +3,7 @@
 import codecs
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -115,6 +116,17 @@ def append_records(path: str | os.PathLike[str], entries: Sequence[Entry]) -> No
             f"cannot write the records {path}: {error.strerror}",
             "put that right or name another file with --records; the records written so far are kept",
         ) from None
+
+
+def replace_records(path: str | os.PathLike[str], entries: Sequence[Entry]) -> None:
+    """What was there stays until the new file is whole."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".luthier-", dir=Path(path).parent) as folder:
+            draft = Path(folder) / "draft"
+            draft.write_text("".join(f"{encode(entry)}\n" for entry in entries))
+            draft.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write the records {path}: {error.strerror}", "choose another path") from None
 
 
 def _lock(descriptor: int, mode: int) -> None:

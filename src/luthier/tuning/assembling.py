@@ -23,7 +23,12 @@ class PooledAssembler(Assembler):
                 self._symbols |= built.symbols
         return super().program(choices, notes)
 
+    def unbuilt(self, choice: Choice) -> int:
+        """How many kernels this plan has yet to have built."""
+        return sum(not self._builder.has(order) for order in self._missing([choice]))
+
     def _missing(self, choices: Sequence[Choice]) -> list[Order]:
+        """The kernels that no earlier program had."""
         keys = dict.fromkeys(
             (launch.task, choice.selection.target, instance.candidate, kernel_views(launch))
             for choice in choices

@@ -5,13 +5,16 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
+from luthier.compiler.recorded import model_coldness
 from luthier.devices import Coldness, Timing
+from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task
 from luthier.records import Incumbent, Machine, Trial
 from luthier.records.entries import now
 from luthier.records.ranking import FATAL_FAILURES, typical
 from luthier.schedules.defaults import Layouts
 from luthier.schedules.space import Instance
+from luthier.target import Target
 from luthier.tuning.history import TaskHistory
 from luthier.tuning.runner import Result
 from luthier.tuning.scheduler import keeps_failing
@@ -44,6 +47,13 @@ class Batches:
         self.runner, self.machine, self.coldness = runner, machine, coldness
         self._session, self._layers = session, layers
         self._drift_is_noted = False
+
+    @staticmethod
+    def of(partition: Partition, target: Target, device: str, runner: Measurer, session: Session) -> "Batches":
+        cache = session.options.cache
+        coldness = model_coldness(partition, target) if cache == "auto" else cache
+        layers = {group.task: group.name for group in reversed(partition.all_groups)}
+        return Batches(runner, session, Machine.of(target, device), coldness, layers)
 
     def run(
         self,

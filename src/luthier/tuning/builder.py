@@ -98,5 +98,8 @@ class Builder:
             del self._kept[order]
         return results
 
+    def has(self, order: Order) -> bool:
+        return order in self._kept
+
     def close(self) -> None:
         self._workers.close()

@@ -17,7 +17,8 @@ from luthier.tuning.mixing import Profile, mix
 from luthier.tuning.options import TuneOptions
 
 _RUNS = 30  # of each plan in a round, if there is time
-_LEAST_RUNS = 5
+_FAIR_RUNS = 7
+_LEAST_RUNS = 4
 _LEAST_SECONDS = 0.08
 _LEAST_LEAD = 0.997
 _MOST_PLANS = 7
@@ -39,7 +40,7 @@ class Confirmer:
     ) -> None:
         self._partition, self._assembler, self._device, self._options = partition, assembler, device, options
         self._untuned = untuned
-        start = time.monotonic()
+        start, self._kernel_count = time.monotonic(), max(1, assembler.unbuilt(untuned))
         program = assembler.program([untuned])
         self.kernel_seconds = time.monotonic() - start  # to generate one plan's code
         self.write_seconds = self._open_seconds = self.untuned_seconds = 0.0
@@ -56,7 +57,7 @@ class Confirmer:
     @property
     def least_seconds(self) -> float:
         """To compare one plan with the untuned one."""
-        return self.kernel_seconds + self._round_seconds(2, _LEAST_RUNS)
+        return self.kernel_seconds / 2 + self._round_seconds(2, _LEAST_RUNS)
 
     @property
     def most_seconds(self) -> float:
@@ -88,10 +89,12 @@ class Confirmer:
     def _build(self, plans: Iterable[Choice], deadline: float) -> list[Choice]:
         choices = [self._untuned]
         for plan in plans:
-            rounds = self._round_seconds(len(choices) + 1, 2 * _LEAST_RUNS) + self._round_seconds(3, 2 * _LEAST_RUNS)
-            is_late = time.monotonic() + self.kernel_seconds + rounds > deadline
-            if len(choices) == self._most_plans or (is_late and len(choices) > 1):
-                break
+            rounds = self._round_seconds(len(choices) + 1, _FAIR_RUNS) + self._round_seconds(3, _FAIR_RUNS)
+            building = self.kernel_seconds * self._assembler.unbuilt(plan) / self._kernel_count
+            if len(choices) == self._most_plans or (
+                len(choices) > 1 and time.monotonic() + building + rounds > deadline
+            ):
+                continue
             choices = self._distinct([*choices, plan])
             self._assembler.program(choices[-1:])
         return choices

@@ -21,7 +21,7 @@ class Profile:
 
 
 def runners_up(best: Selection, histories: Mapping[Task, TaskHistory], place: int) -> Selection:
-    """Each task's first, second or later rival in the same layouts. The first is from another space, if one is close."""
+    """Each task's first, second or later rival in the same layouts. The first is from another space if possible."""
 
     def rival(instance: Instance) -> Instance:
         ranked = histories[instance.task].in_layouts(instance.schedule.layouts) if instance.task in histories else []

@@ -11,12 +11,11 @@ from luthier.compiler.assembly import Choice
 from luthier.compiler.costs import Costs
 from luthier.compiler.lookup import TUNE_COMMAND, look_up
 from luthier.compiler.plans import conversion_settings, group_settings
-from luthier.compiler.recorded import model_coldness
 from luthier.compiler.selection import select
 from luthier.devices import Device
 from luthier.errors import DeviceError, UsageError
 from luthier.graph.fusion import Partition
-from luthier.records import Machine, Plan, append_records, read_records
+from luthier.records import Machine, Plan, read_records
 from luthier.records.entries import now
 from luthier.target import Target
 from luthier.toolchain import check_output_path, write_library
@@ -58,10 +57,8 @@ def tune_model(
     """
     started = time.monotonic() if started is None else started
     _check_request(partition, output, records, options, prefix)
-    runnable = _runnable(targets, device)
-    earlier = read_records(path for path in records if path != records[0] or path.exists())
-    append_records(records[0], [])
-    session = Session(options, records[0], earlier, observer or Observer(), started)
+    runnable = runnable_targets(targets, device)
+    session = Session.open(options, records, observer or Observer(), started)
     for target in targets:
         if target not in runnable:
             session.note(f"the device cannot run {target.name}, so that variant is built without measuring")
@@ -138,12 +135,10 @@ class _Variant:
         finalists_end = start + window - confirming
         trials = inf if options.trials is None else -(-(options.trials - session.trials) // variants_left)
 
-        coldness = model_coldness(partition, target) if options.cache == "auto" else options.cache
-        layers = {group.task: group.name for group in reversed(partition.all_groups)}
-        batches = Batches(Runner(device, builder, target), session, self._machine, coldness, layers)
+        batches = Batches.of(partition, target, device.identity, Runner(device, builder, target), session)
         searching = time.monotonic()
         try:
-            self.search = search = Search(partition, defaults, known.costs, batches, session)
+            self.search = search = Search(partition, defaults, known.costs, batches, session, options.only)
             session.report("searching", target.name, search.progress())
             finalists = min(_FINALISTS_SHARE * window, 0.15 * len(partition.tasks) + 100 * confirmer.untuned_seconds)
             search.run(Budget(searching, finalists_end - finalists, trials))
@@ -187,9 +182,7 @@ def _check_request(
 ) -> None:
     """Whatever would spoil the end of a long run is refused at its start."""
     check_output_path(output, prefix)
-    if not records:
-        raise UsageError("tuning needs a file for its records", "name one with --records")
-    if records[0].resolve() in (output.resolve(), output.with_suffix(".h").resolve()):
+    if records and records[0].resolve() in (output.resolve(), output.with_suffix(".h").resolve()):
         raise UsageError(f"the library would replace the records {records[0]}", "give --records another name")
     for number in options.only or ():
         if number not in range(len(partition.tasks)):
@@ -199,7 +192,7 @@ def _check_request(
             )
 
 
-def _runnable(targets: Sequence[Target], device: Device) -> list[Target]:
+def runnable_targets(targets: Sequence[Target], device: Device) -> list[Target]:
     runnable = [target for target in targets if target.features <= device.features]
     if not runnable:
         missing = ", ".join(sorted(targets[-1].features - device.features))

@@ -82,7 +82,7 @@ class Runner:
     def _recipe(self, instance: Instance, plain: Sequence[View]) -> _Recipe:
         # The copies are plain loops: quick to build, and no fault of a schedule can hide in them.
         task, views, copies = instance.task, preferred_views(instance), {}
-        for number, (tensor, view) in enumerate(zip((*task.inputs, task.output), views, strict=True)):
+        for number, view in enumerate(views):
             if view != plain[number]:
                 ends = (plain[number], view) if number < len(task.inputs) else (view, plain[number])
                 dtype = task.inputs[number].dtype if number < len(task.inputs) else task.output.dtype

@@ -1,6 +1,8 @@
 """Which task gets the next batch, and when a task has had enough."""
 
-from math import sqrt
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import inf, prod
 
 from luthier.schedules import winograd
 from luthier.tuning.history import TaskHistory
@@ -9,19 +11,39 @@ _RECENT_TRIALS = 32
 _PATIENCE = 200  # trials without gain
 _PATIENCE_AT_ROOFLINE = 40
 _ROOFLINE = 0.93
-_WINOGRAD_SAVING = 4  # in multiplications
+_LEAST_HEADROOM, _MOST_HEADROOM = 0.1, 0.4  # far below the roofline, the cause is seldom the schedule
+_WINOGRAD_SAVING = 5  # in multiplications
 _BUILD_SECONDS = 0.07
 _CALLS_PER_TRIAL = 8
 _FAILURES_IF_NONE_WORKS = 6
 _FAILURES_IN_A_ROW = 16
 
 
-def _share_of_peak(history: TaskHistory, peak_flops: float) -> float:
-    best = history.best()
-    if best is None or peak_flops <= 0:
-        return 0.0
-    least_work = history.task.flops / (_WINOGRAD_SAVING if winograd.SPACE in history.spaces else 1)
-    return least_work / peak_flops / best.score.seconds
+@dataclass(frozen=True)
+class Roofline:
+    flops: float  # a second
+    weight_bytes: float  # a second; infinite where the weights stay in cache
+
+    @staticmethod
+    def of(peak: tuple[float, float], cold: bool, histories: Iterable[TaskHistory]) -> "Roofline":
+        """A peak that was measured on a busy machine is too low, as any kernel that beats it shows."""
+        flops, bandwidth = peak
+        reached = (_least_flops(each) / best.score.seconds for each in histories if (best := each.best()))
+        return Roofline(max((flops, *reached)), bandwidth if cold else inf)
+
+    def share(self, history: TaskHistory) -> float:
+        """How much of the task's best time no schedule could save."""
+        best = history.best()
+        if best is None:
+            return 0.0
+        weights = sum(prod(each.shape) * each.dtype.bytes for each in history.task.inputs if each.constant)
+        # A look-up in a table reads little of it.
+        streamed = min(weights, 2 * history.task.flops)
+        return max(_least_flops(history) / self.flops, streamed / self.weight_bytes) / best.score.seconds
+
+
+def _least_flops(history: TaskHistory) -> float:
+    return history.task.flops / (_WINOGRAD_SAVING if winograd.SPACE in history.spaces else 1)
 
 
 def trial_seconds(history: TaskHistory) -> float:
@@ -30,24 +52,24 @@ def trial_seconds(history: TaskHistory) -> float:
     return _BUILD_SECONDS + (_CALLS_PER_TRIAL * best.score.seconds if best else 0.0)
 
 
-def priority(history: TaskHistory, seconds_in_model: float, peak_flops: float) -> float:
+def priority(history: TaskHistory, seconds_in_model: float, roofline: Roofline) -> float:
     """The model's time that is likely to be saved by each second spent on this task."""
-    headroom = max(0.05, 1 - _share_of_peak(history, peak_flops))
+    headroom = min(_MOST_HEADROOM, max(_LEAST_HEADROOM, 1 - roofline.share(history)))
     # Returns diminish with every trial, and faster while none brings a gain.
-    expected = 0.15 * sqrt(headroom) / (len(history.tried) + 8) * 0.5 ** (history.trials_without_gain / 100)
+    expected = 0.25 * headroom / (len(history.tried) + 5) * 0.5 ** (history.trials_without_gain / 100)
     observed = history.recent_gain(_RECENT_TRIALS) / _RECENT_TRIALS
-    return seconds_in_model * (expected + min(observed, 2 * expected)) / trial_seconds(history)
+    return seconds_in_model * (expected + min(observed, expected)) / trial_seconds(history)
 
 
 def keeps_failing(history: TaskHistory) -> bool:
     return history.failures_in_a_row >= (_FAILURES_IN_A_ROW if history.measured else _FAILURES_IF_NONE_WORKS)
 
 
-def reason_to_stop(history: TaskHistory, early_stopping: int | None, peak_flops: float) -> str | None:
+def reason_to_stop(history: TaskHistory, early_stopping: int | None, roofline: Roofline) -> str | None:
     if keeps_failing(history):
         return "its candidates keep failing"
     idle = history.trials_without_gain
-    if early_stopping is None and idle >= _PATIENCE_AT_ROOFLINE and _share_of_peak(history, peak_flops) >= _ROOFLINE:
+    if early_stopping is None and idle >= _PATIENCE_AT_ROOFLINE and roofline.share(history) >= _ROOFLINE:
         return "it runs at the device's peak"
     if 0 < (_PATIENCE if early_stopping is None else early_stopping) <= idle:
         return f"no gain in {idle} trials"

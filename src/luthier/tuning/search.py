@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -21,6 +21,7 @@ from luthier.schedules.space import Instance, Rejected, Space
 from luthier.tuning import scheduler
 from luthier.tuning.alternatives import uniform_selections, with_other_blocks
 from luthier.tuning.batches import Batches
+from luthier.tuning.hints import Hints
 from luthier.tuning.history import TaskHistory
 from luthier.tuning.progress import TaskProgress
 from luthier.tuning.relatives import Relatives
@@ -29,8 +30,8 @@ from luthier.tuning.tuners import TUNERS, Request
 from luthier.tuning.tuners.interface import untried
 from luthier.tuning.tuners.moves import changed, neighbours
 
-_BATCH = 8
-_TASKS_IN_A_ROUND = 2  # the next one's candidates are chosen while the last one's are being built
+_BATCH = 6
+_TASKS_IN_A_ROUND = 3  # the next one's candidates are chosen while the last one's are being built
 _FIRST_LOOKS = 6  # built together
 _HOPELESS = 1.7  # times the default's estimate
 _RIVAL_LAYOUTS = 1.25  # times the incumbent's time
@@ -65,23 +66,32 @@ class _Proposal:
 
 
 class Search:
-    """`defaults` knows nothing but the estimate. `informed` may hold transferred schedules in their place."""
+    """`defaults` knows nothing but the estimate. `informed` may hold transferred schedules in their place.
+
+    `only` are the numbers of the tasks to tune, if not all.
+    """
 
     def __init__(
-        self, partition: Partition, defaults: Costs, informed: Costs, batches: Batches, session: Session
+        self,
+        partition: Partition,
+        defaults: Costs,
+        informed: Costs,
+        batches: Batches,
+        session: Session,
+        only: Collection[int] | None = None,
     ) -> None:
         self._partition, self._defaults, self._informed = partition, defaults, informed
         self._batches, self._session = batches, session
         self._numbers = {task: number for number, task in enumerate(partition.tasks)}
         self.histories: dict[Task, TaskHistory] = {}  # of conversions too
         own = [self._history(task) for task in partition.tasks if is_tunable(task)]
-        only = session.options.only
+        self._only = only
         self._tuned = [history for history in own if only is None or self._numbers[history.task] in only]
         self._random = Random(session.options.seed)
         self._tuner = TUNERS[session.options.tuner](self._random, own)
-        self._relatives = Relatives(own)
+        self._relatives, self._hints = Relatives(own), Hints(session.earlier.hints)
         self._space_defaults: dict[tuple[Task, Layouts], list[Instance]] = {}
-        self._peak_flops = self._conversion_seconds = 0.0
+        self._conversion_seconds = 0.0
         self.replan()
 
     @property
@@ -98,8 +108,7 @@ class Search:
         while active := [history for history in self._tuned if not history.stopped]:
             if self.trials >= next_plan and self._room(active[0], budget):
                 self._measure_conversions(budget)
-                self._peak_flops = self._batches.runner.peak()[0]
-                next_plan = max(self.trials + 6 * _BATCH, 1.3 * self.trials)
+                next_plan = max(self.trials + 8 * _BATCH, 1.3 * self.trials)
             if not self._round(active, budget):
                 break
         if self.trials:
@@ -182,7 +191,8 @@ class Search:
 
     def _round(self, active: Sequence[TaskHistory], budget: Budget) -> bool:
         """A batch for each of the few tasks with the most to gain. False once the budget is spent."""
-        priorities = {each: scheduler.priority(each, self._weights[each.task], self._peak_flops) for each in active}
+        roofline = self._roofline()
+        priorities = {each: scheduler.priority(each, self._weights[each.task], roofline) for each in active}
         chosen = sorted(active, key=lambda each: -priorities[each])[:_TASKS_IN_A_ROUND]
         spent = (time.monotonic() - budget.start) / (budget.deadline - budget.start)
         finishing = max(spent, self.trials / max(budget.trials, 1)) > _FINISHING
@@ -200,6 +210,9 @@ class Search:
         for proposal in proposals:
             self._measure(proposal)
         return True
+
+    def _roofline(self) -> scheduler.Roofline:
+        return scheduler.Roofline.of(self._batches.runner.peak(), self._batches.coldness == "flush", self._tuned)
 
     def _room(self, history: TaskHistory, budget: Budget) -> int:
         """How many new candidates the task's next batch may hold."""
@@ -235,7 +248,7 @@ class Search:
             if incumbent and each.score.batches == 1 and each.score.seconds < incumbent.score.seconds
         ]
         self._batches.run(history, layouts, new, challengers[:2])
-        history.stopped = scheduler.reason_to_stop(history, self._session.options.early_stopping, self._peak_flops)
+        history.stopped = scheduler.reason_to_stop(history, self._session.options.early_stopping, self._roofline())
         self._session.report("searching", history.target.name, self.progress(), self._numbers[history.task])
 
     def _other_layouts(self, task: Task, layouts: Layouts) -> list[Layouts]:
@@ -249,10 +262,9 @@ class Search:
         defaults = self._defaults_of_spaces(history, layouts)
         hopeful = [each for each in defaults if each.schedule.seconds <= _HOPELESS * defaults[0].schedule.seconds]
         seeds: list[Instance | None] = [*hopeful, self._informed.defaults(task)[layouts]]
-        for hint in self._session.earlier.hints:
-            if hint.task == task.signature:
-                starts = [start for start in defaults if start.candidate.space == hint.setting.space]
-                seeds += [_carried(dict(hint.setting.choices), start, history) for start in starts]
+        for hint in self._hints.of(task):
+            starts = [start for start in defaults if start.candidate.space == hint.space]
+            seeds += [_carried(dict(hint.choices), start, history) for start in starts]
         seeds += self._fitted(self._relatives.leaders(history, twins_only=True), history, layouts)
         incumbent = history.incumbent(layouts)
         for other in (layouts, *self._other_layouts(task, layouts)):
@@ -297,7 +309,7 @@ class Search:
     def _measure_conversions(self, budget: Budget) -> None:
         """Those that the present plans need. Only the best plan's get more than their default."""
         self.replan()
-        if self._session.options.only is not None:
+        if self._only is not None:
             return
         plans, allowance = self.plans, _CONVERSION_SHARE * (budget.deadline - budget.start)
         before = self._conversion_seconds

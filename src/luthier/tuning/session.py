@@ -1,11 +1,13 @@
 """What all parts of one tuning run share: its clock, its counts, its records and its observer."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from luthier.records import Entry, Records, Trial, append_records
+from luthier.errors import UsageError
+from luthier.records import Entry, Records, Trial, append_records, read_records
 from luthier.tuning.options import DEFAULT_SECONDS, TuneOptions
 from luthier.tuning.progress import Observer, Phase, Progress, TaskProgress
 
@@ -19,6 +21,15 @@ class Session:
         self.failures: Counter[str] = Counter()
         self.notes: list[str] = []
         self._path, self._observer = path, observer
+
+    @staticmethod
+    def open(options: TuneOptions, records: Sequence[Path], observer: Observer, started: float) -> "Session":
+        """Trials will go to the first of `records`, which is created if need be. The others must exist."""
+        if not records:
+            raise UsageError("tuning needs a file for its records", "name one with --records")
+        earlier = read_records(path for path in records if path != records[0] or os.path.exists(path))
+        append_records(records[0], [])
+        return Session(options, records[0], earlier, observer, started)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

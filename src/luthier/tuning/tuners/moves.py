@@ -1,21 +1,35 @@
 """Steps through a schedule space. All keep the layouts, and give None where the space rejects the answers."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from math import inf, log
 from random import Random
 
 from luthier.compiler.recorded import layout_answers
 from luthier.schedules.catalogue import SPACES
-from luthier.schedules.space import Answer, Instance, Rejected, adapt, instantiate, is_layout_question
+from luthier.schedules.space import Answer, Instance, Rejected, instantiate, is_layout_question
 from luthier.target import Target
 
 
 def changed(instance: Instance, target: Target, changes: Mapping[str, Answer]) -> Instance | None:
     """With these answers, and the nearest legal ones to its own elsewhere."""
-    candidate = instance.candidate
+    answers = {**dict(instance.candidate.choices), **changes}
+
+    def nearest(name: str, options: Sequence[Answer]) -> Answer:
+        return min(options, key=lambda option: _difference(option, answers.get(name, "")))
+
     try:
-        return adapt(SPACES[candidate.space], instance.task, target, {**dict(candidate.choices), **changes})
+        return instantiate(SPACES[instance.candidate.space], instance.task, target, answers, nearest)
     except Rejected:
         return None
+
+
+def _difference(option: Answer, wanted: Answer) -> float:
+    """Between the numbers in two answers, so that "5x2" is near "6x2"."""
+    ours, theirs = (re.findall(r"[0-9]{1,18}", str(answer)) for answer in (option, wanted))
+    if len(ours) != len(theirs):
+        return inf
+    return sum(abs(log((int(a) + 0.5) / (int(b) + 0.5))) for a, b in zip(ours, theirs, strict=True))
 
 
 def sample(start: Instance, target: Target, random: Random) -> Instance | None:

@@ -1,0 +1,213 @@
+"""Tuning step by step, in the shape of an AutoTVM script: extract the tasks, tune them, and then `compile`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from math import inf
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Literal
+
+from luthier.compiler.costs import Costs
+from luthier.compiler.lookup import look_up
+from luthier.compiler.pipeline import read_model
+from luthier.devices import Device, open_device
+from luthier.errors import UsageError
+from luthier.graph.fusion import Partition
+from luthier.records import Trial
+from luthier.records.ranking import typical
+from luthier.schedules.catalogue import is_tunable
+from luthier.target import parse_target
+from luthier.tuning import builder as building
+from luthier.tuning import runner as running
+from luthier.tuning.batches import Batches
+from luthier.tuning.model import runnable_targets
+from luthier.tuning.options import TuneOptions
+from luthier.tuning.progress import Observer
+from luthier.tuning.search import Budget, Search
+from luthier.tuning.session import Session
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_FINALISTS_SHARE = 0.08
+_UNLIMITED_SECONDS = 1e9
+
+
+@dataclass(frozen=True, eq=False)
+class _Source:
+    partition: Partition
+    defaults: Costs
+
+
+@dataclass(frozen=True)
+class TuningTask:
+    number: int  # as `luthier tasks` lists it
+    summary: str
+    count: int  # how often it occurs in the model
+    flops: int
+    _source: _Source = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.summary
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    task: TuningTask
+    space: str
+    choices: Mapping[str, int | str | bool]
+    seconds: float | None  # None if it failed
+    failure: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class TasksResult:
+    records: Path
+    trials: int
+    failures: Mapping[str, int]  # by kind
+    seconds: float
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Builder:
+    """How candidates are built. `timeout` is in seconds, for each."""
+
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        TuneOptions(build_timeout=self.timeout)
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Where and how candidates are timed. What is left out, the runner chooses for each task."""
+
+    device: str = "local"
+    timeout: float | None = field(default=None, kw_only=True)
+    number: int | None = field(default=None, kw_only=True)
+    repeat: int | None = field(default=None, kw_only=True)
+    min_repeat_ms: float | None = field(default=None, kw_only=True)
+    cache: Literal["auto", "warm", "flush"] = field(default="auto", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.device, str):
+            raise UsageError(f"the runner's device is {self.device!r}", 'give a name, such as "local"')
+        self._options()
+
+    def _options(self) -> TuneOptions:
+        return TuneOptions(
+            number=self.number,
+            repeat=self.repeat,
+            min_repeat_ms=self.min_repeat_ms,
+            timeout=self.timeout,
+            cache=self.cache,
+        )
+
+
+def extract_tasks(
+    model: str | os.PathLike[str] | ModelProto,
+    target: str | None = None,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    consts: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    no_winograd: bool = False,
+) -> list[TuningTask]:
+    """The model's tunable tasks, each once, for this target (by default, this machine)."""
+    defaults = Costs(parse_target(target, threads), not no_winograd)
+    source = _Source(read_model(model, shapes, consts), defaults)
+    return [
+        TuningTask(number, task.summary, count, task.flops, source)
+        for number, (task, count) in enumerate(source.partition.tasks.items())
+        if is_tunable(task)
+    ]
+
+
+def tune_tasks(
+    tasks: TuningTask | Iterable[TuningTask],
+    *,
+    records: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    tuner: str = "xgb",
+    trials: int | None = None,
+    time: float | None = None,
+    early_stopping: int | None = None,
+    seed: int = 0,
+    builder: Builder | None = None,
+    runner: Runner | None = None,
+    callbacks: Iterable[Callable[[TrialResult], object]] = (),
+) -> TasksResult:
+    """Measures candidates, appends them to the first of `records`, and passes each to the callbacks.
+
+    `trials` and `time` (seconds) are budgets for all the tasks together. With neither, it takes two minutes.
+    """
+    started, runner = monotonic(), runner or Runner()
+    by_source = _by_source(tasks)
+    seconds = _UNLIMITED_SECONDS if time is None and trials is not None else time
+    options = replace(runner._options(), time=seconds, trials=trials, tuner=tuner, seed=seed)
+    options = replace(options, early_stopping=early_stopping, build_timeout=(builder or Builder()).timeout)
+    paths = [Path(each).expanduser() for each in ([records] if isinstance(records, str | os.PathLike) else records)]
+    observer = _Calling([callbacks] if callable(callbacks) else list(callbacks))
+    session = Session.open(options, paths, observer, started)
+    with open_device(runner.device) as device, closing(building.Builder(options.build_timeout)) as pool:
+        for source in by_source:
+            runnable_targets([source.defaults.target], device)
+        for done, (source, chosen) in enumerate(by_source.items()):
+            signatures = [task.signature for task in source.partition.tasks]
+            observer.tasks = {signatures[task.number]: task for task in chosen}
+            _search(source, chosen, device, pool, session, len(by_source) - done)
+    return TasksResult(paths[0], session.trials, dict(session.failures), monotonic() - started, tuple(session.notes))
+
+
+def _by_source(tasks: TuningTask | Iterable[TuningTask]) -> dict[_Source, list[TuningTask]]:
+    found: dict[_Source, list[TuningTask]] = {}
+    for task in tasks if isinstance(tasks, Iterable) else [tasks]:
+        if not isinstance(task, TuningTask):
+            raise UsageError(f"{task!r:.80} is not a task", "pass what luthier.extract_tasks returns, or a part of it")
+        found.setdefault(task._source, []).append(task)
+    return found
+
+
+def _search(
+    source: _Source, tasks: Sequence[TuningTask], device: Device, pool: building.Builder, session: Session, shares: int
+) -> None:
+    """Takes one of `shares` even parts of what is left of the budget."""
+    partition, defaults = source.partition, source.defaults
+    target = defaults.target
+    known = look_up(partition, target, session.earlier, defaults.allow_winograd, device.identity, defaults=defaults)
+    for note in known.skipped:
+        session.note(note)
+    batches = Batches.of(partition, target, device.identity, running.Runner(device, pool, target), session)
+    numbers = {task.number for task in tasks}
+    only = None if len(numbers) == len(known.statuses) else numbers
+    search = Search(partition, defaults, known.costs, batches, session, only)
+    start, limit = monotonic(), session.options.trials
+    window = max(0.0, session.deadline - start) / shares
+    trials = inf if limit is None else -(-(limit - session.trials) // shares)
+    search.run(Budget(start, start + (1 - _FINALISTS_SHARE) * window, trials))
+    search.retime_finalists(start + window)
+
+
+class _Calling(Observer):
+    def __init__(self, callbacks: Sequence[Callable[[TrialResult], object]]) -> None:
+        if not all(map(callable, callbacks)):
+            raise UsageError("a callback is not a function", "give functions that take one argument, the trial")
+        self._callbacks = callbacks
+        self.tasks: Mapping[str, TuningTask] = {}  # by signature
+
+    def note(self, text: str) -> None:
+        logging.getLogger("luthier").warning("%s", text)
+
+    def trial(self, trial: Trial) -> None:
+        seconds, setting = typical(trial.samples) if trial.samples else None, trial.setting
+        result = TrialResult(
+            self.tasks[trial.task], setting.space, dict(setting.choices), seconds, trial.failure, trial.message
+        )
+        for callback in self._callbacks:
+            callback(result)
