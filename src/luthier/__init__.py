@@ -9,14 +9,16 @@ if TYPE_CHECKING:
     from luthier.api.compiling import compile
     from luthier.api.tuning import tune
     from luthier.runtime import load
+    from luthier.tuning.stepwise import Builder, Runner, extract_tasks, tune_tasks
 
-__all__ = ["LuthierError", "compile", "load", "tune"]
+__all__ = ["Builder", "LuthierError", "Runner", "compile", "extract_tasks", "load", "tune", "tune_tasks"]
 
 # Imported on first use, so that a program that only runs a library never loads the compiler.
 _HOMES = {
     "compile": "luthier.api.compiling",
     "load": "luthier.runtime",
     "tune": "luthier.api.tuning",
+    **dict.fromkeys(("Builder", "Runner", "extract_tasks", "tune_tasks"), "luthier.tuning.stepwise"),
 }
 
 

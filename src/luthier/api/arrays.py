@@ -89,7 +89,7 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     check_arrays_path(path, len(arrays))
     with replacing(path) as file:
         if path.suffix == ".npy":
-            npy.write_array(file, *arrays.values())
+            npy.write_array(file, next(iter(arrays.values())))
             return
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():

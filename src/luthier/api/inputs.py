@@ -38,9 +38,9 @@ def model_inputs(model: Model, path: Path | None) -> Arrays:
 def graph_inputs(graph: Graph, given: Path | Mapping[str, ArrayLike] | None) -> Arrays:
     """The same for a model that is not built yet."""
     if isinstance(given, Path):
-        return read_inputs(given, [value.name for value in graph.inputs])
+        return _checked(graph, read_inputs(given, [value.name for value in graph.inputs]))
     if isinstance(given, Mapping):
-        return {str(name): np.asarray(value) for name, value in given.items()}
+        return _checked(graph, given)
     if given is not None:
         raise UsageError(f"input is a {type(given).__name__}", "give a dict of arrays by name, or a file's path")
     inputs = seeded_inputs(
@@ -52,6 +52,27 @@ def graph_inputs(graph: Graph, given: Path | Mapping[str, ArrayLike] | None) -> 
         if node.operator in ("gather", "gather_elements") and node.inputs[1].constant is None
     )
     return _with_zero_integers(inputs) if 1 in tables else inputs
+
+
+def _checked(graph: Graph, given: Mapping[str, ArrayLike]) -> Arrays:
+    """Refuses now what the library would refuse once it is built."""
+    values = {value.name: value for value in graph.inputs}
+    problems = [f'unknown input "{name}"' for name in given if name not in values]
+    problems += [f'missing input "{name}"' for name in values if name not in given]
+    try:
+        arrays = {name: np.asarray(given[name]) for name in values if name in given}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"an input is not an array: {error}", "pass NumPy arrays") from None
+    for name, array in arrays.items():
+        value = values[name]
+        if array.dtype != value.dtype.numpy:
+            problems.append(f'input "{name}": expected dtype {value.dtype}, got {array.dtype}')
+        if array.shape != value.shape:
+            problems.append(f'input "{name}": expected shape {list(value.shape)}, got {list(array.shape)}')
+    if problems:
+        listed = ", ".join(f'"{each.name}" ({each.dtype} {list(each.shape)})' for each in graph.inputs) or "none"
+        raise UsageError("; ".join(problems), f"the model's inputs are {listed}")
+    return arrays
 
 
 def _with_zero_integers(inputs: Arrays) -> Arrays:

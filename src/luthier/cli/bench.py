@@ -36,6 +36,7 @@ def bench(
     """
     from luthier.api.inputs import model_inputs
     from luthier.cli.opening import load_on, open_one_device
+    from luthier.devices.device import MOST_REPEATS
 
     for flag, value, least in (("--number", number, 1), ("--repeat", repeat, 1), ("--min-repeat-ms", min_repeat_ms, 0)):
         if value is not None and not least <= value < inf:
@@ -48,7 +49,7 @@ def bench(
         setup = (path, [model.variant], model.threads, arrays)
         if min_repeat_ms:
             (first,) = device.time_model(*setup, 0.0)
-            number = max(number or 1, ceil(min_repeat_ms / 1e3 / min(first.samples)))
+            number = max(number or 1, ceil(min(min_repeat_ms / 1e3 / min(first.samples), MOST_REPEATS)))
         (timing,) = device.time_model(*setup, _SECONDS, number=number or 0, repeat=repeat or 0)
         result: dict[str, Any] = {"variant": model.variant, "threads": model.threads, "device": device.identity}
         result |= _spread(timing.samples)
@@ -64,9 +65,9 @@ def bench(
         return
     if profile:
         _show_kernels(result["kernels"], result["peak_gflops"])
-    middle, low, high, least = (time_text(result[f"{key}_ms"] / 1e3) for key in ("median", "p10", "p90", "min"))
+    middle, low, high, fastest = (time_text(result[f"{key}_ms"] / 1e3) for key in ("median", "p10", "p90", "min"))
     show(f"{model.variant} on {counted(model.threads, 'thread')}, {counted(result['samples'], 'sample')}")
-    show(f"median {middle} (10% {low}, 90% {high}, fastest {least})")
+    show(f"median {middle} (10% {low}, 90% {high}, fastest {fastest})")
 
 
 def _spread(samples: Sequence[float]) -> dict[str, float]:
@@ -96,5 +97,5 @@ def _show_kernels(kernels: Sequence[Mapping[str, Any]], peak_gflops: float) -> N
     ]
     show_table(("layer", "kernel", "algorithm", ">time", ">share", ">GFLOP/s", ">of peak"), rows)
     show(f"\n{counted(len(kernels), 'kernel')} take {time_text(total / 1e3)}; the peak is {peak_gflops:.0f} GFLOP/s")
-    if any(kernel["algorithm"].startswith("winograd") for kernel in kernels):
-        show("GFLOP/s counts the operations of direct convolution, so Winograd can pass the peak")
+    if any(kernel["algorithm"].startswith(("winograd", "strassen")) for kernel in kernels):
+        show("GFLOP/s counts the operations of plain arithmetic, so Winograd and Strassen can pass the peak")

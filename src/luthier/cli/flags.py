@@ -12,8 +12,8 @@ from luthier.api.values import parse_extents, parse_numbers
 from luthier.errors import UsageError
 
 # Paths are taken as text: the code that opens them says what is wrong with them.
-ModelPath = Annotated[str, Argument(metavar="MODEL.onnx", show_default=False)]
-LibraryPath = Annotated[str, Argument(metavar="LIB.so", show_default=False)]
+ModelPath = Annotated[str, Argument(metavar="MODEL.onnx", help="The model.")]
+LibraryPath = Annotated[str, Argument(metavar="LIB.so", help="A library that compile or tune wrote.")]
 LibraryOutput = Annotated[
     str, Option("-o", "--output", metavar="OUT.so", help="The library. Its header, OUT.h, goes beside it.")
 ]
@@ -44,7 +44,7 @@ Records = Annotated[
         help="Tuning records. Repeatable; tune appends to the first. Default: OUT.records.jsonl.",
     ),
 ]
-NoWinograd = Annotated[bool, Option("--no-winograd", help="Use direct convolution alone, which rounds less.")]
+NoWinograd = Annotated[bool, Option("--no-winograd", help="Plain arithmetic only: no Winograd or Strassen.")]
 Prefix = Annotated[
     str | None, Option(metavar="NAME", help='Of the C functions. Default: the library\'s name without "lib".')
 ]

@@ -15,13 +15,20 @@ def open_one_device(specs: Sequence[str] | None) -> Device:
     return open_device(*distinct)
 
 
-def load_on(device: Device, library: Path, threads: int | None, variant: str | None) -> Model:
-    variants = [each for each in describe(library)["variants"] if variant in (None, each["name"])]
-    fitting = [each["name"] for each in variants if device.features.issuperset(each["features"])]
-    if variants and not fitting:
-        missing = ", ".join(sorted(set(variants[-1]["features"]) - device.features))
-        raise DeviceError(
-            f"the device cannot run variant {variants[-1]['name']} of {library}: it lacks {missing}",
-            f"build the library with --target {device.target().name}",
-        )
-    return load(library, device.cores if threads is None else threads, fitting[0] if fitting else variant)
+def load_on(device: Device | None, library: Path, threads: int | None, variant: str | None) -> Model:
+    """Without a device, the library chooses for itself."""
+    variants = describe(library)["variants"]
+    named = [each for each in variants if variant in (None, each["name"])]
+    if not named:
+        known = ", ".join(each["name"] for each in variants)
+        raise UsageError(f"{library} has no variant {variant!r}", f"its variants are {known}")
+    if device is None:
+        return load(library, threads, variant)
+    for each in named:
+        if device.features.issuperset(each["features"]):
+            return load(library, device.cores if threads is None else threads, each["name"])
+    missing = ", ".join(sorted(set(named[-1]["features"]) - device.features))
+    raise DeviceError(
+        f"the device cannot run variant {named[-1]['name']} of {library}: it lacks {missing}",
+        f"build the library with --target {device.target().name}",
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -30,17 +31,14 @@ def run(
     from luthier.api.arrays import check_arrays_path, write_arrays
     from luthier.api.inputs import model_inputs
     from luthier.cli.opening import load_on, open_one_device
-    from luthier.runtime import load
 
     path = as_path(library, "the library")
     source = None if inputs is None else as_path(inputs, "--input")
     destination = None if output is None else as_path(output, "--output")
-    if devices:
-        with open_one_device(devices) as device:
-            model = load_on(device, path, threads, variant)
-    else:
-        model = load(path, threads, variant)
-    with model:
+    with (
+        open_one_device(devices) if devices else nullcontext() as device,
+        load_on(device, path, threads, variant) as model,
+    ):
         if destination:
             refuse_overwriting([destination], filter(None, (path, source)))
             check_arrays_path(destination, len(model.outputs))

@@ -1,0 +1,1 @@
+"""The page that `luthier report` writes: its figures, its plots and its HTML."""

@@ -1,0 +1,45 @@
+from datetime import timedelta
+
+import numpy as np
+import pytest
+
+from luthier.api.values import as_seconds, as_task_numbers, as_whole
+from luthier.errors import UsageError
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"),
+    [
+        *((90, 90), ("90", 90), ("90s", 90), (" 90 S ", 90), ("2m", 120), ("2 min", 120), ("1h", 3600)),
+        *(("1.5h", 5400), ("1m30s", 90), ("1h 2m", 3720), ("500ms", 0.5), (".5", 0.5), ("1e-06", 1e-6)),
+        *((timedelta(minutes=2), 120), (np.float32(2), 2)),
+    ],
+)
+def test_durations(value, seconds):
+    assert as_seconds(value, "--time") == seconds
+
+
+@pytest.mark.parametrize("value", ["", "0", "0s", "-5", "1:30", "1,5m", "2 days", "1m30", "nan", "inf", True, [1]])
+def test_a_bad_duration_names_its_flag(value):
+    with pytest.raises(UsageError, match=r"(?s)--time is .*such as 90"):
+        as_seconds(value, "--time")
+
+
+@pytest.mark.parametrize(
+    ("value", "numbers"),
+    [("0,3", (0, 3)), ("[0, 3]", (0, 3)), ("1 4-6,1,", (1, 4, 5, 6)), (2, (2,)), (np.arange(2), (0, 1))],
+)
+def test_task_numbers(value, numbers):
+    assert as_task_numbers(value) == numbers
+
+
+@pytest.mark.parametrize("value", ["", "a", "3-1", "-1", "0-999999999", [], [1.5]])
+def test_bad_task_numbers(value):
+    with pytest.raises(UsageError, match="--only"):
+        as_task_numbers(value)
+
+
+@pytest.mark.parametrize("value", [1.5, "2", True])
+def test_a_count_must_be_whole(value):
+    with pytest.raises(UsageError, match="--threads"):
+        as_whole(value, "--threads")

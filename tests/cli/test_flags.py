@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+
+from luthier.cli.flags import read_consts, read_shapes
+from luthier.errors import UsageError
+from tests.api.models import ODD_NAME
+
+FORMS = ["1,3,224,224", "1x3x224x224", "1X3X224X224", "[1,3,224,224]", "(1, 3, 224, 224)", "1 3 224 224"]
+
+
+@pytest.mark.parametrize("name", ["x", "0", "input.1", "input:0", "a/b/c:0", "a=b", "x[0]", "my input", ODD_NAME])
+def test_any_name_with_any_form_of_shape(name):
+    for form in [*FORMS, "1\u00d73\u00d7224\u00d7224", "1*3*224*224", " 1, 3, 224, 224,"]:
+        for separator in "=:":
+            assert read_shapes([f"{name}{separator}{form}"]) == {name: (1, 3, 224, 224)}
+    assert read_shapes([f"{name}[1,3]"]) == {name: (1, 3)}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_shape_without_a_name(form):
+    assert read_shapes([form]) == {"": (1, 3, 224, 224)}
+
+
+def test_several_inputs():
+    expected = {"a:0": (1, 2), "b": (3,), "s": ()}
+    assert read_shapes(["a:0=1,2", "b=(3,)", "s=[]", "b=3"]) == expected
+    assert read_shapes(["a:0:[1, 2] b:[3] s:[]"]) == expected
+
+
+@pytest.mark.parametrize("text", ["", "x", "x=", "x=1,,3", "x=1.5,3", "x=N,3", "x=[1,3", "x=1,3]"])
+def test_what_is_no_shape_is_refused(text):
+    with pytest.raises(UsageError, match="cannot read --shape"):
+        read_shapes([text])
+
+
+def test_two_shapes_for_one_input_are_refused():
+    with pytest.raises(UsageError, match='input "x" is given several shapes'):
+        read_shapes(["x=1,3", "x=2,3"])
+
+
+def test_constants():
+    Path("lr=1.npy").touch()
+    texts = ["sr=16000", "a=b=-1e-3", "on=True", "v=1,2", "m=[[1], [2.5]]", "f:0=lr=1.npy", "big=9007199254740993"]
+    expected = {"sr": 16000, "a=b": -1e-3, "on": True, "v": [1, 2], "m": [[1], [2.5]], "f:0": "lr=1.npy"}
+    assert read_consts(texts) == {**expected, "big": 2**53 + 1}
+
+
+@pytest.mark.parametrize("texts", [["sr"], ["=1"], ["sr="], ["sr=fast"], ["a=1", "a=2"]])
+def test_bad_constants(texts):
+    with pytest.raises(UsageError, match="--const"):
+        read_consts(texts)
