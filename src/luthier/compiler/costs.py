@@ -59,9 +59,8 @@ class Costs:
     def options(self, task: Task) -> list[Option]:
         """One for each combination of layouts."""
         defaults, measured = self.defaults(task), self._measured.get(task, {})
-        ratios = [
-            option.seconds / defaults[key].schedule.seconds for key, option in measured.items() if key in defaults
-        ]
+        estimates = {key: instance.schedule.seconds for key, instance in defaults.items()}
+        ratios = [option.seconds / estimates[key] for key, option in measured.items() if estimates.get(key)]
         scale = _DOUBT * max(ratios) if ratios else self._scale
         estimated = {key: Option(instance, instance.schedule.seconds * scale) for key, instance in defaults.items()}
         return list((estimated | measured).values())

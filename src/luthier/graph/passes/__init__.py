@@ -5,6 +5,7 @@ from luthier.graph.passes.attention import recognise_attention
 from luthier.graph.passes.duplicates import merge_duplicates
 from luthier.graph.passes.gelu import recognise_gelu
 from luthier.graph.passes.layer_norm import recognise_layer_norm
+from luthier.graph.passes.narrowing import narrow
 from luthier.graph.passes.padding import fold_padding
 from luthier.graph.passes.rewriting import rewrite
 from luthier.graph.passes.rows import keep_rows
@@ -28,4 +29,5 @@ def simplify(graph: Graph) -> Graph:
         merge_views,
     ):
         graph = rewrite(graph, rule)
-    return rewrite(merge_duplicates(graph), fold_scales)
+    graph = rewrite(merge_duplicates(graph), fold_scales)
+    return rewrite(narrow(graph), merge_views)

@@ -1,0 +1,107 @@
+"""Computes only the part of a tensor that is used. A classifier reads one token, so its last layer needs no others."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from luthier.graph.nodes import Graph, Node, Value
+from luthier.graph.passes.rewriting import Rewriter
+
+
+@dataclass(frozen=True)
+class _Window:
+    axis: int
+    begin: int
+    end: int
+
+
+def narrow(graph: Graph) -> Graph:
+    wanted: dict[Value, _Window | None] = dict.fromkeys(graph.outputs.values())  # None for the whole
+    made: dict[Value, _Window] = {}
+    for node in reversed(graph.nodes):
+        window = wanted[node.output]
+        if window and _worth(window, node.output) and _input_windows(node, window):
+            made[node.output] = window
+        for value, need in zip(node.inputs, _needs(node, made.get(node.output)), strict=True):
+            wanted[value] = _hull(wanted[value], need) if value in wanted else need
+    if not made:
+        return graph
+
+    rewriter = Rewriter(graph)
+    replaced: dict[Value, Value] = {}
+
+    def part(value: Value, need: _Window | None) -> Value:
+        source = replaced.get(value, value)
+        if need is None or need == made.get(value):
+            return source
+        starts = _changed((0,) * len(value.shape), need.axis, need.begin - (made[value].begin if value in made else 0))
+        shape = _changed(value.shape, need.axis, need.end - need.begin)
+        return rewriter.apply("slice", source, name=value.name, starts=starts, steps=(1,) * len(shape), shape=shape)
+
+    for node in graph.nodes:
+        source = node.inputs[0]
+        if window := made.get(node.output):
+            inputs = [part(value, need) for value, need in zip(node.inputs, _needs(node, window), strict=True)]
+            shape = _changed(node.output.shape, window.axis, window.end - window.begin)
+            changes = {"shape": shape} if node.operator == "reshape" else {}
+            replaced[node.output] = rewriter.again(node, *inputs, **changes)
+        elif node.operator == "slice" and source in made:
+            starts, axis = node.attributes["starts"], made[source].axis
+            starts = _changed(starts, axis, starts[axis] - made[source].begin)
+            replaced[node.output] = rewriter.again(node, replaced[source], starts=starts)
+        else:
+            rewriter.add(replace(node, inputs=tuple(replaced.get(value, value) for value in node.inputs)))
+    outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
+    return replace(graph, outputs=outputs, nodes=rewriter.needed_by(outputs))
+
+
+def _changed(numbers: tuple[int, ...], axis: int, number: int) -> tuple[int, ...]:
+    return (*numbers[:axis], number, *numbers[axis + 1 :])
+
+
+def _worth(window: _Window, value: Value) -> bool:
+    """A small saving does not pay for the tasks that would no longer be repeats."""
+    return 2 * (window.end - window.begin) <= value.shape[window.axis]
+
+
+def _hull(first: _Window | None, second: _Window | None) -> _Window | None:
+    if first is None or second is None or first.axis != second.axis:
+        return None
+    return _Window(first.axis, min(first.begin, second.begin), max(first.end, second.end))
+
+
+def _needs(node: Node, window: _Window | None) -> list[_Window | None]:
+    """What the node reads of each input, to make this part of its output."""
+    if node.operator == "slice":
+        source, shape = node.inputs[0].shape, node.output.shape
+        axis = min(range(len(shape)), key=lambda each: shape[each] / source[each])
+        first = node.attributes["starts"][axis]
+        last = first + (shape[axis] - 1) * node.attributes["steps"][axis]
+        return [_Window(axis, min(first, last), max(first, last) + 1)]
+    return (window and _input_windows(node, window)) or [None] * len(node.inputs)
+
+
+def _input_windows(node: Node, window: _Window) -> list[_Window | None] | None:
+    """None unless each position along the window's axis is computed from that position alone."""
+    shape, axis = node.output.shape, window.axis
+
+    def aligned(value: Value) -> _Window | None:
+        own = axis - len(shape) + len(value.shape)
+        return replace(window, axis=own) if own >= 0 and value.shape[own] > 1 else None
+
+    match node.operator:
+        case _ if node.kind == "elementwise":
+            return list(map(aligned, node.inputs))
+        case "layer_norm" | "softmax" | "log_softmax" if axis < node.attributes["axis"]:
+            return list(map(aligned, node.inputs))
+        case "matmul" if axis == len(shape) - 2:
+            return [aligned(node.inputs[0]), None]
+        case "attention" if axis == len(shape) - 2:
+            return [window, None, None, *map(aligned, node.inputs[3:])]
+        case "transpose":
+            return [replace(window, axis=node.attributes["order"][axis])]
+        case "reshape":
+            source = node.inputs[0].shape
+            for own, extent in enumerate(source):
+                if extent == shape[axis] and prod(source[:own]) == prod(shape[:axis]):
+                    return [replace(window, axis=own)]
+    return None
