@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from luthier.errors import ModelError
 from luthier.frontend.calls import Call, Refusal
+from luthier.frontend.custom import STANDARD_DOMAINS, custom_attributes, custom_converter
 from luthier.frontend.files import EXPORT_AGAIN, read_model
 from luthier.frontend.inputs import bind_inputs
 from luthier.frontend.operators import CONVERTERS
@@ -20,7 +21,6 @@ from luthier.graph.builder import GraphBuilder
 from luthier.graph.nodes import Graph, Value
 
 OLDEST_OPSET = 7
-_STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def import_model(
@@ -41,7 +41,8 @@ def import_model(
     model = _inlined(model, model_name)
     nodes = _needed_nodes(model.graph, model_name)
     _refuse_unsupported(nodes, model_name)
-    opset = _opset(model, model_name)
+    # A model of custom nodes alone need not declare the standard's opset.
+    opset = 0 if nodes and all(map(custom_converter, nodes)) else _opset(model, model_name)
 
     builder = GraphBuilder()
     values = bind_inputs(model.graph, builder, shapes or {}, consts or {}, model_name)
@@ -77,6 +78,9 @@ def import_model(
 def _convert(
     node: onnx.NodeProto, operands: tuple[Value | None, ...], opset: int, builder: GraphBuilder, path: Path | None
 ) -> Sequence[Value]:
+    if convert := custom_converter(node):
+        given = custom_attributes(node, path)
+        return convert(Call(builder, _name(node), node.op_type, opset, operands, given, len(node.output)))
     try:
         schema = onnx.defs.get_schema(node.op_type, opset)
     except onnx.defs.SchemaError:
@@ -105,7 +109,7 @@ def _inlined(model: onnx.ModelProto, model_name: str) -> onnx.ModelProto:
 
 
 def _opset(model: onnx.ModelProto, model_name: str) -> int:
-    version = next((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), None)
+    version = next((each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS), None)
     if version is None:
         raise ModelError(f"{model_name} declares no opset, so it may be truncated", EXPORT_AGAIN)
     newest = onnx.defs.onnx_opset_version()
@@ -160,8 +164,8 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], model_name: str) -> Non
     found: dict[str, list[str]] = {}
 
     def visit(node: onnx.NodeProto) -> None:
-        standard = node.domain in _STANDARD_DOMAINS
-        if not standard or node.op_type not in CONVERTERS:
+        standard = node.domain in STANDARD_DOMAINS
+        if not (standard and node.op_type in CONVERTERS) and not custom_converter(node):
             found.setdefault(plain(node.op_type if standard else f"{node.domain}.{node.op_type}"), []).append(
                 _name(node)
             )
@@ -178,6 +182,6 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], model_name: str) -> Non
         )
         raise ModelError(
             f"{model_name} uses operators that are not supported:{''.join(lines)}",
-            "export the model without them, or cut them off with onnx.utils.extract_model; "
-            "docs/operators.md lists what is supported",
+            "export the model without them, cut them off with onnx.utils.extract_model, or define them with "
+            "luthier.te.register; docs/operators.md lists what is supported",
         )

@@ -45,10 +45,10 @@ def read_attributes(schema: OpSchema, node: onnx.NodeProto, model_path: Path | N
         found[attribute.name] = attribute
     if missing := [name for name, formal in formals.items() if formal.required and name not in found]:
         raise ValueError(f"its attribute {missing[0]} is missing")
-    return {name: _decoded(attribute, node, model_path) for name, attribute in found.items()}
+    return {name: decode_attribute(attribute, node, model_path) for name, attribute in found.items()}
 
 
-def _decoded(attribute: onnx.AttributeProto, node: onnx.NodeProto, model_path: Path | None) -> Any:
+def decode_attribute(attribute: onnx.AttributeProto, node: onnx.NodeProto, model_path: Path | None) -> Any:
     match attribute.type:
         case attribute.INT:
             return attribute.i
@@ -60,6 +60,8 @@ def _decoded(attribute: onnx.AttributeProto, node: onnx.NodeProto, model_path: P
             return tuple(attribute.floats)
         case attribute.STRING:
             return attribute.s.decode(errors="replace")
+        case attribute.STRINGS:
+            return tuple(each.decode(errors="replace") for each in attribute.strings)
         case attribute.TENSOR:
             return read_tensor(attribute.t, node.output[0], model_path)
     raise unsupported(f"the attribute {attribute.name}")

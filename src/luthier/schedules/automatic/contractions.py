@@ -14,7 +14,7 @@ import numpy as np
 
 from luthier.graph.layouts import Halo
 from luthier.ir.evaluate import Evaluator
-from luthier.ir.expressions import Binary, Const, Expr, Guarded, rewrite, walk
+from luthier.ir.expressions import Binary, Const, Expr, Guarded, IndexValue, rewrite, walk
 from luthier.ir.index import Greatest, Index, Indices, Least, Quotient, Remainder, Var, undecided, within
 from luthier.ir.tensors import Read, Tensor, expand, identity
 from luthier.ir.types import FLOAT32
@@ -48,6 +48,15 @@ def reads_of(value: Expr) -> list[Read]:
     return [part for part in walk(value) if isinstance(part, Read)]
 
 
+def source_variables(reduction: Tensor, term: Expr) -> list[frozenset[Var]]:
+    """What each read depends on, and each position in the result that is used as a number."""
+    positions = (variables_of(part) for part in walk(term) if isinstance(part, IndexValue))
+    return [
+        *map(variables_of, reads_of(term)),
+        *(used for used in positions if used.difference(reduction.reduction_axes)),
+    ]
+
+
 def inside(read: Read) -> Indices:
     """The conditions for a read to lie within its tensor."""
     pairs = zip(read.indices, read.tensor.shape, strict=True)
@@ -63,10 +72,10 @@ def find_contraction(reduction: Tensor, stored: Sequence[Tensor], constants: Seq
     term = expand(reduction, own, {tensor: tensor.__getitem__ for tensor in stored}, over)
     indices = [index for part in walk(term) for index in part.indices]
     reads = reads_of(term)
-    if len(reads) < 2 or any(index.reads_data for index in indices) or any(read.tensor.size == 0 for read in reads):
+    if not reads or any(index.reads_data for index in indices) or any(read.tensor.size == 0 for read in reads):
         return None
-    uses = {variables_of(read).intersection(reduction.axes) for read in reads}
-    if len(uses) < 2 and not any(read.tensor in constants for read in reads):
+    uses = [used.intersection(reduction.axes) for used in source_variables(reduction, term)]
+    if len(uses) < 2 or (len(set(uses)) < 2 and not any(read.tensor in constants for read in reads)):
         return None
     return _normalised(reduction, term, padding=True) or _normalised(reduction, term, padding=False)
 

@@ -62,7 +62,8 @@ def _lanes(task: Task, target: Target) -> int:
 def _analysis(task: Task, parts: int) -> tuple[tuple[Phase, ...], tuple[Contraction | None, ...]]:
     phases = split_phases(phases_of(task), _inputs(task), parts) if parts > 1 else phases_of(task)
     stored = [*_inputs(task), *(phase.stored for phase in phases)]
-    found = (phase.reduction and find_contraction(phase.reduction, stored, _constants(task)) for phase in phases)
+    constants = _constants(task)
+    found = (find_contraction(phase.reduction, stored, constants) if phase.reduction else None for phase in phases)
     return phases, tuple(found)
 
 

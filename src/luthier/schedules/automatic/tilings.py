@@ -11,7 +11,7 @@ from luthier.ir.index import Index, Var, lane, unflatten
 from luthier.ir.loops import Buffer
 from luthier.ir.tensors import Read, Tensor
 from luthier.ir.types import FLOAT32
-from luthier.schedules.automatic.contractions import Contraction, reads_of, variables_of
+from luthier.schedules.automatic.contractions import Contraction, reads_of, source_variables, variables_of
 from luthier.schedules.automatic.directions import access_cycles, value_cycles
 from luthier.schedules.epilogue import Tail, instruction_count
 from luthier.schedules.estimate import Work, product_cycles
@@ -141,9 +141,9 @@ def _tilings(
     axes = sorted(contraction.axes, key=lambda axis: order.index(contraction.axes[axis]))
     guarding = frozenset().union(*(condition.variables for condition in contraction.conditions))
     free = [axis for axis in axes if axis not in guarding]
-    reads = [variables_of(read) for read in reads_of(contraction.term)]
+    sources = source_variables(contraction.reduction, contraction.term)
     for number, column in enumerate(contraction.axes):
-        along = [used for used in reads if column in used]
+        along = [used for used in sources if column in used]
         if column not in free or not along or any(column in each.variables for each in contraction.exists):
             continue
         shared = min(along, key=lambda used: size_of(list(used)))

@@ -1,0 +1,39 @@
+"""Nodes whose operators a user has defined."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from luthier.errors import UsageError
+from luthier.frontend.calls import Call
+from luthier.frontend.operators import CONVERTERS
+from luthier.frontend.schemas import decode_attribute
+from luthier.graph.nodes import Value
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+CustomConverter = Callable[[Call], Sequence[Value]]
+# By domain and operator. Users fill it when their own modules are imported.
+CUSTOM_CONVERTERS: dict[tuple[str, str], CustomConverter] = {}
+
+
+def register_converter(domain: str, operator: str, convert: CustomConverter) -> None:
+    """Replaces an earlier one, so that a notebook's cell can be run again."""
+    if domain in STANDARD_DOMAINS and operator in CONVERTERS:
+        raise UsageError(f"{operator} is built in, and cannot be redefined", "give the node a domain of your own")
+    CUSTOM_CONVERTERS[_key(domain, operator)] = convert
+
+
+def custom_converter(node: onnx.NodeProto) -> CustomConverter | None:
+    return CUSTOM_CONVERTERS.get(_key(node.domain, node.op_type))
+
+
+def custom_attributes(node: onnx.NodeProto, model_path: Path | None) -> Mapping[str, Any]:
+    """As Python values. There is no schema to hold them to."""
+    found = {each.name: decode_attribute(each, node, model_path) for each in node.attribute}
+    return {name: value.constant if isinstance(value, Value) else value for name, value in found.items()}
+
+
+def _key(domain: str, operator: str) -> tuple[str, str]:
+    return "" if domain in STANDARD_DOMAINS else domain, operator

@@ -1,0 +1,88 @@
+"""Shows that a formula reads nothing outside its tensors, or finds a position at which it does."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from luthier.errors import UsageError
+from luthier.frontend.wording import quoted
+from luthier.ir import expressions as ex
+from luthier.ir.evaluate import Evaluator
+from luthier.ir.index import Index, Indices, Var, least, within
+from luthier.ir.tensors import Read
+
+_MOST_POSITIONS_TRIED = 1 << 25
+_REMEDY = (
+    "guard the read with te.if_then_else and a condition on the indices (in a reduction, inside it), "
+    "or clamp the index with te.min and te.max"
+)
+
+
+def check_bounds(body: ex.Expr, variables: Sequence[Var], owner: str) -> None:
+    for read, guards in _guarded_reads(body):
+        for axis, (index, extent) in enumerate(zip(read.indices, read.tensor.shape, strict=True)):
+            for needed in within(index, 0, extent):
+                if needed.low >= 0 or any((needed - guard).low >= 0 for guard in guards):
+                    continue
+                where = f"axis {axis} of {quoted(read.tensor.name)}, which has {extent} elements"
+                related = _related(needed, guards)
+                used = [each for each in variables if any(each in part.variables for part in (needed, *related))]
+                if prod(each.extent for each in used) > _MOST_POSITIONS_TRIED:
+                    raise UsageError(f"{owner} may read outside {where}, at {index}", _REMEDY)
+                if (found := _counterexample(needed, related, used)) is not None:
+                    position = Evaluator(found, lambda *_: None).index(index)
+                    when = ", ".join(f"{each.name} = {value + _start(each)}" for each, value in found.items())
+                    raise UsageError(f"{owner} reads {where}, at {position}" + f" when {when}" * bool(when), _REMEDY)
+
+
+class ReductionVariable(Var):
+    """Counts from 0, where the user's axis counts from `start`."""
+
+    start = 0
+
+
+def _start(variable: Var) -> int:
+    return variable.start if isinstance(variable, ReductionVariable) else 0
+
+
+def _guarded_reads(body: ex.Expr) -> Iterator[tuple[Read, Indices]]:
+    """Each read, with the conditions that hold wherever it is made."""
+    pending: list[tuple[ex.Expr, Indices]] = [(body, ())]
+    seen = set()
+    while pending:
+        entry = part, guards = pending.pop()
+        if entry in seen:
+            continue
+        seen.add(entry)
+        if isinstance(part, Read):
+            yield part, guards
+        pending += [(atom.value, guards) for index in part.indices for atom in ex.data_indices(index)]
+        if isinstance(part, ex.Guarded):
+            then, otherwise = part.operands
+            pending += [(then, guards + part.indices), (otherwise, (*guards, -1 - reduce(least, part.indices)))]
+        else:
+            pending += [(operand, guards) for operand in part.operands]
+
+
+def _related(needed: Index, guards: Indices) -> list[Index]:
+    """The guards that bear on the index, directly or through other guards. Of a constant index, that is all."""
+    variables = needed.variables
+    while True:
+        related = [guard for guard in guards if not needed.terms or not variables.isdisjoint(guard.variables)]
+        wider = variables.union(*(guard.variables for guard in related))
+        if wider == variables:
+            return related
+        variables = wider
+
+
+def _counterexample(needed: Index, guards: Sequence[Index], variables: Sequence[Var]) -> dict[Var, int] | None:
+    shape = [variable.extent for variable in variables]
+    grid = Evaluator(dict(zip(variables, np.indices(shape, sparse=True), strict=True)), lambda *_: None)
+    failing = np.broadcast_to(grid.index(needed) < 0, shape)
+    for guard in guards:
+        failing = failing & (grid.index(guard) >= 0)
+    if not failing.any():
+        return None
+    return dict(zip(variables, map(int, np.unravel_index(failing.argmax(), shape)), strict=True))

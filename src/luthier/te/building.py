@@ -1,0 +1,140 @@
+"""Builds or tunes tensors as a model of their own, and calls the library on NumPy arrays."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from luthier.api import compiling
+from luthier.api.paths import PathLike
+from luthier.api.request import Request
+from luthier.api.tuning import Search, TuneResult, Tuning
+from luthier.api.values import Duration
+from luthier.errors import UsageError
+from luthier.frontend.wording import listed, quoted
+from luthier.graph.builder import GraphBuilder
+from luthier.graph.fusion import Partition, partition
+from luthier.graph.nodes import Graph, Value
+from luthier.ir import tensors as ir
+from luthier.runtime import load
+from luthier.target import parse_targets
+from luthier.te.nodes import add_nodes
+from luthier.te.tensors import Constant, Tensor, definitions_of
+
+Tensors = Tensor | Sequence[Tensor]
+Records = PathLike | Iterable[PathLike] | None
+_MOST_AXES = 8  # of a tensor in the C interface
+
+
+class Function:
+    """Machine code for an operator. Call it with an array for each input, and it returns new arrays."""
+
+    def __init__(self, result: compiling.CompileResult, is_single: bool) -> None:
+        self._model, self._is_single = load(result.library, result.threads), is_single
+        self.tasks: Mapping[str, int] = result.tasks  # how many are "tuned", "transferred" and "default"
+        self.untuned_ms = result.untuned_ms if isinstance(result, TuneResult) else None
+        self.tuned_ms = result.tuned_ms if isinstance(result, TuneResult) else None
+
+    def __call__(self, *arrays: ArrayLike) -> Any:
+        """An array, or a tuple of them if the outputs were given as a list."""
+        inputs = self._model.inputs
+        if len(arrays) != len(inputs):
+            raise UsageError(
+                f"expected {len(inputs)} array(s), for {listed(each.name for each in inputs)}, got {len(arrays)}",
+                "pass the inputs alone: the results are returned",
+            )
+        for each, array in zip(inputs, arrays, strict=True):
+            if (shape := tuple(getattr(array, "shape", each.shape))) != each.shape:
+                raise UsageError(
+                    f"input {quoted(each.name)}: expected shape {list(each.shape)}, got {list(shape)}",
+                    "shapes are fixed: build the operator again for this one",
+                )
+        results = tuple(
+            self._model.run({each.name: array for each, array in zip(inputs, arrays, strict=True)}).values()
+        )
+        return results[0] if self._is_single else results
+
+
+def build(inputs: Tensors, outputs: Tensors, *, records: Records = None, threads: int | None = None) -> Function:
+    """Compiles for this machine, with schedules from `records` where they have one. Measures nothing."""
+    with _request(inputs, outputs, records, threads) as request:
+        result = compiling.build(request, parse_targets(request.targets, request.threads), strict=False)
+        for note in result.notes:
+            compiling.LOG.warning("%s", note)
+        return Function(result, isinstance(outputs, Tensor))
+
+
+def tune(
+    inputs: Tensors,
+    outputs: Tensors,
+    *,
+    records: Records = None,
+    threads: int | None = None,
+    time: Duration | None = None,
+    trials: int | None = None,
+    tuner: str | None = None,
+    seed: int | None = None,
+) -> Function:
+    """Searches on this machine, then builds. The keywords are those of `luthier.tune`; no `records` keeps none."""
+    started = monotonic()
+    from luthier.tuning import Observer
+
+    class Logging(Observer):
+        def note(self, text: str) -> None:
+            compiling.LOG.warning("%s", text)
+
+    search = Search(time=time, trials=trials, tuner=tuner, seed=seed)
+    with _request(inputs, outputs, records, threads) as request, Tuning(request, search) as tuning:
+        result = tuning.run(Logging(), started)
+        if result.interrupted:
+            raise KeyboardInterrupt
+        return Function(result, isinstance(outputs, Tensor))
+
+
+@dataclass(frozen=True)
+class _GraphRequest(Request):
+    """For a graph that comes from no ONNX model."""
+
+    graph: Graph
+
+    def read_model(self) -> Partition:
+        return partition(self.graph)
+
+    def tune_command(self, flags: Mapping[str, object] | None = None) -> str:
+        return "call te.tune with the same tensors and records"
+
+
+@contextmanager
+def _request(inputs: Tensors, outputs: Tensors, records: Records, threads: int | None) -> Iterator[Request]:
+    graph = graph_of(inputs, outputs)
+    with tempfile.TemporaryDirectory(prefix="luthier-") as folder:
+        unread = Path(folder, "operator.onnx")
+        usual = Request.of(unread, Path(folder, "operator.so"), threads=threads, records=records)
+        yield _GraphRequest(**vars(usual), graph=graph)
+
+
+def graph_of(inputs: Tensors, outputs: Tensors) -> Graph:
+    sources, results = definitions_of(inputs, "the inputs"), definitions_of(outputs, "the outputs")
+    if not results:
+        raise UsageError("there are no outputs", "give a tensor from te.compute, or a list of them")
+    for tensor in (*sources, *results):
+        if tensor.rank > _MOST_AXES:
+            raise UsageError(f"{quoted(tensor.name)} has {tensor.rank} axes", f"merge some, to {_MOST_AXES} at most")
+    builder, names = GraphBuilder(), [str(tensor.name) for tensor in sources]
+    values: dict[ir.Tensor, Value] = {}
+    for number, (tensor, name) in enumerate(zip(sources, names, strict=True)):
+        if tensor.body is not None or isinstance(tensor, Constant) or tensor in values:
+            problem = "is listed twice" if tensor in values else "is not a placeholder"
+            raise UsageError(f"the input {quoted(name)} {problem}", "list each placeholder once, and the outputs apart")
+        is_distinct = len(set(names)) == len(names) and all(map(str.isidentifier, names))
+        values[tensor] = builder.input(name if is_distinct else f"{number}", tensor.shape, tensor.dtype)
+    try:
+        computed = add_nodes(builder, values, results)
+    except ValueError as error:
+        raise UsageError(str(error), "check the values of the constants") from None
+    return builder.finish({f"output {number}": value for number, value in enumerate(computed)})
