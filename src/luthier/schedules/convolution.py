@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from luthier.graph.layouts import CHANNELS_LAST, PLAIN, Halo, Layout, View, block_width, canonical, common_layouts
 from luthier.graph.tasks import Task
@@ -30,7 +30,7 @@ class Axis:
     def at(self, position: IndexLike, tap: IndexLike) -> Index:
         return Index.of(position) * self.stride + Index.of(tap) * self.dilation - self.pad
 
-    @property
+    @cached_property
     def margin(self) -> tuple[int, int]:
         """How far the windows reach past each end of the source."""
         return self.pad, max(0, self.at(self.result - 1, self.taps - 1).constant + 1 - self.source)
@@ -99,7 +99,7 @@ class Convolution:
     def is_depthwise(self) -> bool:
         return 1 < self.groups == self.channels == self.filters
 
-    @property
+    @cached_property
     def halo(self) -> Halo:
         """What would spare a kernel its borders. Empty if it has none."""
         return (
@@ -146,6 +146,7 @@ def sole_convolution(task: Task) -> Convolution | None:
     return convolution_at(task, 0) if all(step.kind == "elementwise" for step in task.steps[1:]) else None
 
 
+@lru_cache(maxsize=1024)
 def _offered(shape: Shape, channels_per_group: int, plain: bool) -> list[Layout]:
     last = canonical(CHANNELS_LAST, shape)
     offered = [

@@ -1,6 +1,7 @@
 """The analytic estimate. It only has to rank schedules, so one nominal core stands for all."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import log1p
 
 from luthier.schedules.splitting import ceil_divide, tile_sizes
@@ -24,6 +25,7 @@ def step_cycles(target: Target, rows: int, vectors: int, unroll: int) -> float:
     return max(limits) + 0.06 * sum(limits[1:])
 
 
+@lru_cache(maxsize=4096)
 def product_cycles(
     target: Target, extent: int, rows: int, vectors: int, depth: int, unroll: int, finish: float
 ) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import groupby
+from math import isqrt
 
 from luthier.ir.builder import Builder
 from luthier.ir.index import Index, IndexLike, greatest, least
@@ -12,7 +13,8 @@ def ceil_divide(count: int, size: int) -> int:
 
 
 def divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
 
 
 def counts_up_to(most: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const, Expr, MultiplyAdd
@@ -42,8 +43,13 @@ def choose_tile(
     choose: Choose, target: Target, rows: int, columns: int, name: str = "tile", whole: bool = False
 ) -> TileShape:
     """One question for both sides, since they compete for registers. With `whole`, a last panel is padded."""
-    lanes, spare = target.lanes(4), 1 if target.has_fma else 2
-    needed, shapes = ceil_divide(columns, lanes), []
+    count, vectors = map(int, choose(name, _tile_names(target, rows, columns, whole)).split("x"))
+    return TileShape(count, vectors, target.lanes(4))
+
+
+@lru_cache(maxsize=4096)
+def _tile_names(target: Target, rows: int, columns: int, whole: bool) -> tuple[str, ...]:
+    needed, spare, shapes = ceil_divide(columns, target.lanes(4)), 1 if target.has_fma else 2, []
     for vectors in (2, 3, 4, 1, 6, 8):
         fitting = [
             count
@@ -55,8 +61,7 @@ def choose_tile(
             # Tiles are evened out, so several limits can give the same tiles.
             sizes = sorted({ceil_divide(rows, ceil_divide(rows, count)) for count in fitting}, reverse=True)
             shapes += [f"{size}x{vectors}" for size in sizes[:4] if size == sizes[0] or size * vectors >= 8]
-    count, vectors = map(int, choose(name, shapes).split("x"))
-    return TileShape(count, vectors, lanes)
+    return tuple(shapes)
 
 
 class Tile:
