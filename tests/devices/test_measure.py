@@ -73,7 +73,15 @@ def test_good_jobs_get_their_samples(device, coldness, threads):
 
 def test_samples_are_interleaved_and_have_the_number_of_calls_asked(device, diary):
     device.measure(batch(job("good", "note_a"), job("good", "note_b"), coldness="flush", number=2, repeat=3))
-    assert diary.read_text() == "aaabbb" + "aabb" * 2  # each job's first call is the checked one
+    assert diary.read_text() == "ab" + "aabb" * 3  # each job's first call is the checked one
+
+
+def test_warming_up_comes_after_the_checks_and_gives_no_samples(device, diary):
+    jobs = (job("good", "note_a"), job("good", "note_b"))
+    outcomes = device.measure(batch(*jobs, coldness="flush", number=2, repeat=1, warm_up_seconds=0.3))
+    assert diary.read_text().startswith("ab" + "ab")
+    assert diary.read_text().endswith("aabb")
+    assert [len(outcome.samples) for outcome in outcomes] == [1, 1]
 
 
 def test_a_sample_is_the_mean_of_calls_that_last_the_time_asked(device, diary):

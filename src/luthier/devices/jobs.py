@@ -60,6 +60,7 @@ class Timing:
     timeout: float = 10.0  # for one pass over a job's timed calls; set-up and checking have their own allowance
     drop_ratio: float = 1.3  # a job this much slower than the batch's best stops early; 0 keeps all
     keep: int = 0  # this many jobs at the start of the batch are never dropped, such as the incumbent
+    warm_up_seconds: float = 0.0  # of untimed calls, between the checks and the samples
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def encode_batch(batch: Batch, machine: Target) -> bytes:
         _encode_problem(batch.problem),
         integers(timing.threads, machine.threads, machine.l2_bytes, machine.l3_bytes),
         integers(_COLDNESS.index(timing.coldness), timing.number, timing.repeat, timing.keep),
-        reals(timing.min_repeat_seconds, timing.timeout, timing.drop_ratio),
+        reals(timing.min_repeat_seconds, timing.timeout, timing.drop_ratio, timing.warm_up_seconds),
         listed(batch.jobs, _encode_job),
     )
     return b"".join(parts)

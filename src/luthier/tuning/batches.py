@@ -24,6 +24,7 @@ _SAMPLE_SECONDS = 3e-4
 _TIMING_SECONDS = 0.025  # for each candidate that is not dropped
 _MOST_SAMPLES = 17
 _DROP_RATIO = 1.2
+_WARM_UP_SECONDS = 0.012
 _FIRST_TIMEOUT = 60.0
 _LEAST_TIMEOUT = 1.0  # a busy machine can hold up a call for a good part of this
 _TIMEOUT_FACTOR = 10
@@ -118,6 +119,7 @@ class Batches:
             options.timeout or timeout,
             _DROP_RATIO,
             keep,
+            _WARM_UP_SECONDS,
         )
 
     def _note_drift(self, ratio: float) -> None:

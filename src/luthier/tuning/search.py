@@ -90,6 +90,7 @@ class Search:
         self._random = Random(session.options.seed)
         self._tuner = TUNERS[session.options.tuner](self._random, own)
         self._relatives, self._hints = Relatives(own), Hints(session.earlier.hints)
+        self._untuned = {each.task: each.candidate for each in select(partition, defaults).instances.values()}
         self._space_defaults: dict[tuple[Task, Layouts], list[Instance]] = {}
         self._conversion_seconds = 0.0
         self.replan()
@@ -157,7 +158,7 @@ class Search:
                     self._numbers[task],
                     task.summary,
                     self._partition.tasks[task],
-                    next((each.score.seconds for each in history.measured if each.is_default), None),
+                    self._default_seconds(history),
                     seconds,
                     task.flops / seconds / 1e9 if seconds else None,
                     history.trials,
@@ -166,6 +167,12 @@ class Search:
                 )
             )
         return rows
+
+    def _default_seconds(self, history: TaskHistory) -> float | None:
+        """In the layouts that the untuned model has, if those were measured."""
+        defaults = [each for each in history.measured if each.is_default]
+        defaults.sort(key=lambda each: each.instance.candidate != self._untuned.get(history.task))
+        return defaults[0].score.seconds if defaults else None
 
     def _history(self, task: Task) -> TaskHistory:
         if task not in self.histories:

@@ -7,10 +7,13 @@
 #define UNTIMED_ALLOWANCE 10.0
 /* A first run also pays for mapping its code, and may meet a stray delay. Alone, it condemns a job only if it is
  * this many times over the limit for dropping, after taking off this many seconds. */
-#define FIRST_RUN_FACTOR 3.0
+#define FIRST_RUN_FACTOR 2.5
 #define FIRST_RUN_SLACK 2e-3
 /* Below this many seconds a warm sample starts with an untimed call, for the code and the branch predictors. */
 #define SHORT_CALL 300e-6
+/* A job below this many seconds is dropped only after so many runs. */
+#define CHEAP_CALL 2e-3
+#define CHEAP_RUNS 5
 /* Weights need no flush once this many times the shared cache has been read since they were. */
 #define CACHE_TURNOVERS 4
 
@@ -114,23 +117,41 @@ static double drop_limit(const measurement *state, size_t index) {
     return best * rules->drop_ratio;
 }
 
-/* Two runs must agree, since one may have been disturbed. */
+/* Judged between rounds, when all have met the same conditions. Several runs must agree, since one may have been
+ * disturbed, and more of them where they are cheap. */
 static bool is_clearly_slower(const measurement *state, size_t index) {
     const record *known = &state->records[index];
     double limit = drop_limit(state, index);
-    if (known->sample_count == 0) return known->first_run - FIRST_RUN_SLACK > FIRST_RUN_FACTOR * limit;
-    return known->fastest > limit && (known->sample_count > 1 || known->first_run > limit);
+    size_t runs = known->sample_count + (known->first_run > limit);
+    return known->fastest > limit && runs >= (known->fastest < CHEAP_CALL ? CHEAP_RUNS : 2);
 }
 
-/* Whether the job goes on to the next round. */
-static bool take_turn(measurement *state, size_t index, size_t round, void *library) {
-    record *known = &state->records[index];
-    if (round == 0 && !check(state, index, library)) return false;
-    if (is_clearly_slower(state, index)) {
-        if (known->sample_count == 0) add_sample(state, index, known->first_run);
-        return false;
+/* Whether the checked run alone shows that timing the job would be a waste. */
+static bool is_hopeless(const measurement *state, size_t index) {
+    const timing *rules = &state->work.timing;
+    if (rules->drop_ratio == 0 || index < rules->keep) return false;
+    for (size_t other = 0; other < state->work.job_count; other++) {
+        const record *rival = &state->records[other];
+        double limit = FIRST_RUN_FACTOR * rules->drop_ratio * rival->first_run + FIRST_RUN_SLACK;
+        if (!rival->settled && state->records[index].first_run > limit) return true;
     }
-    return take_sample(state, index) && !is_clearly_slower(state, index);
+    return false;
+}
+
+static void settle(measurement *state, size_t index) {
+    state->records[index].settled = true;
+    job_release(&state->work.jobs[index], state->known);
+}
+
+/* After a pause, a core may take milliseconds of vector work to reach its full speed. */
+static void warm_up(measurement *state) {
+    double seconds, end = now() + state->work.timing.warm_up_seconds;
+    for (size_t turn = 0; now() < end; turn++) {
+        size_t index = turn % state->work.job_count;
+        if (state->records[index].settled) continue;
+        arrange_caches(state, index);
+        if (!timed_call(state, index, &seconds)) settle(state, index);
+    }
 }
 
 static void run_rounds(void *argument) {
@@ -145,13 +166,21 @@ static void run_rounds(void *argument) {
     }
     void *library = child_load(work->library);
     team_start(work->timing.threads, scratch_size);
+    for (size_t turn = 0; turn < work->job_count; turn++) {
+        size_t index = (state->first + turn) % work->job_count;
+        if (!state->records[index].settled && !check(state, index, library)) settle(state, index);
+    }
+    for (size_t index = 0; index < work->job_count; index++) {
+        if (state->records[index].settled || !is_hopeless(state, index)) continue;
+        add_sample(state, index, state->records[index].first_run);
+        settle(state, index);
+    }
+    warm_up(state);
     for (size_t round = 0; round < work->timing.repeat; round++) {
-        for (size_t turn = 0; turn < work->job_count; turn++) {
-            size_t index = (state->first + turn) % work->job_count;
-            if (state->records[index].settled || take_turn(state, index, round, library)) continue;
-            state->records[index].settled = true;
-            job_release(&work->jobs[index], state->known);
-        }
+        for (size_t index = 0; index < work->job_count; index++)
+            if (!state->records[index].settled && !take_sample(state, index)) settle(state, index);
+        for (size_t index = 0; index < work->job_count; index++)
+            if (!state->records[index].settled && is_clearly_slower(state, index)) settle(state, index);
     }
 }
 

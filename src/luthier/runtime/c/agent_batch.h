@@ -55,7 +55,7 @@ typedef struct {
     enum coldness coldness;
     int64_t number;
     size_t repeat, keep;
-    double min_repeat_seconds, timeout, drop_ratio;
+    double min_repeat_seconds, timeout, drop_ratio, warm_up_seconds;
 } timing;
 
 typedef struct {

@@ -109,6 +109,7 @@ static void read_timing(request *incoming, timing *rules) {
     rules->min_repeat_seconds = read_real(incoming, 0);
     rules->timeout = read_real(incoming, 0);
     rules->drop_ratio = read_real(incoming, 0);
+    rules->warm_up_seconds = read_real(incoming, 0);
 }
 
 void read_batch(request *incoming, batch *work) {
