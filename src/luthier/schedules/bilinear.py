@@ -1,6 +1,6 @@
 """The loop nest that Winograd and Strassen share. Each supplies its transforms and its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -55,6 +55,9 @@ class Transforms(Protocol):
     def enter(self, builder: Builder, line: Index, first: Index, count: int, inputs: Matrices, tile: Index) -> None: ...
 
     def leave(self, builder: Builder, line: Index, first: Index, count: int, sums: Matrices, tile: Index) -> None: ...
+
+    def expect(self, builder: Builder, position: Index, tiles: Sequence[Index], columns: Sequence[Index]) -> None:
+        """Prefetches results of these tiles. Over all positions, each result has its turn."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ def phases(name: str, cut: Cutting, transforms: Transforms, weights: Weights) ->
     tiles = problem.tiles if cut.staged else cut.band_tiles
     inputs = Matrices.of("transformed", problem.positions, tiles, problem.depth, cut.staged)
     sums = Matrices.of("sums", problem.positions, cut.band_tiles, cut.chunk_width)
-    first_phase = []
+    nest, first_phase = _Products(cut, transforms, inputs, sums), []
     if cut.staged:
         builder = Builder(f"{name}_input", problem.lines, ceil_divide(channels, STAGED_CHANNELS))
         line, number = builder.item
@@ -138,36 +141,38 @@ def phases(name: str, cut: Cutting, transforms: Transforms, weights: Weights) ->
             for panel in weights.panels(builder, chunk, block):
                 for lines, _ in even_sizes(problem.lines, cut.bands):
                     with builder.when(*(within(end - begin, lines, lines + 1) if problem.lines % cut.bands else ())):
-                        rows = (begin * per_line * cut.staged, lines * per_line)
-                        _multiply(builder, cut, panel, block, inputs, *rows, sums)
+                        nest.multiply(builder, panel, chunk, block, begin * per_line, lines * per_line)
         for first, count in piece_at(builder, chunk, problem.columns, cut.chunk_width):
             with builder.loop("line", least(end - begin, most)) as line:
                 transforms.leave(builder, begin + line, first, count, sums, line * per_line)
     return (*first_phase, builder.finish())
 
 
-def _multiply(
-    builder: Builder,
-    cut: Cutting,
-    panel: Panel,
-    block: Index,
-    inputs: Matrices,
-    first: Index,
-    tiles: int,
-    sums: Matrices,
-) -> None:
-    shape, ahead = cut.tile, panel.ahead
-    turns, iterations = ceil_divide(tiles, shape.rows), ceil_divide(cut.block, cut.unroll)
-    for number, start, rows in even_tiles(builder, tiles, shape.rows):
-        tile = Tile(builder, rows, shape.width, shape.lanes)
-        corner = sums.offset(panel.position, start, panel.number * shape.width)
-        with builder.when(block - 1):
-            tile.load(sums.buffer, corner, sums.row_stride)
-        for iteration, steps in depth_steps(builder, cut.block, cut.unroll):
-            if cut.prefetch:
-                prefetch_share(builder, ahead.buffer, ahead.start, ahead.size, number, turns, iteration, iterations)
-            for step in steps:
-                depth = block * cut.block + step
-                lefts = [inputs.load(panel.position, first + start + row, depth) for row in range(rows)]
-                tile.add(lefts, shape.load(panel.buffer, panel.start + step * shape.width))
-        tile.store(sums.buffer, corner, sums.row_stride)
+@dataclass(frozen=True)
+class _Products:
+    cut: Cutting
+    transforms: Transforms
+    inputs: Matrices
+    sums: Matrices
+
+    def multiply(self, builder: Builder, panel: Panel, chunk: Index, block: Index, first: Index, tiles: int) -> None:
+        """A band's tiles, from `first`, against one panel."""
+        cut, shape, ahead, sums = self.cut, self.cut.tile, panel.ahead, self.sums
+        turns, iterations = ceil_divide(tiles, shape.rows), ceil_divide(cut.block, cut.unroll)
+        for number, start, rows in even_tiles(builder, tiles, shape.rows):
+            with builder.when(block - cut.blocks + 1 if cut.prefetch_results else -1):
+                left = (chunk * cut.chunk + panel.number) * shape.width
+                columns = [left + column for column in range(0, shape.width, LINE)]
+                self.transforms.expect(builder, panel.position, [first + start + row for row in range(rows)], columns)
+            tile = Tile(builder, rows, shape.width, shape.lanes)
+            corner = sums.offset(panel.position, start, panel.number * shape.width)
+            with builder.when(block - 1):
+                tile.load(sums.buffer, corner, sums.row_stride)
+            for iteration, steps in depth_steps(builder, cut.block, cut.unroll):
+                if cut.prefetch:
+                    prefetch_share(builder, ahead.buffer, ahead.start, ahead.size, number, turns, iteration, iterations)
+                for step in steps:
+                    top, depth = first * cut.staged + start, block * cut.block + step
+                    lefts = [self.inputs.load(panel.position, top + row, depth) for row in range(rows)]
+                    tile.add(lefts, shape.load(panel.buffer, panel.start + step * shape.width))
+            tile.store(sums.buffer, corner, sums.row_stride)

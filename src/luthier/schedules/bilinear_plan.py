@@ -41,6 +41,7 @@ class Cutting:
     column_groups: int  # work items that share a band, each with its own columns
     staged: bool  # a first phase transforms all of the input, so that column groups need not each do it
     prefetch: bool
+    prefetch_results: bool
 
     @property
     def band_tiles(self) -> int:
@@ -74,7 +75,8 @@ def choose_cutting(
     groups = choose("column_groups", [count for count in divisors(panels // chunk) if count <= most])
     staged = groups > 1 and (groups > target.threads or choose("staged", (False, True)))
     prefetch = choose("prefetch_weights", (True, False))
-    return Cutting(problem, bands, tile, unroll, block, chunk, groups, staged, prefetch)
+    results = choose("prefetch_results", (False, True))
+    return Cutting(problem, bands, tile, unroll, block, chunk, groups, staged, prefetch, results)
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,9 @@ def cutting_work(cut: Cutting, target: Target, own: Overheads) -> list[Work]:
     main.read(target, 2 * revisited * cut.blocks, passing / cut.blocks + sums_bytes * (1 - 1 / cut.blocks))
     again = own.weight_bytes * (cut.bands - 1) * (1 if cut.prefetch else 2)
     main.read(target, again, band_bytes + sums_bytes + own.weight_bytes / cut.column_groups)
-    main.read(target, own.result_bytes, own.result_bytes + passing)
+    # Results are written in bursts, with no arithmetic to hide their misses behind unless they were asked for.
+    main.read(target, own.result_bytes * (1 if cut.prefetch_results else 4), own.result_bytes + passing)
+    main.cycles += cut.prefetch_results * problem.tiles * problem.positions * panels * 2
     # Only the first band of each thread overlaps the weights' way from memory.
     sharing = min(cut.bands, ceil_divide(target.threads, cut.column_groups))
     main.weight_bytes = own.weight_bytes * (1.5 if sharing > 1 else 1)

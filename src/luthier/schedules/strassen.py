@@ -216,6 +216,14 @@ class _Sums:
                     at = self.whole.result_at(item, row, first + start + lane(width) + across * self.columns)
                     self.epilogue.store(builder, at, sums.load(down * side + across, tile, start + lane(width)))
 
+    def expect(self, builder: Builder, position: Index, tiles: Sequence[Index], columns: Sequence[Index]) -> None:
+        side = 1 << self.levels
+        with builder.when(side * side - 1 - position):
+            for item, rows in map(self._rows, tiles):
+                for column in columns:
+                    at = self.whole.result_at(item, rows[0] + position // side, column + position % side * self.columns)
+                    self.epilogue.prefetch(builder, at)
+
     def pack(self, right: Operand, weights: StoredWeights) -> Function:
         builder = Builder("strassen_weights", self.columns // self.lanes)
         first = builder.item[0] * self.lanes

@@ -1,5 +1,6 @@
 """Winograd convolution: the transforms of its input and its output."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from luthier.graph.tasks import Task
@@ -127,6 +128,16 @@ class _Transforms:
                         for x, value in enumerate(transform(builder, across.algorithm.output, values)[:pixels]):
                             at = (image, first + start + part, row * down.results + y, tile_start + x)
                             self.epilogue.store(builder, at, value)
+
+    def expect(self, builder: Builder, position: Index, tiles: Sequence[Index], columns: Sequence[Index]) -> None:
+        down, across = self.plan.down, self.plan.across
+        y, x = unflatten(position, (down.products, across.products))
+        with builder.when(down.results - 1 - y, across.results - 1 - x):
+            for image, row, tile in (
+                unflatten(each, (self.plan.conv.images, down.tiles, across.tiles)) for each in tiles
+            ):
+                for column in columns:
+                    self.epilogue.prefetch(builder, (image, column, row * down.results + y, tile * across.results + x))
 
 
 def _unrolled(count: int, lanes: int) -> list[tuple[Index, int]]:
