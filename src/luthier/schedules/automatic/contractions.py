@@ -147,16 +147,31 @@ def _is_border(condition: Index, edges: Sequence[Index], given: Sequence[Index])
     """Whether a read leaves its tensor wherever the condition fails and the given ones hold."""
     if condition in edges:
         return True
-    variables = list(condition.variables)
-    shape = [variable.extent for variable in variables]
-    if prod(shape) > _MOST_POSITIONS_TRIED:
+    if (grid := _grid(condition.variables)) is None:
         return False
-    grid = Evaluator(dict(zip(variables, np.indices(shape, sparse=True), strict=True)), lambda *_: None)
     unexplained = grid.index(condition) < 0
     for other in (*edges, *given):
         if other.variables <= condition.variables:
             unexplained = unexplained & (grid.index(other) >= 0)
     return not np.any(unexplained)
+
+
+def share_holding(conditions: Sequence[Index]) -> float:
+    """Roughly, at what share of all positions the conditions hold."""
+    share = 1.0
+    for used in dict.fromkeys(condition.variables for condition in conditions):
+        if grid := _grid(used):
+            holding = (grid.index(condition) >= 0 for condition in conditions if condition.variables == used)
+            share *= float(np.mean(reduce(np.logical_and, holding)))
+    return share
+
+
+def _grid(variables: frozenset[Var]) -> Evaluator | None:
+    """Evaluates indices at every position, unless there are too many."""
+    shape = [variable.extent for variable in variables]
+    if prod(shape) > _MOST_POSITIONS_TRIED:
+        return None
+    return Evaluator(dict(zip(variables, np.indices(shape, sparse=True), strict=True)), lambda *_: None)
 
 
 def _margins(term: Expr, conditions: Sequence[Index]) -> dict[Tensor, Halo]:

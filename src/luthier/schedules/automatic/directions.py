@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 
 from luthier.graph.layouts import View, axis_order, block_width
 from luthier.ir.expressions import Const, Expr, Guarded, IndexValue, walk
@@ -13,6 +13,10 @@ from luthier.schedules.epilogue import instruction_count
 from luthier.schedules.kernel import Operand
 from luthier.schedules.splitting import ceil_divide
 from luthier.schedules.stages import Phase
+
+# The nearest cache, as most CPUs have it: a way spans a page.
+_LINE_BYTES, _WAY_BYTES, _WAYS = 64, 4096, 8
+_MOST_KEPT_LINES = 256
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,29 @@ def ranked_directions(phase: Phase, bindings: Bindings, result: Operand, lanes: 
         directions += [Direction(result.view, *run, reducing=True) for run in _runs(phase.reduction.reduction_shape)]
     timed = [(_cycles(phase, bindings, result, each, lanes), each) for each in (*directions, scalar)]
     return sorted(timed, key=lambda each: each[0])
+
+
+def loop_along_lines(phase: Phase, bindings: Bindings, direction: Direction) -> tuple[int | None, int]:
+    """For a transposition, where each lane reads another cache line and another loop runs along those lines.
+
+    Gives that loop, if it must go innermost for the lines to be used up before they leave the cache, and how many
+    such lines the cache keeps.
+    """
+    others, taken = direction.split(direction.loops)
+    if phase.reduction or prod(taken) == 1 or not others:
+        return None, _MOST_KEPT_LINES
+    moving, position = [Var("loop", extent) for extent in others], Var("position", prod(taken))
+    at = direction.element(direction.merge(tuple(each.index for each in moving), position.index, direction.loops))
+    origin = dict.fromkeys((*moving, position), Index.of(0))
+    for part in walk(phase.element(at, bindings, None)):
+        if isinstance(part, Load) and not (offset := part.indices[0]).reads_data:
+            start = offset.substitute(origin)
+            *steps, gap = ((offset.substitute(origin | {each: Index.of(1)}) - start).constant for each in origin)
+            if abs(gap := gap * part.dtype.bytes) >= _LINE_BYTES // 2 and 1 in steps:
+                number, kept = steps.index(1), min(_MOST_KEPT_LINES, _WAYS * _WAY_BYTES // gcd(gap, _WAY_BYTES))
+                if prod(others[number + 1 :] + taken) > kept:
+                    return number, kept
+    return None, _MOST_KEPT_LINES
 
 
 def _variables(shape: Shape) -> Indices:

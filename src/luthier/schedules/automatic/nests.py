@@ -9,7 +9,7 @@ from luthier.ir.expressions import Binary, Const, Expr, Guarded, MultiplyAdd
 from luthier.ir.index import Index, Indices, lane, least
 from luthier.ir.loops import Function, Register
 from luthier.ir.tensors import Bindings, Reducer, Shape, Tensor, compute, expand, identity, placeholder
-from luthier.schedules.automatic.directions import Direction, ranked_directions
+from luthier.schedules.automatic.directions import Direction, loop_along_lines, ranked_directions
 from luthier.schedules.kernel import Operand
 from luthier.schedules.splitting import ceil_divide, pieces, share, vector_widths
 from luthier.schedules.stages import Phase, combine, lane_totals
@@ -52,13 +52,20 @@ class Nest:
                 self._reduce_along_lanes(builder, direction.element(position))
             return builder.finish()
         others, taken = direction.split(loops)
-        extent, size = prod(taken), self.lanes * self.unroll
-        builder, (*ranges, (begin, end)) = _work_items("map", (*others, ceil_divide(extent, size)), items)
+        moved, kept = loop_along_lines(self.phase, self.bindings, direction)
+        extent, size = prod(taken), self.lanes * max(1, min(self.unroll, kept // self.lanes))
+        before, inside, after = (
+            (others, (), ()) if moved is None else (others[:moved], (others[moved],), others[moved + 1 :])
+        )
+        builder, (*ranges, (begin, end)) = _work_items("map", (*before, *after, ceil_divide(extent, size)), items)
 
         def step(outer: Indices, start: Index, count: int) -> None:
             widths = vector_widths(count, self.lanes)
             positions = (start + lane(width) + number * self.lanes for number, width in enumerate(widths))
-            self._store(builder, [direction.element(direction.merge(outer, each, loops)) for each in positions], widths)
+            with builder.nest("line", inside) as inner:
+                around = outer[: len(before)] + inner + outer[len(before) :]
+                places = [direction.element(direction.merge(around, each, loops)) for each in positions]
+                self._store(builder, places, widths)
 
         for outer in _enter(builder, ranges):
             if extent >= size:

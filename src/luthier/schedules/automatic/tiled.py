@@ -122,13 +122,11 @@ class _Tiles:
 
     def _steps(self, builder: Builder, item: Item, turn: Index, outer: Values) -> Iterator[Values]:
         """Opens the reduction's loops. Each guard is tested as soon as its variables are known."""
-        tiling, contraction, unroll = self.tiling, self.tiling.contraction, self.product.unroll
-        *taps, innermost = tiling.over
-        # A border that the whole tile lies beyond saves a loop's worth of zeros.
-        tests = (*contraction.conditions, *(each for each in contraction.borders if innermost not in each.variables))
+        tiling, unroll = self.tiling, self.product.unroll
+        taps, length = tiling.taps, size_of(tiling.run)
 
         def settled(values: Values, latest: Var | None) -> Indices:
-            ready = (each for each in tests if each.variables <= values.keys())
+            ready = (each for each in tiling.tests if each.variables <= values.keys())
             return tuple(each.substitute(values) for each in ready if latest is None or latest in each.variables)
 
         def enter(values: Values, waiting: Sequence[Var]) -> Iterator[Values]:
@@ -140,18 +138,20 @@ class _Tiles:
                 with builder.when(*settled(inner, waiting[0])):
                     yield from enter(inner, waiting[1:])
 
-        iterations = ceil_divide(innermost.extent, unroll)
+        # A short loop with a rest would take more code and more time than no loop.
+        unroll = length if length < 2 * unroll else unroll
+        iterations = ceil_divide(length, unroll)
         with builder.when(*settled(outer, None)):
             for values in enter(outer, taps):
-                for iteration, steps in depth_steps(builder, innermost.extent, unroll):
+                for iteration, steps in depth_steps(builder, length, unroll):
                     for leaf, panels in self.panels.items() if self.product.prefetch_weights else ():
                         following = panels.offset(self._panel_batch(leaf, values), item.panel + 1, 0)
                         progress = (_position(taps, values) * iterations + iteration, size_of(taps) * iterations)
                         turns = self.product.tiles_per_block
                         prefetch_share(builder, panels.buffer, following, panels.panel_size, turn, turns, *progress)
                     for step in steps:
-                        inner = {**values, innermost: step}
-                        with builder.when(*settled(inner, innermost)):
+                        inner = {**values, **spread(step, tiling.run)}
+                        with builder.when(*settled(inner, tiling.run[-1])):
                             yield inner
 
     def _panel_batch(self, leaf: Expr, values: Values) -> Index:

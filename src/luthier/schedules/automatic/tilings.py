@@ -3,15 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product as combinations_of
 from math import prod
 
 from luthier.graph.layouts import Halo, View, axis_order
 from luthier.ir.expressions import Binary, Const, Expr, rewrite, walk
-from luthier.ir.index import Index, Var, lane, unflatten
+from luthier.ir.index import Index, Indices, Var, lane, unflatten
 from luthier.ir.loops import Buffer
 from luthier.ir.tensors import Read, Tensor
 from luthier.ir.types import FLOAT32
-from luthier.schedules.automatic.contractions import Contraction, reads_of, source_variables, variables_of
+from luthier.schedules.automatic.contractions import (
+    Contraction,
+    reads_of,
+    share_holding,
+    source_variables,
+    variables_of,
+)
 from luthier.schedules.automatic.directions import access_cycles, value_cycles
 from luthier.schedules.epilogue import Tail, instruction_count
 from luthier.schedules.estimate import Work, product_cycles
@@ -19,6 +26,7 @@ from luthier.schedules.kernel import Operand
 from luthier.schedules.products import Extents, Product
 from luthier.schedules.splitting import ceil_divide
 from luthier.schedules.stages import Phase
+from luthier.schedules.tiles import LINE
 from luthier.target.hardware import Target
 
 Operands = Mapping[Tensor, Operand]
@@ -62,6 +70,15 @@ class Tiling:
     leaves: tuple[Expr, ...]  # the parts of the term that are loaded whole
     packed: tuple[Expr, ...]  # those that are copied into panels first
     constant: bool  # whether only constants are packed
+    merged: int = 1  # how many of the innermost loops run as one
+
+    @property
+    def taps(self) -> tuple[Var, ...]:
+        return self.over[: -self.merged]
+
+    @property
+    def run(self) -> tuple[Var, ...]:
+        return self.over[-self.merged :]
 
     @cached_property
     def uses(self) -> Mapping[Expr, frozenset[Var]]:
@@ -69,7 +86,7 @@ class Tiling:
 
     @cached_property
     def extents(self) -> Extents:
-        counts = map(size_of, (self.batch, self.lines, self.rows, (self.column,), self.over, self.over[:-1]))
+        counts = map(size_of, (self.batch, self.lines, self.rows, (self.column,), self.over, self.taps))
         return Extents(*counts)
 
     @cached_property
@@ -77,6 +94,17 @@ class Tiling:
         """Packing writes its own zeros."""
         direct = {read.tensor for leaf in self.leaves if leaf not in self.packed for read in reads_of(leaf)}
         return {tensor: halo for tensor, halo in self.contraction.margins.items() if tensor in direct}
+
+    @cached_property
+    def tests(self) -> Indices:
+        """What a tile tests to skip steps. A border that all of it lies beyond saves a loop's worth of zeros."""
+        inner = {self.column, *self.rows, *self.run}
+        borders = (each for each in self.contraction.borders if inner.isdisjoint(each.variables))
+        return (*self.contraction.conditions, *borders)
+
+    @cached_property
+    def share_taken(self) -> float:
+        return share_holding(self.tests)
 
     @property
     def is_product(self) -> bool:
@@ -101,10 +129,15 @@ class TilingCost:
     source_bytes: int
     copying_cycles: float  # for packing and padding in every run
 
+    @property
+    def depth(self) -> int:
+        """The steps that a tile takes, on average."""
+        return max(1, round(self.tiling.extents.depth * self.tiling.share_taken))
+
     def _extra(self, rows: int, vectors: int, lanes: int) -> float:
         extents = self.tiling.extents
         lines, needed = extents.batches * extents.lines, ceil_divide(extents.columns, lanes)
-        steps = ceil_divide(extents.length, rows) * extents.depth * needed
+        steps = ceil_divide(extents.length, rows) * self.depth * needed
         per_row = needed * self.vector_cycles + ceil_divide(needed, vectors) * self.row_cycles
         return lines * (steps * self.column_cycles + extents.length * per_row)
 
@@ -114,13 +147,17 @@ class TilingCost:
         needed = ceil_divide(extents.columns, lanes)
         vectors = min(needed, 4)
         rows = min(extents.length, 14, target.registers * 7 // 8 // vectors)
-        line = product_cycles(target, extents.length, rows, vectors, extents.depth, 4, self.tail.cycles)
+        line = product_cycles(target, extents.length, rows, vectors, self.depth, 4, self.tail.cycles)
         summing = extents.batches * extents.lines * needed / vectors * line
         return summing + self._extra(rows, vectors, lanes) + self.copying_cycles
 
     def work(self, target: Target, product: Product) -> list[Work]:
         tiling, tile = self.tiling, product.tile
-        work = product.work(target, self.tail, self.source_bytes, bool(tiling.packed) and tiling.constant)
+        taken = replace(product, extents=replace(product.extents, depth=self.depth))
+        work = taken.work(target, self.tail, self.source_bytes, bool(tiling.packed) and tiling.constant)
+        # Batches may share their weights.
+        weights = 4 * sum(size_of(list(tiling.uses[leaf])) for leaf in tiling.packed)
+        work.weight_bytes = min(work.weight_bytes, 1.5 * weights)
         work.cycles += self._extra(tile.rows, tile.vectors, tile.lanes)
         return [work, Work(4 * target.threads, self.copying_cycles)] if self.copying_cycles else [work]
 
@@ -141,8 +178,13 @@ def _tilings(
     axes = sorted(contraction.axes, key=lambda axis: order.index(contraction.axes[axis]))
     guarding = frozenset().union(*(condition.variables for condition in contraction.conditions))
     free = [axis for axis in axes if axis not in guarding]
+    bordering = frozenset().union(*(condition.variables for condition in contraction.borders))
+    # Where most terms lie in the margins, a tile may do better to keep off the axes that have them.
+    reaches = {"": free}
+    if share_holding(contraction.borders) < 0.6:
+        reaches[" inside"] = [axis for axis in free if axis not in bordering]
     sources = source_variables(contraction.reduction, contraction.term)
-    for number, column in enumerate(contraction.axes):
+    for (suffix, free), (number, column) in combinations_of(reaches.items(), enumerate(contraction.axes)):
         along = [used for used in sources if column in used]
         if column not in free or not along or any(column in each.variables for each in contraction.exists):
             continue
@@ -150,14 +192,16 @@ def _tilings(
         rows = tuple(axis for axis in free if axis not in shared)
         batch = tuple(axis for axis in axes if axis is not column and axis not in rows)
         leaves = tuple(dict.fromkeys(_leaves(contraction.term, column, rows)))
-        direct = Tiling(f"tile {number}", contraction, column, rows, (), batch, contraction.over, leaves, (), False)
+        direct = Tiling(
+            f"tile {number}{suffix}", contraction, column, rows, (), batch, contraction.over, leaves, (), False
+        )
         for variant in _packings(direct, constants):
             tiling = replace(variant, over=_loop_order(variant, operands))
-            if _are_rows_evenly_spaced(tiling, operands):
-                yield tiling
+            if _are_evenly_spaced(rows, tiling, operands):
+                yield _with_long_run(tiling, operands)
             else:
-                yield replace(tiling, rows=rows[-1:], lines=rows[:-1])
-                yield replace(tiling, name=f"{tiling.name} spanning")
+                yield _with_long_run(replace(tiling, rows=rows[-1:], lines=rows[:-1]), operands)
+                yield _with_long_run(replace(tiling, name=f"{tiling.name} spanning"), operands)
 
 
 def _leaves(value: Expr, column: Var, rows: Sequence[Var]) -> Iterator[Expr]:
@@ -201,11 +245,35 @@ def _loop_order(tiling: Tiling, operands: Operands) -> tuple[Var, ...]:
     return tuple(sorted(tiling.over, key=key, reverse=True))
 
 
-def _are_rows_evenly_spaced(tiling: Tiling, operands: Operands) -> bool:
-    row = Var("row", size_of(tiling.rows))
-    values = spread(row.index, tiling.rows)
+def _are_evenly_spaced(variables: Sequence[Var], tiling: Tiling, operands: Operands) -> bool:
+    """Whether one loop could run through all of these without dividing."""
+    position = Var("position", size_of(variables))
+    values = spread(position.index, variables)
     addresses = _addresses(tiling, operands)
-    return len(tiling.rows) < 2 or all(each.substitute(values).stride(row) is not None for each in addresses)
+    return len(variables) < 2 or all(each.substitute(values).stride(position) is not None for each in addresses)
+
+
+def _with_long_run(tiling: Tiling, operands: Operands) -> Tiling:
+    while tiling.taps:
+        longer = replace(tiling, merged=tiling.merged + 1)
+        is_tested = any(not test.variables.isdisjoint(longer.run) for test in tiling.tests)
+        is_packed_whole = all(tiling.used_by(leaf, longer.run) in ((), longer.run) for leaf in tiling.packed)
+        if is_tested or not is_packed_whole or not _are_evenly_spaced(longer.run, tiling, operands):
+            break
+        tiling = longer
+    return tiling
+
+
+def _row_penalty(tiling: Tiling, leaf: Expr, operands: Operands) -> float:
+    """Cycles for each product, where the steps do not run through a row's values in memory."""
+    penalty = 0.0
+    for read in reads_of(leaf):
+        if any({tiling.rows[-1], tiling.run[-1]} <= index.variables for index in read.indices):
+            # The next step reads what this one has, and LLVM spills accumulators to keep those values.
+            penalty += 0.25
+        elif abs(operands[read.tensor].address(read.indices).stride(tiling.run[-1]) or 0) >= LINE:
+            penalty += 0.06
+    return penalty
 
 
 def _cost(tiling: Tiling, phase: Phase, operands: Operands, lanes: int) -> TilingCost:
@@ -221,7 +289,7 @@ def _cost(tiling: Tiling, phase: Phase, operands: Operands, lanes: int) -> Tilin
         if leaf in tiling.packed:
             copying += 0 if tiling.constant else size_of(list(tiling.uses[leaf])) / width * (cycles + 4)
         elif tiling.column not in tiling.uses[leaf]:
-            per_vector += bool(by_row) * max(0.0, cycles - 0.5) / 2
+            per_vector += (max(0.0, cycles - 0.5) / 2 + _row_penalty(tiling, leaf, operands)) if by_row else 0
         elif by_row:
             per_vector += cycles
         else:
@@ -239,7 +307,7 @@ def _cost(tiling: Tiling, phase: Phase, operands: Operands, lanes: int) -> Tilin
     return TilingCost(
         tiling,
         Tail(contraction.reduction, phase.result, instruction_count(finished), 0),
-        per_vector * extents.depth + finishing,
+        per_vector * extents.depth * tiling.share_taken + finishing,
         per_column,
         row_cycles,
         sum(tensor.size * tensor.dtype.bytes for tensor in sources),
