@@ -135,3 +135,4 @@ def test_bad_libraries(tuned, name):
 def test_a_table_is_cut_to_the_terminal_in_its_text_and_never_in_its_numbers():
     lines = table_lines(("name", ">time"), [("层" * 30, "123456789012345 ms"), ("short", "1 ms")], 40)
     assert lines == ["name" + " " * 32 + "time", "层" * 9 + "..  123456789012345 ms", "short" + " " * 31 + "1 ms"]
+    assert table_lines(["<layer"], [["/encoder/layer.11/MatMul"]], 12) == ["layer", "...11/MatMul"]

@@ -56,14 +56,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *rest, **more: note(str(message))
             status = typer.main.get_command(application()).main(words, "luthier", standalone_mode=False)
         sys.stdout.flush()
-        return status if isinstance(status, int) else 0
     except KeyboardInterrupt:
-        return INTERRUPTED
+        status = INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         return 1
     except Exception as error:
         return _report(error, as_json="--json" in words)
+    if status == INTERRUPTED:
+        tell("interrupted")
+    return status if isinstance(status, int) else 0
 
 
 def _report(error: Exception, as_json: bool) -> int:

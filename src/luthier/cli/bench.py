@@ -95,7 +95,7 @@ def _show_kernels(kernels: Sequence[Mapping[str, Any]], peak_gflops: float) -> N
         )
         for kernel in kernels
     ]
-    show_table(("layer", "kernel", "algorithm", ">time", ">share", ">GFLOP/s", ">of peak"), rows)
+    show_table(("<layer", "kernel", "algorithm", ">time", ">share", ">GFLOP/s", ">of peak"), rows, may_cut=True)
     show(f"\n{counted(len(kernels), 'kernel')} take {time_text(total / 1e3)}; the peak is {peak_gflops:.0f} GFLOP/s")
     if any(kernel["algorithm"].startswith(("winograd", "strassen")) for kernel in kernels):
         show("GFLOP/s counts the operations of plain arithmetic, so Winograd and Strassen can pass the peak")

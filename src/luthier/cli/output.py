@@ -45,9 +45,12 @@ def print_json(fields: Mapping[str, Any]) -> None:
 
 
 def table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None) -> list[str]:
-    """A heading that starts with ">" is aligned right. To fit `width`, the widest columns of text are cut."""
+    """To fit `width`, the widest columns of text are cut.
+
+    A column whose heading starts with ">" is aligned right, and one with "<" is cut at its start.
+    """
     right = [heading.startswith(">") for heading in headings]
-    cells = [[heading.removeprefix(">") for heading in headings], *([*map(printable, row)] for row in rows)]
+    cells = [[heading.lstrip("<>") for heading in headings], *([*map(printable, row)] for row in rows)]
     sizes = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     while width and sum(sizes) + len(_GAP) * (len(sizes) - 1) > width:
         size, widest = max((0 if right[number] else size, number) for number, size in enumerate(sizes))
@@ -55,18 +58,19 @@ def table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]], width
             break
         sizes[widest] -= 1
 
-    def fit(text: str, size: int, to_right: bool) -> str:
+    def fit(text: str, size: int, heading: str) -> str:
         if cell_len(text) > size:
-            return set_cell_size(text, size - 2) + ".."
+            step = -1 if heading.startswith("<") else 1
+            return (set_cell_size(text[::step], size - 2) + "..")[::step]
         padding = " " * (size - cell_len(text))
-        return padding + text if to_right else text + padding
+        return padding + text if heading.startswith(">") else text + padding
 
-    return [_GAP.join(map(fit, row, sizes, right)).rstrip() for row in cells]
+    return [_GAP.join(map(fit, row, sizes, headings)).rstrip() for row in cells]
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], may_cut: bool = False) -> None:
     """Nothing is cut unless it goes to a terminal."""
-    width = os.get_terminal_size(sys.stdout.fileno()).columns if sys.stdout.isatty() else None
+    width = os.get_terminal_size(sys.stdout.fileno()).columns if may_cut and sys.stdout.isatty() else None
     print("\n".join(table_lines(headings, rows, width)))
 
 

@@ -15,10 +15,10 @@ from luthier.cli.output import (
     announce_targets,
     counted,
     counts_text,
+    note,
     print_json,
     printable,
     show,
-    tell,
     time_text,
 )
 
@@ -83,7 +83,7 @@ def tune(
         with display() as observer:
             result = tuning.run(observer, started)
     if result.interrupted:
-        tell("interrupted: the library is built from the best schedules so far")
+        note("the library is built from the best schedules so far")
     if as_json:
         print_json(asdict(result))
     else:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
-from math import prod
 
 from luthier.graph.tasks import Task
 from luthier.records import Machine, Plan, Records, Setting, Trial
@@ -103,7 +102,8 @@ def _layer(name: str, signature: str, setting: Setting | None, history: _History
     """A plan may hold a schedule that was timed only inside the model. The task's fastest stands in for it."""
     try:
         task = Task.from_signature(signature)
-        size = sum(prod(each.shape) * each.dtype.bytes for each in (*task.inputs, task.output))
+        tensors = (*task.tensors[: len(task.inputs)], task.output)
+        size = sum(tensor.size * tensor.dtype.bytes for tensor in tensors)
         summary, flops = task.summary, task.flops
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         summary, flops, size = "a task that this Luthier cannot read", 0, 0
