@@ -73,7 +73,8 @@ def bands(t, random):
     channels = pick(random, 2, 5, 16, 19, 48)
     value = image(t, random, pick(random, 3, 16, 32) if expand else channels)
     if expand:
-        value = with_epilogue(t, pointwise(t, value, channels), random, 1)
+        first = convolution(t, random, value, channels) if value.shape[1] == 3 else pointwise(t, value, channels)
+        value = with_epilogue(t, first, random, 1)
     value = with_epilogue(t, convolution(t, random, value, channels, channels), random, 1)
     if project:
         with_epilogue(t, pointwise(t, value, pick(random, 1, 7, 32)), random, 1)

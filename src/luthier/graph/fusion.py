@@ -12,6 +12,7 @@ from luthier.graph.tasks import Group, Task
 
 # A larger expression gains nothing more from fusion, and takes longer to build.
 _MOST_NODES = 24
+_FEW_CHANNELS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +120,16 @@ def _is_pointwise(group: Group) -> bool:
     return plain and first.inputs[1].shape[2:] == first.attributes["strides"] == (1, 1)
 
 
+def _may_expand(group: Group) -> bool:
+    """Pointwise, or with so few channels that writing its result costs as much as computing it."""
+    if not _is_convolution(group):
+        return False
+    first = group.nodes[0]
+    return _is_pointwise(group) or (first.attributes["groups"] == 1 and first.inputs[0].shape[1] <= _FEW_CHANNELS)
+
+
 def _blocks(groups: Sequence[Group], results: set[Value]) -> tuple[Block, ...]:
-    """Each depthwise convolution with the pointwise ones around it."""
+    """Each depthwise convolution with the cheap ones around it."""
     users: dict[Value, list[Group]] = {}
     for group in groups:
         for value in group.inputs:
@@ -133,7 +142,7 @@ def _blocks(groups: Sequence[Group], results: set[Value]) -> tuple[Block, ...]:
             return None
         return found[0] if sum(node.inputs.count(group.output) for node in found[0].nodes) == 1 else None
 
-    feeding = {after: group for group in groups if _is_pointwise(group) and (after := successor(group))}
+    feeding = {after: group for group in groups if _may_expand(group) and (after := successor(group))}
     blocks = []
     for group in filter(_is_depthwise, groups):
         parts = [feeding[group], group] if group in feeding else [group]

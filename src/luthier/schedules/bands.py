@@ -1,4 +1,4 @@
-"""A depthwise convolution with the pointwise ones around it, a row at a time, with all between them kept in L2."""
+"""A depthwise convolution with the dense ones around it, a row at a time, with all between them kept in L2."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from luthier.schedules.estimate import Work, features, product_cycles, total_sec
 from luthier.schedules.kernel import Kernel, Operand
 from luthier.schedules.products import Item
 from luthier.schedules.space import Choose, Schedule, Space
-from luthier.schedules.splitting import ceil_divide, counts_up_to, even_tiles, pieces, share
+from luthier.schedules.splitting import ceil_divide, counts_up_to, pieces, share
 from luthier.schedules.tiles import TileShape, choose_tile
 from luthier.target.hardware import Target
 
@@ -93,10 +93,10 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         whole, rest = divmod(conv.filters, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
             row = product_cycles(
-                target, conv.columns.result, tile.rows, vectors, conv.channels, unroll, layer.tail.cycles
+                target, conv.columns.result, tile.rows, vectors, conv.taps * conv.channels, unroll, layer.tail.cycles
             )
             work.cycles += conv.images * rows * count * row
-        work.weight_bytes += 4 * conv.channels * conv.filters * (1.5 if target.threads > 1 else 1)
+        work.weight_bytes += 4 * conv.taps * conv.channels * conv.filters * (1.5 if target.threads > 1 else 1)
     kept = 4 * middle.channels * (window * middle.columns.source + middle.columns.result) + work.weight_bytes
     work.read(target, middle.source_bytes * window + 2 * middle.result_bytes + work.weight_bytes * down.result, kept)
     traffic = first.source_bytes + last.result_bytes * (1 + chain.layers[-1].tail.streams)
@@ -127,7 +127,7 @@ def _lower(
     leaving = _Rows.of(middle.channels, 1, middle.columns.result) if chain.project else operands[-1]
     packs: list[Function] = []
 
-    def pointwise(layer: _Layer, source: Operand, result: Operand) -> DirectTiles:
+    def dense(layer: _Layer, source: Operand, result: Operand) -> DirectTiles:
         panels, pack = pack_filters(layer.conv, operands[layer.conv.weight], tiles[layer])
         packs.append(pack)
         return DirectTiles(layer.conv, source, panels, unroll, Epilogue(layer.tail, bindings, result))
@@ -141,9 +141,7 @@ def _lower(
             top = down.at(y, 0)
             fresh = top + least(y - begin, 1) * max(0, window - down.stride)
             with builder.loop("row", least(top + window, down.source), greatest(fresh, 0)) as row:
-                _pointwise_row(
-                    builder, pointwise(chain.expand, operands[chain.expand.conv.source], entering), image, row
-                )
+                _dense_row(builder, dense(chain.expand, operands[chain.expand.conv.source], entering), image, row)
         panels, pack = pack_windows(middle, operands[middle.weight], lanes)
         packs.append(pack)
         epilogue = Epilogue(chain.depthwise.tail, bindings, leaving)
@@ -151,16 +149,16 @@ def _lower(
             builder, image, y, Index.of(0), middle.channels
         )
         if chain.project:
-            _pointwise_row(builder, pointwise(chain.project, leaving, operands[-1]), image, y)
+            _dense_row(builder, dense(chain.project, leaving, operands[-1]), image, y)
     return Kernel(operands, (builder.finish(),), tuple(packs))
 
 
-def _pointwise_row(builder: Builder, tiles: DirectTiles, image: Index, y: Index) -> None:
-    shape, zero = tiles.panels.shape, Index.of(0)
+def _dense_row(builder: Builder, tiles: DirectTiles, image: Index, y: Index) -> None:
+    shape, zero, padded = tiles.panels.shape, Index.of(0), tiles.conv.is_padded_in(tiles.source.view)
     for first, columns in pieces(builder, tiles.conv.filters, shape.width):
         item = Item(zero, first // shape.width, first, columns, zero, zero)
-        for _, start, size in even_tiles(builder, tiles.conv.columns.result, shape.rows):
-            tiles.compute(builder, item, along(start, image, y), [[True] * size])
+        for _, start, needed in tiles.conv.columns.tiles(builder, shape.rows, padded):
+            tiles.compute(builder, item, along(start, image, y), needed, padded)
 
 
 SPACE = Space("bands", 1, lambda task: _chain(task) is not None, _make)
