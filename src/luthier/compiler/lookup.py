@@ -75,7 +75,7 @@ def look_up(
     statuses: dict[Task, Status] = {
         task: "tuned" if task in measured else "transferred" if task in transfers else "default" for task in tasks
     }
-    reasons = [_reason(task, transfers.get(task), records, target) for task in missed]
+    reasons = [_reason(task, transfers.get(task), records, lenders, target) for task in missed]
     return Lookup(
         planned or Choice(target.name, select(partition, costs), costs),
         statuses,
@@ -132,13 +132,13 @@ def _planned(
         return None
 
 
-def _reason(task: Task, transfer: Transfer | None, records: Records, target: Target) -> str:
+def _reason(task: Task, transfer: Transfer | None, records: Records, lenders: Lenders, target: Target) -> str:
     if transfer:
         return f"transferred from {transfer.reason}"
     trials = records.trials.get(task.signature, ())
     matching = [trial for trial in trials if trial.machine.matches(target)]
     if not trials:
-        why = "there is no record"
+        why = "no record of a similar task suits it" if lenders.has_relatives_of(task) else "there is no record"
     elif not matching:
         same = any(trial.machine.has_instructions_of(target) for trial in trials)
         why = f"the records are for another {'thread count' if same else 'instruction set'}"

@@ -1,6 +1,6 @@
 """Schedules for a task without records, borrowed from the nearest task, instruction set or thread count."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import log2
@@ -12,7 +12,7 @@ from luthier.records import Machine, Records, Setting, Trial
 from luthier.records.ranking import rank
 from luthier.schedules.catalogue import SPACES, spaces_for
 from luthier.schedules.defaults import Layouts, descend
-from luthier.schedules.space import Instance, Rejected, adapt
+from luthier.schedules.space import Answer, Instance, Rejected, adapt, is_layout_question
 from luthier.target.hardware import Target
 
 # A borrowed schedule is used if its estimate is within this factor of the default's. A time measured on the very
@@ -60,6 +60,9 @@ class Lenders:
                 return Transfer({**costs.defaults(task), **borrowed}, _reason(lender, task, target))
         return None
 
+    def has_relatives_of(self, task: Task) -> bool:
+        return family(task) in self._families
+
     def _borrow(self, lender: _Lender, task: Task, costs: Costs) -> Iterator[tuple[Layouts, Instance]]:
         if lender not in self._ranked:
             scores = rank(lender.trials)
@@ -67,13 +70,38 @@ class Lenders:
         usable = {(space.name, space.version) for space in spaces_for(task, costs.allow_winograd)}
         settings = [setting for setting in self._ranked[lender] if (setting.space, setting.version) in usable]
         trust = _TRUST_SAME_TASK if lender.task == task else _TRUST_OTHER_TASK
+        defaults = sorted({trial.setting for trial in lender.trials if trial.default}, key=repr)
         for layouts, default in costs.defaults(task).items():
             best_of_default_space = [each for each in settings if each.space == default.candidate.space][:1]
             for setting in dict.fromkeys(settings[:1] + best_of_default_space):
-                if found := _fit(setting, default, costs.target, trust):
+                if setting.space == default.candidate.space:
+                    found: Instance | None = _blend(_discoveries(setting, defaults), default, costs.target, trust)
+                else:
+                    found = _fit(setting, default, costs.target, trust)
+                if found:
                     # With the default's estimate, so that borrowing does not tilt the choice of layouts.
                     yield layouts, replace(found, schedule=replace(found.schedule, seconds=default.schedule.seconds))
                     break
+
+
+def _discoveries(setting: Setting, defaults: Sequence[Setting]) -> dict[str, Answer]:
+    """The answers that tuning changed. The rest follow from the lender's shape, of which the estimate knows more."""
+    own = [each for each in defaults if each.space == setting.space]
+    changes = min((set(setting.choices) - set(each.choices) for each in own), key=len, default=set(setting.choices))
+    return {
+        name: answer for name, answer in setting.choices if (name, answer) in changes and not is_layout_question(name)
+    }
+
+
+def _blend(answers: Mapping[str, Answer], default: Instance, target: Target, trust: float) -> Instance:
+    """The default with all these answers, or else with as many as suit the task."""
+    space, found = SPACES[default.candidate.space], default
+    for some in (answers, *({name: answer} for name, answer in answers.items())):
+        with suppress(Rejected):
+            tried = adapt(space, default.task, target, {**dict(found.candidate.choices), **some})
+            if tried.schedule.seconds <= trust * default.schedule.seconds:
+                found = tried
+    return found
 
 
 def _fit(setting: Setting, default: Instance, target: Target, trust: float) -> Instance | None:

@@ -84,3 +84,4 @@ class Outcome:
 class ModelTiming:
     samples: tuple[float, ...]  # seconds per inference
     kernel_seconds: tuple[float, ...] = ()  # median per kernel of the plan, when profiled
+    quiet_kernel_seconds: tuple[float, ...] = ()  # the lower quartiles, which disturbances seldom reach

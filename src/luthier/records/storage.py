@@ -72,6 +72,8 @@ def _contents(path: Path) -> bytes:
 
 
 def _parse(path: Path, contents: bytes) -> tuple[list[Entry], list[str]]:
+    if contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(f"{path} is in UTF-16, and records are in UTF-8", "save it again as UTF-8")
     decoder, name, start = Decoder(), str(path), LINE_START.encode()
     entries, skipped, looks_like_records = [], [], False
     for number, raw in enumerate(contents.split(b"\n"), 1):

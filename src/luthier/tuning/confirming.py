@@ -17,7 +17,7 @@ from luthier.tuning.mixing import Profile, mix
 from luthier.tuning.options import TuneOptions
 
 _RUNS = 30  # of each plan in a round, if there is time
-_FAIR_RUNS = 7
+_FAIR_RUNS, _FAIR_SECONDS = 7, 0.4  # no further plan is built at the cost of these
 _LEAST_RUNS = 4
 _LEAST_SECONDS = 0.08
 _LEAST_LEAD = 0.997
@@ -88,8 +88,9 @@ class Confirmer:
 
     def _build(self, plans: Iterable[Choice], deadline: float) -> list[Choice]:
         choices = [self._untuned]
+        fair = max(_FAIR_RUNS, min(_RUNS, int(_FAIR_SECONDS / self.untuned_seconds)))
         for plan in plans:
-            rounds = self._round_seconds(len(choices) + 1, _FAIR_RUNS) + self._round_seconds(3, _FAIR_RUNS)
+            rounds = self._round_seconds(len(choices) + 1, fair) + self._round_seconds(3, fair)
             building = self.kernel_seconds * self._assembler.unbuilt(plan) / self._kernel_count
             if len(choices) == self._most_plans or (
                 len(choices) > 1 and time.monotonic() + building + rounds > deadline
@@ -112,7 +113,7 @@ class Confirmer:
 
     def _timing_seconds(self, plans: int, deadline: float, share: float) -> float:
         left = share * (deadline - time.monotonic()) - self.write_seconds - plans * self._open_seconds
-        return max(plans * _LEAST_SECONDS, min(left, plans * 2 * _RUNS * self.untuned_seconds))
+        return max(plans * _LEAST_SECONDS, min(left, plans * max(_FAIR_SECONDS / 2, 2 * _RUNS * self.untuned_seconds)))
 
     def _time(self, choices: Sequence[Choice], seconds: float) -> list[ModelTiming]:
         named = [replace(choice, name=f"plan{number}") for number, choice in enumerate(choices)]
@@ -125,10 +126,10 @@ class Confirmer:
 
     def _profile(self, choice: Choice, timing: ModelTiming) -> Profile:
         launches = scheduled_launches(self._partition, choice.selection, choice.costs)
-        times = zip(launches, timing.kernel_seconds, strict=True)
+        times = zip(launches, timing.quiet_kernel_seconds, strict=True)
         return Profile(choice.selection, {launch.group: seconds for (launch, _), seconds in times if launch.group})
 
 
 def _seconds(timing: ModelTiming) -> float:
-    """Of an inference, with the median taken kernel by kernel: on a busy machine few whole runs go undisturbed."""
-    return sum(timing.kernel_seconds) or median(timing.samples)
+    """Of an inference, kernel by kernel: on a busy machine few whole runs go undisturbed."""
+    return sum(timing.quiet_kernel_seconds) or median(timing.samples)

@@ -8,7 +8,7 @@
 /* A first run also pays for mapping its code, and may meet a stray delay. Alone, it condemns a job only if it is
  * this many times over the limit for dropping, after taking off this many seconds. */
 #define FIRST_RUN_FACTOR 2.5
-#define FIRST_RUN_SLACK 2e-3
+#define FIRST_RUN_SLACK 20e-3
 /* Below this many seconds a warm sample starts with an untimed call, for the code and the branch predictors. */
 #define SHORT_CALL 300e-6
 /* A job below this many seconds is dropped only after so many runs. */

@@ -29,7 +29,7 @@ typedef struct {
     const char *name; /* empty for the default */
     size_t kernel_count;
     double *samples;        /* shared */
-    double *kernel_medians; /* shared */
+    double *kernel_medians; /* shared; the lower quartiles follow */
     luthier_context *context;
     double *kernel_samples; /* by kernel, then by sample */
     double *latest;         /* of the last run, by kernel */
@@ -103,6 +103,7 @@ static int ascending(const void *first, const void *second) {
     return (left > right) - (left < right);
 }
 
+/* It sorts the values. */
 static double median(double *values, size_t count) {
     qsort(values, count, sizeof *values, ascending);
     return (values[(count - 1) / 2] + values[count / 2]) / 2;
@@ -159,8 +160,11 @@ static void hold_contest(void *argument) {
         if (!all->repeat && count >= FEWEST_SAMPLES && now() + (now() - start) / 2 > deadline) break;
     }
     for (contender *variant = all->variants; variant < all->variants + all->variant_count; variant++)
-        for (size_t index = 0; index < variant->kernel_count; index++)
-            variant->kernel_medians[index] = median(variant->kernel_samples + index * all->capacity, count);
+        for (size_t index = 0; index < variant->kernel_count; index++) {
+            double *samples = variant->kernel_samples + index * all->capacity;
+            variant->kernel_medians[index] = median(samples, count);
+            variant->kernel_medians[variant->kernel_count + index] = samples[(count - 1) / 4];
+        }
     all->report->sample_count = count;
 }
 
@@ -198,7 +202,8 @@ void answer_model(request *incoming) {
     read_contest(incoming, &all);
     if (!request_complete(incoming)) return;
     size_t reals = 0;
-    for (size_t index = 0; index < all.variant_count; index++) reals += all.capacity + all.variants[index].kernel_count;
+    for (size_t index = 0; index < all.variant_count; index++)
+        reals += all.capacity + 2 * all.variants[index].kernel_count;
     buffer shared;
     if (!buffer_create_shared(&shared, sizeof(report) + reals * sizeof(double))) {
         refuse("there is no memory for the samples");
@@ -209,7 +214,7 @@ void answer_model(request *incoming) {
     for (contender *variant = all.variants; variant < all.variants + all.variant_count; variant++) {
         variant->samples = next;
         variant->kernel_medians = next + all.capacity;
-        next += all.capacity + variant->kernel_count;
+        next += all.capacity + 2 * variant->kernel_count;
     }
 
     ending end = run_in_child(hold_contest, &all);
@@ -221,6 +226,7 @@ void answer_model(request *incoming) {
         for (contender *variant = all.variants; variant < all.variants + all.variant_count; variant++) {
             write_reals(variant->samples, all.report->sample_count);
             write_reals(variant->kernel_medians, variant->kernel_count);
+            write_reals(variant->kernel_medians + variant->kernel_count, variant->kernel_count);
         }
         send_frame(FRAME_ANSWER);
     }

@@ -1,0 +1,178 @@
+import codecs
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from luthier.errors import UsageError
+from luthier.records import Hint, Plan, append_records, read_records
+from luthier.records.encoding import encode
+from tests.records.entries import MACHINE, START, setting, trial
+
+ENTRIES = (
+    trial(0, default=True),
+    trial(1, beside=(0, 2e-3), retimed=True),
+    trial(2, failure="crashed", message='a "line"\nbreak\u2028 and é'),
+    trial(3, error=0.02),
+    Plan("m", MACHINE, True, (setting(1), None), (("t", setting(2)),), 2.0, 1.0, START, (("<b>", "t"),), (1e9, 1e8)),
+    Hint("task", setting(4), START),
+)
+LINES = [encode(entry).encode() for entry in ENTRIES]
+WRITER = """
+import sys
+from luthier.records import append_records
+from tests.records.entries import trial
+for number in range(int(sys.argv[2]), int(sys.argv[3]), 20):
+    append_records(sys.argv[1], [trial(each) for each in range(number, number + 20)])
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "records.jsonl"
+
+
+def writer(path, first, last, before="", **keywords):
+    command = [sys.executable, "-c", before + WRITER, path, str(first), str(last)]
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], **keywords)
+
+
+def test_every_kind_of_record_comes_back_as_it_was(path):
+    append_records(path, ENTRIES[:2])
+    append_records(path, ENTRIES[2:])
+    records = read_records([path, path])
+    assert (records.entries, records.notes) == (ENTRIES, ())
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        b"\r\n".join(LINES) + b"\r\n",
+        codecs.BOM_UTF8 + b"\n".join(LINES),
+        b"\n".join(codecs.BOM_UTF8 + line for line in LINES),
+        b"# notes\n\n" + b"\n  \n  # more\n".join(LINES) + b"\n\n",
+        b"\n".join(LINES) + b"\n" + bytes(100),
+    ],
+    ids=["crlf", "bom", "joined", "comments", "zeros"],
+)
+def test_files_as_editors_and_crashes_leave_them_are_read_and_appended_to(path, contents):
+    path.write_bytes(contents)
+    append_records(path, [trial(9)])
+    records = read_records([path])
+    assert (records.entries, records.notes) == ((*ENTRIES, trial(9)), ())
+
+
+def test_a_file_in_utf16_is_refused_with_the_remedy(path):
+    path.write_bytes(b"\n".join(LINES).decode().encode("utf-16"))
+    with pytest.raises(UsageError, match="UTF-8"):
+        read_records([path])
+
+
+def test_a_line_torn_anywhere_costs_only_itself(path):
+    for whole in (b"", LINES[0] + b"\n"):
+        for length in range(2, len(LINES[1]), 7):
+            path.write_bytes(whole + LINES[1][:length])
+            assert len(read_records([path]).notes) == 1
+            append_records(path, [trial(9)])
+            records = read_records([path])
+            assert records.entries == (*ENTRIES[: bool(whole)], trial(9))
+            assert records.notes == (f"skipped {path}:{1 + bool(whole)}: it is cut short, or is not JSON",)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"samples": []}, "times"),
+        ({"samples": [1e-3, -1]}, "times"),
+        ({"samples": [1e-3, float("nan")]}, "times"),
+        ({"samples": "fast"}, "wrong kind"),
+        ({"kind": "poem"}, "'poem' is unknown"),
+        ({"choices": {"size": [1]}}, "a choice"),
+        ({"date": "2025-01-01T00:00:00"}, "time zone"),
+        ({"target": {}}, 'no "platform"'),
+        ({"version": "1"}, "not one of Luthier's"),
+    ],
+)
+def test_a_bad_line_is_named_and_skipped(path, change, words):
+    path.write_bytes(b"\n".join([LINES[0], json.dumps(json.loads(LINES[1]) | change).encode(), LINES[2]]))
+    records = read_records([path])
+    assert records.entries == (ENTRIES[0], ENTRIES[2])
+    assert records.notes[0].startswith(f"skipped {path}:2: ")
+    assert words in records.notes[0]
+
+
+def test_no_value_in_any_field_does_more_than_skip_its_line(path):
+    random, junk = Random(0), [None, True, -1, 1e400, "", "x", [], [[]], [None, None], {}, {"a": {}}]
+    lines = []
+    for line in map(json.loads, LINES):
+        lines += [json.dumps(line | {name: value}).encode() for name in line if name != "version" for value in junk]
+    path.write_bytes(
+        b"\n".join([*lines, b"\xff\xfe" + random.randbytes(50).replace(b"\n", b""), b"[" * 9999, LINES[0]])
+    )
+    records = read_records([path])
+    assert records.entries[-1] == ENTRIES[0]
+    assert len(records.notes) == 11
+    assert records.notes[-1] == f"skipped {len(lines) + 3 - len(records.entries) - 10} more records"
+
+
+def test_a_newer_version_is_refused_and_left_untouched(path):
+    from luthier.records.maintenance import merge, write_best
+    from luthier.tuning import Observer, TuneOptions
+    from luthier.tuning.session import Session
+
+    path.write_bytes(contents := LINES[0] + b'\n{"version":2,"kind":"trial"}')
+    append_records(other := path.with_name("other"), ENTRIES)
+    for use in (
+        lambda: read_records([path]),
+        lambda: Session.open(TuneOptions(), [path], Observer(), 0.0),
+        lambda: merge([other], path),
+        lambda: write_best([other], path),
+    ):
+        with pytest.raises(UsageError, match="version 2"):
+            use()
+    assert path.read_bytes() == contents
+
+
+def test_a_missing_file_a_folder_and_another_kind_of_file_are_errors(path):
+    with pytest.raises(UsageError, match="there is no records file"):
+        read_records([path])
+    with pytest.raises(UsageError, match="cannot read"):
+        read_records([path.parent])
+    path.write_text("my notes\n")
+    with pytest.raises(UsageError, match="does not hold Luthier's records"):
+        read_records([path])
+
+
+def test_two_writers_lose_nothing(path):
+    writers = [writer(path, first, first + 2000) for first in (0, 2000)]
+    assert [each.wait() for each in writers] == [0, 0]
+    records = read_records([path])
+    assert (set(records.entries), records.notes) == ({trial(number) for number in range(4000)}, ())
+
+
+def test_a_killed_writer_leaves_its_records_and_no_lock(path):
+    process = writer(path, 0, 10**9)
+    try:
+        while process.poll() is None and not (path.exists() and path.stat().st_size > 50_000):
+            time.sleep(0.005)
+    finally:
+        process.kill()
+        process.wait()
+    append_records(path, [trial(-1)])
+    *earlier, last = read_records([path]).entries
+    assert earlier == [trial(number) for number in range(len(earlier))] != []
+    assert last == trial(-1)
+
+
+def test_a_full_disk_is_an_error_that_leaves_whole_records(path):
+    """A limit on the size of files stands in for the disk."""
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
+    _, errors = writer(path, 0, 2000, limit, stderr=subprocess.PIPE, text=True).communicate()
+    assert "UsageError: cannot write the records" in errors
+    records = read_records([path])
+    assert records.notes == ()
+    assert len(records.entries) in (20, 40, 60)

@@ -1,0 +1,177 @@
+"""Tuning whole models on this machine. Nothing here depends on how fast anything is."""
+
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from luthier.compiler.assembly import Assembler
+from luthier.compiler.lookup import look_up
+from luthier.compiler.pipeline import read_model
+from luthier.devices import open_device
+from luthier.errors import DeviceError, UsageError
+from luthier.records import Trial, read_records
+from luthier.runtime import load
+from luthier.target import parse_target
+from luthier.toolchain import write_library
+from luthier.tuning import Observer, TuneOptions, tune_model
+from tests.frontend.models import run_reference
+from tests.tuning.replay import candidates, convolutions, products
+
+CASE = convolutions(2, gemm=True)
+SCRIPT = """
+import sys, luthier
+luthier.tune(sys.argv[1], sys.argv[2], records=sys.argv[3], trials=int(sys.argv[4]), seed=int(sys.argv[5]))
+"""
+
+
+@pytest.fixture(scope="module")
+def device():
+    with open_device() as opened:
+        yield opened
+
+
+def tune(case, device, folder, observer=None, targets=None, **options):
+    partition, targets = read_model(case.model), targets or [device.target()]
+    return tune_model(
+        partition, targets, device, folder / "m.so", [folder / "m.jsonl"], TuneOptions(**options), observer
+    )
+
+
+def assert_right(case, library):
+    outputs = load(library).run(case.inputs)
+    for name, expected in run_reference(case.model, case.inputs).items():
+        np.testing.assert_allclose(outputs[name], expected, atol=2e-4 * np.abs(expected).max())
+
+
+def new_trials(path):
+    entries = read_records([path]).entries
+    return [each for each in entries if isinstance(each, Trial) and each.kind == "trial" and not each.retimed]
+
+
+def test_tune_builds_what_compile_would_from_its_records(device, tmp_path):
+    outcome = tune(CASE, device, tmp_path, trials=12)
+    assert (outcome.trials, outcome.failures, outcome.interrupted) == (12, {}, False)
+    assert outcome.tuned_ms <= outcome.untuned_ms
+    assert_right(CASE, tmp_path / "m.so")
+
+    partition = read_model(CASE.model)
+    found = look_up(partition, device.target(), read_records([tmp_path / "m.jsonl"]))
+    assert found.planned
+    assert found.counts == {"tuned": 2, "transferred": 0, "default": 0}
+    assert candidates(found) == candidates(outcome.lookups[0])
+    write_library(Assembler(partition).program([found.choice]), tmp_path / "again.so")
+    tuned, compiled = load(tmp_path / "m.so"), load(tmp_path / "again.so")
+    assert tuned.description["variants"] == compiled.description["variants"]
+    np.testing.assert_equal(tuned.run(CASE.inputs), compiled.run(CASE.inputs))
+
+
+def test_a_deadline_that_has_passed_still_gives_a_library_and_the_way_to_resume(device, tmp_path):
+    outcome = tune(CASE, device, tmp_path, time=1e-3)
+    assert (outcome.trials, outcome.unmeasured) == (0, (0, 1))
+    assert "to resume: luthier tune" in outcome.notes[-1]
+    assert outcome.tuned_ms == outcome.untuned_ms
+    assert_right(CASE, tmp_path / "m.so")
+
+
+def test_ctrl_c_keeps_the_records_and_builds_from_them(device, tmp_path):
+    class Impatient(Observer):
+        def progress(self, progress):
+            if progress.phase == "searching" and progress.trials > 2:
+                raise KeyboardInterrupt
+
+    outcome = tune(CASE, device, tmp_path, Impatient())
+    assert outcome.interrupted
+    assert len(new_trials(tmp_path / "m.jsonl")) == outcome.trials > 2
+    assert outcome.lookups[0].counts["tuned"] == 2
+    assert_right(CASE, tmp_path / "m.so")
+
+
+def test_a_timeout_that_is_too_short_is_explained_and_the_library_is_still_built(device, tmp_path):
+    outcome = tune(products(), device, tmp_path, timeout=1e-9)
+    assert set(outcome.failures) == {"timeout"}
+    assert any('"MatMul0"' in note and "--timeout" in note for note in outcome.notes)
+    assert_right(products(), tmp_path / "m.so")
+
+
+def test_a_variant_that_the_device_cannot_run_gets_transferred_schedules(tmp_path):
+    with open_device("local:isa=v2") as old:
+        wide, narrow = parse_target("x86-64-v3", 1), parse_target("x86-64-v2", 1)
+        outcome = tune(products(), old, tmp_path, targets=[wide, narrow], trials=2)
+        assert [each.counts["tuned"] for each in outcome.lookups] == [0, 1]
+        assert outcome.lookups[0].counts["transferred"] == 1
+        with pytest.raises(DeviceError, match="cannot run x86-64-v3"):
+            tune(products(), old, tmp_path, targets=[wide])
+
+
+def test_what_would_spoil_the_end_is_refused_at_the_start(device, tmp_path):
+    with pytest.raises(UsageError, match="--only names task 9"):
+        tune(CASE, device, tmp_path, only=(9,))
+    with pytest.raises(UsageError, match="no folder"):
+        tune(CASE, device, tmp_path / "absent")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "bad", [{"time": 0}, {"time": float("nan")}, {"trials": -1}, {"repeat": 0}, {"tuner": "xbg"}, {"cache": "cold"}]
+)
+def test_a_bad_option_names_its_flag(bad):
+    with pytest.raises(UsageError, match=f"--{next(iter(bad))}"):
+        TuneOptions(**bad)
+
+
+def start_tuner(folder, name, trials, seed=0):
+    arguments = (folder / "m.onnx", folder / name, folder / "m.jsonl", trials, seed)
+    return subprocess.Popen([sys.executable, "-c", SCRIPT, *map(str, arguments)])
+
+
+def test_a_killed_tuner_resumes_past_its_torn_record(device, tmp_path):
+    case, records = products(), tmp_path / "m.jsonl"
+    onnx.save(case.model, tmp_path / "m.onnx")
+    tuner = start_tuner(tmp_path, "killed.so", 10_000)
+    try:
+        while tuner.poll() is None and not (records.exists() and records.read_bytes().count(b"\n") > 3):
+            time.sleep(0.02)
+    finally:
+        tuner.kill()
+        tuner.wait()
+    lines = records.read_bytes().splitlines(keepends=True)
+    records.write_bytes(b"".join(lines[:-1]) + lines[-1][: len(lines[-1]) // 2])
+    whole = new_trials(records)
+
+    outcome = tune(case, device, tmp_path, trials=5)
+    assert any(f"m.jsonl:{len(lines)}" in note and "cut short" in note for note in outcome.notes)
+    trials = new_trials(records)
+    assert trials[: len(whole)] == whole != []
+    assert len({trial.setting for trial in trials}) == len(trials) == len(whole) + 5
+
+
+@pytest.mark.slow
+def test_two_tuners_share_one_file(tmp_path):
+    onnx.save(products().model, tmp_path / "m.onnx")
+    tuners = [start_tuner(tmp_path, f"m{seed}.so", 14, seed) for seed in range(2)]
+    assert [tuner.wait() for tuner in tuners] == [0, 0]
+    assert read_records([tmp_path / "m.jsonl"]).notes == ()
+    assert len(new_trials(tmp_path / "m.jsonl")) == 28
+
+
+def test_weights_that_outgrow_the_cache_are_timed_cold_and_the_latency_is_the_whole_models(device, tmp_path):
+    case, timed = products(16, rows=1, size=1024), []
+
+    class Watched:
+        def __getattr__(self, name):
+            return getattr(device, name)
+
+        def time_model(self, *arguments, **keywords):
+            timed.append(device.time_model(*arguments, **keywords))
+            return timed[-1]
+
+    outcome = tune(case, Watched(), tmp_path, targets=[replace(device.target(), l3_bytes=32 << 20)], trials=1)
+    assert {trial.cache for trial in new_trials(tmp_path / "m.jsonl")} == {"flush"}
+    untuned = timed[-1][0]
+    assert len(untuned.kernel_seconds) == 16
+    assert outcome.untuned_ms == pytest.approx(1e3 * np.median(untuned.samples))
