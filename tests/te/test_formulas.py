@@ -46,6 +46,12 @@ def dense_layer(inputs):
     return result, np.maximum(a @ b.T / 3 + 1, 0)
 
 
+def many_factors(inputs):
+    m, n, depth = inputs.extents(3)
+    (x, a), (w, b), (s, c), k = inputs(m, depth), inputs.weights(depth, n), inputs.weights(depth), te.reduce_axis(depth)
+    return te.compute((m, n), lambda i, j: te.sum(0.5 * x[i, k] * s[k] * w[k, j], axis=k)), (0.5 * a * c) @ b
+
+
 def distances(inputs):
     m, n, depth = inputs.extents(3)
     (x, a), (w, b), k = inputs(m, depth), inputs.weights(n, depth), te.reduce_axis(depth)
@@ -130,6 +136,7 @@ def repeated_stencil(inputs):
 
 FORMULAS = [
     dense_layer,
+    many_factors,
     distances,
     shortest_paths,
     dilation,
@@ -177,6 +184,22 @@ def phase_count(formula):
 def test_cheap_stages_are_fused_and_repeated_work_is_stored():
     assert phase_count(dense_layer) == phase_count(transposed_by_spreading) == 1
     assert 3 <= phase_count(repeated_stencil) < 12
+
+
+def test_work_on_constants_alone_is_done_when_building():
+    codes, scales, a = np.arange(-60, 60, dtype=np.int8).reshape(6, 20), np.linspace(1, 2, 20), np.eye(6, dtype="f")
+    x, stored, scale, k = te.placeholder((6, 6)), te.constant(codes), te.constant(list(scales)), te.reduce_axis(6)
+    weights = te.compute((6, 20), lambda i, j: stored[i, j].astype("float32") * scale[j])
+    result = te.compute((6, 20), lambda i, j: te.sum(x[i, k] * weights[k, j], axis=k))
+    (task,) = partition(graph_of(x, result)).tasks
+    assert sorted((each.dtype.name, each.constant) for each in task.inputs) == [("float32", False), ("float32", True)]
+    assert_close(te.build(x, result)(a), codes * scales)
+
+
+def test_a_sum_may_be_written_out_to_the_greatest_depth():
+    x, a = te.placeholder(300), np.arange(300, dtype=np.float32)
+    result = te.compute(9, lambda i: sum(x[i + step] for step in range(249)))
+    assert_close(te.build(x, result)(a), sliding_window_view(a, 249).sum(1)[:9])
 
 
 def test_functions_and_operators_match_numpy():

@@ -44,6 +44,7 @@ MISTAKES = {
     "cannot combine int32 with float32": over(lambda i, j: whole[i] * 0.5),
     "does not fit int32": over(lambda i, j: whole[i] + 2**40),
     "/ between integers": over(lambda i, j: x[i / 2, j]),
+    "a chain of more than 250": over(lambda i, j: sum(x[i, j] * step for step in range(1000))),
     "divided by zero": over(lambda i, j: x[i // 0, j]),
     "te.exp takes a float": over(lambda i, j: te.exp(whole[i])),
     "put each comparison in brackets": over(lambda i, j: i >= 1 & i < 3),

@@ -1,5 +1,6 @@
 """Operators registered for ONNX nodes, their records, and the examples."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ import luthier
 from luthier import te
 from luthier.compiler.pipeline import read_model
 from luthier.frontend import custom
+from luthier.graph.fusion import partition
+from luthier.te.building import graph_of
 
 X = np.random.default_rng(0).standard_normal((9, 20), np.float32)
 W = np.random.default_rng(1).standard_normal((20, 33), np.float32)
@@ -103,6 +106,15 @@ def test_records_follow_the_formula_and_not_its_names(tmp_path):
     register(lambda x, w: product(x, w, scale=2.0))
     assert luthier.compile(model(), tmp_path / "net.so").tasks["tuned"] == 0
     np.testing.assert_allclose(luthier.load(tmp_path / "net.so").run({"x": X})["y"], X @ W * 2, atol=2e-5)
+
+
+def test_the_stored_form_of_a_definition_does_not_change():
+    """Records hold it. It reads: for i of 2, the greatest over k of 3 of input 0 at (i + k) // 2, plus -inf."""
+    x, k = te.placeholder(2), te.reduce_axis(3)
+    (task,) = partition(graph_of(x, te.compute(2, lambda i: te.max(x[(i + k) // 2] + -np.inf, axis=k)))).tasks
+    index = [0, [1, ["//", [0, [1, ["axis", 0]], [1, ["axis", 1]]], [2]]]]
+    nodes = [["read", 0, [], [index]], ["number", ["float32", "-inf"], [], []], ["binary", "add", [0, 1], []]]
+    assert json.loads(task.signature)["steps"] == [["custom", [0], {"definition": [1, [[2], "max", [3], nodes]]}]]
 
 
 @pytest.mark.parametrize("name", ["custom_operator", "custom_onnx_node"])

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import TypeVar
 
 from luthier.errors import ModelError, UsageError
@@ -16,12 +17,13 @@ from luthier.ir.evaluate import evaluate
 from luthier.te.tensors import Constant, Tensor, definitions_of
 
 Define = TypeVar("Define", bound=Callable[..., Tensor | Sequence[Tensor]])
+_MOST_TERMS_FOLDED = 1 << 22
 
 
 def add_nodes(
     builder: GraphBuilder, inputs: Mapping[ir.Tensor, Value], outputs: Sequence[ir.Tensor], name: str = ""
 ) -> list[Value]:
-    """A node for each output. One that reads another takes its result, and does not compute it again."""
+    """A node for each output that is not constant. One that reads another does not compute it again."""
     values = dict(inputs)
     needed = list(dict.fromkeys(stage for output in outputs for stage in ir.stages(output)))
     for tensor in (*outputs, *(read.tensor for stage in needed for read in ir.reads(stage))):
@@ -33,7 +35,7 @@ def add_nodes(
                 )
             values[tensor] = constant(tensor.name, tensor.content)
     for stage in needed:
-        if stage in outputs:
+        if stage in outputs or _is_foldable(stage, values):
             used, definition = encode(stage, list(values))
             operands = (values[tensor] for tensor in used)
             title = name or str(stage.name)
@@ -42,6 +44,14 @@ def add_nodes(
             else:
                 values[stage] = constant(title, evaluate(custom(definition=definition), {}))
     return [values[output] for output in outputs]
+
+
+def _is_foldable(stage: ir.Tensor, values: Mapping[ir.Tensor, Value]) -> bool:
+    """Work on constants alone is done now, so that its result can be packed as weights are."""
+    sources = [values.get(read.tensor) for read in ir.reads(stage)]
+    sizes = [each.size for each in sources if each is not None and each.constant is not None]
+    terms = stage.size * prod(stage.reduction_shape)
+    return len(sizes) == len(sources) and terms <= max([_MOST_TERMS_FOLDED, *sizes])
 
 
 def register(op_type: str, *, domain: str) -> Callable[[Define], Define]:

@@ -17,6 +17,9 @@ from luthier.ir.index import Greatest, Index, Least, Quotient, Remainder, Var
 from luthier.te.bounds import ReductionVariable, check_bounds
 from luthier.te.expressions import Expr, Operand, as_dtype, number_of, term_of, value_of
 
+# Lowering recurses through a formula, within Python's own limit.
+_MOST_DEPTH = 250
+
 
 class Constant(ir.Tensor):
     """An input whose content is known when the operator is built."""
@@ -154,6 +157,7 @@ def compute(shape: int | Sequence[int], fcompute: Callable[..., Operand], name: 
             )
         if variable not in axes:
             raise UsageError(f"{owner} uses the index {quoted(variable.name)} of another tensor", "use its own indices")
+    _check_depth(body, owner)
     check_bounds(body, axes, owner)
     if isinstance(body, ir.Read) and body.tensor.axes == axes and (whole := body.tensor).reducer:
         return Tensor(ir.Tensor(name, extents, body.dtype, axes, whole.body, whole.reducer, whole.reduction_axes))
@@ -174,8 +178,23 @@ def reduction(reducer: ir.Reducer, term: Expr, axis: ReduceAxis | Sequence[Reduc
     axes = (*own, *(variable for variable in free if variable not in own))
     shape = _shape([each.extent for each in axes], "a reduction")
     _shape([each.extent for each in over], "the range of a reduction")
+    _check_depth(body, "a reduction")
     check_bounds(body, axes + over, "a reduction")
     return Expr(ir.Tensor("reduction", shape, body.dtype, axes, body, reducer, over)[[each.index for each in axes]])
+
+
+def _check_depth(body: ex.Expr, owner: str) -> None:
+    """Counts on into the maps that the body reads, since they may be inlined."""
+    level = {body}
+    for _ in range(_MOST_DEPTH):
+        read = (part.tensor for part in level if isinstance(part, ir.Read))
+        inlined = {tensor.body for tensor in read if tensor.body is not None and not tensor.reducer}
+        level = inlined.union(*(part.operands for part in level))
+    if level:
+        raise UsageError(
+            f"{owner} is a chain of more than {_MOST_DEPTH} operations",
+            "write a long sum as te.sum over a te.reduce_axis, and not as a Python loop",
+        )
 
 
 def _is_whole(number: object) -> bool:

@@ -4,8 +4,8 @@ An axis that is divided (by a group's size, or a stride) is split, so that indic
 are lifted out of a product, and those that only mark the border of a tensor give way to a margin of zeros.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from math import gcd, lcm, prod
 from operator import mul
@@ -116,6 +116,15 @@ def _lift(reduction: Tensor, term: Expr) -> tuple[list[Index], list[Expr]]:
         left, right = (_lift(reduction, operand) for operand in term.operands)
         return left[0] + right[0], left[1] + right[1]
     return [], [term]
+
+
+def regrouped(contraction: Contraction, is_second: Callable[[Expr], bool]) -> Contraction:
+    """A product of several factors as the product of two groups of them."""
+    factors = _lift(contraction.reduction, contraction.term)[1]
+    groups = [[each for each in factors if is_second(each) == side] for side in (False, True)]
+    if len(factors) < 3 or not all(groups):
+        return contraction
+    return replace(contraction, term=reduce(mul, groups[0]) * reduce(mul, groups[1]))
 
 
 def _divisions(index: Index) -> Iterator[Quotient | Remainder]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product as combinations_of
 from math import prod
 
@@ -15,6 +15,7 @@ from luthier.ir.types import FLOAT32
 from luthier.schedules.automatic.contractions import (
     Contraction,
     reads_of,
+    regrouped,
     share_holding,
     source_variables,
     variables_of,
@@ -191,10 +192,9 @@ def _tilings(
         shared = min(along, key=lambda used: size_of(list(used)))
         rows = tuple(axis for axis in free if axis not in shared)
         batch = tuple(axis for axis in axes if axis is not column and axis not in rows)
-        leaves = tuple(dict.fromkeys(_leaves(contraction.term, column, rows)))
-        direct = Tiling(
-            f"tile {number}{suffix}", contraction, column, rows, (), batch, contraction.over, leaves, (), False
-        )
+        grouped = regrouped(contraction, partial(_goes_with_columns, column, rows, constants))
+        leaves = tuple(dict.fromkeys(_leaves(grouped.term, column, rows)))
+        direct = Tiling(f"tile {number}{suffix}", grouped, column, rows, (), batch, contraction.over, leaves, (), False)
         for variant in _packings(direct, constants):
             tiling = replace(variant, over=_loop_order(variant, operands))
             if _are_evenly_spaced(rows, tiling, operands):
@@ -202,6 +202,12 @@ def _tilings(
             else:
                 yield _with_long_run(replace(tiling, rows=rows[-1:], lines=rows[:-1]), operands)
                 yield _with_long_run(replace(tiling, name=f"{tiling.name} spanning"), operands)
+
+
+def _goes_with_columns(column: Var, rows: Sequence[Var], constants: Sequence[Tensor], factor: Expr) -> bool:
+    """Whether a factor can be multiplied in while packing, at no cost to the tile."""
+    used = variables_of(factor)
+    return used.isdisjoint(rows) and (column in used or all(read.tensor in constants for read in reads_of(factor)))
 
 
 def _leaves(value: Expr, column: Var, rows: Sequence[Var]) -> Iterator[Expr]:
