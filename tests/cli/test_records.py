@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from luthier.records import read_records
+from luthier.target import host_target
 from tests.cli.commands import as_json, refusal, succeeds
 
 CONVOLUTION = [["TENSOR", [1, 4, 6, 6], "float32"], ["TENSOR", [8, 4, 3, 3], "float32"], [1, 1], [1, 1, 1, 1], [1, 1]]
@@ -27,6 +28,7 @@ def test_show(tuned):
     assert (found["trials"], found["plans"], len(found["tasks"])) == (6, 1, 2)
     out = succeeds("records", "show", tuned.records).out
     assert "conv3x3+relu 1x4x6x6 -> 1x8x6x6" in out and "6 trials" in out
+    assert f"{host_target().name} on 1 thread" in out
 
 
 def test_the_best_records_build_the_same_library(tuned):

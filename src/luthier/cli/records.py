@@ -35,9 +35,9 @@ def show(files: Files, as_json: flags.Json = False) -> None:
     for task in summary.tasks:
         gflops = "-" if task.gflops is None else f"{task.gflops:.1f}"
         row = (task.summary, task.trials, task.failures, time_text(task.best_seconds), gflops, task.space or "-")
-        series.setdefault((task.device, task.platform, task.threads, task.cache), []).append(row)
-    for (device, platform, threads, cache), rows in series.items():
-        output.show(printable(f"{device}: {platform} on {counted(threads, 'thread')}, cache {cache}"))
+        series.setdefault((task.device, task.target, task.threads, task.cache), []).append(row)
+    for (device, target, threads, cache), rows in series.items():
+        output.show(printable(f"{device}: {target} on {counted(threads, 'thread')}, cache {cache}"))
         show_table(("task", ">trials", ">failed", ">best", ">GFLOP/s", "space"), rows)
         output.show()
     kinds = {"trial": summary.trials, "conversion": summary.conversions, "plan": summary.plans, "hint": summary.hints}
