@@ -6,10 +6,8 @@ from luthier.runtime import load
 from luthier.schedules.catalogue import spaces_for
 from luthier.schedules.defaults import space_defaults
 from luthier.schedules.space import Rejected, instantiate, is_layout_question
-from luthier.target import host_features, parse_target
+from luthier.target import parse_target
 from tests.frontend.models import assert_same, run_reference
-
-LEVELS = [name for name in ("x86-64-v2", "x86-64-v3", "x86-64-v4") if parse_target(name, 1).features <= host_features()]
 
 
 def check_library(case, folder, costs=None, tolerance=2e-5):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from luthier.target import parse_target
-from tests.compiler.building import LEVELS, check_library, random_costs
+from tests.compiler.building import check_library, random_costs
 from tests.frontend.models import Net
+from tests.schedules.harness import TARGETS
 
 SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 120))]
 
@@ -86,5 +86,5 @@ def test_a_random_plan_keeps_the_answer(seed, tmp_path):
     for _ in range(9):
         network.grow()
     outputs = sorted({*network.unused, network.pick(*list(network.shapes)[1:])})
-    target = parse_target(LEVELS[seed % len(LEVELS)], 2)
+    target = TARGETS[seed % len(TARGETS)]
     check_library(network.net.case(*outputs), tmp_path, lambda model: random_costs(model, target, network.random), 2e-4)

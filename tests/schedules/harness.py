@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict
 
 import numpy as np
 
@@ -17,10 +17,16 @@ from luthier.ir.types import BY_NAME
 from luthier.ir.verifier import verify_function
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import instantiate
-from luthier.target import host_features, parse_target
+from luthier.target import Target, host_features, parse_target
 from luthier.toolchain import link_objects
 
 _LIBC = ctypes.CDLL(None)
+
+
+class StandIn(Target):
+    """AVX-512's shapes and masked accesses, which LLVM then splits into the instructions that this machine has."""
+
+    has_lane_masks = True
 
 
 def _targets():
@@ -28,7 +34,7 @@ def _targets():
     levels = [parse_target(f"x86-64-{level}", 2) for level in ("v2", "v3", "v4")]
     runnable = [level for level in levels if level.features <= host_features()]
     if levels[-1] not in runnable:
-        runnable.append(replace(levels[-1], name="v4-stand-in", features=runnable[-1].features))
+        runnable.append(StandIn(**asdict(levels[-1]) | {"name": "v4-stand-in", "features": runnable[-1].features}))
     return runnable
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from luthier.graph.layouts import block_width
+from luthier.graph.layouts import PLAIN, Layout, block_width
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
@@ -20,13 +20,13 @@ from luthier.schedules.tiles import LINE, Panels, Tile, TileShape, prefetch_shar
 from luthier.target.hardware import Target
 
 
-def _extents(conv: Convolution, spanning: bool) -> Extents:
+def _extents(conv: Convolution, layout: Layout, spanning: bool) -> Extents:
     """`spanning` lets a tile run on into the next row, which needs a source without borders."""
     lines, length = conv.images * conv.rows.result, conv.columns.result
     shape = (1, lines * length) if spanning else (lines, length)
-    return Extents(
-        conv.groups, *shape, conv.filters // conv.groups, conv.taps * conv.channels // conv.groups, conv.taps
-    )
+    filters, depth = conv.filters // conv.groups, conv.taps * conv.channels // conv.groups
+    pixel = 1 if layout == PLAIN else block_width(layout) or conv.channels
+    return Extents(conv.groups, *shape, filters, depth, conv.taps, pixel * conv.columns.stride)
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
@@ -36,7 +36,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     halo = bool(conv.halo) and choose("halo", (False, True))
     dense = conv.taps == conv.rows.stride == conv.columns.stride == 1
     spanning = (halo or not conv.halo) and (dense or choose("spanning", (False, True)))
-    product = choose_product(choose, target, _extents(conv, spanning))
+    product = choose_product(choose, target, _extents(conv, layouts[conv.source], spanning))
 
     work = product.work(target, tail_of(task), conv.source_bytes // (conv.rows.stride if conv.taps == 1 else 1))
     if conv.halo and not halo:
@@ -51,7 +51,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         source = operands[conv.source]
         fitted = product
         if spanning and not conv.is_padded_in(source.view):
-            extents = _extents(conv, spanning=False)
+            extents = _extents(conv, source.view.layout, spanning=False)
             fitted = replace(product, extents=extents, blocks=min(product.blocks, extents.lines))
         panels, pack = pack_filters(conv, operands[conv.weight], product.tile)
         phase = _convolve(DirectTiles(conv, source, panels, product.unroll, Epilogue.of(task, operands)), fitted)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from math import log1p
+from math import gcd, log1p
 
 from luthier.schedules.splitting import ceil_divide, tile_sizes
 from luthier.target.hardware import Target
@@ -12,6 +12,7 @@ _MULTIPLIERS, _MULTIPLY_LATENCY, _LOADS, _ISSUE = 2, 4, 2, 4.5
 _CALL_CYCLES, _BARRIER_CYCLES, _ITEM_CYCLES = 200, 1500, 25
 # What a byte adds to a kernel that has arithmetic to overlap it with.
 _L2_CYCLES, _L3_CYCLES = 0.004, 0.03
+_WAY_BYTES, _SPARE_WAYS = 4096, 6  # of L1, with the rest taken by weights and results
 # Memory serves one core at this many bytes a cycle, and several cores little faster.
 MEMORY_BYTES, _MOST_MEMORY_SPEED_UP = 4.5, 1.6
 
@@ -34,6 +35,11 @@ def product_cycles(
         count * (depth * step_cycles(target, size, vectors, unroll) + size * vectors * finish + 12)
         for size, count in tile_sizes(extent, rows)
     )
+
+
+def crowding(rows: int, stride_bytes: int) -> float:
+    """The slowdown when a tile's rows are so far apart that they fall into the same sets of L1, and evict each other."""
+    return 1 + 0.06 * max(0, ceil_divide(rows * gcd(stride_bytes, _WAY_BYTES), _WAY_BYTES) - _SPARE_WAYS)
 
 
 @dataclass

@@ -42,7 +42,8 @@ def matmul_of(task: Task) -> Matmul | None:
     right_batch = task.inputs[right].shape[:-2]
     split = 0 if prod(right_batch) == 1 else result.rank - 2
     batch, rows = result.shape[:split], result.shape[split:-1]
-    extents = Extents(prod(batch), 1, prod(rows), result.shape[-1], result.reduction_shape[0])
+    (depth,) = result.reduction_shape
+    extents = Extents(prod(batch), 1, prod(rows), result.shape[-1], depth, row_stride=depth)
     return Matmul(left, right, step.attributes["transposed"], batch, rows, right_batch, extents)
 
 

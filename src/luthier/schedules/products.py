@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from luthier.ir.builder import Builder
 from luthier.ir.index import Index
 from luthier.schedules.epilogue import Tail
-from luthier.schedules.estimate import Work, product_cycles
+from luthier.schedules.estimate import Work, crowding, product_cycles
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, piece_at, share
 from luthier.schedules.tiles import TileShape, choose_tile
@@ -26,6 +26,7 @@ class Extents:
     columns: int
     depth: int
     taps: int = 1
+    row_stride: int = 1  # elements between the values that neighbouring rows read
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Product:
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
             line = product_cycles(target, extents.length, tile.rows, vectors, extents.depth, self.unroll, tail.cycles)
             work.cycles += extents.batches * extents.lines * count * (line + 3 * extents.taps * self.tiles_per_line)
+        work.cycles *= crowding(tile.rows, 4 * extents.row_stride)
         tiles = extents.batches * extents.lines * self.tiles_per_line * self.panels
         work.cycles += tiles * (0.3 * extents.depth / self.unroll * self.prefetch_weights + 6 * self.prefetch_results)
         rows = extents.lines * extents.length
