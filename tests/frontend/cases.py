@@ -212,7 +212,8 @@ add("Upsample", data(1, 2, 3, 4), scales=[1.0, 1.0, 2.0, 3.0], opset=7)
 add("Upsample-linear", data(1, 2, 3, 4), [1.0, 1.0, 2.0, 1.5], mode="linear", opset=9)
 add("Resize-opset-10", data(1, 2, 7, 4), [1.0, 1.0, 0.6, 1.7], opset=10)
 add("Resize-empty-inputs", data(1, 2, 3, 4), weights(0), weights(0), [1, 2, 6, 8], opset=11)
-add("Resize-table", data(1, 1, 37, 5), None, [1.0, 1.0, 1.37, 1.0], coordinate_transformation_mode="half_pixel_symmetric",
+add("Resize-table", data(1, 1, 37, 5), None, [1.0, 1.0, 1.37, 1.0],
+    coordinate_transformation_mode="half_pixel_symmetric",
     opset=19)  # fmt: skip
 add("Resize-aspect", data(1, 2, 4, 7), None, None, [9, 9], axes=[2, 3], keep_aspect_ratio_policy="not_larger", opset=18)
 for _name in ("linear", "cubic"):
