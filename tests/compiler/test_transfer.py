@@ -11,6 +11,7 @@ from luthier.compiler.transfer import Lenders
 from luthier.records import Records, read_records
 from luthier.schedules.catalogue import resolve
 from luthier.target import parse_target
+from tests.frontend.models import Net
 from tests.tuning.replay import TARGET, MadeUp, Tuned, convolutions, products
 
 
@@ -58,3 +59,16 @@ def test_what_tuning_found_carries_over(tmp_path):
 def test_a_damaged_signature_lends_nothing(records):
     damaged = Records(tuple(replace(entry, task=entry.task.replace("conv", "what")) for entry in records.entries))
     assert Lenders(damaged).transfer(only_task(convolutions(1, 32, 14)), Costs(TARGET)) is None
+
+
+def test_a_space_that_needs_tuning_is_not_lent_to_another_task(tmp_path):
+    def product(rows):
+        net = Net()
+        net.MatMul(net.input(1, rows, 512), net.normal(512, 512))
+        return net.case()
+
+    device = MadeUp(lambda instance: 1e-4 if instance.candidate.space == "strassen" else 1e-3)
+    lender = Tuned(product(256).model, tmp_path / "r", 8, device)
+    assert lender.chosen()[0].candidate.space == "strassen"
+    transfer = Lenders(read_records([lender.path])).transfer(only_task(product(264)), Costs(TARGET))
+    assert [each.candidate.space for each in transfer.instances.values()] == ["matmul"]

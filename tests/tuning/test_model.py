@@ -19,8 +19,8 @@ from luthier.runtime import load
 from luthier.target import parse_target
 from luthier.toolchain import write_library
 from luthier.tuning import Observer, TuneOptions, tune_model
-from tests.frontend.models import run_reference
-from tests.tuning.replay import candidates, convolutions, products
+from tests.frontend.models import Net, run_reference
+from tests.tuning.replay import MadeUp, Tuned, candidates, convolutions, products
 
 CASE = convolutions(2, gemm=True)
 SCRIPT = """
@@ -175,3 +175,30 @@ def test_weights_that_outgrow_the_cache_are_timed_cold_and_the_latency_is_the_wh
     untuned = timed[-1][0]
     assert len(untuned.kernel_seconds) == 16
     assert outcome.untuned_ms == pytest.approx(1e3 * np.median(untuned.samples))
+
+
+@pytest.mark.parametrize("is_ill_scaled", [False, True])
+def test_a_plan_that_loses_precision_on_the_real_weights_is_dropped(device, tmp_path, is_ill_scaled):
+    """Strassen's sums mix large columns with small ones, which the second product brings back to one size."""
+    net = Net()
+    scales = np.repeat(np.float32([1e4 if is_ill_scaled else 1, 1]), 128)
+    first = net.Relu(net.MatMul(net.input(1, 64, 256), net.normal(256, 256) * scales))
+    net.MatMul(first, net.normal(256, 8) / scales[:, None])
+    case, target = net.case(), device.target()
+    made_up = MadeUp(lambda instance: 1e-6 if instance.candidate.space == "strassen" else 1.0)
+    Tuned(case.model, tmp_path / "m.jsonl", 8, made_up, target, device.identity)
+
+    class FavoursChange:
+        """Real outputs, and made-up times by which the untuned plan is the slowest."""
+
+        def __getattr__(self, name):
+            return getattr(device, name)
+
+        def time_model(self, *arguments, **keywords):
+            first, *others = device.time_model(*arguments, **keywords)
+            return [replace(first, quiet_kernel_seconds=(1e3,) * len(first.kernel_seconds)), *others]
+
+    outcome = tune(case, FavoursChange(), tmp_path, trials=0)
+    assert ("strassen" in {each.space for each in candidates(outcome.lookups[0])}) != is_ill_scaled
+    assert any("moved the outputs" in note for note in outcome.notes) == is_ill_scaled
+    assert_right(case, tmp_path / "m.so")

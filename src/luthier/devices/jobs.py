@@ -85,3 +85,4 @@ class ModelTiming:
     samples: tuple[float, ...]  # seconds per inference
     kernel_seconds: tuple[float, ...] = ()  # median per kernel of the plan, when profiled
     quiet_kernel_seconds: tuple[float, ...] = ()  # the lower quartiles, which disturbances seldom reach
+    deviation: float = 0.0  # of its floating outputs from the first variant's, over each one's largest magnitude

@@ -43,7 +43,7 @@ def decode_timings(answer: Reader, count: int) -> list[ModelTiming]:
         raise DeviceError(f"the device cannot open the library: {message}")
     if status:
         raise UsageError(message, "pass inputs that are valid for the model with --input")
-    return [ModelTiming(answer.reals(), answer.reals(), answer.reals()) for _ in range(count)]
+    return [ModelTiming(answer.reals(), answer.reals(), answer.reals(), answer.real()) for _ in range(count)]
 
 
 def seeded_inputs(tensors: Sequence[Description]) -> dict[str, NDArray[Any]]:

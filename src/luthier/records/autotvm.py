@@ -12,8 +12,7 @@ from statistics import fmean
 from typing import Any
 
 from luthier.errors import UsageError
-from luthier.graph.tasks import Step, Task, TaskInput
-from luthier.ir.types import BY_NAME
+from luthier.graph.tasks import Task
 from luthier.records.entries import Hint, Setting, now
 from luthier.records.storage import abridged, append_records, read_records
 
@@ -160,7 +159,7 @@ def _tile(space: str, knobs: Mapping[str, int], rows: Sequence[str], columns: Se
     return Setting(space, 1, (("tile", f"{_first(knobs, rows)}x{max(1, _first(knobs, columns) // lanes)}"),))
 
 
-def _operands(arguments: Sequence[Any], rank: int) -> tuple[TaskInput, TaskInput]:
+def _shapes(arguments: Sequence[Any], rank: int) -> list[tuple[int, ...]]:
     (_, data, dtype), (_, weight, _) = arguments[:2]
     if dtype != "float32":
         raise _Skipped("it is not in float32")
@@ -169,25 +168,30 @@ def _operands(arguments: Sequence[Any], rank: int) -> tuple[TaskInput, TaskInput
     shapes = [tuple(map(int, shape)) for shape in (data, weight)]
     if min(*shapes[0], *shapes[1]) < 1:
         raise ValueError
-    return TaskInput(shapes[0], BY_NAME[dtype]), TaskInput(shapes[1], BY_NAME[dtype], constant=True)
+    return shapes
+
+
+def _task(operator: str, shapes: Sequence[tuple[int, ...]], attributes: Mapping[str, object]) -> Task:
+    inputs = [["float32", shapes[0], False], ["float32", shapes[1], True]]
+    return Task.from_signature(json.dumps({"inputs": inputs, "steps": [[operator, [0, 1], attributes]]}))
 
 
 def _dense(arguments: Sequence[Any]) -> Task:
-    return Task(_operands(arguments, 2), (Step("matmul", (0, 1), {"transposed": True}),))
+    return _task("matmul", _shapes(arguments, 2), {"transposed": True})
 
 
 def _convolution(arguments: Sequence[Any]) -> Task:
-    data, weight = _operands(arguments, 4)
+    data, weight = _shapes(arguments, 4)
     # The oldest records have the layout where later ones have the dilation.
     dilations = arguments[4] if len(arguments) > 4 and not isinstance(arguments[4], str) else 1
     attributes = {
         "strides": _repeated(arguments[2], 2),
         "pads": _repeated(arguments[3], 4),
         "dilations": _repeated(dilations, 2),
-        "groups": data.shape[1] // weight.shape[1],
+        "groups": data[1] // weight[1],
     }
-    if attributes["groups"] == 1 or weight.shape[1] == 1:
-        return Task((data, weight), (Step("conv", (0, 1), attributes),))
+    if attributes["groups"] == 1 or weight[1] == 1:
+        return _task("conv", (data, weight), attributes)
     raise _Skipped("its tensors are not in the model's own layout")
 
 

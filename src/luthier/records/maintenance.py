@@ -13,6 +13,7 @@ from luthier.records.encoding import encode
 from luthier.records.entries import Entry, Machine, Plan, Setting, Trial
 from luthier.records.ranking import FATAL_FAILURES, Score, rank
 from luthier.records.storage import Records, append_records, read_records, replace_records
+from luthier.target import x86
 
 Paths = Iterable[str | os.PathLike[str]]
 
@@ -21,6 +22,7 @@ Paths = Iterable[str | os.PathLike[str]]
 class TaskSummary:
     summary: str
     platform: str
+    target: str  # the instruction set's name, or else the platform
     threads: int
     device: str
     cache: str
@@ -115,6 +117,7 @@ def _summarise(series: Sequence[Trial]) -> TaskSummary:
     return TaskSummary(
         summary,
         first.machine.platform,
+        next((level.name for level in x86.LEVELS if first.machine.has_instructions_of(level)), first.machine.platform),
         first.machine.threads,
         first.machine.device,
         first.cache,

@@ -2,8 +2,9 @@
 
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 from statistics import median
 
@@ -11,6 +12,7 @@ from luthier.compiler.assembly import Choice, scheduled_launches
 from luthier.compiler.plans import conversion_settings, group_settings
 from luthier.devices import Device, ModelTiming
 from luthier.graph.fusion import Partition
+from luthier.schedules.catalogue import SPACES
 from luthier.toolchain import write_library
 from luthier.tuning.assembling import PooledAssembler
 from luthier.tuning.mixing import Profile, mix
@@ -21,6 +23,9 @@ _FAIR_RUNS, _FAIR_SECONDS = 7, 0.4  # no further plan is built at the cost of th
 _LEAST_RUNS = 4
 _LEAST_SECONDS = 0.08
 _LEAST_LEAD = 0.997
+# How far a plan that saves multiplications may move the outputs. Checks of single kernels use random weights, and so
+# miss what badly scaled ones do. A space that is never a default gets less room.
+_MOST_DEVIATION, _MOST_DEVIATION_IF_OPTIONAL = 1e-4, 5e-5
 _MOST_PLANS = 7
 _MOST_OPEN_BYTES = 1 << 30  # of weights, of which each open plan holds a packed copy
 
@@ -30,6 +35,7 @@ class Verdict:
     choice: Choice
     untuned_seconds: float
     tuned_seconds: float
+    refused: float = 0.0  # the largest deviation among the plans that were dropped for theirs
 
 
 class Confirmer:
@@ -39,7 +45,7 @@ class Confirmer:
         self, partition: Partition, assembler: PooledAssembler, device: Device, options: TuneOptions, untuned: Choice
     ) -> None:
         self._partition, self._assembler, self._device, self._options = partition, assembler, device, options
-        self._untuned = untuned
+        self._untuned, self._refused = untuned, 0.0
         start, self._kernel_count = time.monotonic(), max(1, assembler.unbuilt(untuned))
         program = assembler.program([untuned])
         self.kernel_seconds = time.monotonic() - start  # to generate one plan's code
@@ -64,27 +70,41 @@ class Confirmer:
         rounds = self._round_seconds(self._most_plans, _RUNS) + self._round_seconds(3, _RUNS)
         return (self._most_plans - 2) * self.kernel_seconds + rounds
 
-    def confirm(self, plans: Iterable[Choice], deadline: float) -> Verdict:
-        """The fastest of the untuned plan, as many of these as there is time for, and a mix of their kernels."""
+    def confirm(self, plans: Iterable[Choice], fallback: Callable[[], Choice], deadline: float) -> Verdict:
+        """The fastest of the untuned plan, as many of these as there is time for, and a mix of their kernels.
+
+        The fallback joins them if a plan turns out to lose precision.
+        """
         choices = self._build(plans, deadline)
         if len(choices) == 1:
             return Verdict(self._untuned, self.untuned_seconds, self.untuned_seconds)
         last_round = self._round_seconds(3, _LEAST_RUNS) + self.kernel_seconds / 4
         if time.monotonic() + self._round_seconds(len(choices), _LEAST_RUNS) + last_round < deadline:
-            share = len(choices) / (len(choices) + 3)
-            timings = self._time(choices, self._timing_seconds(len(choices), deadline, share))
-            profiles = [self._profile(choice, timing) for choice, timing in zip(choices, timings, strict=True)]
-            leader = min(range(len(choices)), key=lambda number: _seconds(timings[number]))
-            mixed = mix(self._partition, profiles[leader], profiles[:leader] + profiles[leader + 1 :])
-            choices = self._distinct([self._untuned, choices[leader], replace(choices[leader], selection=mixed)])
-            self._assembler.program(choices)
-        timings = self._time(choices, self._timing_seconds(len(choices), deadline, 1.0))
-        winner = min(range(len(choices)), key=lambda number: _seconds(timings[number]))
-        ratio, untuned = _seconds(timings[winner]) / _seconds(timings[0]), median(timings[0].samples)
+            timed = self._contest(choices, deadline, len(choices) / (len(choices) + 3))
+            leader, *others = (self._profile(choice, timing) for choice, timing in timed)
+            choices = [timed[0][0], replace(timed[0][0], selection=mix(self._partition, leader, others))]
+        has_fallen_back = bool(self._refused)
+        timed = self._contest([*choices, fallback()] if has_fallen_back else choices, deadline, 1.0)
+        if self._refused and not has_fallen_back and len(timed) == 1:
+            timed = self._contest([fallback()], deadline, 1.0)
+        (winner, timing), baseline = timed[0], next(timing for choice, timing in timed if choice is self._untuned)
+        ratio, untuned = _seconds(timing) / _seconds(baseline), median(baseline.samples)
         # A small lead is enough, since the kernels have won alone as well.
         if ratio > _LEAST_LEAD:
-            return Verdict(self._untuned, untuned, untuned)
-        return Verdict(choices[winner], untuned, untuned * ratio)
+            return Verdict(self._untuned, untuned, untuned, self._refused)
+        return Verdict(winner, untuned, untuned * ratio, self._refused)
+
+    def _contest(self, plans: Sequence[Choice], deadline: float, share: float) -> list[tuple[Choice, ModelTiming]]:
+        """The untuned plan and those of these that keep its outputs, fastest first."""
+        choices, kept = self._distinct([self._untuned, *plans]), []
+        self._assembler.program(choices)
+        timings = self._time(choices, self._timing_seconds(len(choices), deadline, share))
+        for choice, timing in zip(choices, timings, strict=True):
+            if timing.deviation > _deviation_allowed(choice):
+                self._refused = max(self._refused, timing.deviation)
+            else:
+                kept.append((choice, timing))
+        return sorted(kept, key=lambda each: _seconds(each[1]))
 
     def _build(self, plans: Iterable[Choice], deadline: float) -> list[Choice]:
         choices = [self._untuned]
@@ -128,6 +148,14 @@ class Confirmer:
         launches = scheduled_launches(self._partition, choice.selection, choice.costs)
         times = zip(launches, timing.quiet_kernel_seconds, strict=True)
         return Profile(choice.selection, {launch.group: seconds for (launch, _), seconds in times if launch.group})
+
+
+def _deviation_allowed(choice: Choice) -> float:
+    """Plain arithmetic in another order is as right as the untuned model is."""
+    spaces = [SPACES[instance.candidate.space] for instance in choice.selection.instances.values()]
+    if any(space.needs_tuning for space in spaces):
+        return _MOST_DEVIATION_IF_OPTIONAL
+    return _MOST_DEVIATION if any(space.rounds_more for space in spaces) else inf
 
 
 def _seconds(timing: ModelTiming) -> float:

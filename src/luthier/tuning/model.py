@@ -147,7 +147,12 @@ class _Variant:
             session.search_seconds += time.monotonic() - searching
 
         session.report("confirming", target.name, search.progress())
-        self.verdict = confirmer.confirm(self._plans(search, known.choice), start + window)
+        self.verdict = confirmer.confirm(self._plans(search, known.choice), search.cautious_plan, start + window)
+        if self.verdict.refused:
+            session.note(
+                f"a plan that saves multiplications moved the outputs by {self.verdict.refused:.1g} of their largest "
+                "value, so a more precise one is used. With --no-winograd, tuning spends no time on such kernels"
+            )
         session.record([self._plan_record(self.verdict, batches.runner.peak())])
 
     def _plans(self, search: Search, previous: Choice) -> Iterator[Choice]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf, prod
 
-from luthier.schedules import winograd
 from luthier.tuning.history import TaskHistory
 
 _RECENT_TRIALS = 32
@@ -12,7 +11,8 @@ _PATIENCE = 200  # trials without gain
 _PATIENCE_AT_ROOFLINE = 40
 _ROOFLINE = 0.93
 _LEAST_HEADROOM, _MOST_HEADROOM = 0.1, 0.4  # far below the roofline, the cause is seldom the schedule
-_WINOGRAD_SAVING = 5  # in multiplications
+# In multiplications, by spaces that round more: Winograd's, and Strassen's, which needs tuning.
+_SAVING, _SAVING_IF_OPTIONAL = 5, 64 / 49
 _BUILD_SECONDS = 0.07
 _CALLS_PER_TRIAL = 8
 _FAILURES_IF_NONE_WORKS = 6
@@ -43,7 +43,8 @@ class Roofline:
 
 
 def _least_flops(history: TaskHistory) -> float:
-    return history.task.flops / (_WINOGRAD_SAVING if winograd.SPACE in history.spaces else 1)
+    savings = (_SAVING_IF_OPTIONAL if space.needs_tuning else _SAVING for space in history.spaces if space.rounds_more)
+    return history.task.flops / max(savings, default=1)
 
 
 def trial_seconds(history: TaskHistory) -> float:

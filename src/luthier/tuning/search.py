@@ -9,13 +9,13 @@ from itertools import islice
 from math import exp
 from random import Random
 
-from luthier.compiler.assembly import scheduled_launches
+from luthier.compiler.assembly import Choice, scheduled_launches
 from luthier.compiler.costs import Costs
 from luthier.compiler.recorded import DerivedCosts, layout_answers
 from luthier.compiler.selection import Selection, select
 from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task
-from luthier.schedules.catalogue import is_tunable
+from luthier.schedules.catalogue import SPACES, is_tunable
 from luthier.schedules.defaults import Layouts, descend, space_defaults
 from luthier.schedules.space import Instance, Rejected, Space
 from luthier.tuning import scheduler
@@ -147,6 +147,16 @@ class Search:
         for group, instance in {**other.instances, **best.instances}.items():
             self._weights[group.task] += interest[group] * costs.best(group.task)
             self._wanted[group.task][instance.schedule.layouts] += 3 if group in best.instances else 1
+
+    def cautious_plan(self) -> Choice:
+        """The best plan that keeps to the spaces that defaults come from."""
+        measured = {
+            task: kept
+            for task, history in self.histories.items()
+            if (kept := [each for each in history.options() if not SPACES[each.instance.candidate.space].needs_tuning])
+        }
+        costs = DerivedCosts(self._defaults, measured)
+        return Choice(costs.target.name, select(self._partition, costs), costs)
 
     def progress(self) -> list[TaskProgress]:
         rows = []

@@ -30,6 +30,7 @@ typedef struct {
     size_t kernel_count;
     double *samples;        /* shared */
     double *kernel_medians; /* shared; the lower quartiles follow */
+    double *deviation;      /* shared; of its outputs from the first variant's */
     luthier_context *context;
     double *kernel_samples; /* by kernel, then by sample */
     double *latest;         /* of the last run, by kernel */
@@ -38,7 +39,7 @@ typedef struct {
 typedef struct {
     const char *path;
     contender *variants;
-    luthier_tensor *inputs, *outputs;
+    luthier_tensor *inputs, *outputs, *first_outputs;
     size_t variant_count, input_count, output_count;
     int threads;
     double seconds;
@@ -109,6 +110,23 @@ static double median(double *values, size_t count) {
     return (values[(count - 1) / 2] + values[count / 2]) / 2;
 }
 
+/* Keeps the first variant's outputs, and compares each later one's with them. */
+static void compare_outputs(contest *all, const contender *variant) {
+    if (variant == all->variants) all->first_outputs = allocate(all->output_count * sizeof *all->outputs);
+    for (size_t index = 0; index < all->output_count; index++) {
+        const luthier_tensor *output = &all->outputs[index];
+        luthier_tensor *first = &all->first_outputs[index];
+        if (!is_floating(output->dtype)) continue;
+        if (variant == all->variants) {
+            first->data = memcpy(allocate(output->bytes), output->data, output->bytes);
+            first->bytes = output->bytes;
+        }
+        size_t count = (first->bytes < output->bytes ? first->bytes : output->bytes) / element_size(output->dtype);
+        double difference = relative_difference(output->data, first->data, output->dtype, count);
+        if (difference > *variant->deviation) *variant->deviation = difference;
+    }
+}
+
 /* Opens every variant and runs it. Gives the seconds that one run of each takes together, or a negative number. */
 static double open_variants(contest *all) {
     double total = 0;
@@ -124,6 +142,7 @@ static double open_variants(contest *all) {
         double seconds = run_for(all, variant, 0);
         if (seconds >= 0 && seconds < LONG_RUN_SECONDS) seconds = run_for(all, variant, SETTLING_SECONDS);
         if (seconds < 0) return -1;
+        if (all->variant_count > 1) compare_outputs(all, variant);
         total += seconds;
     }
     return total;
@@ -203,7 +222,7 @@ void answer_model(request *incoming) {
     if (!request_complete(incoming)) return;
     size_t reals = 0;
     for (size_t index = 0; index < all.variant_count; index++)
-        reals += all.capacity + 2 * all.variants[index].kernel_count;
+        reals += 1 + all.capacity + 2 * all.variants[index].kernel_count;
     buffer shared;
     if (!buffer_create_shared(&shared, sizeof(report) + reals * sizeof(double))) {
         refuse("there is no memory for the samples");
@@ -212,6 +231,7 @@ void answer_model(request *incoming) {
     all.report = (report *)shared.data;
     double *next = (double *)(all.report + 1);
     for (contender *variant = all.variants; variant < all.variants + all.variant_count; variant++) {
+        variant->deviation = next++;
         variant->samples = next;
         variant->kernel_medians = next + all.capacity;
         next += all.capacity + 2 * variant->kernel_count;
@@ -227,6 +247,7 @@ void answer_model(request *incoming) {
             write_reals(variant->samples, all.report->sample_count);
             write_reals(variant->kernel_medians, variant->kernel_count);
             write_reals(variant->kernel_medians + variant->kernel_count, variant->kernel_count);
+            write_real(*variant->deviation);
         }
         send_frame(FRAME_ANSWER);
     }

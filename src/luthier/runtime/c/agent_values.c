@@ -101,6 +101,18 @@ double largest_magnitude(const void *data, int dtype, size_t count) {
     return largest;
 }
 
+/* Over the largest magnitude in `expected`. It is infinite where one has a NaN or an infinity and the other has not. */
+double relative_difference(const void *actual, const void *expected, int dtype, size_t count) {
+    double largest = 0;
+    for (size_t index = 0; index < count; index++) {
+        double ours = load(actual, dtype, index), theirs = load(expected, dtype, index);
+        if (ours == theirs || (isnan(ours) && isnan(theirs))) continue;
+        double error = isfinite(ours - theirs) ? fabs(ours - theirs) : INFINITY;
+        if (error > largest) largest = error;
+    }
+    return largest == 0 ? 0 : largest / largest_magnitude(expected, dtype, count);
+}
+
 /* The usual case, as a loop that vectorises. A NaN or an infinity fails it. */
 static bool floats_within(const float *actual, const float *expected, size_t count, float limit) {
     int within = 1;

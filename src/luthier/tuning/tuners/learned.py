@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from math import inf
 from random import Random
 
 from luthier.schedules.space import Candidate, Instance
@@ -14,6 +15,7 @@ from luthier.tuning.tuners.moves import mutate, neighbours, sample
 _SAMPLES = 48
 _CHILDREN = 64  # in each of two generations
 _PARENTS = 8
+_CLOSE = 1.15
 # Noise on the logarithm of a prediction, so that near ties all get their chance. It shrinks as a task is measured.
 _FIRST_DOUBT, _LEAST_DOUBT = 0.08, 0.015
 
@@ -27,12 +29,20 @@ class LearnedTuner(Tuner):
 
     def suggest(self, request: Request) -> Iterator[Instance | None]:
         self._model.update()
-        nearby = self._ranked(neighbours(request.starts[0], request.history.target), request, {})
+        nearby = self._ranked(neighbours(self._centre(request), request.history.target), request, {})
         # A share always goes to single steps from the best: only they show the effect of a knob that the model ignores.
         steps = request.count if request.finishing else request.count // 4
         yield from self._ranked(iter(request.borrowed), request, {})[:1]
         yield from nearby[:steps]
         yield from self._evolve(request, nearby[steps:])
+
+    def _centre(self, request: Request) -> Instance:
+        """The best so far, or now and then that of a space that is close behind and may yet overtake it."""
+        times = {each.instance: each.score.seconds for each in request.measured}
+        limit = _CLOSE * times.get(request.starts[0], 0.0)
+        close = [start for start in request.starts[1:] if times.get(start, inf) < limit]
+        is_their_turn = close and not request.finishing and self.random.random() < 0.4
+        return self.random.choice(close) if is_their_turn else request.starts[0]
 
     def _evolve(self, request: Request, nearby: Sequence[Instance]) -> list[Instance]:
         target, random = request.history.target, self.random
