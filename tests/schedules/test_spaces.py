@@ -51,7 +51,7 @@ def image(t, random, channels):
 
 def direct(t, random):
     groups = pick(random, 1, 1, 1, 2, 3)
-    x = image(t, random, groups * pick(random, 2, 3, 7, 16, 32))
+    x = image(t, random, groups * pick(random, 2, 3, 7, 16, 32, 192))
     value = convolution(t, random, x, groups * pick(random, 1, 5, 17, 32, 48), groups, constant=random.random() < 0.9)
     with_epilogue(t, value, random, 1)
 
@@ -85,6 +85,7 @@ def matmul(t, random):
         random, ((), ()), ((2, 3), ()), ((3,), (3,)), ((2, 1), (3,)), ((), (2,)), ((2,), (1,))
     )
     rows, depth, columns = (pick(random, 1, 2, 7, 16, 37, 67) for _ in range(3))
+    depth = pick(random, depth, depth, 768)
     transposed = pick(random, False, True)
     right = pick(random, t.constant, t.input)(*right_batch, *((columns, depth) if transposed else (depth, columns)))
     value = t.matmul(t.input(*left_batch, rows, depth), right, transposed=transposed)

@@ -16,7 +16,7 @@ from luthier.schedules.direct import DirectTiles, along, pack_filters
 from luthier.schedules.epilogue import Epilogue, Tail, input_bindings, tail_of
 from luthier.schedules.estimate import Work, features, product_cycles, total_seconds
 from luthier.schedules.kernel import Kernel, Operand
-from luthier.schedules.products import Item
+from luthier.schedules.products import Item, Part
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, counts_up_to, pieces, share
 from luthier.schedules.tiles import TileShape, choose_tile
@@ -158,7 +158,7 @@ def _dense_row(builder: Builder, tiles: DirectTiles, image: Index, y: Index) -> 
     for first, columns in pieces(builder, tiles.conv.filters, shape.width):
         item = Item(zero, first // shape.width, first, columns, zero, zero)
         for _, start, needed in tiles.conv.columns.tiles(builder, shape.rows, padded):
-            tiles.compute(builder, item, along(start, image, y), needed, padded)
+            tiles.compute(builder, item, Part.whole(shape), zero, along(start, image, y), needed)
 
 
 SPACE = Space("bands", 1, lambda task: _chain(task) is not None, _make)

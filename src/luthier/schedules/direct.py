@@ -1,6 +1,6 @@
 """Direct convolution: tiles of pixels against panels of filters, with the whole sum in registers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from luthier.graph.layouts import PLAIN, Layout, block_width
@@ -13,7 +13,7 @@ from luthier.schedules.convolution import Convolution, choose_layouts, sole_conv
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import features, total_seconds
 from luthier.schedules.kernel import Kernel, Operand
-from luthier.schedules.products import Extents, Item, Product, choose_product
+from luthier.schedules.products import Extents, Item, Part, Product, choose_product
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import alike, ceil_divide, depth_steps, even_tiles
 from luthier.schedules.tiles import LINE, Panels, Tile, TileShape, prefetch_share
@@ -36,7 +36,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     halo = bool(conv.halo) and choose("halo", (False, True))
     dense = conv.taps == conv.rows.stride == conv.columns.stride == 1
     spanning = (halo or not conv.halo) and (dense or choose("spanning", (False, True)))
-    product = choose_product(choose, target, _extents(conv, layouts[conv.source], spanning))
+    product = choose_product(choose, target, _extents(conv, layouts[conv.source], spanning), in_parts=True)
 
     work = product.work(target, tail_of(task), conv.source_bytes // (conv.rows.stride if conv.taps == 1 else 1))
     if conv.halo and not halo:
@@ -53,8 +53,10 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         if spanning and not conv.is_padded_in(source.view):
             extents = _extents(conv, source.view.layout, spanning=False)
             fitted = replace(product, extents=extents, blocks=min(product.blocks, extents.lines))
-        panels, pack = pack_filters(conv, operands[conv.weight], product.tile)
-        phase = _convolve(DirectTiles(conv, source, panels, product.unroll, Epilogue.of(task, operands)), fitted)
+        panels, pack = pack_filters(conv, operands[conv.weight], product.tile, product.parts)
+        prefetching = (fitted.tiles_per_block * product.prefetch_weights, product.prefetch_results)
+        tiles = DirectTiles(conv, source, panels, product.unroll, Epilogue.of(task, operands), *prefetching)
+        phase = _convolve(tiles, fitted)
         return (
             Kernel(operands, (phase,), (pack,))
             if task.inputs[conv.weight].constant
@@ -65,13 +67,15 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     return Schedule("direct", layouts, total_seconds(target, work), lower, features(target, work), halos)
 
 
-def pack_filters(conv: Convolution, weight: Operand, shape: TileShape) -> tuple[Panels, Function]:
+def pack_filters(conv: Convolution, weight: Operand, shape: TileShape, parts: int = 1) -> tuple[Panels, Function]:
     channels, filters = conv.channels // conv.groups, conv.filters // conv.groups
     panels = Panels.of(conv.groups, conv.taps * channels, filters, shape)
-    depth = (conv.rows.taps, conv.columns.taps, channels)
-    return panels, panels.pack(
-        depth, lambda group, at, columns: weight.load((group * filters + columns, at[2], *at[:2]))
-    )
+
+    def element(group: Index, at: Indices, columns: Index) -> Expr:
+        part, y, x, channel = at
+        return weight.load((group * filters + columns, part * (channels // parts) + channel, y, x))
+
+    return panels, panels.pack((parts, conv.rows.taps, conv.columns.taps, channels // parts), element)
 
 
 @dataclass(frozen=True)
@@ -81,58 +85,57 @@ class DirectTiles:
     panels: Panels
     unroll: int
     epilogue: Epilogue
+    prefetch_turns: int = 0  # how many tiles share the fetching of the next weights, if any do
+    prefetch_results: bool = False
 
     def compute(
         self,
         builder: Builder,
         item: Item,
+        part: Part,
+        turn: Index,
         pixel: Callable[[Index], Indices],
         needed: Sequence[Sequence[bool]],
-        padded: bool = True,
-        prefetch: tuple[Index, int] | None = None,
-        prefetch_results: bool = False,
     ) -> None:
-        """One tile. `pixel` gives a row's (image, y, x); `needed` says which taps of a window row each pixel has.
-
-        `prefetch` is this tile's turn among those that share the fetching of the next panel, and their count.
-        """
-        conv, panels = self.conv, self.panels
+        """One tile. `pixel` gives a row's (image, y, x); `needed` says which taps of a window row each pixel has."""
+        conv, panels, view = self.conv, self.panels, self.source.view
         pixels = [pixel(Index.of(row)) for row in range(len(needed[0]))]
         first_filter = item.batch * panels.columns + item.first_column
-        for image, y, x in pixels if prefetch_results else ():
-            for column in range(0, item.columns, LINE):
-                self.epilogue.prefetch(builder, (image, first_filter + column, y, x))
+        with builder.when(part.is_last if self.prefetch_results else -1):
+            for image, y, x in pixels:
+                for column in range(0, item.columns, LINE):
+                    self.epilogue.prefetch(builder, (image, first_filter + column, y, x))
         tile = Tile(builder, len(pixels), item.columns, panels.shape.lanes)
-        channels = conv.channels // conv.groups
-        iterations = ceil_divide(channels, self.unroll)
-        begin, end = (0, conv.rows.taps) if padded else conv.rows.taps_inside(pixels[0][1])
+        part.resume(builder, tile, turn)
+        channels = conv.channels // conv.groups // part.count
+        depth, iterations = conv.taps * channels, ceil_divide(channels, self.unroll)
+        begin, end = (0, conv.rows.taps) if conv.is_padded_in(view) else conv.rows.taps_inside(pixels[0][1])
         with builder.loop("down", end, begin) as down:
             for across, first in alike(builder, conv.columns.taps, lambda tap: tuple(needed[tap])):
                 if not any(needed[first]):
                     continue
                 tap = down * conv.columns.taps + across
-                for iteration, steps in depth_steps(
-                    builder, channels, self.unroll, block_width(self.source.view.layout)
-                ):
-                    if prefetch:
-                        following = panels.offset(item.batch, item.panel + 1, 0)
-                        progress = (tap * iterations + iteration, conv.taps * iterations)
-                        prefetch_share(builder, panels.buffer, following, panels.panel_size, *prefetch, *progress)
+                for iteration, steps in depth_steps(builder, channels, self.unroll, block_width(view.layout)):
+                    if self.prefetch_turns:
+                        following = panels.offset(item.batch, item.panel, (part.number + 1) * depth)
+                        progress = (turn, self.prefetch_turns, tap * iterations + iteration, conv.taps * iterations)
+                        prefetch_share(builder, panels.buffer, following, depth * panels.shape.width, *progress)
                     for step in steps:
-                        channel = item.batch * channels + step
+                        channel = (item.batch * part.count + part.number) * channels + step
                         lefts = [
                             self.source.load((image, channel, conv.rows.at(y, down), conv.columns.at(x, across)))
                             if wanted
                             else None
                             for (image, y, x), wanted in zip(pixels, needed[first], strict=True)
                         ]
-                        tile.add(lefts, panels.vectors(item.batch, item.panel, tap * channels + step, len(tile.widths)))
+                        position = part.number * depth + tap * channels + step
+                        tile.add(lefts, panels.vectors(item.batch, item.panel, position, len(tile.widths)))
 
         def store(row: Index, columns: Index, total: Expr) -> None:
             image, y, x = pixel(row)
             self.epilogue.store(builder, (image, first_filter + columns, y, x), total)
 
-        tile.finish(store, self.epilogue.is_large)
+        part.finish(builder, tile, turn, store, self.epilogue.is_large)
 
 
 def along(start: Index, image: Index, y: Index) -> Callable[[Index], Indices]:
@@ -142,28 +145,30 @@ def along(start: Index, image: Index, y: Index) -> Callable[[Index], Indices]:
 
 def _convolve(tiles: DirectTiles, product: Product) -> Function:
     conv, builder, extents = tiles.conv, product.builder("direct"), product.extents
-    padded = conv.is_padded_in(tiles.source.view)
+    padded, most, zero = conv.is_padded_in(tiles.source.view), product.tile.rows, Index.of(0)
     plane = (conv.images, conv.rows.result, conv.columns.result)
-
-    def compute(item: Item, turn: Index, pixel: Callable[[Index], Indices], needed: Sequence[Sequence[bool]]) -> None:
-        prefetch = (turn, product.tiles_per_block) if product.prefetch_weights else None
-        tiles.compute(builder, item, pixel, needed, padded, prefetch, product.prefetch_results)
 
     def spanning(start: Index) -> Callable[[Index], Indices]:
         return lambda row: unflatten(start + row, plane)
 
-    for item in product.item(builder):
+    def block(item: Item) -> Iterator[tuple[Index, Callable[[Index], Indices], Sequence[Sequence[bool]]]]:
+        """Each tile's turn, pixels and needed taps."""
         if extents.lines == 1 and padded:
-            for number, start, size in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
-                compute(item, number - item.begin, spanning(start), [[True] * size] * conv.columns.taps)
+            for number, start, size in even_tiles(builder, extents.length, most, item.begin, item.end):
+                yield number - item.begin, spanning(start), [[True] * size] * conv.columns.taps
         elif extents.lines == 1:
-            for number, start, needed in conv.columns.tiles(builder, product.tile.rows, padded, item.begin, item.end):
-                compute(item, number - item.begin, along(start, Index.of(0), Index.of(0)), needed)
+            for number, start, needed in conv.columns.tiles(builder, most, padded, item.begin, item.end):
+                yield number - item.begin, along(start, zero, zero), needed
         else:
             with builder.loop("line", item.end, item.begin) as line:
-                for number, start, needed in conv.columns.tiles(builder, product.tile.rows, padded):
+                for number, start, needed in conv.columns.tiles(builder, most, padded):
                     turn = (line - item.begin) * product.tiles_per_line + number
-                    compute(item, turn, along(start, *unflatten(line, plane[:2])), needed)
+                    yield turn, along(start, *unflatten(line, plane[:2])), needed
+
+    for item in product.item(builder):
+        for part in product.depth_parts(builder):
+            for turn, pixel, needed in block(item):
+                tiles.compute(builder, item, part, turn, pixel, needed)
     return builder.finish()
 
 

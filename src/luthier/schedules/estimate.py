@@ -38,7 +38,7 @@ def product_cycles(
 
 
 def crowding(rows: int, stride_bytes: int) -> float:
-    """The slowdown when a tile's rows are so far apart that they fall into the same sets of L1, and evict each other."""
+    """The slowdown when a tile's rows fall into the same sets of L1, and evict each other."""
     return 1 + 0.06 * max(0, ceil_divide(rows * gcd(stride_bytes, _WAY_BYTES), _WAY_BYTES) - _SPARE_WAYS)
 
 

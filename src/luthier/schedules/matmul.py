@@ -15,7 +15,7 @@ from luthier.ir.types import FLOAT32
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import Work, features, total_seconds
 from luthier.schedules.kernel import Kernel, Operand
-from luthier.schedules.products import Extents, Item, Product, choose_product
+from luthier.schedules.products import Extents, Item, Part, Product, choose_product
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles
 from luthier.schedules.tiles import LINE, Panels, Tile, prefetch_share
@@ -51,7 +51,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     matmul = matmul_of(task)
     assert matmul
     extents, constant = matmul.extents, task.inputs[matmul.right].constant
-    product = choose_product(choose, target, extents)
+    product = choose_product(choose, target, extents, in_parts=True)
     phases = [product.work(target, tail_of(task), 4 * prod(task.inputs[matmul.left].shape), constant)]
     if not constant:
         elements = prod(task.inputs[matmul.right].shape)
@@ -69,8 +69,9 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         pack, builder = panels.pack((extents.depth,), element), product.builder("matmul")
         tiles = _Tiles(matmul, product, operands[matmul.left], panels, Epilogue.of(task, operands))
         for item in product.item(builder):
-            for number, start, rows in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
-                tiles.compute(builder, item, number - item.begin, start, rows)
+            for part in product.depth_parts(builder):
+                for number, start, rows in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
+                    tiles.compute(builder, item, part, number - item.begin, start, rows)
         return (
             Kernel(operands, (builder.finish(),), (pack,)) if constant else Kernel(operands, (pack, builder.finish()))
         )
@@ -87,7 +88,7 @@ class _Tiles:
     panels: Panels
     epilogue: Epilogue
 
-    def compute(self, builder: Builder, item: Item, turn: Index, start: Index, rows: int) -> None:
+    def compute(self, builder: Builder, item: Item, part: Part, turn: Index, start: Index, rows: int) -> None:
         matmul, product, panels = self.matmul, self.product, self.panels
         batch = unflatten(item.batch, matmul.batch_shape)
         shape = matmul.right_batch_shape
@@ -97,24 +98,26 @@ class _Tiles:
             return (*batch, *unflatten(start + row, matmul.row_shape))
 
         places = [place(row) for row in range(rows)]
-        for at in places if product.prefetch_results else ():
-            for column in range(0, item.columns, LINE):
-                self.epilogue.prefetch(builder, (*at, item.first_column + column))
+        with builder.when(part.is_last if product.prefetch_results else -1):
+            for at in places:
+                for column in range(0, item.columns, LINE):
+                    self.epilogue.prefetch(builder, (*at, item.first_column + column))
         sources = [broadcast_indices(self.left.view.shape[:-1], at) for at in places]
-        tile = Tile(builder, rows, item.columns, product.tile.lanes)
-        for iteration, steps in depth_steps(builder, panels.depth, product.unroll):
+        tile, depth = Tile(builder, rows, item.columns, product.tile.lanes), panels.depth // part.count
+        part.resume(builder, tile, turn)
+        for iteration, steps in depth_steps(builder, depth, product.unroll):
             if product.prefetch_weights:
-                progress = (turn, product.tiles_per_block, iteration, ceil_divide(panels.depth, product.unroll))
-                prefetch_share(
-                    builder, panels.buffer, panels.offset(right, item.panel + 1, 0), panels.panel_size, *progress
-                )
-            for step in steps:
+                following = panels.offset(right, item.panel, (part.number + 1) * depth)
+                progress = (turn, product.tiles_per_block, iteration, ceil_divide(depth, product.unroll))
+                prefetch_share(builder, panels.buffer, following, panels.panel_size // part.count, *progress)
+            for step in (part.number * depth + each for each in steps):
                 lefts = [self.left.load((*at, step)) for at in sources]
                 tile.add(lefts, panels.vectors(right, item.panel, step, len(tile.widths)))
-        tile.finish(
-            lambda row, columns, total: self.epilogue.store(builder, (*place(row), item.first_column + columns), total),
-            self.epilogue.is_large,
-        )
+
+        def store(row: Index, columns: Index, total: Expr) -> None:
+            self.epilogue.store(builder, (*place(row), item.first_column + columns), total)
+
+        part.finish(builder, tile, turn, store, self.epilogue.is_large)
 
 
 SPACE = Space("matmul", 1, lambda task: matmul_of(task) is not None, _make)

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 from luthier.ir.builder import Builder
 from luthier.ir.index import Index
+from luthier.ir.loops import Buffer
+from luthier.ir.types import FLOAT32
 from luthier.schedules.epilogue import Tail
 from luthier.schedules.estimate import Work, crowding, product_cycles
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, piece_at, share
-from luthier.schedules.tiles import TileShape, choose_tile
+from luthier.schedules.tiles import LINE, Emit, Tile, TileShape, choose_tile
 from luthier.target.hardware import Target
+
+_SHORTEST_PART = 256  # of the depth: a shorter one spends too long on its partial sums
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Product:
     extents: Extents
     tile: TileShape
     unroll: int
+    parts: int  # of the depth. Each meets all of a block's rows before the next, so that its weights stay in cache
     blocks: int  # a block's rows should stay in cache while the panels pass
     column_groups: int  # more than one gives threads different weights instead of different rows
     prefetch_weights: bool
@@ -68,13 +73,20 @@ class Product:
         for first, columns in piece_at(builder, panel, self.extents.columns, self.tile.width):
             yield Item(batch, panel, first, columns, *share(block, self.blocks, self.units))
 
+    def depth_parts(self, builder: Builder) -> Iterator["Part"]:
+        most = ceil_divide(self.units, self.blocks) * (self.tiles_per_line if self.extents.lines > 1 else 1)
+        partial = Buffer("partial", FLOAT32, most * self.tile.rows * self.tile.width, "scratch")
+        with builder.loop("part", self.parts) as number:
+            yield Part(number, self.parts, partial, self.tile)
+
     def work(self, target: Target, tail: Tail, source_bytes: int, cold_weights: bool = True) -> Work:
         extents, tile = self.extents, self.tile
         work = Work(extents.batches * self.blocks * self.panels, prefetched=self.prefetch_weights, notes=tile.notes)
+        finish, loops = tail.cycles + 2 * (self.parts - 1), (3 * extents.taps + 12) * self.parts - 12
         whole, rest = divmod(extents.columns, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
-            line = product_cycles(target, extents.length, tile.rows, vectors, extents.depth, self.unroll, tail.cycles)
-            work.cycles += extents.batches * extents.lines * count * (line + 3 * extents.taps * self.tiles_per_line)
+            line = product_cycles(target, extents.length, tile.rows, vectors, extents.depth, self.unroll, finish)
+            work.cycles += extents.batches * extents.lines * count * (line + loops * self.tiles_per_line)
         work.cycles *= crowding(tile.rows, 4 * extents.row_stride)
         tiles = extents.batches * extents.lines * self.tiles_per_line * self.panels
         work.cycles += tiles * (0.3 * extents.depth / self.unroll * self.prefetch_weights + 6 * self.prefetch_results)
@@ -83,7 +95,9 @@ class Product:
         weight_bytes = extents.batches * self.panels * panel_bytes
         block_bytes = source_bytes / extents.batches / self.blocks
         passing = 4 * rows / self.blocks * tile.width * (1 + tail.streams)
-        work.read(target, tiles * panel_bytes, panel_bytes + 4 * tile.rows * extents.depth)
+        # While one part of a panel is used, the next is arriving.
+        part_bytes = panel_bytes / self.parts
+        work.read(target, tiles * panel_bytes, 2 * part_bytes + 4 * tile.rows * extents.depth / self.parts)
         work.read(target, source_bytes * (self.panels - 1), block_bytes + 2 * panel_bytes + passing)
         group_bytes = weight_bytes / extents.batches / self.column_groups
         again = weight_bytes * (self.blocks - 1) * (0.5 if self.prefetch_weights else 1.5)
@@ -99,8 +113,8 @@ class Product:
             work.cycles += weight_bytes / 8 * max(0.0, 1 - self.tiles_per_block * tile.rows / 16) * (self.blocks > 1)
         if self.blocks <= target.threads * 4 and self.blocks > 1:
             work.evenness = (ceil_divide(self.units, self.blocks) * self.blocks / self.units) ** 0.25
-        work.notes |= {"block_in_l2": block_bytes / target.l2_bytes, "panel_in_l1": panel_bytes / target.l1_bytes}
-        work.notes |= {"tiles_per_block": self.tiles_per_block, "depth": extents.depth}
+        work.notes |= {"block_in_l2": block_bytes / target.l2_bytes, "panel_in_l1": part_bytes / target.l1_bytes}
+        work.notes |= {"tiles_per_block": self.tiles_per_block, "depth": extents.depth // self.parts}
         return work
 
 
@@ -114,17 +128,51 @@ class Item:
     end: Index
 
 
+@dataclass(frozen=True)
+class Part:
+    """A part of the depth. Between parts, a tile's sums wait in the slot of its turn within the block."""
+
+    number: Index
+    count: int
+    partial: Buffer
+    shape: TileShape
+
+    @staticmethod
+    def whole(shape: TileShape) -> "Part":
+        return Part(Index.of(0), 1, Buffer("partial", FLOAT32, 0, "scratch"), shape)
+
+    @property
+    def is_last(self) -> Index:
+        return self.number - self.count + 1
+
+    def resume(self, builder: Builder, tile: Tile, turn: Index) -> None:
+        with builder.when(self.number - 1):
+            tile.load(self.partial, turn * self.shape.rows * self.shape.width, self.shape.width)
+
+    def finish(self, builder: Builder, tile: Tile, turn: Index, emit: Emit, as_loop: bool) -> None:
+        with builder.when(-1 - self.is_last):
+            tile.store(self.partial, turn * self.shape.rows * self.shape.width, self.shape.width)
+        with builder.when(self.is_last):
+            tile.finish(emit, as_loop)
+
+
 def choose_unroll(choose: Choose, run: int) -> int:
     return choose("unroll", [run] if run <= 4 else [2, 4, *([8] if run >= 64 else [])])
 
 
-def choose_product(choose: Choose, target: Target, extents: Extents) -> Product:
+def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: bool = False) -> Product:
     tile = choose_tile(choose, target, extents.length, extents.columns)
-    unroll = choose_unroll(choose, extents.depth // extents.taps)
+    run = extents.depth // extents.taps
+    counts = [count for count in divisors(run) if run // count % LINE == 0 and extents.depth // count >= _SHORTEST_PART]
+    several_tiles = extents.lines * extents.length > tile.rows
+    parts = choose("depth_parts", sorted({1, *counts}) if several_tiles else [1]) if in_parts else 1
+    unroll = choose_unroll(choose, run // parts)
     units = extents.lines if extents.lines > 1 else ceil_divide(extents.length, tile.rows)
     blocks = choose("blocks", counts_up_to(units))
     panels = ceil_divide(extents.columns, tile.width)
     groups = [count for count in divisors(panels) if count <= max(4, target.threads) and (count == 1 or blocks > 1)]
     column_groups = choose("column_groups", groups)
     weights = choose("prefetch_weights", (False, True))
-    return Product(extents, tile, unroll, blocks, column_groups, weights, choose("prefetch_results", (False, True)))
+    return Product(
+        extents, tile, unroll, parts, blocks, column_groups, weights, choose("prefetch_results", (False, True))
+    )
