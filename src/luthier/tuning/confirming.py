@@ -54,11 +54,8 @@ class Confirmer:
         self._most_plans = min(_MOST_PLANS, max(3, _MOST_OPEN_BYTES // (weights + 1)))
 
     def time_untuned(self) -> None:
-        start = time.monotonic()
         (timing,) = self._time([self._untuned], _LEAST_SECONDS)
         self.untuned_seconds = median(timing.samples)
-        timed = max(_LEAST_SECONDS, 3 * self.untuned_seconds)
-        self._open_seconds = max(0.0, time.monotonic() - start - self.write_seconds - timed)
 
     @property
     def least_seconds(self) -> float:
@@ -142,7 +139,10 @@ class Confirmer:
             write_library(self._assembler.program(named), path)
             self.write_seconds = time.monotonic() - start
             names, threads = [choice.name for choice in named], self._untuned.selection.target.threads
-            return self._device.time_model(path, names, threads, self._options.inputs, seconds, profile=True)
+            timings = self._device.time_model(path, names, threads, self._options.inputs, seconds, profile=True)
+        timed = max(seconds, sum(sum(timing.samples) for timing in timings))
+        self._open_seconds = max(0.0, time.monotonic() - start - self.write_seconds - timed) / len(choices)
+        return timings
 
     def _profile(self, choice: Choice, timing: ModelTiming) -> Profile:
         launches = scheduled_launches(self._partition, choice.selection, choice.costs)
