@@ -58,7 +58,13 @@ def direct(t, random):
 
 def winograd(t, random):
     x = image(t, random, pick(random, 1, 3, 7, 16, 19, 32, 48, 64, 67))
-    value = convolution(t, random, x, pick(random, 1, 5, 17, 32, 64), taps=(1, 2, 3, 3, 3, 5, 7), dilations=(1,))
+    filters = pick(random, 1, 5, 17, 32, 64)
+    if random.integers(4):
+        value = convolution(t, random, x, filters, taps=(1, 2, 3, 3, 3, 5, 7), dilations=(1,))
+    else:
+        down, across = pick(random, 1, 2, 3), pick(random, 2, 3, 5)
+        geometry = {"strides": (1, 1), "pads": (down, across, down, across + pick(random, 0, 1)), "groups": 1}
+        value = t.conv(x, t.constant(filters, x.shape[1], 3, 3), dilations=(down, across), **geometry)
     with_epilogue(t, value, random, 1)
 
 

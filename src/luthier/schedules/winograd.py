@@ -12,6 +12,7 @@ from luthier.ir.types import FLOAT32
 from luthier.schedules.bilinear import Matrices, odd_lines, phases
 from luthier.schedules.convolution import choose_layouts, sole_convolution
 from luthier.schedules.cook_toom import MOST_PRODUCTS, transform
+from luthier.schedules.dilation import Separated, can_separate, separated
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import features, total_seconds
 from luthier.schedules.kernel import Kernel, Operand
@@ -27,12 +28,12 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     conv = sole_convolution(task)
     assert conv
     layouts = choose_layouts(choose, task, conv, conv)
-    plan = choose_plan(choose, target, conv)
+    plan = choose_plan(choose, target, separated(conv))
     work = plan_work(plan, target, tail_of(task))
 
     def lower(operands: tuple[Operand, ...]) -> Kernel:
         weights, pack = prepare_weights(plan, operands[conv.weight])
-        transforms = _Transforms(plan, operands[conv.source], Epilogue.of(task, operands))
+        transforms = _Transforms(plan, Separated(conv, operands[conv.source], Epilogue.of(task, operands)))
         return Kernel(operands, phases("winograd", plan.cut, transforms, weights), (pack,))
 
     return Schedule(plan.name, layouts, total_seconds(target, *work), lower, features(target, *work))
@@ -41,8 +42,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 @dataclass(frozen=True)
 class _Transforms:
     plan: Plan
-    source: Operand
-    epilogue: Epilogue
+    images: Separated
 
     @property
     def channels(self) -> int:
@@ -94,7 +94,7 @@ class _Transforms:
         for inside in (True, False):
             with builder.when(clearance if inside else -1 - clearance), builder.loop("x", right - left) as x:
                 for part in vectors:
-                    values = [self.source.load((image, first + part, y, x)) for y in ys]
+                    values = [self.images.load((image, first + part, y, x)) for y in ys]
                     if not inside:
                         values = [
                             guarded(within(y, 0, down.axis.source), v, 0) for y, v in zip(ys, values, strict=True)
@@ -121,13 +121,13 @@ class _Transforms:
                             builder.store(half, flatten((each, column, part), shape), value)
                 with builder.loop("row", least(down.results, down.axis.result - row * down.results)) as y:
                     for offset, width in (
-                        pieces(builder, slab, lanes) if self.epilogue.is_large else _unrolled(slab, lanes)
+                        pieces(builder, slab, lanes) if self.images.epilogue.is_large else _unrolled(slab, lanes)
                     ):
                         part = offset + lane(width)
                         values = [Load(half, flatten((y, each, part), shape)) for each in range(across.products)]
                         for x, value in enumerate(transform(builder, across.algorithm.output, values)[:pixels]):
                             at = (image, first + start + part, row * down.results + y, tile_start + x)
-                            self.epilogue.store(builder, at, value)
+                            self.images.store(builder, at, value)
 
     def expect(self, builder: Builder, position: Index, tiles: Sequence[Index], columns: Sequence[Index]) -> None:
         down, across = self.plan.down, self.plan.across
@@ -137,7 +137,7 @@ class _Transforms:
                 unflatten(each, (self.plan.conv.images, down.tiles, across.tiles)) for each in tiles
             ):
                 for column in columns:
-                    self.epilogue.prefetch(builder, (image, column, row * down.results + y, tile * across.results + x))
+                    self.images.prefetch(builder, (image, column, row * down.results + y, tile * across.results + x))
 
 
 def _unrolled(count: int, lanes: int) -> list[tuple[Index, int]]:
@@ -149,9 +149,9 @@ def _applies(task: Task) -> bool:
     if conv is None or conv.groups > 1 or not task.inputs[conv.weight].constant:
         return False
     axes = (conv.rows, conv.columns)
-    if any(axis.dilation > 1 or axis.stride > axis.taps or folded_taps(axis) >= MOST_PRODUCTS for axis in axes):
+    if any(not can_separate(axis) or axis.stride > axis.taps or folded_taps(axis) >= MOST_PRODUCTS for axis in axes):
         return False
-    return any(folded_taps(axis) > 1 and axis.result > 1 for axis in axes)
+    return any(folded_taps(axis) > 1 and axis.result > axis.dilation for axis in axes)
 
 
 SPACE = Space("winograd", 1, _applies, _make, rounds_more=True)
