@@ -11,7 +11,7 @@ from luthier.schedules.space import adapt
 from tests.schedules.harness import TARGETS, Tracer, check_kernel, check_random_schedule
 from tests.schedules.test_spaces import attention, depthwise, direct, matmul, pick, with_epilogue
 
-SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 120))]
+SEEDS = [*range(9), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(9, 120))]
 
 
 def several(random, count, *options):

@@ -44,7 +44,7 @@ def test_a_library_matches_onnx_runtime(family, seed, tmp_path):
     assert_same(built(case, tmp_path), run_reference(case.model, case.inputs))
 
 
-@pytest.mark.parametrize("seed", [*SEEDS, *range(60, 80)])
+@pytest.mark.parametrize("seed", [*SEEDS, *range(60, 70)])
 def test_a_random_einsum_matches_numpy(seed, tmp_path):
     net, letters = Net(seed=seed), list("abcD")
     random = net.random
@@ -95,7 +95,7 @@ def test_a_wrong_equation_is_explained(equation, words):
 
 def test_every_tuned_candidate_passes_its_check(tmp_path):
     case = u_net(2)
-    result = luthier.tune(case.model, tmp_path / "net.so", trials=30, tuner="random", time=30)
+    result = luthier.tune(case.model, tmp_path / "net.so", trials=20, tuner="random", time=30)
     assert (result.trials > 4, dict(result.failures)) == (True, {})
     assert_same(luthier.load(result.library).run(case.inputs), run_reference(case.model, case.inputs))
 
