@@ -10,7 +10,7 @@ import pytest
 
 from luthier.errors import UsageError
 from luthier.records import Hint, Plan, append_records, read_records
-from luthier.records.encoding import encode
+from luthier.records.encoding import Decoder, Unusable, encode
 from tests.records.entries import MACHINE, START, setting, trial
 
 ENTRIES = (
@@ -64,6 +64,27 @@ def test_files_as_editors_and_crashes_leave_them_are_read_and_appended_to(path, 
     append_records(path, [trial(9)])
     records = read_records([path])
     assert (records.entries, records.notes) == ((*ENTRIES, trial(9)), ())
+
+
+def test_a_line_means_the_same_after_others_like_it():
+    """Repeated parts are read by a shorter way, which must agree with reading each line alone."""
+    random, lines = Random(0), []
+    for _ in range(600):
+        beside = random.choice((None, (0, 1e-3), (1, (2e-7, 3.0))))
+        flags = {name: random.random() < 0.5 for name in ("retimed", "default")}
+        line = bytearray(encode(trial(random.randrange(4), random.random(), beside=beside, **flags)).encode())
+        if random.random() < 0.5:
+            line[random.randrange(20, len(line))] = random.choice(b'0-"},]x')
+        lines.append(bytes(line))
+
+    def decoded(decoder, line):
+        try:
+            return decoder.decode(line, "")
+        except Unusable as reason:
+            return str(reason)
+
+    shared = Decoder()
+    assert [decoded(shared, line) for line in lines] == [decoded(Decoder(), line) for line in lines]
 
 
 def test_a_file_in_utf16_is_refused_with_the_remedy(path):

@@ -15,7 +15,7 @@ from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task
 from luthier.records import Records, Trial
 from luthier.records.ranking import rank
-from luthier.records.storage import abridged
+from luthier.records.storage import abridged, without_collection
 from luthier.schedules.catalogue import is_tunable, spaces_for
 from luthier.schedules.space import Rejected
 from luthier.target.hardware import Target
@@ -45,6 +45,7 @@ class Lookup:
         return {status: found[status] for status in STATUSES}
 
 
+@without_collection()
 def look_up(
     partition: Partition,
     target: Target,
@@ -95,12 +96,12 @@ def _options(
     for trial in trials:
         series.setdefault((trial.machine.device, trial.cache), []).append(trial)
     restorer = Restorer(task, base.target)
-    restorer.screen(trials)
     barred = {space.name for space in spaces_for(task)} - {
         space.name for space in spaces_for(task, base.allow_winograd)
     }
     options: list[Option] = []
     for key in sorted(series, key=lambda key: (key[0] != device, key[1] != cache, -len(series[key]), key)):
+        restorer.screen(series[key])
         scores = {setting: score for setting, score in rank(series[key]).items() if setting.space not in barred}
         if options := measured_options(scores, restorer, base.defaults(task).values(), series[key]):
             break

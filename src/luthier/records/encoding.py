@@ -1,14 +1,22 @@
 """A record to one line of JSON, and back."""
 
 import json
+import re
 from datetime import datetime
 from math import inf
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from luthier.records.entries import Entry, Hint, Incumbent, Machine, Plan, Setting, Trial
 
 VERSION = 1
 LINE_START = '{"version":'
+_AFTER_HEAD = b',"space":'  # before it are the kind, the task and the machine
+_USUAL_TRIAL = re.compile(
+    rb'"(\w+)","space_version":([1-9]\d*),"choices":\{([^}]+)\},"cache":"(\w+)","batch":"(\w+)",'
+    rb'"samples":\[((?:\d(?:\.\d++)?+(?:e-\d++)?+(?:,|(?=\])))++)\]'
+    rb'(?:,"incumbent":([^]]+\]\}))?(,"retimed":true)?(,"default":true)?,"date":"([^"]+T[^"]+\+00:00)"\}'
+)
+_ANSWER_TYPES = frozenset((int, str, bool))
 
 Wanted = TypeVar("Wanted")
 
@@ -79,9 +87,50 @@ class Decoder:
     def __init__(self) -> None:
         self._tasks: dict[str, str] = {}
         self._machines: dict[tuple[Any, ...], Machine] = {}
-        self._last_incumbent: tuple[Any, Incumbent | None] = (None, None)
+        self._heads: dict[bytes, Trial] = {}
+        self._choices: dict[bytes, tuple[str, int | str | bool]] = {}
+        self._last_incumbent: tuple[bytes | None, Incumbent | None] = (None, None)
 
     def decode(self, line: bytes, origin: str) -> Entry:
+        head, _, rest = line.partition(_AFTER_HEAD)
+        if (earlier := self._heads.get(head)) and (match := _USUAL_TRIAL.fullmatch(rest)):
+            try:
+                return self._usual_trial(earlier, match, origin)
+            except (Unusable, KeyError, TypeError, ValueError, OverflowError, RecursionError):
+                pass  # a new choice, or a fault that reading it whole will name
+        entry = self._whole(line, origin)
+        if isinstance(entry, Trial):
+            if head not in self._heads and head == encode(entry).encode().partition(_AFTER_HEAD)[0]:
+                self._heads[head] = entry
+            self._choices |= {
+                f'"{name}":{json.dumps(value)}'.encode(): (name, value) for name, value in entry.setting.choices
+            }
+        return entry
+
+    def _usual_trial(self, earlier: Trial, match: re.Match[bytes], origin: str) -> Trial:
+        """A line as `encode` writes it, made of parts that earlier lines have had. It is the quicker way."""
+        space, version, choices, cache, batch, samples, incumbent, retimed, default, date = match.groups()
+        if incumbent != self._last_incumbent[0]:
+            self._last_incumbent = (incumbent, _incumbent(json.loads(incumbent)) if incumbent else None)
+        return Trial(
+            earlier.kind,
+            earlier.task,
+            earlier.machine,
+            Setting(space.decode(), int(version), tuple(sorted(map(self._choices.__getitem__, choices.split(b","))))),
+            cache.decode(),
+            batch.decode(),
+            datetime.fromisoformat(date.decode()),
+            _times(tuple(map(float, samples.split(b",")))),
+            None,
+            "",
+            self._last_incumbent[1],
+            retimed is not None,
+            default is not None,
+            None,
+            origin,
+        )
+
+    def _whole(self, line: bytes, origin: str) -> Entry:
         try:
             fields = json.loads(line.decode())
         except (ValueError, RecursionError):
@@ -98,28 +147,11 @@ class Decoder:
             raise Unusable("a field holds the wrong kind of value") from None
 
     def _entry(self, fields: dict[str, Any], origin: str) -> Entry:
-        kind, date = fields["kind"], datetime.fromisoformat(fields["date"])
-        if date.tzinfo is None:
-            raise Unusable('its "date" has no time zone')
+        kind = fields["kind"]
         if kind in ("trial", "conversion"):
-            failure = _typed(fields, "failure", str) if fields.get("failure") else None
-            return Trial(
-                kind,
-                self._task(fields),
-                self._machine(fields),
-                _setting(fields),
-                _typed(fields, "cache", str),
-                _typed(fields, "batch", str),
-                date,
-                () if failure else _times(fields["samples"]),
-                failure,
-                str(fields.get("message", "")),
-                self._incumbent(fields.get("incumbent")),
-                bool(fields.get("retimed")),
-                bool(fields.get("default")),
-                _error(fields["error"]) if "error" in fields else None,
-                origin,
-            )
+            incumbent = None if fields.get("incumbent") is None else _incumbent(fields["incumbent"])
+            return _trial(kind, self._task(fields), self._machine(fields), fields, incumbent, origin)
+        date = _date(fields)
         if kind == "plan":
             untuned, tuned = _pair([fields["untuned_seconds"], fields["tuned_seconds"]])
             peak = fields.get("peak")
@@ -155,11 +187,44 @@ class Decoder:
             self._machines[key] = Machine(platform, features, threads, _typed(fields, "device", str))
         return self._machines[key]
 
-    def _incumbent(self, fields: Any) -> Incumbent | None:
-        if fields != self._last_incumbent[0]:
-            incumbent = None if fields is None else Incumbent(_setting(fields), _times(fields["samples"]))
-            self._last_incumbent = (fields, incumbent)
-        return self._last_incumbent[1]
+
+def _trial(
+    kind: Literal["trial", "conversion"],
+    task: str,
+    machine: Machine,
+    fields: dict[str, Any],
+    incumbent: Incumbent | None,
+    origin: str,
+) -> Trial:
+    failure = _typed(fields, "failure", str) if fields.get("failure") else None
+    return Trial(
+        kind,
+        task,
+        machine,
+        _setting(fields),
+        _typed(fields, "cache", str),
+        _typed(fields, "batch", str),
+        _date(fields),
+        () if failure else _times(fields["samples"]),
+        failure,
+        str(fields.get("message", "")),
+        incumbent,
+        bool(fields.get("retimed")),
+        bool(fields.get("default")),
+        _error(fields["error"]) if "error" in fields else None,
+        origin,
+    )
+
+
+def _incumbent(fields: Any) -> Incumbent:
+    return Incumbent(_setting(fields), _times(fields["samples"]))
+
+
+def _date(fields: dict[str, Any]) -> datetime:
+    date = datetime.fromisoformat(fields["date"])
+    if date.tzinfo is None:
+        raise Unusable('its "date" has no time zone')
+    return date
 
 
 def _typed(fields: dict[str, Any], name: str, wanted: type[Wanted]) -> Wanted:
@@ -171,7 +236,7 @@ def _typed(fields: dict[str, Any], name: str, wanted: type[Wanted]) -> Wanted:
 
 def _setting(fields: dict[str, Any]) -> Setting:
     choices = _typed(fields, "choices", dict)
-    if not {int, str, bool}.issuperset(map(type, choices.values())):
+    if not _ANSWER_TYPES.issuperset(map(type, choices.values())):
         raise Unusable("a choice is neither a whole number, a word nor a truth value")
     return Setting(_typed(fields, "space", str), _typed(fields, "space_version", int), tuple(sorted(choices.items())))
 

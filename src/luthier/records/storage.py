@@ -2,10 +2,11 @@
 
 import codecs
 import fcntl
+import gc
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -45,10 +46,27 @@ def read_records(paths: Iterable[str | os.PathLike[str]]) -> Records:
     entries: list[Entry] = []
     skipped: list[str] = []
     for path in dict.fromkeys(map(Path, paths)):
-        found, problems = _parse(path, _contents(path))
+        with without_collection():
+            found, problems = _parse(path, _contents(path))
         entries += found
         skipped += problems
     return Records(tuple(entries), abridged(skipped))
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Records are millions of small objects without cycles. Looking for some as they pile up doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():
+            # This makes them old without a look at each.
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 def abridged(skipped: Sequence[str]) -> tuple[str, ...]:
