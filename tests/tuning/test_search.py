@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from itertools import count
 from statistics import geometric_mean
+from unittest.mock import patch
 
 import pytest
 
@@ -11,6 +12,7 @@ from luthier.compiler.pipeline import read_model
 from luthier.compiler.selection import select
 from luthier.records import read_records
 from luthier.records.autotvm import import_logs
+from luthier.tuning.cost_model import CostModel
 from luthier.tuning.options import TUNER_NAMES
 from luthier.tuning.runner import Result
 from luthier.tuning.tuners import TUNERS
@@ -52,12 +54,19 @@ def test_a_seed_decides_the_search(tmp_path):
     assert settings("a", 1) == settings("b", 1) != settings("c", 2)
 
 
-def test_the_cost_model_does_better_than_chance(tmp_path):
-    def best(tuner):
-        runs = (Tuned(PRODUCT, tmp_path / f"{tuner}{seed}", 50, tuner=tuner, seed=seed) for seed in range(3))
-        return geometric_mean(true_seconds(run.chosen()[0]) for run in runs)
+def test_the_cost_model_learns_where_the_estimate_is_wrong(tmp_path):
+    def late_trials(tuner):
+        runs = (Tuned(PRODUCT, tmp_path / f"{tuner}{seed}", 60, tuner=tuner, seed=seed) for seed in range(3))
+        return geometric_mean(trial.samples[0] for run in runs for trial in run.trials[30:45])
 
-    assert best("xgb") < 0.95 * best("random")
+    guided = late_trials("xgb")
+    with patch.object(CostModel, "update"):
+        unguided = geometric_mean(
+            trial.samples[0]
+            for seed in range(3)
+            for trial in Tuned(PRODUCT, tmp_path / f"unfitted{seed}", 60, seed=seed).trials[30:45]
+        )
+    assert guided < 0.95 * min(unguided, late_trials("random"))
 
 
 def test_a_second_run_goes_on_where_the_first_stopped(path):
@@ -163,6 +172,20 @@ def test_another_layout_wins_when_it_measures_faster(tmp_path):
         tuned = Tuned(convolutions(3, 32).model, tmp_path / layout, 20, MadeUp(seconds))
         assert {instance.schedule.layouts[-1] for instance in tuned.chosen()} == {layout}
         assert Counter(entry.kind for entry in read_records([tuned.path]).entries)["conversion"] >= 2
+
+
+def test_a_lead_within_noise_does_not_change_a_layout(path):
+    model = convolutions(1, 32).model
+    usual = default_of(Tuned(model, path, 0)).schedule.layouts
+
+    def outcome(instance):
+        if instance.task.steps[0].operator == "copy":
+            return 1e-7
+        return 1e-3 if instance.schedule.layouts == usual else Result((0.98e-3, 0.98e-3))
+
+    tuned = Tuned(model, path, 12, MadeUp(outcome))
+    assert {trial.samples for trial in tuned.trials} > {(0.98e-3, 0.98e-3)}
+    assert tuned.chosen()[0].schedule.layouts == usual
 
 
 @pytest.mark.parametrize("whole_seconds", [1e-3, 5e-3])

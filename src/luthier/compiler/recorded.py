@@ -16,6 +16,8 @@ from luthier.target.hardware import Target
 
 # How much slower a default is made to look once it has crashed or given a wrong result.
 _BROKEN = 1e3
+# In a model a conversion finds its tensors colder than it does alone, and pushes the next kernel's out of the cache.
+_COPY_MARGIN = 1.5
 
 
 def setting_of(instance: Instance) -> Setting:
@@ -80,21 +82,27 @@ class Restorer:
 def measured_options(
     scores: Mapping[Setting, Score], restorer: Restorer, defaults: Iterable[Instance], trials: Sequence[Trial]
 ) -> list[Option]:
-    """The best of each space in each combination of layouts. A default is kept unless it is beaten beyond noise."""
+    """The best in each combination of layouts. There, a default is kept unless it is beaten beyond noise.
+
+    Each is priced at what it can be trusted to reach, so that one lucky batch does not change a layout.
+    """
     kept = {setting_of(instance): instance for instance in defaults}
+    margin = _COPY_MARGIN if trials and trials[0].kind == "conversion" else 1.0
 
     def seconds(setting: Setting) -> float:
         return scores[setting].seconds if setting in kept else scores[setting].cautious_seconds
 
     is_layout: dict[str, bool] = {}
-    options: dict[tuple[object, ...], Option] = {}
+    restored: set[tuple[object, ...]] = set()
+    options: dict[Layouts, Option] = {}
     for setting in sorted(scores, key=seconds):
         for name, _ in setting.choices:
             if name not in is_layout:
                 is_layout[name] = is_layout_question(name)
         key = (setting.space, *[choice for choice in setting.choices if is_layout[choice[0]]])
-        if key not in options and (instance := restorer.get(setting)):
-            options[key] = Option(instance, seconds(setting))
+        if key not in restored and (instance := restorer.get(setting)):
+            restored.add(key)
+            options.setdefault(instance.schedule.layouts, Option(instance, margin * scores[setting].cautious_seconds))
     if not options:
         return []
     slowest = max(option.seconds for option in options.values())

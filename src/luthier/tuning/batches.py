@@ -21,7 +21,7 @@ from luthier.tuning.scheduler import keeps_failing
 from luthier.tuning.session import Session
 
 _SAMPLE_SECONDS = 3e-4
-_TIMING_SECONDS = 0.025  # for each candidate that is not dropped
+_TIMING_SECONDS = 0.02  # for each candidate that is not dropped
 _MOST_SAMPLES = 17
 _DROP_RATIO = 1.2
 _WARM_UP_SECONDS = 0.012

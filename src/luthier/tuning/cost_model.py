@@ -16,12 +16,12 @@ from luthier.tuning.history import TaskHistory
 if TYPE_CHECKING:
     from xgboost import Booster
 
-_FEWEST_ROWS = 24
+_FEWEST_ROWS = 7
 _MOST_ROWS = 3000
 _GROWTH = 1.2  # fitting again only after this much growth keeps its total cost near that of the last few fits
 _ROUNDS = 48
 # One thread, because idle OpenMP threads spin, and would disturb the measurement that follows.
-_PARAMETERS = {"max_depth": 5, "eta": 0.2, "max_bin": 32, "min_child_weight": 1, "colsample_bytree": 0.7, "nthread": 1}
+_PARAMETERS = {"max_depth": 4, "eta": 0.2, "max_bin": 32, "min_child_weight": 1, "colsample_bytree": 0.7, "nthread": 1}
 
 _Row = tuple[list[int], list[float]]  # columns and their values
 

@@ -91,10 +91,14 @@ class TaskHistory:
         earlier = [leader for when, leader in self._leaders if when <= self.trials - trials] or [self._leaders[0][1]]
         return max(0.0, 1 - self.measured[0].score.seconds / self._seconds(earlier[-1]))
 
-    def options(self) -> list[Option]:
-        if not self._scores:
+    def options(self, cautious: bool = False) -> list[Option]:
+        """If `cautious`, only from the spaces that defaults come from."""
+        scores = {
+            key: score for key, score in self._scores.items() if not (cautious and SPACES[key.space].needs_tuning)
+        }
+        if not scores:
             return []
-        return measured_options(self._scores, self.restorer, self._defaults.defaults(self.task).values(), self._trials)
+        return measured_options(scores, self.restorer, self._defaults.defaults(self.task).values(), self._trials)
 
     def _seconds(self, candidate: Candidate) -> float:
         score = self._scores.get(Setting(candidate.space, SPACES[candidate.space].version, candidate.choices))

@@ -40,7 +40,9 @@ def mix(partition: Partition, base: Profile, rivals: Sequence[Profile]) -> Selec
     Repeats of a task decide together, which averages out noise and lets them go on sharing code.
     """
     in_blocks = {part for block in partition.blocks for part in block.parts}
-    units = [(group, (group,)) for group in partition.groups if group not in in_blocks]
+    units: list[tuple[Group, Sequence[Group]]] = [
+        (group, (group,)) for group in partition.groups if group not in in_blocks
+    ]
     units += [(block.whole, block.parts) for block in partition.blocks]
     repeats: dict[tuple[object, ...], list[tuple[Group, Sequence[Group]]]] = {}
     for whole, parts in units:

@@ -31,7 +31,7 @@ from luthier.tuning.search import Budget, Search
 from luthier.tuning.session import Session
 
 # The most that these steps take of a variant's time.
-_CONFIRMING_SHARE = 0.16
+_CONFIRMING_SHARE = 0.13
 _FINALISTS_SHARE = 0.05
 
 
@@ -159,10 +159,11 @@ class _Variant:
         """The most promising first. The plan that the records gave before this run makes sure that none is lost."""
         plans = search.plans
         rivals = [runners_up(plans.best, search.histories, place) for place in range(2)]
-        close = [each for each in plans.uniform if each.seconds < 1.15 * plans.best.seconds]
+        uniform = sorted(plans.uniform, key=lambda each: each.seconds)
+        close = [each for each in uniform if each.seconds < 1.15 * plans.best.seconds]
         yield Choice(previous.name, plans.best, plans.costs)
         yield previous
-        for selection in (plans.other_blocks, rivals[0], *close, rivals[1]):
+        for selection in (*close[:1], plans.other_blocks, rivals[0], *close[1:], rivals[1]):
             yield Choice(previous.name, selection, plans.costs)
 
     def _plan_record(self, verdict: Verdict, peak: tuple[float, float]) -> Plan:

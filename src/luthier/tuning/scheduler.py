@@ -55,9 +55,9 @@ def trial_seconds(history: TaskHistory) -> float:
 
 def priority(history: TaskHistory, seconds_in_model: float, roofline: Roofline) -> float:
     """The model's time that is likely to be saved by each second spent on this task."""
-    headroom = min(_MOST_HEADROOM, max(_LEAST_HEADROOM, 1 - roofline.share(history)))
+    headroom: float = min(_MOST_HEADROOM, max(_LEAST_HEADROOM, 1 - roofline.share(history)))
     # Returns diminish with every trial, and faster while none brings a gain.
-    expected = 0.25 * headroom / (len(history.tried) + 5) * 0.5 ** (history.trials_without_gain / 100)
+    expected: float = 0.25 * headroom / (len(history.tried) + 5) * 0.5 ** (history.trials_without_gain / 100)
     observed = history.recent_gain(_RECENT_TRIALS) / _RECENT_TRIALS
     return seconds_in_model * (expected + min(observed, expected)) / trial_seconds(history)
 

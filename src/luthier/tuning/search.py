@@ -15,7 +15,7 @@ from luthier.compiler.recorded import DerivedCosts, layout_answers
 from luthier.compiler.selection import Selection, select
 from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task
-from luthier.schedules.catalogue import SPACES, is_tunable
+from luthier.schedules.catalogue import is_tunable
 from luthier.schedules.defaults import Layouts, descend, space_defaults
 from luthier.schedules.space import Instance, Rejected, Space
 from luthier.tuning import scheduler
@@ -150,11 +150,7 @@ class Search:
 
     def cautious_plan(self) -> Choice:
         """The best plan that keeps to the spaces that defaults come from."""
-        measured = {
-            task: kept
-            for task, history in self.histories.items()
-            if (kept := [each for each in history.options() if not SPACES[each.instance.candidate.space].needs_tuning])
-        }
+        measured = {task: kept for task, history in self.histories.items() if (kept := history.options(cautious=True))}
         costs = DerivedCosts(self._defaults, measured)
         return Choice(costs.target.name, select(self._partition, costs), costs)
 

@@ -10,14 +10,15 @@ from luthier.tuning.cost_model import CostModel
 from luthier.tuning.history import TaskHistory
 from luthier.tuning.relatives import without_layouts
 from luthier.tuning.tuners.interface import Request, Tuner, untried
-from luthier.tuning.tuners.moves import mutate, neighbours, sample
+from luthier.tuning.tuners.moves import cross, mutate, neighbours, sample
 
-_SAMPLES = 48
+_SAMPLES = 24
 _CHILDREN = 64  # in each of two generations
+_CROSSES = 24
 _PARENTS = 8
 _CLOSE = 1.15
 # Noise on the logarithm of a prediction, so that near ties all get their chance. It shrinks as a task is measured.
-_FIRST_DOUBT, _LEAST_DOUBT = 0.08, 0.015
+_FIRST_DOUBT, _LEAST_DOUBT = 0.05, 0.015
 
 
 class LearnedTuner(Tuner):
@@ -50,6 +51,7 @@ class LearnedTuner(Tuner):
         elite = [*request.starts, *request.borrowed, *(each.instance for each in request.measured[:_PARENTS])]
         drawn = [sample(random.choice(request.starts), target, random) for _ in range(_SAMPLES)]
         children = [mutate(random.choice(elite), target, random) for _ in range(_CHILDREN)]
+        children += self._crosses(elite, request)
         predictions: dict[Candidate, float] = {}
         first = self._ranked(
             chain(nearby, request.borrowed, self._survivors.get(key, ()), drawn, children), request, predictions
@@ -59,6 +61,13 @@ class LearnedTuner(Tuner):
         ranked = self._ranked(chain(first, children), request, predictions)
         self._survivors[key] = ranked[: 4 * _PARENTS]
         return ranked
+
+    def _crosses(self, elite: Sequence[Instance], request: Request) -> Iterator[Instance | None]:
+        """Changes that each did well alone mostly do well together."""
+        for _ in range(_CROSSES):
+            first, second = self.random.choice(elite[:4]), self.random.choice(elite)
+            if first is not second and first.candidate.space == second.candidate.space:
+                yield cross(first, second, request.history.target, self.random)
 
     def _ranked(
         self, instances: Iterator[Instance | None], request: Request, predictions: dict[Candidate, float]
