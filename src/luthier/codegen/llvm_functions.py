@@ -13,6 +13,7 @@ from luthier.ir.tensors import identity
 from luthier.ir.types import BOOL, FLOAT32
 from luthier.target.hardware import Target
 
+_MOST_WEIGHT = 1 << 20  # of a branch
 _Values = dict[ex.Expr, str]
 
 
@@ -43,12 +44,13 @@ class _Emitter:
             self._addresses.buffers[buffer] = text.compute(f"load ptr, ptr {slot}")
         for buffer, offset in zip(function.scratch, function.scratch_offsets, strict=False):
             self._addresses.buffers[buffer] = text.compute(f"getelementptr i8, ptr %scratch, i64 {offset}")
-        self._loop(function.item, "%begin", "%end", function.body, may_be_empty=True)
+        self._loop(function.item, "%begin", "%end", function.body, (0, function.items))
         text.line(f"ret i32 {text.compute('load i32, ptr %status')}")
         return text.scopes[0].lines
 
-    def _loop(self, variable: Var, begin: str, end: str, body: loops.Block, may_be_empty: bool) -> None:
-        text = self._text
+    def _loop(self, variable: Var, begin: str, end: str, body: loops.Block, trips: tuple[int, int]) -> None:
+        """`trips` are the fewest and the most iterations."""
+        text, may_be_empty = self._text, trips[0] <= 0
         before, head, latch, after, counter, following = (text.name() for _ in range(6))
         with text.scope():
             self._addresses.variables[variable] = (counter, text.depth)
@@ -59,7 +61,12 @@ class _Emitter:
             self._block(body)
             text.label(latch)
             text.line(f"{following} = add nuw nsw i64 {counter}, 1")
-            text.line(f"br i1 {text.compute(f'icmp ne i64 {following}, {end}')}, label {head}, label {after}")
+            # Left to guess, LLVM takes the deepest nest for the hottest, and may spill a tile's sums in its favour.
+            again = min(_MOST_WEIGHT, max(1, (max(trips[0], 0) + trips[1]) // 2 - 1))
+            weights = f'!prof !{{!"branch_weights", i32 {again}, i32 1}}'
+            text.line(
+                f"br i1 {text.compute(f'icmp ne i64 {following}, {end}')}, label {head}, label {after}, {weights}"
+            )
             text.line(f"{after[1:]}:")
 
     def _block(self, block: loops.Block) -> None:
@@ -80,7 +87,8 @@ class _Emitter:
                         "void", "llvm.prefetch.p0", ("ptr", addresses.pointer(buffer, offset)), read, locality, data
                     )
                 case loops.For(variable, begin, end, body):
-                    self._loop(variable, addresses.index(begin), addresses.index(end), body, (end - begin).low <= 0)
+                    trips = ((end - begin).low, (end - begin).high)
+                    self._loop(variable, addresses.index(begin), addresses.index(end), body, trips)
                 case loops.If(conditions, body):
                     holds, then, after = addresses.holds(conditions), text.name(), text.name()
                     with text.scope():

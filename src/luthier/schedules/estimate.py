@@ -12,6 +12,7 @@ _MULTIPLIERS, _MULTIPLY_LATENCY, _LOADS, _ISSUE = 2, 4, 2, 4.5
 _CALL_CYCLES, _BARRIER_CYCLES, _ITEM_CYCLES = 200, 1500, 25
 # What a byte adds to a kernel that has arithmetic to overlap it with.
 _L2_CYCLES, _L3_CYCLES = 0.004, 0.03
+_MEMORY_OVER_L3, _L3_SHARES = 2.0, 4.0
 _WAY_BYTES, _SPARE_WAYS = 4096, 6  # of L1, with the rest taken by weights and results
 # Memory serves one core at this many bytes a cycle, and several cores little faster.
 MEMORY_BYTES, _MOST_MEMORY_SPEED_UP = 4.5, 1.6
@@ -58,7 +59,9 @@ class Work:
     def read(self, target: Target, size: float, kept: float) -> None:
         """Bytes that are read again after `kept` bytes have passed through the caches."""
         beyond_l2 = min(1.0, max(0.0, 1.6 * kept / target.l2_bytes - 1))
-        self.l3_bytes += size * beyond_l2
+        # Other cores and programs have most of L3.
+        beyond_l3 = min(1.0, max(0.0, _L3_SHARES * kept / target.l3_bytes - 0.5))
+        self.l3_bytes += size * (beyond_l2 + _MEMORY_OVER_L3 * beyond_l3)
         self.l2_bytes += size * min(1.0, max(0.0, 1.6 * kept / target.l1_bytes - 1))
 
     def imbalance(self, target: Target) -> float:
