@@ -134,8 +134,12 @@ def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias
         return guarded(within(channel, 0, x.shape[1]), value * value, identity("add", x.dtype))
 
     squares = reduce("squares", "add", x.shape, (size,), square)
-    return compute(
-        "local_response_norm",
-        x.shape,
-        lambda at: x[at] * Binary("power", squares[at] * (alpha / size) + bias, x[at].like(-beta)),
-    )
+
+    def element(at: Indices) -> Expr:
+        base = squares[at] * (alpha / size) + bias
+        # A general power is a library call for each lane. One of a positive base is vector code.
+        if min(alpha, beta, bias) > 0:
+            return x[at] * Unary("exp", Unary("log", base) * -beta)
+        return x[at] * Binary("power", base, base.like(-beta))
+
+    return compute("local_response_norm", x.shape, element)
