@@ -128,6 +128,9 @@ def cutting_work(cut: Cutting, target: Target, own: Overheads) -> list[Work]:
     # Results are written in bursts, with no arithmetic to hide their misses behind unless they were asked for.
     main.read(target, own.result_bytes * (1 if cut.prefetch_results else 4), own.result_bytes + passing)
     main.cycles += cut.prefetch_results * problem.tiles * problem.positions * panels * 2
+    if cut.column_groups > 1:
+        # What a first phase writes is exchanged twice: the next inference must take it back from its readers.
+        main.split_by_columns(target, 2 * transformed_bytes if cut.staged else own.source_bytes, own.result_bytes)
     # Only the first band of each thread overlaps the weights' way from memory.
     sharing = min(cut.bands, ceil_divide(target.threads, cut.column_groups))
     main.weight_bytes = own.weight_bytes * (1.5 if sharing > 1 else 1)

@@ -55,6 +55,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     ]
     work.read(target, 2 * traffic * (1.5 - 0.25 * sum(min(run, 1) for run in runs)), traffic / target.threads)
     work.read(target, conv.source_bytes * (conv.rows.taps / conv.rows.stride - 1), 16 * slab * conv.columns.source)
+    if slabs > 1:
+        work.split_by_columns(target, conv.source_bytes / target.threads, conv.result_bytes)
 
     def lower(operands: tuple[Operand, ...]) -> Kernel:
         source = operands[conv.source]

@@ -11,7 +11,7 @@ _CYCLES_PER_SECOND = 3.3e9
 _MULTIPLIERS, _MULTIPLY_LATENCY, _LOADS, _ISSUE = 2, 4, 2, 4.5
 _CALL_CYCLES, _BARRIER_CYCLES, _ITEM_CYCLES = 200, 1500, 25
 # What a byte adds to a kernel that has arithmetic to overlap it with.
-_L2_CYCLES, _L3_CYCLES = 0.004, 0.03
+_L2_CYCLES, _L3_CYCLES, _EXCHANGE_CYCLES = 0.004, 0.03, 0.15
 _MEMORY_OVER_L3, _L3_SHARES = 2.0, 4.0
 _WAY_BYTES, _SPARE_WAYS = 4096, 6  # of L1, with the rest taken by weights and results
 # Memory serves one core at this many bytes a cycle, and several cores little faster.
@@ -52,6 +52,7 @@ class Work:
     l2_bytes: float = 0.0
     l3_bytes: float = 0.0
     weight_bytes: float = 0.0  # from memory
+    exchanged_bytes: float = 0.0  # between cores
     prefetched: bool = False
     evenness: float = 1.0  # the largest item over the mean
     notes: dict[str, float] = field(default_factory=dict)
@@ -64,6 +65,10 @@ class Work:
         self.l3_bytes += size * (beyond_l2 + _MEMORY_OVER_L3 * beyond_l3)
         self.l2_bytes += size * min(1.0, max(0.0, 1.6 * kept / target.l1_bytes - 1))
 
+    def split_by_columns(self, target: Target, source_bytes: float, result_bytes: float) -> None:
+        """Layers that split their rows keep each row on one core. Here each core reads all rows, and writes to all."""
+        self.exchanged_bytes += (source_bytes + result_bytes / target.threads) * (target.threads - 1)
+
     def imbalance(self, target: Target) -> float:
         """The busiest thread's share over the mean. Even pieces can still leave a thread idle for part of one."""
         if target.threads == 1:
@@ -72,6 +77,7 @@ class Work:
 
     def seconds(self, target: Target) -> float:
         busy = self.cycles + self.items * _ITEM_CYCLES + self.l2_bytes * _L2_CYCLES + self.l3_bytes * _L3_CYCLES
+        busy += self.exchanged_bytes * _EXCHANGE_CYCLES
         busy *= self.imbalance(target) / target.threads
         waiting = self.weight_bytes / MEMORY_BYTES / min(target.threads, self.items, _MOST_MEMORY_SPEED_UP)
         overlapped = max(busy, waiting) + (0.2 if self.prefetched else 0.6) * min(busy, waiting)
@@ -95,6 +101,7 @@ def features(target: Target, *phases: Work) -> dict[str, float]:
         "l2_bytes_per_cycle": sum(phase.l2_bytes for phase in phases) / cycles,
         "l3_bytes_per_cycle": sum(phase.l3_bytes for phase in phases) / cycles,
         "weight_bytes_per_cycle": sum(phase.weight_bytes for phase in phases) / cycles,
+        "exchanged_bytes_per_cycle": sum(phase.exchanged_bytes for phase in phases) / cycles,
         "prefetched": float(main.prefetched),
         **main.notes,
     }

@@ -106,6 +106,8 @@ class Product:
         stalls = (0.6 if self.prefetch_results else 1.0) * (1 + min(0.5, passing / target.l1_bytes))
         flowing = source_bytes * self.column_groups + result_bytes * (1 + tail.streams) * stalls
         work.read(target, flowing, (source_bytes + result_bytes) / target.threads + weight_bytes)
+        if extents.batches == 1 and (self.blocks < target.threads or self.column_groups > 1):
+            work.split_by_columns(target, source_bytes, result_bytes * (1 + tail.streams))
         if cold_weights:
             # Threads that share their weights each wait for all of them.
             shared = self.blocks > 1 and self.column_groups == 1 and extents.batches == 1 and target.threads > 1
