@@ -2,8 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from math import exp
@@ -11,13 +10,13 @@ from random import Random
 
 from luthier.compiler.assembly import Choice, scheduled_launches
 from luthier.compiler.costs import Costs
-from luthier.compiler.recorded import DerivedCosts, layout_answers
+from luthier.compiler.recorded import DerivedCosts
 from luthier.compiler.selection import Selection, select
 from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task
 from luthier.schedules.catalogue import is_tunable
-from luthier.schedules.defaults import Layouts, descend, space_defaults
-from luthier.schedules.space import Instance, Rejected, Space
+from luthier.schedules.defaults import Layouts
+from luthier.schedules.space import Instance
 from luthier.tuning import scheduler
 from luthier.tuning.alternatives import uniform_selections, with_other_blocks
 from luthier.tuning.batches import Batches
@@ -25,16 +24,15 @@ from luthier.tuning.hints import Hints
 from luthier.tuning.history import TaskHistory
 from luthier.tuning.progress import TaskProgress
 from luthier.tuning.relatives import Relatives
+from luthier.tuning.seeds import Seeds
 from luthier.tuning.session import Session
-from luthier.tuning.tuners import TUNERS, Request
+from luthier.tuning.tuners import TUNERS
 from luthier.tuning.tuners.interface import untried
-from luthier.tuning.tuners.moves import changed, neighbours
+from luthier.tuning.tuners.moves import neighbours
 
 _BATCH = 6
 _TASKS_IN_A_ROUND = 3  # the next one's candidates are chosen while the last one's are being built
 _FIRST_LOOKS = 6  # built together
-_HOPELESS = 1.7  # times the default's estimate
-_RIVAL_LAYOUTS = 1.25  # times the incumbent's time
 _FINISHING = 0.8  # of the budget
 _CONVERSION_SHARE = 0.08  # of the time
 _CONVERSION_NEIGHBOURS = 3
@@ -89,9 +87,8 @@ class Search:
         self._tuned = [history for history in own if only is None or self._numbers[history.task] in only]
         self._random = Random(session.options.seed)
         self._tuner = TUNERS[session.options.tuner](self._random, own)
-        self._relatives, self._hints = Relatives(own), Hints(session.earlier.hints)
+        self._seeds = Seeds(defaults, informed, Relatives(own), Hints(session.earlier.hints))
         self._untuned = {each.task: each.candidate for each in select(partition, defaults).instances.values()}
-        self._space_defaults: dict[tuple[Task, Layouts], list[Instance]] = {}
         self._conversion_seconds = 0.0
         self.replan()
 
@@ -194,7 +191,7 @@ class Search:
             (each for each in self._tuned if not each.measured), key=lambda each: -self._weights[each.task]
         )
         layouts = {history: self._wanted[history.task].most_common(1)[0][0] for history in waiting}
-        firsts = [self._defaults_of_spaces(history, layouts[history])[:1] for history in waiting]
+        firsts = [[self._defaults.defaults(history.task)[layouts[history]]] for history in waiting]
         for done, history in enumerate(waiting):
             if not self._room(history, budget):
                 return
@@ -242,10 +239,8 @@ class Search:
         (chosen,) = self._random.choices(list(wanted), list(wanted.values()))
         # Other layouts get their turn only when the wanted ones are exhausted.
         for layouts in dict.fromkeys((chosen, *wanted, *self._defaults.defaults(history.task))):
-            seeds = self._seeds(history, layouts)[:room]
-            borrowed = self._fitted(self._relatives.leaders(history), history, layouts)
-            starts, losers = self._starts(history, layouts), self._relatives.losers(history)
-            request = Request(history, starts, room, finishing, tuple(borrowed), losers)
+            seeds = self._seeds.untried(history, layouts, self._other_layouts(history.task, layouts))[:room]
+            request = self._seeds.request(history, layouts, room, finishing)
             proposed = self._tuner.propose(request) if len(seeds) < room else []
             if new := list(islice(untried(iter(seeds + proposed), history), room)):
                 return _Proposal(history, layouts, new)
@@ -268,56 +263,6 @@ class Search:
         instances = (each for plan in self.plans.uniform for each in plan.instances.values() if each.task == task)
         found = dict.fromkeys((*self._wanted[task], *(instance.schedule.layouts for instance in instances)))
         return [other for other in found if other != layouts]
-
-    def _seeds(self, history: TaskHistory, layouts: Layouts) -> list[Instance]:
-        """What is tried whatever the tuner: defaults, what records suggest, and the best schedule in rival layouts."""
-        task = history.task
-        defaults = self._defaults_of_spaces(history, layouts)
-        hopeful = [each for each in defaults if each.schedule.seconds <= _HOPELESS * defaults[0].schedule.seconds]
-        seeds: list[Instance | None] = [*hopeful, self._informed.defaults(task)[layouts]]
-        for hint in self._hints.of(task):
-            starts = [start for start in defaults if start.candidate.space == hint.space]
-            seeds += [_carried(dict(hint.choices), start, history) for start in starts]
-        seeds += self._fitted(self._relatives.leaders(history, twins_only=True), history, layouts)
-        incumbent = history.incumbent(layouts)
-        for other in (layouts, *self._other_layouts(task, layouts)):
-            rival = history.best(other)
-            if rival is None:
-                seeds.append(self._defaults.defaults(task)[other])
-            elif (
-                incumbent
-                and not incumbent.is_default
-                and rival.score.seconds < _RIVAL_LAYOUTS * incumbent.score.seconds
-            ):
-                seeds += self._fitted([incumbent.instance], history, other)
-        return list(untried(iter(seeds), history))
-
-    def _fitted(self, instances: Iterable[Instance], history: TaskHistory, layouts: Layouts) -> Iterator[Instance]:
-        """The nearest that this task has, in these layouts, to each of these schedules."""
-        for instance in instances:
-            for start in self._defaults_of_spaces(history, layouts):
-                is_same_space = start.candidate.space == instance.candidate.space
-                if is_same_space and (found := _carried(dict(instance.candidate.choices), start, history)):
-                    yield found
-
-    def _defaults_of_spaces(self, history: TaskHistory, layouts: Layouts) -> list[Instance]:
-        """The default for these layouts, then that of each other space that offers them."""
-        key = (history.task, layouts)
-        if key not in self._space_defaults:
-            default = self._defaults.defaults(history.task)[layouts]
-            others = [space for space in history.spaces if space.name != default.candidate.space]
-            found = (next(_defaults_like(default, space, history), None) for space in others)
-            self._space_defaults[key] = [default, *filter(None, found)]
-        return self._space_defaults[key]
-
-    def _starts(self, history: TaskHistory, layouts: Layouts) -> tuple[Instance, ...]:
-        starts: dict[str, Instance] = {}
-        for each in (
-            *(each.instance for each in history.in_layouts(layouts)),
-            *self._defaults_of_spaces(history, layouts),
-        ):
-            starts.setdefault(each.candidate.space, each)
-        return tuple(starts.values())
 
     def _measure_conversions(self, budget: Budget) -> None:
         """Those that the present plans need. Only the best plan's get more than their default."""
@@ -342,20 +287,3 @@ class Search:
                         self._conversion_seconds += time.monotonic() - start
         if self._conversion_seconds > before:
             self.replan()
-
-
-def _carried(choices: dict[str, int | str | bool], start: Instance, history: TaskHistory) -> Instance | None:
-    """These choices in the layouts of `start`."""
-    return changed(start, history.target, choices | layout_answers(start.candidate.choices))
-
-
-def _defaults_like(default: Instance, space: Space, history: TaskHistory) -> Iterator[Instance]:
-    """A space's defaults in the layouts of this one. Spaces mostly ask about layouts in the same words."""
-    layouts = default.schedule.layouts
-    with suppress(Rejected):
-        guess = descend(space, history.task, history.target, layout_answers(default.candidate.choices))
-        if guess.schedule.layouts == layouts:
-            yield guess
-    yield from (
-        each for each in space_defaults(space, history.task, history.target) if each.schedule.layouts == layouts
-    )
