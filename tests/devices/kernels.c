@@ -10,7 +10,8 @@ enum { ROWS = 48, DEPTH = 37 };
 
 #define KERNEL(name)                                                                                          \
     int32_t name(__attribute__((unused)) void *const *arguments, __attribute__((unused)) int64_t begin, \
-                 __attribute__((unused)) int64_t end, __attribute__((unused)) void *scratch)
+                 __attribute__((unused)) int64_t end, __attribute__((unused)) void *scratch,    \
+                 __attribute__((unused)) int64_t done)
 #define FLOATS(index) ((float *)arguments[index])
 
 static int32_t multiply(void *const *arguments, int64_t begin, int64_t end, int depth) {
@@ -41,8 +42,8 @@ KERNEL(traps) { __asm__ volatile("ud2"); return 0; }
 KERNEL(exits) { _exit(0); }
 KERNEL(reports) { return 3; }
 KERNEL(spins) { for (;;) __asm__ volatile(""); }
-KERNEL(sleeps) { nap(100); return good(arguments, begin, end, scratch); }
-KERNEL(prints) { puts("chatter"); fflush(stdout); return good(arguments, begin, end, scratch); }
+KERNEL(sleeps) { nap(100); return good(arguments, begin, end, scratch, done); }
+KERNEL(prints) { puts("chatter"); fflush(stdout); return good(arguments, begin, end, scratch, done); }
 KERNEL(note_a) { note('a'); return 0; }
 KERNEL(note_b) { note('b'); return 0; }
 
@@ -59,7 +60,7 @@ KERNEL(accumulates) {
 }
 
 KERNEL(trusts_scratch) {
-    good(arguments, begin, end, scratch);
+    good(arguments, begin, end, scratch, done);
     for (int64_t row = begin; row < end; row++) FLOATS(2)[row] += *(float *)scratch;
     return 0;
 }

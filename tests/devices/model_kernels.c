@@ -8,7 +8,8 @@
 
 #define KERNEL(name)                                                                                    \
     int32_t name(__attribute__((unused)) void *const *arguments, __attribute__((unused)) int64_t begin, \
-                 __attribute__((unused)) int64_t end, __attribute__((unused)) void *scratch)
+                 __attribute__((unused)) int64_t end, __attribute__((unused)) void *scratch,    \
+                 __attribute__((unused)) int64_t done)
 
 /* Appends a letter to a file in the agent's working folder. */
 static int32_t note(char letter) {

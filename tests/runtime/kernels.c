@@ -3,7 +3,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#define KERNEL(name) int32_t name(void *const *arguments, int64_t begin, int64_t end, void *scratch)
+#define KERNEL(name) \
+    int32_t name(void *const *arguments, int64_t begin, int64_t end, void *scratch, __attribute__((unused)) int64_t done)
 #define EACH_ITEM (void)scratch; for (int64_t i = begin; i < end; i++)
 #define FLOATS(n) ((float *)arguments[n])
 #define INTEGERS(n) ((int64_t *)arguments[n])

@@ -5,9 +5,11 @@
 
 enum { MOST_ITEMS = 40 };
 
-static int32_t count(void *const *arguments, int64_t begin, int64_t end, void *scratch) {
+static int32_t count(void *const *arguments, int64_t begin, int64_t end, void *scratch, int64_t done) {
+    /* What this thread did last in this call is in its scratch. */
+    if (done && *(int64_t *)scratch != done) return 1;
+    *(int64_t *)scratch = end;
     for (int64_t i = begin; i < end; i++) ((int *)arguments[0])[i]++;
-    *(int64_t *)scratch = begin;
     system_yield();
     return 0;
 }

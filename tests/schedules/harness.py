@@ -84,7 +84,7 @@ def offsets(view, with_halo=False):
 
 
 def run_kernel(kernel, target, inputs, random):
-    """The result. Work items run one at a time in a random order, each on scratch full of NaN."""
+    """The result. Ranges of work items run in a random order, some on scratch full of NaN, as on a new thread."""
     at_start = bool(random.integers(2))
     buffers = [operand.buffer for operand in kernel.operands] + [*kernel.packed, *kernel.workspace]
     memory = {buffer: fenced(buffer.size, buffer.dtype.numpy, at_start) for buffer in buffers}
@@ -105,10 +105,13 @@ def run_kernel(kernel, target, inputs, random):
             *(memory[each].ctypes.data for each in function.parameters)
         )
         scratch = fenced(function.scratch_size, np.uint8, at_start)
-        for item in map(int, random.permutation(function.items)):
-            scratch[:] = 0xFF
-            span = ctypes.c_int64(item), ctypes.c_int64(item + 1)
-            assert library[symbol](arguments, *span, ctypes.c_void_p(scratch.ctypes.data)) == 0
+        cuts, done = sorted({0, function.items, *map(int, random.integers(function.items + 1, size=6))}), 0
+        for number in random.permutation(len(cuts) - 1):
+            if done == 0 or random.integers(3) == 0:
+                scratch[:], done = 0xFF, 0
+            begin, end, done = map(ctypes.c_int64, (cuts[number], cuts[number + 1], done))
+            assert library[symbol](arguments, begin, end, ctypes.c_void_p(scratch.ctypes.data), done) == 0
+            done = cuts[number + 1]
     result = kernel.operands[-1]
     stored = memory[result.buffer].copy()
     values = stored[offsets(result.view)]

@@ -13,6 +13,7 @@ from luthier.ir.tensors import identity
 from luthier.ir.types import BOOL, FLOAT32
 from luthier.target.hardware import Target
 
+_PARAMETERS = "ptr %arguments, i64 %begin, i64 %end, ptr %scratch, i64 %done"
 _MOST_WEIGHT = 1 << 20  # of a branch
 _Values = dict[ex.Expr, str]
 
@@ -22,7 +23,7 @@ def emit_module(functions: Mapping[str, loops.Function], target: Target, hidden:
     parts = [f'target triple = "{target.triple}"']
     for symbol, function in functions.items():
         visibility = "hidden " if hidden else ""
-        parts.append(f"define {visibility}i32 @{symbol}(ptr %arguments, i64 %begin, i64 %end, ptr %scratch) #0 {{")
+        parts.append(f"define {visibility}i32 @{symbol}({_PARAMETERS}) #0 {{")
         parts += [*_Emitter(function, target, declarations).lines(), "}"]
     width = 8 * target.vector_bytes
     attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
@@ -58,6 +59,9 @@ class _Emitter:
             enter = text.compute(f"icmp slt i64 {begin}, {end}") if may_be_empty else "true"
             text.line(f"br i1 {enter}, label {head}, label {after}" if may_be_empty else f"br label {head}")
             text.line(f"{head[1:]}:", f"{counter} = phi i64 [{begin}, {before}], [{following}, {latch}]")
+            if variable is self._function.item and self._function.done:
+                done = text.compute(f"phi i64 [%done, {before}], [{following}, {latch}]")
+                self._addresses.variables[self._function.done] = (done, text.depth)
             self._block(body)
             text.label(latch)
             text.line(f"{following} = add nuw nsw i64 {counter}, 1")

@@ -29,7 +29,14 @@ class Builder:
         self._item = Var("item", prod(work))
         self._blocks: list[list[Statement]] = [[]]
         self._names = 0
+        self._done: Var | None = None
         self.item = unflatten(self._item.index, work)
+
+    @property
+    def done(self) -> Index:
+        """See `Function.done`."""
+        self._done = self._done or Var("done", self._item.extent + 1)
+        return self._done.index
 
     def _fresh(self, name: str) -> str:
         self._names += 1
@@ -103,4 +110,4 @@ class Builder:
                 errors |= {atom.message: None for index in part.indices for atom in data_indices(index)}
         parameters = tuple(buffer for buffer in buffers if buffer.scope == "global")
         scratch = tuple(buffer for buffer in buffers if buffer.scope == "scratch")
-        return Function(self._name, self._item, tuple(body), parameters, scratch, tuple(errors))
+        return Function(self._name, self._item, tuple(body), parameters, scratch, tuple(errors), self._done)

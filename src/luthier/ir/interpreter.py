@@ -24,7 +24,10 @@ def interpret(function: loops.Function, arrays: Mapping[loops.Buffer, Array]) ->
             for buffer in function.scratch:
                 poison = np.nan if buffer.dtype.is_float else buffer.dtype.limits[1]
                 memory[buffer] = np.full(buffer.size, poison, buffer.dtype.numpy)
-            _WorkItem(memory, _Positions({function.item: np.int64(item)})).run(function.body)
+            positions = _Positions({function.item: np.int64(item)})
+            if function.done:
+                positions[function.done] = np.int64(0)
+            _WorkItem(memory, positions).run(function.body)
 
 
 def _flat(buffer: loops.Buffer, array: Array | None) -> Array:

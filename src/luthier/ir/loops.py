@@ -14,7 +14,7 @@ from luthier.ir.types import DType
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory. A global buffer is an argument; scratch belongs to one thread and lasts for one work item."""
+    """Memory. A global buffer is an argument; scratch belongs to one thread."""
 
     name: str
     dtype: DType
@@ -120,6 +120,8 @@ class Function:
     parameters: tuple[Buffer, ...]
     scratch: tuple[Buffer, ...]
     errors: tuple[str, ...]  # of the indices that come from data
+    # One more than the item that this thread did last, or 0. Scratch is as that item left it, which may save work.
+    done: Var | None = None
 
     @property
     def items(self) -> int:

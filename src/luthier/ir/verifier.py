@@ -65,7 +65,7 @@ def verify_function(function: loops.Function) -> None:
         parts = [loops.parts_of(statement) for statement in loops.statements(function.body)]
         indices = [index for _, own in parts for index in own]
         indices += [index for values, _ in parts for root in values for part in ex.walk(root) for index in part.indices]
-        variables = frozenset({function.item, *(index.lane for index in indices if index.lane)})
+        variables = frozenset(filter(None, (function.item, function.done, *(index.lane for index in indices))))
         _check_block(function.body, _Scope(variables, variables, function), set())
 
 

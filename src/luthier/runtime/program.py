@@ -2,11 +2,12 @@
 
 Every generated function has one signature:
 
-    int32_t function(void *const *arguments, int64_t begin, int64_t end, void *scratch);
+    int32_t function(void *const *arguments, int64_t begin, int64_t end, void *scratch, int64_t done);
 
 It does the work items in [begin, end) and returns 0, or n to report `Call.errors[n - 1]`. Items are
-independent, so any thread may do any range. `scratch` is that thread's own memory, aligned to 64 bytes,
-and holds nothing from one call to the next.
+independent, so any thread may do any range. `scratch` is that thread's own memory, aligned to 64 bytes.
+`done` is the end of the range that this thread did last in the same call, and scratch is as that range left
+it. If it is 0, scratch holds nothing.
 """
 
 from __future__ import annotations

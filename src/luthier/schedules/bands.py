@@ -18,7 +18,7 @@ from luthier.schedules.estimate import Work, features, product_cycles, total_sec
 from luthier.schedules.kernel import Kernel, Operand
 from luthier.schedules.products import Item, Part
 from luthier.schedules.space import Choose, Schedule, Space
-from luthier.schedules.splitting import ceil_divide, counts_up_to, pieces, share
+from luthier.schedules.splitting import ceil_divide, pieces
 from luthier.schedules.tiles import TileShape, choose_tile
 from luthier.target.hardware import Target
 
@@ -81,15 +81,13 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     }
     pixels = choose_pixels(choose, target, middle)
     unroll = choose("unroll", (2, 4))
-    # Each band computes the rows that it shares with the one before again.
-    bands = choose("bands", [count for count in counts_up_to(middle.rows.result) if count <= 8 * target.threads])
 
-    down, work = middle.rows, Work(middle.images * bands)
+    down, work = middle.rows, Work(middle.images * middle.rows.result)
     window = (down.taps - 1) * down.dilation + 1
     work.cycles = middle.images * down.result * row_cycles(target, middle, pixels, chain.depthwise.tail)
     for layer, tile in tiles.items():
         conv = layer.conv
-        rows = conv.rows.result + (layer is chain.expand) * (bands - 1) * max(0, window - down.stride)
+        rows = conv.rows.result + (layer is chain.expand) * (target.threads - 1) * max(0, window - down.stride)
         whole, rest = divmod(conv.filters, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
             row = product_cycles(
@@ -101,11 +99,10 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     work.read(target, middle.source_bytes * window + 2 * middle.result_bytes + work.weight_bytes * down.result, kept)
     traffic = first.source_bytes + last.result_bytes * (1 + chain.layers[-1].tail.streams)
     work.read(target, traffic, traffic / target.threads + kept)
-    work.evenness = ceil_divide(down.result, bands) * bands / down.result if bands <= target.threads else 1.0
     work.notes = {"block_in_l2": kept / target.l2_bytes, "tile_rows": pixels}
 
     def lower(operands: tuple[Operand, ...]) -> Kernel:
-        return _lower(task, chain, operands, tiles, pixels, unroll, bands, target.lanes(4))
+        return _lower(task, chain, operands, tiles, pixels, unroll, target.lanes(4))
 
     return Schedule("bands", layouts, total_seconds(target, work), lower, features(target, work))
 
@@ -117,7 +114,6 @@ def _lower(
     tiles: dict[_Layer, TileShape],
     pixels: int,
     unroll: int,
-    bands: int,
     lanes: int,
 ) -> Kernel:
     middle, bindings = chain.depthwise.conv, input_bindings(task, operands)
@@ -132,24 +128,22 @@ def _lower(
         packs.append(pack)
         return DirectTiles(layer.conv, source, panels, unroll, Epilogue(layer.tail, bindings, result))
 
-    builder = Builder("bands", middle.images, bands)
-    image, band = builder.item
-    begin, end = share(band, bands, down.result)
-    with builder.loop("y", end, begin) as y:
-        if chain.expand:
-            # The first row of a band needs its whole window, and each later one only what the stride adds.
-            top = down.at(y, 0)
-            fresh = top + least(y - begin, 1) * max(0, window - down.stride)
-            with builder.loop("row", least(top + window, down.source), greatest(fresh, 0)) as row:
-                _dense_row(builder, dense(chain.expand, operands[chain.expand.conv.source], entering), image, row)
-        panels, pack = pack_windows(middle, operands[middle.weight], lanes)
-        packs.append(pack)
-        epilogue = Epilogue(chain.depthwise.tail, bindings, leaving)
-        DepthwiseRow(middle, entering.load, panels, pixels, epilogue).compute(
-            builder, image, y, Index.of(0), middle.channels
-        )
-        if chain.project:
-            _dense_row(builder, dense(chain.project, leaving, operands[-1]), image, y)
+    builder = Builder("bands", middle.images, down.result)
+    image, y = builder.item
+    if chain.expand:
+        # A thread that has just done the row above needs only what the stride adds, and any other a whole window.
+        gap = builder.done - (image * down.result + y)
+        follows = least(y, greatest(1 - greatest(gap, -gap), 0))
+        top = down.at(y, 0)
+        fresh = top + follows * max(0, window - down.stride)
+        with builder.loop("row", least(top + window, down.source), greatest(fresh, 0)) as row:
+            _dense_row(builder, dense(chain.expand, operands[chain.expand.conv.source], entering), image, row)
+    panels, pack = pack_windows(middle, operands[middle.weight], lanes)
+    packs.append(pack)
+    rows = DepthwiseRow(middle, entering.load, panels, pixels, Epilogue(chain.depthwise.tail, bindings, leaving))
+    rows.compute(builder, image, y, Index.of(0), middle.channels)
+    if chain.project:
+        _dense_row(builder, dense(chain.project, leaving, operands[-1]), image, y)
     return Kernel(operands, (builder.finish(),), tuple(packs))
 
 

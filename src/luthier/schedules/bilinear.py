@@ -133,7 +133,9 @@ def phases(name: str, cut: Cutting, transforms: Transforms, weights: Weights) ->
     begin, end = share(band, cut.bands, problem.lines)
     most = ceil_divide(problem.lines, cut.bands)
     if not cut.staged:
-        with builder.loop("line", least(end - begin, most)) as line:
+        # A single band is in the scratch of any thread that has done an item already.
+        needed = -builder.done if cut.bands == 1 else 0
+        with builder.when(needed), builder.loop("line", least(end - begin, most)) as line:
             transforms.enter(builder, begin + line, Index.of(0), channels, inputs, line * per_line)
     with builder.loop("chunk", cut.chunks // cut.column_groups) as number:
         chunk = group * (cut.chunks // cut.column_groups) + number

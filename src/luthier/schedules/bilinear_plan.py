@@ -73,7 +73,7 @@ def choose_cutting(
     chunk = 1 if single_panels else choose("chunk", [each for each in divisors(panels) if each * tile.width <= 512])
     most = 1 if target.threads == 1 else 8 * target.threads
     groups = choose("column_groups", [count for count in divisors(panels // chunk) if count <= most])
-    staged = groups > 1 and (groups > target.threads or choose("staged", (False, True)))
+    staged = groups > 1 and ((bands > 1 and groups > target.threads) or choose("staged", (False, True)))
     prefetch = choose("prefetch_weights", (True, False))
     results = choose("prefetch_results", (False, True))
     return Cutting(problem, bands, tile, unroll, block, chunk, groups, staged, prefetch, results)
@@ -104,7 +104,7 @@ def cutting_work(cut: Cutting, target: Target, own: Overheads) -> list[Work]:
 
     main = Work(cut.bands * cut.column_groups, prefetched=cut.prefetch, notes=tile.notes)
     entering = Work(problem.lines * ceil_divide(problem.depth, STAGED_CHANNELS)) if cut.staged else main
-    repeats = 1 if cut.staged else cut.column_groups
+    repeats = 1 if cut.staged else min(cut.column_groups, target.threads)
     entering.cycles += repeats * own.input_cycles
     entering.read(target, repeats * own.source_bytes, own.source_bytes + target.l2_bytes)
     entering.read(target, 2 * repeats * transformed_bytes, transformed_bytes if cut.staged else band_bytes)

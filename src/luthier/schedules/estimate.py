@@ -8,10 +8,10 @@ from luthier.schedules.splitting import ceil_divide, tile_sizes
 from luthier.target.hardware import Target
 
 _CYCLES_PER_SECOND = 3.3e9
-_MULTIPLIERS, _MULTIPLY_LATENCY, _LOADS, _ISSUE = 2, 4, 2, 4.5
+_MULTIPLIERS, _MULTIPLY_LATENCY, _LOADS, _ISSUE = 2, 4.7, 2, 4.5
 _CALL_CYCLES, _BARRIER_CYCLES, _ITEM_CYCLES = 200, 1500, 25
 # What a byte adds to a kernel that has arithmetic to overlap it with.
-_L2_CYCLES, _L3_CYCLES, _EXCHANGE_CYCLES = 0.004, 0.03, 0.15
+_L2_CYCLES, _L3_CYCLES, _EXCHANGE_CYCLES = 0.004, 0.03, 0.4
 _MEMORY_OVER_L3, _L3_SHARES = 2.0, 4.0
 _WAY_BYTES, _SPARE_WAYS = 4096, 6  # of L1, with the rest taken by weights and results
 # Memory serves one core at this many bytes a cycle, and several cores little faster.
@@ -70,10 +70,10 @@ class Work:
         self.exchanged_bytes += (source_bytes + result_bytes / target.threads) * (target.threads - 1)
 
     def imbalance(self, target: Target) -> float:
-        """The busiest thread's share over the mean. Even pieces can still leave a thread idle for part of one."""
+        """The busiest thread's share over the mean. Cores differ in speed, so even pieces leave one idle too."""
         if target.threads == 1:
             return 1.0
-        return (ceil_divide(self.items, target.threads) + 0.03) * target.threads / self.items * self.evenness
+        return (ceil_divide(self.items, target.threads) + 0.1) * target.threads / self.items * self.evenness
 
     def seconds(self, target: Target) -> float:
         busy = self.cycles + self.items * _ITEM_CYCLES + self.l2_bytes * _L2_CYCLES + self.l3_bytes * _L3_CYCLES

@@ -169,7 +169,7 @@ class _Tables:
         if symbol not in self._functions:
             name = self._functions[symbol] = f"luthier_function_{len(self._functions)}"
             self._declarations.append(
-                f"{_HIDDEN} int32_t {name}(void *const *, int64_t, int64_t, void *) __asm__({c_string(symbol)});"
+                f"{_HIDDEN} int32_t {name}(void *const *, int64_t, int64_t, void *, int64_t) __asm__({c_string(symbol)});"
             )
         return self._functions[symbol]
 

@@ -103,7 +103,7 @@ void compare_values(const void *actual, const void *expected, int dtype, size_t 
 
 #define MOST_THREADS 1024
 
-typedef int32_t (*kernel)(void *const *arguments, int64_t begin, int64_t end, void *scratch);
+typedef int32_t (*kernel)(void *const *arguments, int64_t begin, int64_t end, void *scratch, int64_t done);
 typedef void (*share_of_work)(void *argument, int member, int members, void *scratch);
 
 void team_start(int threads, size_t scratch_size);

@@ -47,7 +47,8 @@ static void take_a_core(gathering *all) {
     }
 }
 
-static int32_t gather(void *const *arguments, int64_t begin, int64_t end, void *scratch) {
+static int32_t gather(void *const *arguments, int64_t begin, int64_t end, void *scratch, int64_t done) {
+    (void)done;
     gathering *all = arguments[0];
     if (size > 1 && now() < all->deadline) take_a_core(all);
     atomic_fetch_add(&all->arrived, (int)(end - begin));

@@ -26,6 +26,7 @@ typedef struct {
     luthier_kernel kernel;
     void *const *arguments;
     int64_t items;
+    int64_t done; /* each thread has its own copy: the end of its last chunk */
 } call;
 
 typedef struct {
@@ -67,7 +68,7 @@ struct luthier_pool {
 static size_t pool_size(int32_t threads) { return sizeof(luthier_pool) + (size_t)threads * sizeof(member); }
 
 /* Does what is unclaimed of one thread's share. */
-static void drain_share(luthier_pool *pool, const call *current, int32_t owner, member *self) {
+static void drain_share(luthier_pool *pool, call *current, int32_t owner, member *self) {
     int64_t even = current->items / pool->threads, extra = current->items % pool->threads;
     int64_t size = even + (owner < extra);
     if (size == 0) return;
@@ -87,14 +88,15 @@ static void drain_share(luthier_pool *pool, const call *current, int32_t owner, 
             continue;
         seen = first + chunk + 1;
         int64_t from = end - (size >> chunk), to = chunk + 1 == chunks ? end : end - (size >> (chunk + 1));
-        int32_t status = current->kernel(current->arguments, from, to, self->scratch);
+        int32_t status = current->kernel(current->arguments, from, to, self->scratch, current->done);
+        current->done = to;
         if (status) atomic_store_explicit(&pool->status, status, memory_order_relaxed);
         uint64_t finished = atomic_load_explicit(&self->finished, memory_order_relaxed);
         atomic_store_explicit(&self->finished, finished + (uint64_t)(to - from), memory_order_release);
     }
 }
 
-static void work(luthier_pool *pool, const call *current, member *self) {
+static void work(luthier_pool *pool, call *current, member *self) {
     int32_t owner = (int32_t)(self - pool->members);
     for (int32_t visited = 0; visited < pool->threads; visited++) {
         drain_share(pool, current, owner, self);
@@ -248,9 +250,9 @@ void luthier_pool_enter(luthier_pool *pool) {
 
 int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items) {
     if (items <= 0) return 0;
-    if (items == 1 || pool->threads == 1) return kernel(arguments, 0, items, pool->members[0].scratch);
+    if (items == 1 || pool->threads == 1) return kernel(arguments, 0, items, pool->members[0].scratch, 0);
 
-    call current = {atomic_load_explicit(&pool->sequence, memory_order_relaxed) + 2, kernel, arguments, items};
+    call current = {atomic_load_explicit(&pool->sequence, memory_order_relaxed) + 2, kernel, arguments, items, 0};
     atomic_store_explicit(&pool->sequence, current.sequence - 1, memory_order_relaxed);
     atomic_store_explicit(&pool->kernel, kernel, memory_order_release);
     atomic_store_explicit(&pool->arguments, arguments, memory_order_release);

@@ -14,7 +14,7 @@
 enum { LUTHIER_MOST_THREADS = 1024 };
 
 /* Does the items in [begin, end), and returns 0 or the number of an error. */
-typedef int32_t (*luthier_kernel)(void *const *arguments, int64_t begin, int64_t end, void *scratch);
+typedef int32_t (*luthier_kernel)(void *const *arguments, int64_t begin, int64_t end, void *scratch, int64_t done);
 
 typedef struct luthier_pool luthier_pool;
 
