@@ -168,9 +168,8 @@ class _Tables:
     def _function(self, symbol: str) -> str:
         if symbol not in self._functions:
             name = self._functions[symbol] = f"luthier_function_{len(self._functions)}"
-            self._declarations.append(
-                f"{_HIDDEN} int32_t {name}(void *const *, int64_t, int64_t, void *, int64_t) __asm__({c_string(symbol)});"
-            )
+            parameters = "void *const *, int64_t, int64_t, void *, int64_t"
+            self._declarations.append(f"{_HIDDEN} int32_t {name}({parameters}) __asm__({c_string(symbol)});")
         return self._functions[symbol]
 
     def _tensors(self, tensors: Iterable[TensorInfo]) -> str:
