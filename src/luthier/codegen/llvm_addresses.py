@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from luthier.codegen.llvm_loops import Counter
 from luthier.codegen.llvm_text import Text, lane_list, mangled, memory_type, register_lanes, vector_of
 from luthier.ir.expressions import DataIndex
 from luthier.ir.index import Atom, Greatest, Index, Indices, Least, Quotient, Remainder, Var
@@ -20,17 +21,19 @@ def each_lane(index: Index, lanes: int) -> list[Index]:
 class Addresses:
     def __init__(self, text: Text, target: Target, checked: Callable[[DataIndex], str]) -> None:
         self._text, self._target, self._checked = text, target, checked
-        self.variables: dict[Var, tuple[str, int]] = {}  # name and depth
+        self.variables: dict[Var, Counter] = {}
         self.buffers: dict[Buffer, str] = {}
 
     def _depth(self, atom: Atom) -> int:
         if atom.reads_data:
             return self._text.depth
-        return max(self.variables[variable][1] for variable in atom.variables)
+        return max(self.variables[variable].depth for variable in atom.variables)
 
     def _atom(self, atom: Atom, depth: int) -> str:
         if isinstance(atom, Var):
-            return self.variables[atom][0]
+            counter = self.variables[atom]
+            counter.is_read = True
+            return counter.name
         known = self._text.scopes[depth].known
         if atom not in known:
             known[atom] = self._checked(atom) if isinstance(atom, DataIndex) else self._compound(atom, depth)
@@ -81,15 +84,29 @@ class Addresses:
 
     def pointer(self, buffer: Buffer, offset: Index) -> str:
         """To the element of the first lane. The constant goes last, where it becomes a displacement."""
-        element, pointer = memory_type(buffer.dtype), self.buffers[buffer]
-        terms = (
-            (atom, weight) for atom, weight in offset.terms.items() if not (isinstance(atom, Var) and atom.is_lane)
-        )
-        for depth, part in self._by_depth(terms):
-            pointer = self._text.once(f"getelementptr {element}, ptr {pointer}, i64 {part}", depth)
+        element, known, key = memory_type(buffer.dtype), self._text.scopes[-1].known, (buffer, *offset.terms.items())
+        if key not in known:
+            known[key] = self._moving_part(buffer, element, offset)
         if offset.constant:
-            pointer = self._text.compute(f"getelementptr {element}, ptr {pointer}, i64 {offset.constant}")
-        return pointer
+            return self._text.compute(f"getelementptr {element}, ptr {known[key]}, i64 {offset.constant}")
+        return known[key]
+
+    def _moving_part(self, buffer: Buffer, element: str, offset: Index) -> str:
+        pointer = self.buffers[buffer]
+        terms = {atom: weight for atom, weight in offset.terms.items() if not (isinstance(atom, Var) and atom.is_lane)}
+        walked = self._walked(terms)
+        for depth, part in self._by_depth(term for term in terms.items() if term[0] is not walked):
+            pointer = self._text.once(f"getelementptr {element}, ptr {pointer}, i64 {part}", depth)
+        if walked is None:
+            return pointer
+        return self.variables[walked].walkers.setdefault((element, pointer, terms[walked]), self._text.name())
+
+    def _walked(self, terms: dict[Atom, int]) -> Var | None:
+        """An innermost loop's variable, if nothing else in these terms changes within that loop."""
+        for atom in terms:
+            if isinstance(atom, Var) and (counter := self.variables[atom]).is_innermost:
+                return atom if all(each is atom or self._depth(each) < counter.depth for each in terms) else None
+        return None
 
     def _mask(self, lanes: int) -> tuple[str, str]:
         kind = vector_of("i1", lanes)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from luthier.codegen.elementary import ELEMENTARY, expand_elementary
 from luthier.codegen.llvm_addresses import Addresses, each_lane
 from luthier.codegen.llvm_arithmetic import Arithmetic
+from luthier.codegen.llvm_loops import counted_loop
 from luthier.codegen.llvm_text import Text, constant, lane_list, register_lanes, scalar_type, value_type, vector_of
 from luthier.ir import expressions as ex
 from luthier.ir import loops
@@ -14,7 +15,6 @@ from luthier.ir.types import BOOL, FLOAT32
 from luthier.target.hardware import Target
 
 _PARAMETERS = "ptr %arguments, i64 %begin, i64 %end, ptr %scratch, i64 %done"
-_MOST_WEIGHT = 1 << 20  # of a branch
 _Values = dict[ex.Expr, str]
 
 
@@ -50,28 +50,12 @@ class _Emitter:
         return text.scopes[0].lines
 
     def _loop(self, variable: Var, begin: str, end: str, body: loops.Block, trips: tuple[int, int]) -> None:
-        """`trips` are the fewest and the most iterations."""
-        text, may_be_empty = self._text, trips[0] <= 0
-        before, head, latch, after, counter, following = (text.name() for _ in range(6))
-        with text.scope():
-            self._addresses.variables[variable] = (counter, text.depth)
-            text.label(before)
-            enter = text.compute(f"icmp slt i64 {begin}, {end}") if may_be_empty else "true"
-            text.line(f"br i1 {enter}, label {head}, label {after}" if may_be_empty else f"br label {head}")
-            text.line(f"{head[1:]}:", f"{counter} = phi i64 [{begin}, {before}], [{following}, {latch}]")
+        is_innermost = not any(isinstance(each, loops.For) for each in loops.statements(body))
+        with counted_loop(self._text, begin, end, trips, is_innermost) as loop:
+            self._addresses.variables[variable] = loop.counter
             if variable is self._function.item and self._function.done:
-                done = text.compute(f"phi i64 [%done, {before}], [{following}, {latch}]")
-                self._addresses.variables[self._function.done] = (done, text.depth)
+                self._addresses.variables[self._function.done] = loop.previous("%done")
             self._block(body)
-            text.label(latch)
-            text.line(f"{following} = add nuw nsw i64 {counter}, 1")
-            # Left to guess, LLVM takes the deepest nest for the hottest, and may spill a tile's sums in its favour.
-            again = min(_MOST_WEIGHT, max(1, (max(trips[0], 0) + trips[1]) // 2 - 1))
-            weights = f'!prof !{{!"branch_weights", i32 {again}, i32 1}}'
-            text.line(
-                f"br i1 {text.compute(f'icmp ne i64 {following}, {end}')}, label {head}, label {after}, {weights}"
-            )
-            text.line(f"{after[1:]}:")
 
     def _block(self, block: loops.Block) -> None:
         text, addresses = self._text, self._addresses

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
@@ -15,6 +16,7 @@ def register_lanes(lanes: int) -> int:
     return 1 << (lanes - 1).bit_length()
 
 
+@cache
 def scalar_type(dtype: DType) -> str:
     if dtype.is_float:
         return {2: "half", 4: "float", 8: "double"}[dtype.bytes]
@@ -25,14 +27,17 @@ def memory_type(dtype: DType) -> str:
     return "i8" if dtype.kind == "bool" else scalar_type(dtype)
 
 
+@cache
 def vector_of(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{register_lanes(lanes)} x {element}>"
 
 
+@cache
 def value_type(dtype: DType, lanes: int) -> str:
     return vector_of(scalar_type(dtype), lanes)
 
 
+@cache
 def mangled(dtype: DType, lanes: int) -> str:
     """The type as intrinsics' names spell it."""
     element = f"{'f' if dtype.is_float else 'i'}{8 * dtype.bytes}"

@@ -100,14 +100,18 @@ class Builder:
         (body,) = self._blocks
         buffers: dict[Buffer, None] = {}
         errors: dict[str, None] = {}
+        roots: list[Expr] = []
         for statement in statements(tuple(body)):
             values, indices = parts_of(statement)
+            roots += (*values, *(IndexValue(index) for index in indices if index.reads_data))
             if isinstance(statement, Store | Prefetch):
                 buffers[statement.buffer] = None
-            for part in (part for root in (*map(IndexValue, indices), *values) for part in walk(root)):
-                if isinstance(part, Load):
-                    buffers[part.buffer] = None
-                errors |= {atom.message: None for index in part.indices for atom in data_indices(index)}
+        for part in walk(*roots):
+            if isinstance(part, Load):
+                buffers[part.buffer] = None
+            for index in part.indices:
+                if index.reads_data:
+                    errors |= {atom.message: None for atom in data_indices(index)}
         parameters = tuple(buffer for buffer in buffers if buffer.scope == "global")
         scratch = tuple(buffer for buffer in buffers if buffer.scope == "scratch")
         return Function(self._name, self._item, tuple(body), parameters, scratch, tuple(errors), self._done)

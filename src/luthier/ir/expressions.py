@@ -233,13 +233,17 @@ def data_indices(index: Index) -> list[DataIndex]:
     return found
 
 
-def walk(root: Expr) -> Iterator[Expr]:
+def walk(*roots: Expr) -> Iterator[Expr]:
     """Each subexpression once, those within indices included."""
-    seen, stack = {root}, [root]
+    seen, stack = set(roots), list(reversed(dict.fromkeys(roots)))
     while stack:
         part = stack.pop()
         yield part
-        for child in (*part.operands, *(atom.value for index in part.indices for atom in data_indices(index))):
+        children = part.operands
+        for index in part.indices:
+            if index.reads_data:
+                children += tuple(atom.value for atom in data_indices(index))
+        for child in children:
             if child not in seen:
                 seen.add(child)
                 stack.append(child)

@@ -9,6 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from math import gcd, prod
+from operator import attrgetter
+
+_reads_data = attrgetter("reads_data")
 
 
 class Atom:
@@ -124,7 +127,7 @@ class Index:
 
     @property
     def reads_data(self) -> bool:
-        return any(atom.reads_data for atom in self.terms)
+        return any(map(_reads_data, self.terms))
 
     @property
     def lane(self) -> Var | None:
@@ -156,7 +159,9 @@ class Index:
 
     def __add__(self, other: IndexLike) -> Index:
         if isinstance(other, Index):
-            return weighted_sum((self, other), (1, 1))
+            if other.terms:
+                return weighted_sum((self, other), (1, 1))
+            other = other.constant
         return Index(self.terms, self.constant + int(other))
 
     __radd__ = __add__

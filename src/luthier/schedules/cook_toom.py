@@ -76,25 +76,25 @@ def algorithm(results: int, taps: int, light_weights: bool = False) -> Algorithm
     return Algorithm(tuple(inputs), tuple(weights), tuple(outputs))
 
 
-_Terms = list[tuple[Fraction, Expr]]
+_Terms = list[tuple[float, Expr]]
 
 
 def _total(terms: _Terms) -> Expr:
     """Starts from a term with weight 1 where there is one, so that every other costs one instruction."""
     (weight, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
-    total = total if weight == 1 else total * float(weight)
+    total = total if weight == 1 else total * weight
     for weight, value in rest:
         total = (
             total + value
             if weight == 1
             else total - value
             if weight == -1
-            else MultiplyAdd(value, float(weight), total)
+            else MultiplyAdd(value, weight, total)
         )
     return total
 
 
-def _mirrored(first: Sequence[Fraction], second: Sequence[Fraction]) -> bool:
+def _mirrored(first: Sequence[float], second: Sequence[float]) -> bool:
     """Whether two rows or columns differ, and only in signs."""
     return tuple(first) != tuple(second) and all(abs(a) == abs(b) for a, b in zip(first, second, strict=True))
 
@@ -102,7 +102,7 @@ def _mirrored(first: Sequence[Fraction], second: Sequence[Fraction]) -> bool:
 def transform(builder: Builder, matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
     """matrix @ values, unrolled, with zeros skipped and mirrored rows and columns sharing their work."""
     held = [builder.let(value) for value in values]
-    rows = [list(row) for row in matrix]
+    rows = [[weight.numerator / weight.denominator for weight in row] for row in matrix]
     for left in range(len(held) - 1):
         first, second = ([row[column] for row in rows] for column in (left, left + 1))
         if all(first) and _mirrored(first, second):
@@ -123,7 +123,7 @@ def transform(builder: Builder, matrix: Matrix, values: Sequence[Expr]) -> list[
                 scale = odd[-1][0]
                 common = builder.let(_total(even))
                 differing = builder.let(_total([(weight / scale, value) for weight, value in odd]))
-                results += [_total([(Fraction(1), common), (sign * scale, differing)]) for sign in (1, -1)]
+                results += [_total([(1.0, common), (sign * scale, differing)]) for sign in (1, -1)]
                 continue
         results.append(_total(terms))
     return results
