@@ -38,6 +38,9 @@ class Job:
     poisoned: tuple[int, ...]  # set to 0xFF bytes (NaN) before the checked run
     cold: tuple[int, ...]  # the weights
     result: int
+    # For each of its own buffers, or for none. Buffers of one size and one label above 0 may be the same memory in all
+    # of a batch's jobs, and so need not start as zeros: fresh memory can cost more than the timing does.
+    labels: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -130,6 +130,7 @@ def _encode_job(job: Job) -> bytes:
         listed(job.poisoned, integers),
         listed(job.cold, integers),
         integers(job.result),
+        listed(job.labels or (0,) * len(job.sizes), integers),
     )
     return b"".join(parts)
 

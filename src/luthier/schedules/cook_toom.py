@@ -84,13 +84,7 @@ def _total(terms: _Terms) -> Expr:
     (weight, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
     total = total if weight == 1 else total * weight
     for weight, value in rest:
-        total = (
-            total + value
-            if weight == 1
-            else total - value
-            if weight == -1
-            else MultiplyAdd(value, weight, total)
-        )
+        total = total + value if weight == 1 else total - value if weight == -1 else MultiplyAdd(value, weight, total)
     return total
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import guarded
+from luthier.ir.expressions import Expr, guarded
 from luthier.ir.index import Index, flatten, lane, least, unflatten, within
 from luthier.ir.loops import Buffer, Load
 from luthier.ir.types import FLOAT32
@@ -78,10 +78,8 @@ class _Transforms:
 
     def _transform_columns(self, builder: Builder, at: tuple[Index, ...], slab: int, half: Buffer, stride: int) -> None:
         (image, first, top), down, across = at, self.plan.down, self.plan.across
-        vectors = [
-            lane(width) + n * self.plan.cut.tile.lanes
-            for n, width in enumerate(vector_widths(slab, self.plan.cut.tile.lanes))
-        ]
+        lanes = self.plan.cut.tile.lanes
+        vectors = [offset + lane(width) for offset, width in _unrolled(slab, lanes)]
         left = min(across.axis.pad, across.reach)
         right = min(left + across.axis.source, across.reach)
         for begin, end in ((0, left), (right, across.reach)):
@@ -93,7 +91,9 @@ class _Transforms:
         clearance = least(ys[0], down.axis.source - 1 - ys[-1])
         for inside in (True, False):
             with builder.when(clearance if inside else -1 - clearance), builder.loop("x", right - left) as x:
-                for part in vectors:
+                # The edges are few, and their guards slow to compile, so they get one copy of the code.
+                for offset, width in _unrolled(slab, lanes) if inside else pieces(builder, slab, lanes):
+                    part = offset + lane(width)
                     values = [self.images.load((image, first + part, y, x)) for y in ys]
                     if not inside:
                         values = [
@@ -107,10 +107,12 @@ class _Transforms:
         image, row = unflatten(line, (plan.conv.images, down.tiles))
         shape = (down.results, across.products, LINE)
         half = Buffer("rows", FLOAT32, down.results * across.products * LINE, "scratch")
-        for tile_start, pixels in pieces(builder, across.axis.result, across.results):
-            tile = first_tile + tile_start // across.results
+        output = across.algorithm.output
+        in_last_tile = across.axis.result - (across.tiles - 1) * across.results
+        with builder.loop("tile", across.tiles) as number:
+            tile, left = first_tile + number, number * across.results
             for start, slab in pieces(builder, count, LINE):
-                vectors = [lane(width) + number * lanes for number, width in enumerate(vector_widths(slab, lanes))]
+                vectors = [offset + lane(width) for offset, width in _unrolled(slab, lanes)]
                 with builder.loop("column", across.products) as column:
                     for part in vectors:
                         values = [
@@ -125,9 +127,15 @@ class _Transforms:
                     ):
                         part = offset + lane(width)
                         values = [Load(half, flatten((y, each, part), shape)) for each in range(across.products)]
-                        for x, value in enumerate(transform(builder, across.algorithm.output, values)[:pixels]):
-                            at = (image, first + start + part, row * down.results + y, tile_start + x)
-                            self.images.store(builder, at, value)
+                        results = [(left + x, each) for x, each in enumerate(transform(builder, output, values))]
+                        at = (image, first + start + part, row * down.results + y)
+                        self._store(builder, at, results[:in_last_tile])
+                        with builder.when(across.tiles - 2 - number):
+                            self._store(builder, at, results[in_last_tile:])
+
+    def _store(self, builder: Builder, at: tuple[Index, ...], results: Sequence[tuple[Index, Expr]]) -> None:
+        for x, value in results:
+            self.images.store(builder, (*at, x), value)
 
     def expect(self, builder: Builder, position: Index, tiles: Sequence[Index], columns: Sequence[Index]) -> None:
         down, across = self.plan.down, self.plan.across

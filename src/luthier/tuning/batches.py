@@ -21,10 +21,10 @@ from luthier.tuning.scheduler import keeps_failing
 from luthier.tuning.session import Session
 
 _SAMPLE_SECONDS = 3e-4
-_TIMING_SECONDS = 0.02  # for each candidate that is not dropped
-_MOST_SAMPLES = 17
+_TIMING_SECONDS = 0.015  # for each candidate that is not dropped
+_MOST_SAMPLES = 11
 _DROP_RATIO = 1.2
-_WARM_UP_SECONDS = 0.012
+_WARM_UP_SECONDS = 0.005
 _FIRST_TIMEOUT = 60.0
 _LEAST_TIMEOUT = 1.0  # a busy machine can hold up a call for a good part of this
 _TIMEOUT_FACTOR = 10
@@ -114,7 +114,7 @@ class Batches:
             self.machine.threads,
             self.coldness,
             options.number or 0,
-            options.repeat or (2 * repeat if thorough else repeat),
+            options.repeat or (3 * repeat if thorough else repeat),
             _SAMPLE_SECONDS if options.min_repeat_ms is None else options.min_repeat_ms / 1e3,
             options.timeout or timeout,
             _DROP_RATIO,

@@ -1,6 +1,6 @@
 """Measures a task's candidates side by side: builds them into one library, and has a device check and time them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from luthier.devices import Batch, Device, Input, Invocation, Job, Problem, Timing
@@ -62,10 +62,11 @@ class Runner:
                     whose = "" if order is recipe.kernel else "in the code that checks it: "
                     results[number] = Result(failure=failure.kind, message=whose + failure.message)
         if runnable := [number for number in range(len(recipes)) if number not in results]:
+            labels: dict[Hashable, int] = {}
             batch = Batch(
                 link_objects([each.code for each in built.values()], self._target.platform),
-                self._problem(task, _job(reference, built)),
-                tuple(_job(recipes[number], built) for number in runnable),
+                self._problem(task, _job(reference, built, {})),
+                tuple(_job(recipes[number], built, labels) for number in runnable),
                 replace(timing, keep=sum(number < timing.keep for number in runnable)),
             )
             for number, outcome in zip(runnable, self._device.measure(batch), strict=True):
@@ -101,13 +102,16 @@ def _orders(recipes: Sequence[_Recipe]) -> list[Order]:
     return [*(recipe.kernel for recipe in recipes), *(order for recipe in recipes for order in recipe.copies.values())]
 
 
-def _job(recipe: _Recipe, built: Mapping[Order, Built]) -> Job:
+def _job(recipe: _Recipe, built: Mapping[Order, Built], labels: dict[Hashable, int]) -> Job:
+    """`labels` numbers the roles of the buffers that a batch's jobs share: all but the weights, which must stay cold."""
     task, views, kernel = recipe.kernel.task, recipe.kernel.views, built[recipe.kernel]
     count = len(task.inputs)
     sizes: list[int] = []
+    roles: list[int] = []
 
-    def allocate(size: int) -> int:
+    def allocate(size: int, role: Hashable = None) -> int:
         sizes.append(size)
+        roles.append(labels.setdefault(role, len(labels) + 1) if role else 0)
         return count + len(sizes) - 1
 
     def bind(calls: Sequence[Invocation], buffers: Sequence[int]) -> list[Invocation]:
@@ -121,14 +125,15 @@ def _job(recipe: _Recipe, built: Mapping[Order, Built]) -> Job:
     operands, setup, finish = list(range(count)), [], []
     for number, each in enumerate(task.inputs):
         if number in recipe.copies:
-            operands[number] = allocate(views[number].span * each.dtype.bytes)
+            role = None if each.constant else (number, views[number])
+            operands[number] = allocate(views[number].span * each.dtype.bytes, role)
             setup += copy(number, number, operands[number])
-    result = output = allocate(views[count].span * task.output.dtype.bytes)
+    result = output = allocate(views[count].span * task.output.dtype.bytes, "output")
     if count in recipe.copies:
-        result = allocate(task.output.size * task.output.dtype.bytes)
+        result = allocate(task.output.size * task.output.dtype.bytes, "result")
         finish = copy(count, output, result)
     packed = [allocate(each.bytes) for each in kernel.outline.packed]
-    workspace = [allocate(each.bytes) for each in kernel.outline.workspace]
+    workspace = [allocate(each.bytes, ("workspace", number)) for number, each in enumerate(kernel.outline.workspace)]
     buffers = [*operands, output, *packed, *workspace]
     timed = bind(kernel.invocations(kernel.outline.phases), buffers)
     weights = {*packed, *(buffer for buffer, each in zip(operands, task.inputs, strict=True) if each.constant)}
@@ -141,4 +146,5 @@ def _job(recipe: _Recipe, built: Mapping[Order, Built]) -> Job:
         (output, *workspace),
         tuple(sorted(weights & {buffer for call in timed for buffer in call.buffers})),
         result,
+        tuple(roles),
     )

@@ -30,7 +30,7 @@ from luthier.tuning.tuners import TUNERS
 from luthier.tuning.tuners.interface import untried
 from luthier.tuning.tuners.moves import neighbours
 
-_BATCH = 6
+_BATCH = 8
 _TASKS_IN_A_ROUND = 3  # the next one's candidates are chosen while the last one's are being built
 _FIRST_LOOKS = 6  # built together
 _FINISHING = 0.8  # of the budget

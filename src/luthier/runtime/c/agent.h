@@ -84,6 +84,8 @@ typedef struct {
     size_t pages_size, mapping_size;
 } buffer;
 
+bool buffer_reserve(buffer *memory, size_t size);
+void buffer_populate(const buffer *memory, size_t share, size_t shares);
 bool buffer_create(buffer *memory, size_t size);
 bool buffer_create_shared(buffer *memory, size_t size);
 void buffer_freeze(const buffer *memory);

@@ -13,7 +13,7 @@
 #define SHORT_CALL 300e-6
 /* A job below this many seconds is dropped only after so many runs. */
 #define CHEAP_CALL 2e-3
-#define CHEAP_RUNS 5
+#define CHEAP_RUNS 4
 /* Weights need no flush once this many times the shared cache has been read since they were. */
 #define CACHE_TURNOVERS 4
 
@@ -104,7 +104,7 @@ static bool take_sample(measurement *state, size_t index) {
     return true;
 }
 
-/* The time above which a job is clearly slower than the best so far. */
+/* The time above which a job is clearly slower than the best so far. More samples leave less doubt. */
 static double drop_limit(const measurement *state, size_t index) {
     const timing *rules = &state->work.timing;
     double best = INFINITY;
@@ -114,7 +114,8 @@ static double drop_limit(const measurement *state, size_t index) {
         if (other != index && known->sample_count && !known->verdict.failure && known->fastest < best)
             best = known->fastest;
     }
-    return best * rules->drop_ratio;
+    size_t samples = state->records[index].sample_count;
+    return best * (1 + (rules->drop_ratio - 1) / (samples > 2 ? (double)samples - 1 : 1));
 }
 
 /* Judged between rounds, when all have met the same conditions. Several runs must agree, since one may have been

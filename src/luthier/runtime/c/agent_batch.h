@@ -22,7 +22,7 @@ typedef struct {
 } invocations;
 
 typedef struct {
-    numbers sizes;
+    numbers sizes, labels;
     size_t scratch_size;
     invocations setup, timed, finish;
     numbers poisoned, cold;

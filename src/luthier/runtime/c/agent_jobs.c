@@ -3,7 +3,10 @@
 
 #include <dlfcn.h>
 #include <float.h>
+#include <stdlib.h>
 #include <string.h>
+
+#define MOST_LABELLED 64
 
 static size_t read_size(request *incoming) { return (size_t)read_integer(incoming, 0, LARGEST_BUFFER); }
 
@@ -63,7 +66,9 @@ static void read_job(request *incoming, const problem *task, job *work) {
     work->poisoned = read_numbers(incoming, (int64_t)task->input_count, last);
     work->cold = read_numbers(incoming, 0, last);
     work->result = (size_t)read_integer(incoming, 0, last);
-    if (incoming->malformed || buffer_size(work, task, work->result) < task->result_size) {
+    work->labels = read_numbers(incoming, 0, INT32_MAX);
+    if (incoming->malformed || work->labels.count != work->sizes.count ||
+        buffer_size(work, task, work->result) < task->result_size) {
         incoming->malformed = true;
         return;
     }
@@ -131,11 +136,51 @@ static void bind_calls(const invocations *calls, void *library, const buffer *bu
     }
 }
 
+/* The labelled buffers of this child. They last as long as it does. */
+static struct {
+    size_t label;
+    buffer memory;
+} labelled[MOST_LABELLED];
+static size_t labelled_count;
+
+static bool find_labelled(size_t label, size_t size, buffer *memory) {
+    for (size_t index = 0; index < labelled_count; index++) {
+        if (labelled[index].label != label || labelled[index].memory.size != size) continue;
+        *memory = labelled[index].memory;
+        return true;
+    }
+    return false;
+}
+
+typedef struct {
+    const buffer *items;
+    size_t count;
+} buffer_run;
+
+static void populate_share(void *argument, int member, int members, void *scratch) {
+    (void)scratch;
+    const buffer_run *run = argument;
+    for (size_t index = 0; index < run->count; index++)
+        buffer_populate(&run->items[index], (size_t)member + index, (size_t)members);
+}
+
 void job_bind(job *work, void *library, const solution *known) {
     memcpy(work->buffers, known->inputs, known->input_count * sizeof *work->buffers);
-    for (size_t index = 0; index < work->sizes.count; index++)
-        if (!buffer_create(&work->buffers[known->input_count + index], work->sizes.items[index]))
-            child_fails("there is no memory for a buffer of %zu bytes", work->sizes.items[index]);
+    buffer *own = work->buffers + known->input_count;
+    buffer *fresh = calloc(work->sizes.count + 1, sizeof *fresh);
+    if (!fresh) child_fails("there is no memory for a job");
+    for (size_t index = 0; index < work->sizes.count; index++) {
+        size_t size = work->sizes.items[index], *label = &work->labels.items[index];
+        if (find_labelled(*label, size, &own[index])) continue;
+        if (!buffer_reserve(&own[index], size)) child_fails("there is no memory for a buffer of %zu bytes", size);
+        fresh[index] = own[index];
+        if (labelled_count == MOST_LABELLED) *label = 0;
+        if (*label == 0) continue;
+        labelled[labelled_count].label = *label;
+        labelled[labelled_count++].memory = own[index];
+    }
+    team_each(populate_share, &(buffer_run){fresh, work->sizes.count});
+    free(fresh);
     bind_calls(&work->setup, library, work->buffers);
     bind_calls(&work->timed, library, work->buffers);
     bind_calls(&work->finish, library, work->buffers);
@@ -143,7 +188,7 @@ void job_bind(job *work, void *library, const solution *known) {
 
 void job_release(job *work, const solution *known) {
     for (size_t index = 0; index < work->sizes.count; index++)
-        buffer_release(&work->buffers[known->input_count + index]);
+        if (work->labels.items[index] == 0) buffer_release(&work->buffers[known->input_count + index]);
 }
 
 bool job_run(const invocations *calls, verdict *result) {

@@ -13,7 +13,7 @@
 
 static size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
-bool buffer_create(buffer *memory, size_t size) {
+bool buffer_reserve(buffer *memory, size_t size) {
     bool huge = size >= SMALLEST_ON_HUGE_PAGES;
     size_t page = huge ? HUGE_PAGE : (size_t)sysconf(_SC_PAGESIZE);
     size_t pages_size = round_up(size, page), mapping_size = pages_size + page + 2 * GUARD;
@@ -26,10 +26,20 @@ bool buffer_create(buffer *memory, size_t size) {
         return false;
     }
     if (huge) madvise(pages, pages_size, MADV_HUGEPAGE);
-    /* Pages that were never written are all one page of zeros, which would always be in the cache. */
-    size_t small_page = (size_t)sysconf(_SC_PAGESIZE);
-    for (size_t offset = pages_size - round_up(size, small_page); offset < pages_size; offset += small_page)
-        ((volatile uint8_t *)pages)[offset] = 0;
+    return true;
+}
+
+/* Pages that were never written are all one page of zeros, which would always be in the cache. Threads that take
+ * different shares, of whole huge pages, clear them side by side. */
+void buffer_populate(const buffer *memory, size_t share, size_t shares) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), end = memory->pages_size;
+    for (size_t offset = end - round_up(memory->size, page); offset < end; offset += page)
+        if (offset / HUGE_PAGE % shares == share % shares) ((volatile uint8_t *)memory->pages)[offset] = 0;
+}
+
+bool buffer_create(buffer *memory, size_t size) {
+    if (!buffer_reserve(memory, size)) return false;
+    buffer_populate(memory, 0, 1);
     return true;
 }
 
