@@ -9,6 +9,7 @@ import luthier
 from luthier.api.compiling import local_identity
 from luthier.api.request import Request
 from luthier.devices import open_device
+from luthier.target import usable_cores
 from tests.api.models import ODD_NAME, saved, small_net, two_inputs
 from tests.frontend.models import assert_same, run_reference
 
@@ -161,3 +162,28 @@ def test_tuning_step_by_step_and_then_compiling(tmp_path):
     )
     assert len(seen) == 4
     assert luthier.compile(CASE.model, tmp_path / "m.so", records=records).tasks["tuned"] == 2
+
+
+@pytest.mark.parametrize(
+    ("ours", "tvm", "expected"),
+    [("3", "5", 3), (None, "5", 5), ("", " 5 ", 5), ("0", "5", 5), (None, "0", usable_cores())],
+)
+def test_the_environment_sets_the_default_thread_count(library, tmp_path, monkeypatch, ours, tvm, expected):
+    monkeypatch.setenv("TVM_NUM_THREADS", tvm)
+    if ours is not None:
+        monkeypatch.setenv("LUTHIER_NUM_THREADS", ours)
+    assert luthier.compile(CASE.model, tmp_path / "net.so").threads == expected
+    assert luthier.load(library).threads == expected
+    with open_device() as device:
+        assert device.target().threads == expected
+    assert luthier.load(library, threads=2).threads == 2
+    assert luthier.compile(CASE.model, tmp_path / "net.so", targets=["llvm -num-cores=7"]).threads == 7
+
+
+@pytest.mark.parametrize("text", ["four", "-1", "2.5", "1 2", "9" * 30, "²"])
+def test_a_thread_count_in_the_environment_that_is_no_count_is_named(library, tmp_path, monkeypatch, text):
+    monkeypatch.setenv("LUTHIER_NUM_THREADS", text)
+    with pytest.raises(luthier.LuthierError, match="LUTHIER_NUM_THREADS is"):
+        luthier.compile(CASE.model, tmp_path / "net.so")
+    with pytest.raises(luthier.LuthierError, match="LUTHIER_NUM_THREADS is"):
+        luthier.load(library)

@@ -26,7 +26,7 @@ def load_on(device: Device | None, library: Path, threads: int | None, variant: 
         return load(library, threads, variant)
     for each in named:
         if device.features.issuperset(each["features"]):
-            return load(library, device.cores if threads is None else threads, each["name"])
+            return load(library, device.target(threads).threads, each["name"])
     missing = ", ".join(sorted(set(named[-1]["features"]) - device.features))
     raise DeviceError(
         f"the device cannot run variant {named[-1]['name']} of {library}: it lacks {missing}",

@@ -18,7 +18,7 @@ from luthier.devices.protocol import Garbled, Kind, Reader
 from luthier.devices.transport import Transport
 from luthier.errors import DeviceError, UsageError
 from luthier.runtime.abi import MOST_THREADS
-from luthier.target import Target
+from luthier.target import Target, default_threads, usable_cores
 
 ATTEMPTS = 3
 MOST_REPEATS = 1_000_000
@@ -45,9 +45,9 @@ class Device:
         self._ask(Kind.HELLO, b"", lambda answer: None)
 
     def target(self, threads: int | None = None) -> Target:
-        """The best target that the device runs, planned for `threads` (default: all its cores)."""
+        """The best target that the device runs, for `threads`. A device's own limit outranks the environment."""
         if threads is None:
-            return self._transport.target
+            threads = self.cores if self.cores < usable_cores() else default_threads()
         _require("the number of threads", threads, 1, MOST_THREADS)
         return replace(self._transport.target, threads=threads)
 

@@ -2,7 +2,9 @@
 
 import difflib
 import json
+import os
 import platform
+import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -161,10 +163,21 @@ def _host_level() -> Target:
     raise DeviceError(f"this CPU lacks {missing}", "use a machine with x86-64-v2 or later")
 
 
+def default_threads() -> int:
+    """What the environment asks for, or else the usable cores. The C runtime follows the same rule."""
+    for name in ("LUTHIER_NUM_THREADS", "TVM_NUM_THREADS"):
+        text = os.environ.get(name, "").strip(" ") or "0"
+        if not re.fullmatch("[0-9]{1,9}", text) or int(text) > MOST_THREADS:
+            raise UsageError(f"{name} is {text[:40]!r}", f"set it to a count from 1 to {MOST_THREADS}, or unset it")
+        if int(text):
+            return int(text)
+    return min(usable_cores(), MOST_THREADS)
+
+
 def _fitted(level: Target, threads: int | None) -> Target:
     """`level` with its thread count, and with this machine's caches if it can run here."""
     if threads is None:
-        threads = min(usable_cores(), MOST_THREADS)
+        threads = default_threads()
     if not 1 <= threads <= MOST_THREADS:
         raise UsageError(f"cannot plan for {threads} threads", f"give a count from 1 to {MOST_THREADS}")
     caches = host_caches() if level.features <= host_features() else {}

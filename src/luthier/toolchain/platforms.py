@@ -14,8 +14,8 @@ class Platform:
 
 
 # What the runtime calls (see system.h), and what a compiler may turn plain loops and comparisons into.
-_LIBC = """bcmp calloc close free getpid madvise memchr memcmp memmove memset mmap munmap nanosleep open read
-    sched_yield snprintf strchr strcmp strlen strrchr strstr syscall vsnprintf"""
+_LIBC = """bcmp calloc close free getenv getpid madvise memchr memcmp memmove memset mmap munmap nanosleep open
+    read sched_yield snprintf strchr strcmp strlen strrchr strstr syscall vsnprintf"""
 # What LLVM may lower a scalar operation to.
 _LIBM = """acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp10 exp2 expm1 floor fma fmax fmin
     fmod ldexp log log10 log1p log2 nearbyint pow remainder rint round sin sincos sinh sqrt tan tanh trunc"""

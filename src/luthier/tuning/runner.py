@@ -103,7 +103,7 @@ def _orders(recipes: Sequence[_Recipe]) -> list[Order]:
 
 
 def _job(recipe: _Recipe, built: Mapping[Order, Built], labels: dict[Hashable, int]) -> Job:
-    """`labels` numbers the roles of the buffers that a batch's jobs share: all but the weights, which must stay cold."""
+    """`labels` numbers the roles of the buffers that a batch's jobs share: all but weights, which must stay cold."""
     task, views, kernel = recipe.kernel.task, recipe.kernel.views, built[recipe.kernel]
     count = len(task.inputs)
     sizes: list[int] = []

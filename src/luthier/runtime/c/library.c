@@ -27,6 +27,27 @@ static const luthier_tensor *list_outputs(size_t *count) {
 
 static const char *describe(void) { return program->description; }
 
+/* What the environment asks for, or else the usable cores. */
+static int default_threads(int32_t *threads, luthier_error *error) {
+    static const char *const names[] = {"LUTHIER_NUM_THREADS", "TVM_NUM_THREADS"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        const char *text = getenv(names[i]), *at = text;
+        if (!text) continue;
+        while (*at == ' ') at++;
+        for (*threads = 0; *at >= '0' && *at <= '9' && *threads <= LUTHIER_MOST_THREADS; at++)
+            *threads = 10 * *threads + (*at - '0');
+        while (*at == ' ') at++;
+        if (*at || *threads > LUTHIER_MOST_THREADS)
+            return luthier_fail(error, LUTHIER_BAD_ARGUMENT,
+                                "%s is '%.40s'; set it to a count from 1 to %d, or unset it", names[i], text,
+                                LUTHIER_MOST_THREADS);
+        if (*threads) return LUTHIER_OK;
+    }
+    int32_t cores = luthier_usable_cores();
+    *threads = cores < LUTHIER_MOST_THREADS ? cores : LUTHIER_MOST_THREADS;
+    return LUTHIER_OK;
+}
+
 /* The caller's header may be older or newer than the library. */
 static int read_options(const luthier_options *given, luthier_options *options, luthier_error *error) {
     *options = (luthier_options){0};
@@ -46,11 +67,7 @@ static int read_options(const luthier_options *given, luthier_options *options, 
     if (options->threads < 0 || options->threads > LUTHIER_MOST_THREADS)
         return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "cannot run on %d threads; give 1 to %d, or 0 for the default",
                             (int)options->threads, LUTHIER_MOST_THREADS);
-    if (options->threads == 0) {
-        int32_t cores = luthier_usable_cores();
-        options->threads = cores < LUTHIER_MOST_THREADS ? cores : LUTHIER_MOST_THREADS;
-    }
-    return LUTHIER_OK;
+    return options->threads ? LUTHIER_OK : default_threads(&options->threads, error);
 }
 
 /* Names in `error` each feature that is missing. */

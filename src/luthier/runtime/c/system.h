@@ -18,7 +18,7 @@
 #include <pthread.h>     /* pthread_create, pthread_join */
 #include <sched.h>       /* sched_getaffinity, sched_yield */
 #include <stdio.h>       /* snprintf, vsnprintf */
-#include <stdlib.h>      /* calloc, free */
+#include <stdlib.h>      /* calloc, free, getenv */
 #include <string.h>      /* memcpy, memmove, memset, strchr, strcmp, strlen, strrchr, strstr */
 #include <sys/mman.h>    /* madvise, mmap, munmap */
 #include <sys/syscall.h> /* constants only */
