@@ -18,11 +18,11 @@ demo: $(VENV)/test.stamp
 	$(BIN)/luthier demo
 
 test: $(VENV)/test.stamp
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 # The whole-model tests export the benchmark's models.
 test-full: $(VENV)/test.stamp $(VENV)/benchmark.stamp
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/lint.stamp $(VENV)/test.stamp
 	$(BIN)/ruff check .
