@@ -1,5 +1,7 @@
 """Every space, on seeded random tasks and random choices, against the evaluator."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -186,7 +188,8 @@ def random_task(name, random):
 def test_random_choices_match_the_evaluator(name, seed):
     random = np.random.default_rng(seed)
     tolerance = 1e-4 if name == "winograd" else 2e-5
-    check_random_schedule(SPACES[name], random_task(name, random), TARGETS[seed % len(TARGETS)], random, tolerance)
+    target = replace(TARGETS[seed % len(TARGETS)], threads=(2, 1, 3)[seed // len(TARGETS) % 3])
+    check_random_schedule(SPACES[name], random_task(name, random), target, random, tolerance)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -16,6 +16,8 @@ from luthier.tuning.cost_model import CostModel
 from luthier.tuning.options import TUNER_NAMES
 from luthier.tuning.runner import Result
 from luthier.tuning.tuners import TUNERS
+from luthier.tuning.tuners.doubt import Doubt
+from luthier.tuning.tuners.learned import LearnedTuner
 from tests.frontend.models import Net
 from tests.tuning.replay import MadeUp, Tuned, convolutions, products, true_seconds
 
@@ -55,18 +57,16 @@ def test_a_seed_decides_the_search(tmp_path):
 
 
 def test_the_cost_model_learns_where_the_estimate_is_wrong(tmp_path):
-    def late_trials(tuner):
-        runs = (Tuned(PRODUCT, tmp_path / f"{tuner}{seed}", 60, tuner=tuner, seed=seed) for seed in range(3))
+    def late_trials(name, tuner="xgb"):
+        runs = (Tuned(PRODUCT, tmp_path / f"{name}{seed}", 60, tuner=tuner, seed=seed) for seed in range(3))
         return geometric_mean(trial.samples[0] for run in runs for trial in run.trials[30:45])
 
-    guided = late_trials("xgb")
-    with patch.object(CostModel, "update"):
-        unguided = geometric_mean(
-            trial.samples[0]
-            for seed in range(3)
-            for trial in Tuned(PRODUCT, tmp_path / f"unfitted{seed}", 60, seed=seed).trials[30:45]
-        )
-    assert guided < 0.95 * min(unguided, late_trials("random"))
+    guided = late_trials("guided")
+    with patch.object(LearnedTuner, "_doubt", lambda *_: Doubt([], [], seed=0)):
+        trees_alone = late_trials("trees")
+        with patch.object(CostModel, "update"):
+            unguided = late_trials("unguided")
+    assert max(guided, trees_alone) < 0.95 * min(unguided, late_trials("random", "random"))
 
 
 def test_a_second_run_goes_on_where_the_first_stopped(path):

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
-from luthier.ir.index import Index, IndexLike, flatten, least, unflatten, within
+from luthier.ir.index import Index, IndexLike, flatten, greatest, least, unflatten, within
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32
 from luthier.schedules.bilinear_plan import STAGED_CHANNELS, Cutting
@@ -128,17 +128,24 @@ def phases(name: str, cut: Cutting, transforms: Transforms, weights: Weights) ->
             transforms.enter(builder, line, first, count, inputs, line * per_line)
         first_phase.append(builder.finish())
 
-    builder = Builder(name, cut.column_groups, cut.bands)
-    group, band = builder.item
+    groups = cut.chunks if cut.by_chunks else cut.column_groups
+    # A band is in the scratch of a thread whose last item was of the same band.
+    if cut.by_chunks:
+        builder = Builder(name, cut.bands, groups)
+        band, group = builder.item
+        before, after = band * groups - builder.done, builder.done - (band + 1) * groups - 1
+        needed = greatest(before, after) if groups > 1 else Index.of(0)
+    else:
+        builder = Builder(name, groups, cut.bands)
+        group, band = builder.item
+        needed = -builder.done if cut.bands == 1 else Index.of(0)
     begin, end = share(band, cut.bands, problem.lines)
     most = ceil_divide(problem.lines, cut.bands)
     if not cut.staged:
-        # A single band is in the scratch of any thread that has done an item already.
-        needed = -builder.done if cut.bands == 1 else 0
         with builder.when(needed), builder.loop("line", least(end - begin, most)) as line:
             transforms.enter(builder, begin + line, Index.of(0), channels, inputs, line * per_line)
-    with builder.loop("chunk", cut.chunks // cut.column_groups) as number:
-        chunk = group * (cut.chunks // cut.column_groups) + number
+    with builder.loop("chunk", cut.chunks // groups) as number:
+        chunk = group * (cut.chunks // groups) + number
         with builder.loop("block", cut.blocks) as block:
             for panel in weights.panels(builder, chunk, block):
                 for lines, _ in even_sizes(problem.lines, cut.bands):

@@ -42,6 +42,7 @@ class Cutting:
     staged: bool  # a first phase transforms all of the input, so that column groups need not each do it
     prefetch: bool
     prefetch_results: bool
+    by_chunks: bool  # each chunk is a work item, which costs a lone thread nothing and gives others a share
 
     @property
     def band_tiles(self) -> int:
@@ -70,13 +71,20 @@ def choose_cutting(
     block = choose("depth_block", blocks)
     unroll = choose_unroll(choose, block)
     panels = ceil_divide(problem.columns, tile.width)
-    chunk = 1 if single_panels else choose("chunk", [each for each in divisors(panels) if each * tile.width <= 512])
+    chunks = [each for each in divisors(panels) if each * tile.width <= 512]
+    if target.threads == 1:  # the library may yet run on more
+        chunks = [each for each in chunks if each == 1 or _shares_well(bands * panels // each)]
+    chunk = 1 if single_panels else choose("chunk", chunks)
     most = 1 if target.threads == 1 else 8 * target.threads
     groups = choose("column_groups", [count for count in divisors(panels // chunk) if count <= most])
     staged = groups > 1 and ((bands > 1 and groups > target.threads) or choose("staged", (False, True)))
     prefetch = choose("prefetch_weights", (True, False))
     results = choose("prefetch_results", (False, True))
-    return Cutting(problem, bands, tile, unroll, block, chunk, groups, staged, prefetch, results)
+    return Cutting(problem, bands, tile, unroll, block, chunk, groups, staged, prefetch, results, target.threads == 1)
+
+
+def _shares_well(items: int) -> bool:
+    return items == 4 or items >= 6
 
 
 @dataclass(frozen=True)

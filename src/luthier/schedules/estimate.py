@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from math import gcd, log1p
 
+from luthier.graph.tasks import Task
 from luthier.schedules.splitting import ceil_divide, tile_sizes
 from luthier.target.hardware import Target
 
 _CYCLES_PER_SECOND = 3.3e9
 _MULTIPLIERS, _MULTIPLY_LATENCY, _LOADS, _ISSUE = 2, 4.7, 2, 4.5
 _CALL_CYCLES, _BARRIER_CYCLES, _ITEM_CYCLES = 200, 1500, 25
+_LEAST_SHARED = 1 << 14  # operations
 # What a byte adds to a kernel that has arithmetic to overlap it with.
 _L2_CYCLES, _L3_CYCLES, _EXCHANGE_CYCLES = 0.004, 0.03, 0.4
 _MEMORY_OVER_L3, _L3_SHARES = 2.0, 4.0
@@ -83,6 +85,11 @@ class Work:
         overlapped = max(busy, waiting) + (0.2 if self.prefetched else 0.6) * min(busy, waiting)
         call = _BARRIER_CYCLES if target.threads > 1 and self.items > 1 else _CALL_CYCLES
         return (overlapped + call) / _CYCLES_PER_SECOND
+
+
+def is_worth_sharing(task: Task) -> bool:
+    """A lone thread is as fast with many work items as with one, and its library may yet run on several."""
+    return task.flops > _LEAST_SHARED
 
 
 def total_seconds(target: Target, *phases: Work) -> float:

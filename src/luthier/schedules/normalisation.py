@@ -14,7 +14,7 @@ from luthier.ir.index import Index, Indices, Var, flatten, lane, unflatten
 from luthier.ir.loops import Buffer, Load
 from luthier.ir.tensors import Tensor, expand, reads, stages
 from luthier.schedules.epilogue import input_bindings, instruction_count
-from luthier.schedules.estimate import Work, features, total_seconds
+from luthier.schedules.estimate import Work, features, is_worth_sharing, total_seconds
 from luthier.schedules.kernel import Kernel, Operand
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import counts_up_to, pieces, share, vector_widths
@@ -77,7 +77,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     assert rows
     lanes = target.lanes(task.output.dtype.bytes)
     unroll = choose("unroll", [count for count in (1, 2, 4, 8) if count == 1 or count * lanes <= rows.length])
-    items = choose("items", [count for count in counts_up_to(rows.count) if count <= 16 * target.threads])
+    counts = [count for count in counts_up_to(rows.count) if count <= 16 * target.threads]
+    items = choose("items", counts[-1:] if target.threads == 1 and is_worth_sharing(task) else counts)
     vectors = rows.length / lanes + 1
     work = Work(items, rows.count * (vectors * (rows.instructions / 2.5 + 8 / unroll) + 60 + 4 * unroll))
     work.read(target, 8 * task.output.size, 8 * task.output.size / target.threads)

@@ -30,7 +30,7 @@ from luthier.tuning.tuners import TUNERS
 from luthier.tuning.tuners.interface import untried
 from luthier.tuning.tuners.moves import neighbours
 
-_BATCH = 8
+_BATCH = 10
 _TASKS_IN_A_ROUND = 3  # the next one's candidates are chosen while the last one's are being built
 _FIRST_LOOKS = 6  # built together
 _FINISHING = 0.8  # of the budget
@@ -106,7 +106,7 @@ class Search:
         while active := [history for history in self._tuned if not history.stopped]:
             if self.trials >= next_plan and self._room(active[0], budget):
                 self._measure_conversions(budget)
-                next_plan = max(self.trials + 8 * _BATCH, 1.3 * self.trials)
+                next_plan = max(self.trials + 6 * _BATCH, 1.3 * self.trials)
             if not self._round(active, budget):
                 break
         if self.trials:

@@ -16,7 +16,7 @@ from luthier.schedules.automatic.partials import may_split, split_phases
 from luthier.schedules.automatic.tiled import tiled_functions
 from luthier.schedules.automatic.tilings import Tiling, TilingCost, tiling_costs
 from luthier.schedules.epilogue import layouts_like_result
-from luthier.schedules.estimate import Work, features, total_seconds
+from luthier.schedules.estimate import Work, features, is_worth_sharing, total_seconds
 from luthier.schedules.kernel import Kernel, Operand
 from luthier.schedules.products import Product, choose_product
 from luthier.schedules.space import AnswerType, Choose, Schedule, Space
@@ -123,7 +123,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     unroll, items = 2, 4 * threads
     if any(isinstance(option.way, Direction) for option in chosen):
         unroll = choose("unroll", (1, 2, 4, 8))
-        items = choose("items", sorted({parts, 4 * threads, 16 * threads}) if threads > 1 else (1, 16))
+        alone = [16 if is_worth_sharing(task) else 1]
+        items = choose("items", sorted({parts, 4 * threads, 16 * threads}) if threads > 1 else alone)
 
     works: list[Work] = []
     ways: list[str | tuple[Tiling, Product]] = []

@@ -1,24 +1,27 @@
 """`xgb`: evolves candidates against the cost model, measures the most promising, and ends with coordinate descent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from math import inf
+from math import inf, log
 from random import Random
+
+import numpy as np
 
 from luthier.schedules.space import Candidate, Instance
 from luthier.tuning.cost_model import CostModel
 from luthier.tuning.history import TaskHistory
 from luthier.tuning.relatives import without_layouts
+from luthier.tuning.tuners.doubt import Doubt
 from luthier.tuning.tuners.interface import Request, Tuner, untried
 from luthier.tuning.tuners.moves import cross, mutate, neighbours, sample
 
-_SAMPLES = 24
-_CHILDREN = 64  # in each of two generations
-_CROSSES = 24
+_SAMPLES = 16
+_CHILDREN = 56  # in each of two generations
+_CROSSES = 16
 _PARENTS = 8
 _CLOSE = 1.15
-# Noise on the logarithm of a prediction, so that near ties all get their chance. It shrinks as a task is measured.
-_FIRST_DOUBT, _LEAST_DOUBT = 0.05, 0.015
+_GUESSES = 12
+_MOST_WEIGHED = 200  # of a task's fastest trials
 
 
 class LearnedTuner(Tuner):
@@ -30,12 +33,13 @@ class LearnedTuner(Tuner):
 
     def suggest(self, request: Request) -> Iterator[Instance | None]:
         self._model.update()
-        nearby = self._ranked(neighbours(self._centre(request), request.history.target), request, {})
+        judge = _Judge(self._model, self._doubt(request.history), request)
+        nearby = judge.ranked(neighbours(self._centre(request), request.history.target))
         # A share always goes to single steps from the best: only they show the effect of a knob that the model ignores.
-        steps = request.count if request.finishing else request.count // 4
-        yield from self._ranked(iter(request.borrowed), request, {})[:1]
+        steps = request.count if request.finishing else request.count // 5
+        yield from judge.ranked(request.borrowed)[:1]
         yield from nearby[:steps]
-        yield from self._evolve(request, nearby[steps:])
+        yield from self._evolve(request, judge, nearby[steps:])
 
     def _centre(self, request: Request) -> Instance:
         """The best so far, or now and then that of a space that is close behind and may yet overtake it."""
@@ -45,20 +49,17 @@ class LearnedTuner(Tuner):
         is_their_turn = close and not request.finishing and self.random.random() < 0.4
         return self.random.choice(close) if is_their_turn else request.starts[0]
 
-    def _evolve(self, request: Request, nearby: Sequence[Instance]) -> list[Instance]:
+    def _evolve(self, request: Request, judge: "_Judge", nearby: Sequence[Instance]) -> list[Instance]:
         target, random = request.history.target, self.random
         key = (request.history.task, request.starts[0].schedule.layouts)
         elite = [*request.starts, *request.borrowed, *(each.instance for each in request.measured[:_PARENTS])]
         drawn = [sample(random.choice(request.starts), target, random) for _ in range(_SAMPLES)]
         children = [mutate(random.choice(elite), target, random) for _ in range(_CHILDREN)]
         children += self._crosses(elite, request)
-        predictions: dict[Candidate, float] = {}
-        first = self._ranked(
-            chain(nearby, request.borrowed, self._survivors.get(key, ()), drawn, children), request, predictions
-        )
+        first = judge.ranked(chain(nearby, request.borrowed, self._survivors.get(key, ()), drawn, children))
         parents = first[: 2 * _PARENTS] or elite
         children = [mutate(random.choice(parents), target, random) for _ in range(_CHILDREN)]
-        ranked = self._ranked(chain(first, children), request, predictions)
+        ranked = judge.ranked(chain(first, children))
         self._survivors[key] = ranked[: 4 * _PARENTS]
         return ranked
 
@@ -69,16 +70,27 @@ class LearnedTuner(Tuner):
             if first is not second and first.candidate.space == second.candidate.space:
                 yield cross(first, second, request.history.target, self.random)
 
-    def _ranked(
-        self, instances: Iterator[Instance | None], request: Request, predictions: dict[Candidate, float]
-    ) -> list[Instance]:
-        pool = [
-            each
-            for each in untried(instances, request.history)
-            if without_layouts(each.candidate) not in request.losers
-        ]
+    def _doubt(self, history: TaskHistory) -> Doubt:
+        measured = history.measured[:_MOST_WEIGHED]
+        instances = [each.instance for each in measured]
+        predictions = self._model.predict(history, instances)
+        errors = [log(each.score.seconds) - predicted for each, predicted in zip(measured, predictions, strict=True)]
+        return Doubt(instances, errors, self.random.getrandbits(31))
+
+
+class _Judge:
+    """Ranks the candidates of one request."""
+
+    def __init__(self, model: CostModel, doubt: Doubt, request: Request) -> None:
+        self._model, self._doubt, self._request = model, doubt, request
+        self._predictions: dict[Candidate, float] = {}
+
+    def ranked(self, instances: Iterable[Instance | None]) -> list[Instance]:
+        """The best under each of several guesses at the truth, then the second best under each, and so on."""
+        history, losers, predictions = self._request.history, self._request.losers, self._predictions
+        pool = [each for each in untried(iter(instances), history) if without_layouts(each.candidate) not in losers]
         new = [instance for instance in pool if instance.candidate not in predictions]
-        doubt = max(_LEAST_DOUBT, _FIRST_DOUBT / (1 + len(request.history.measured) / 16))
-        for instance, predicted in zip(new, self._model.predict(request.history, new), strict=True):
-            predictions[instance.candidate] = predicted + self.random.gauss(0, doubt)
-        return sorted(pool, key=lambda instance: predictions[instance.candidate])
+        predictions.update(zip((each.candidate for each in new), self._model.predict(history, new), strict=True))
+        expected = np.array([predictions[instance.candidate] for instance in pool])
+        places = (expected[:, None] + self._doubt.draw(pool, _GUESSES)).argsort(axis=0)
+        return [pool[place] for place in dict.fromkeys(places.ravel().tolist())]
