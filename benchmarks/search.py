@@ -19,6 +19,7 @@ from luthier.compiler.costs import Costs
 from luthier.compiler.pipeline import read_model
 from luthier.devices import open_device
 from luthier.records import Trial, append_records, read_records
+from luthier.schedules.catalogue import is_tunable
 from luthier.tuning.builder import Builder
 from luthier.tuning.runner import Runner
 
@@ -90,7 +91,8 @@ def guidance(flags: Flags) -> Iterator[str]:
     partition = read_model(model_path("resnet18"), input_shapes("resnet18"))
     with open_device() as device, closing(Builder()) as builder:
         costs = Costs(device.target(flags.threads))
-        heaviest = sorted(enumerate(partition.tasks), key=lambda each: -costs.estimate(each[1]))
+        tunable = [(number, task) for number, task in enumerate(partition.tasks) if is_tunable(task)]
+        heaviest = sorted(tunable, key=lambda each: -costs.estimate(each[1]))
         # One of each shape: what is fused with a layer changes little.
         distinct = {(task.inputs[0], task.output.shape): (number, task) for number, task in reversed(heaviest)}
         guided, blind = [], []
@@ -164,7 +166,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--threads", type=positive, default=2, help="(default 2)")
     add("--short", type=duration, help="time for each short run (default 30s, and 60s for resnet50)")
     add("--long", type=duration, default="10m", help="time for each of budget's four long runs (default 10m)")
-    add("--tasks", type=positive, default=5, help="tasks that guidance replays (default 5)")
+    add("--tasks", type=positive, default=12, help="tasks that guidance replays (default 12)")
     add("--trials", type=positive, default=240, help="random trials that guidance records for each (default 240)")
     add("--seeds", type=positive, default=5, help="seeds that guidance replays (default 5)")
     add("--reuse", action="store_true", help="replay the timings that guidance recorded earlier")
