@@ -4,13 +4,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-full lint benchmark
+.PHONY: help demo test test-full conformance lint benchmark
 .NOTPARALLEL:
 
 help:
 	@echo "make demo       tune a built-in ResNet-18 and compare it with ONNX Runtime"
 	@echo "make test       the quick tests"
 	@echo "make test-full  all tests, whole models included"
+	@echo "make conformance  ONNX's own test suite, which also writes docs/operators.md"
 	@echo "make lint       ruff, mypy and the import layers"
 	@echo "make benchmark  Luthier against its peers; flags go in ARGS, as in ARGS='--models resnet18'"
 
@@ -23,6 +24,9 @@ test: $(VENV)/test.stamp
 # The whole-model tests export the benchmark's models.
 test-full: $(VENV)/test.stamp $(VENV)/benchmark.stamp
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+conformance: $(VENV)/test.stamp
+	$(BIN)/python -m tests.conformance
 
 lint: $(VENV)/lint.stamp $(VENV)/test.stamp
 	$(BIN)/ruff check .

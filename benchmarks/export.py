@@ -11,18 +11,19 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from benchmarks.models import IMAGE, MODELS
+from benchmarks.models import IMAGE, make_inputs
 
 
-class Logits(torch.nn.Module):
-    """A classifier with one tensor in and one out."""
+class Outputs(torch.nn.Module):
+    """A network with a tensor and perhaps a mask in, and these of its outputs out."""
 
-    def __init__(self, classifier: torch.nn.Module) -> None:
+    def __init__(self, network: torch.nn.Module, names: list[str]) -> None:
         super().__init__()
-        self.classifier = classifier
+        self.network, self.names = network, names
 
-    def forward(self, image: torch.Tensor) -> torch.Tensor:
-        return self.classifier(image).logits
+    def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
+        outputs = self.network(x) if mask is None else self.network(x, attention_mask=mask)
+        return tuple(outputs[name] for name in self.names)
 
 
 def seeded(network: torch.nn.Module) -> torch.nn.Module:
@@ -39,7 +40,7 @@ def seeded(network: torch.nn.Module) -> torch.nn.Module:
     return network
 
 
-def classifier(name: str) -> torch.nn.Module:
+def network(name: str) -> torch.nn.Module:
     torch.manual_seed(0)
     match name:
         case "resnet18":
@@ -53,6 +54,17 @@ def classifier(name: str) -> torch.nn.Module:
             return transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
         case "vit":
             return transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+        case "gpt2" | "gpt2-dynamo":
+            return transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2", use_cache=False)
+        case "whisper":
+            return transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+        case "detr":
+            # Its own backbone needs timm and torchvision, so the same network from transformers stands in.
+            backbone = transformers.ResNetBackbone.from_pretrained("microsoft/resnet-50", out_features=["stage4"])
+            config = transformers.DetrConfig(backbone_config=backbone.config, num_labels=91)
+            detector = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", config=config)
+            detector.model.backbone.model.load_state_dict(backbone.state_dict(), strict=False)
+            return detector
     raise SystemExit(f"{name} is not a model that is exported")
 
 
@@ -60,15 +72,18 @@ def export(name: str, path: Path) -> None:
     if name == "minilm":
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
         return
-    ((input_name, shape),) = MODELS[name].shapes.items()
+    inputs = make_inputs(name)
+    outputs = {"whisper": ["last_hidden_state"], "detr": ["logits", "pred_boxes"]}.get(name, ["logits"])
+    is_dynamo = name.endswith("-dynamo")
     torch.onnx.export(
-        Logits(classifier(name)).eval(),
-        (torch.zeros(shape),),
+        Outputs(network(name), outputs).eval(),
+        tuple(map(torch.from_numpy, inputs.values())),
         str(path),
-        input_names=[input_name],
-        output_names=["logits"],
-        opset_version=17,
-        dynamo=False,
+        input_names=list(inputs),
+        output_names=outputs,
+        opset_version=None if is_dynamo else 17,
+        dynamo=is_dynamo,
+        external_data=False,
     )
 
 

@@ -6,13 +6,24 @@ from typing import TYPE_CHECKING, Any
 from luthier.errors import LuthierError
 
 if TYPE_CHECKING:
-    from luthier import te
+    from luthier import backend, te
     from luthier.api.compiling import compile
     from luthier.api.tuning import tune
     from luthier.runtime import load
     from luthier.tuning.stepwise import Builder, Runner, extract_tasks, tune_tasks
 
-__all__ = ["Builder", "LuthierError", "Runner", "compile", "extract_tasks", "load", "te", "tune", "tune_tasks"]
+__all__ = [
+    "Builder",
+    "LuthierError",
+    "Runner",
+    "backend",
+    "compile",
+    "extract_tasks",
+    "load",
+    "te",
+    "tune",
+    "tune_tasks",
+]
 
 # Imported on first use, so that a program that only runs a library never loads the compiler.
 _HOMES = {
@@ -26,8 +37,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("luthier")
-    if name == "te":
-        return import_module("luthier.te")
+    if name in ("backend", "te"):
+        return import_module(f"luthier.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'luthier' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -81,7 +81,7 @@ def test_loading_a_rebuilt_path_gives_the_new_weights(tmp_path):
 @pytest.mark.parametrize("shapes", [{"x0": (1, 4, 6, 6)}, {"x0": "1x4x6x6"}, [1, 4, 6, 6], np.array([1, 4, 6, 6])])
 def test_shapes_as_python_programs_hold_them(shapes):
     request = Request.of(small_net(declared=["n", 4, 6, 6]).model, shapes=shapes)
-    assert request.read_model().graph.inputs[0].shape == (1, 4, 6, 6)
+    assert request.read_model().graphs[0].inputs[0].shape == (1, 4, 6, 6)
 
 
 def test_a_constant_from_a_number_or_a_file(tmp_path):
@@ -104,7 +104,7 @@ def test_a_constant_from_a_number_or_a_file(tmp_path):
         ({"records": [3]}, "not a path"),
         ({"records": "missing.jsonl"}, "no records file missing.jsonl"),
         ({"consts": [1]}, "consts is a list"),
-        ({"shapes": {"x0": [(1, 4, 6, 6), (2, 4, 6, 6)]}}, "several shapes"),
+        ({"shapes": {"x0": [(1, 4, 6, 6), (2, 4, 6)]}}, "has 4 dimensions"),
         ({"shapes": {"x0": (1, 4, 6, None)}}, "cannot have the shape"),
         ({"prefix": 3}, "the prefix is 3"),
         ({"strict": True}, "there are no records"),

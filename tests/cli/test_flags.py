@@ -13,18 +13,18 @@ FORMS = ["1,3,224,224", "1x3x224x224", "1X3X224X224", "[1,3,224,224]", "(1, 3, 2
 def test_any_name_with_any_form_of_shape(name):
     for form in [*FORMS, "1\u00d73\u00d7224\u00d7224", "1*3*224*224", " 1, 3, 224, 224,"]:
         for separator in "=:":
-            assert read_shapes([f"{name}{separator}{form}"]) == {name: (1, 3, 224, 224)}
-    assert read_shapes([f"{name}[1,3]"]) == {name: (1, 3)}
+            assert read_shapes([f"{name}{separator}{form}"]) == {name: [(1, 3, 224, 224)]}
+    assert read_shapes([f"{name}[1,3]"]) == {name: [(1, 3)]}
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_shape_without_a_name(form):
-    assert read_shapes([form]) == {"": (1, 3, 224, 224)}
+    assert read_shapes([form]) == {"": [(1, 3, 224, 224)]}
 
 
 def test_several_inputs():
-    expected = {"a:0": (1, 2), "b": (3,), "s": ()}
-    assert read_shapes(["a:0=1,2", "b=(3,)", "s=[]", "b=3"]) == expected
+    expected = {"a:0": [(1, 2)], "b": [(3,)], "s": [()]}
+    assert read_shapes(["a:0=1,2", "b=(3,)", "s=[]"]) == expected
     assert read_shapes(["a:0:[1, 2] b:[3] s:[]"]) == expected
 
 
@@ -34,9 +34,8 @@ def test_what_is_no_shape_is_refused(text):
         read_shapes([text])
 
 
-def test_two_shapes_for_one_input_are_refused():
-    with pytest.raises(UsageError, match='input "x" is given several shapes'):
-        read_shapes(["x=1,3", "x=2,3"])
+def test_naming_an_input_again_adds_a_shape():
+    assert read_shapes(["x=1,3", "y=4", "x=2,3"]) == {"x": [(1, 3), (2, 3)], "y": [(4,)]}
 
 
 def test_constants():

@@ -1,5 +1,7 @@
 """Compiles small ONNX models, and holds what the library gives to ONNX Runtime's answer."""
 
+import numpy as np
+
 from luthier.compiler.costs import Costs, Option
 from luthier.compiler.pipeline import build_library, read_model
 from luthier.runtime import load
@@ -36,3 +38,13 @@ def random_costs(model, target, random):
                 measured[task].append(Option(chosen, random.exponential(default.schedule.seconds + 1e-6)))
     costs.set_measured(measured)
     return costs
+
+
+def check_runs(model, every_input, folder, tolerance=2e-5):
+    """One library on several inputs, so that each run meets what the last one left. Gives the outputs."""
+    build_library(read_model(model), [Costs(parse_target("host", 2))], folder / "model.so")
+    with load(folder / "model.so", threads=2) as library:
+        outputs = [library.run(inputs) for inputs in every_input]
+    for actual, inputs in zip(outputs, every_input, strict=True):
+        assert_same(actual, run_reference(model, {name: np.asarray(x) for name, x in inputs.items()}), tolerance)
+    return outputs

@@ -24,7 +24,7 @@ def conv(net, x, channels, filters, size=3, **attributes):
 def plan_seconds(model, costs, options):
     """Counted edge by edge, with no solver."""
     made = {group.output: option.instance.schedule.layouts[-1] for group, option in options.items()}
-    seconds = sum(costs.conversion(value, made[value], PLAIN) for value in model.graph.outputs.values())
+    seconds = sum(costs.conversion(value, made[value], PLAIN) for value in model.exits)
     for group, option in options.items():
         wanted = zip(group.inputs, option.instance.schedule.layouts, strict=False)
         seconds += option.seconds + sum(costs.conversion(v, made.get(v, PLAIN), layout) for v, layout in wanted)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,7 @@ class Net:
 
     def __init__(self, opset=17, seed=0):
         self.opset, self.random = opset, np.random.default_rng(seed)
-        self.nodes, self.initializers, self.inputs = [], [], {}
+        self.nodes, self.initializers, self.inputs, self._numbers = [], [], {}, count()
 
     def normal(self, *shape, dtype=np.float32):
         return np.asarray(self.random.standard_normal(shape), dtype)
@@ -73,10 +74,26 @@ class Net:
         return self.feed(operand.array) if isinstance(operand, Fed) else self.constant(operand)
 
     def node(self, operator, *operands, outputs=1, **attributes):
-        name = f"{operator}{len(self.nodes)}"
+        name = f"{operator}{next(self._numbers)}"
         results = [f"{name}_{number}" for number in range(outputs)]
         self.nodes.append(helper.make_node(operator, list(map(self._name, operands)), results, name, **attributes))
         return results[0] if outputs == 1 else results
+
+    def graph(self, build, *examples, open_shapes=False):
+        """A subgraph of the nodes that `build` adds, given the names of inputs like these arrays."""
+        inputs = [
+            helper.make_tensor_value_info(
+                f"formal{next(self._numbers)}",
+                helper.np_dtype_to_tensor_dtype(each.dtype),
+                [None] * each.ndim if open_shapes else each.shape,
+            )
+            for each in examples
+        ]
+        outer, self.nodes = self.nodes, []
+        results = build(*(each.name for each in inputs))
+        names = [self.Identity(name) for name in ([results] if isinstance(results, str) else results)]
+        inner, self.nodes = self.nodes, outer
+        return helper.make_graph(inner, "body", inputs, [onnx.ValueInfoProto(name=name) for name in names])
 
     def __getattr__(self, operator):
         if not operator[0].isupper():

@@ -71,7 +71,7 @@ def test_a_reshape_that_fixes_the_batch_is_named_with_its_constant():
         ({"consts": {"rate": 1}}, ['"rate"', '"x0", "x1"']),
         ({"shapes": {"": (2,)}}, ["without a name", '"x0", "x1"']),
         ({"shapes": {"x0": (2, 2)}}, ["1 dimensions", "[2, 2]"]),
-        ({"shapes": {"x0": (0,)}}, ["positive"]),
+        ({"shapes": {"x0": (-1,)}}, ["not negative"]),
         ({"shapes": {"x0": (2.5,)}}, ["whole numbers"]),
         ({"shapes": {"x0": (2**40,)}}, ["too large"]),
         ({"shapes": {"x0": (3,)}}, ['node "Add0"', "do not broadcast", "given shapes"]),
@@ -119,15 +119,20 @@ def test_local_functions_are_inlined():
 
 def test_all_unsupported_operators_are_listed_at_once():
     net = Net()
-    branch = helper.make_graph([helper.make_node("NonZero", ["x0"], ["z"], "inner")], "branch", [], [])
-    y = net.Relu(net.Det(net.Det(net.input(2, 2))), domain="custom")
+    branch = helper.make_graph([helper.make_node("SequenceLength", ["x0"], ["z"], "inner")], "branch", [], [])
+    y = net.Relu(net.Bernoulli(net.Bernoulli(net.input(2, 2))), domain="custom")
     net.If(y, then_branch=branch, else_branch=helper.make_graph([], "other", [], []))
     text = refusal(net.case().model)
-    mentions(text, 'Det: 2 nodes ("Det0", "Det1")', "custom.Relu: 1 node", "If: 1 node", 'NonZero: 1 node ("inner")')
+    mentions(
+        text,
+        'Bernoulli: 2 nodes ("Bernoulli0", "Bernoulli1")',
+        "custom.Relu: 1 node",
+        'SequenceLength: 1 node ("inner")',
+    )
 
 
 _BAD_NODES = {
-    "float16": (single("Relu", data(2, dtype=np.float16)), ["float16", "float32"]),
+    "bfloat16": (single("Cast", data(2), to=TensorProto.BFLOAT16), ["bfloat16", "float32"]),
     "string": (single("Cast", data(2), to=TensorProto.STRING), ['"Cast0"', "string"]),
     "old opset": (single("Relu", data(2), opset=6), ["opset 6"]),
     "future opset": (single("Relu", data(2), opset=999), ["opset 999"]),
@@ -143,7 +148,6 @@ _BAD_NODES = {
     "axis": (single("Softmax", data(2), axis=3), ["no axis 3"]),
     "channels": (single("Conv", data(1, 3, 5, 5), weights(2, 4, 3, 3)), ['"Conv0"', "3 channels"]),
     "window": (single("MaxPool", data(1, 1, 2), kernel_shape=[3]), ["larger than"]),
-    "indices": (single("MaxPool", data(1, 1, 2), kernel_shape=[2], outputs=2), ['"MaxPool0_1"', "not supported"]),
     "training": (single("Dropout", data(2), 0.5, True), ["training mode"]),
     "shape from data": (single("Reshape", data(2), fed([2])), ['"x1"', "--const"]),
     "index": (single("Gather", data(2), [0, 2]), ["index 2 is out of range"]),
@@ -163,7 +167,7 @@ def test_a_bad_node_is_explained(name):
 
 
 def test_control_characters_in_names_are_escaped():
-    model = single("Det", data(2, 2)).model
+    model = single("Bernoulli", data(2, 2)).model
     model.graph.node[0].name = "a\x1b[2Jb"
     mentions(refusal(model), "a\\u001b[2Jb")
 

@@ -6,14 +6,17 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from luthier.frontend import import_model
 from luthier.frontend.operators import CONVERTERS
+from luthier.frontend.support import is_supported
 from luthier.graph.evaluate import define, evaluate_graph
 from luthier.graph.tasks import Group, Task
 from luthier.ir.tensors import reads
-from tests.frontend.cases import CASES, FAMILIES, data, fed
+from tests.frontend.cases import data, fed
+from tests.frontend.catalogue import CASES, FAMILIES
 from tests.frontend.models import assert_same, check, evaluated, operators, run_reference, single
 
 
@@ -48,7 +51,8 @@ def test_every_operator_has_a_case():
 def test_the_documentation_lists_exactly_what_is_imported():
     text = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
     table = text.split("## Operators")[1].split("\n## ")[0]
-    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(CONVERTERS)
+    standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(filter(is_supported, standard))
 
 
 @pytest.mark.parametrize(("opset", "share"), [(11, 1 / 12), (13, 1 / 4)])

@@ -195,3 +195,18 @@ def test_what_attention_cannot_express_stays(obstacle):
     weights, values = attention_weights(net, "scores", mask, axis=2 if obstacle == "axis" else -1)
     result = net.MatMul(weights, net.input(5, 4) if obstacle == "broadcast" else values)
     assert "attention" not in simplified(net, result, *[weights] * (obstacle == "output"))
+
+
+def test_the_transposes_around_channels_last_convolutions_cancel():
+    net = Net()
+
+    def convolve(x, channels):
+        y = net.Conv(net.Transpose(x, perm=[0, 3, 1, 2]), net.normal(8, channels, 3, 3))
+        return net.Add(net.Transpose(y, perm=[0, 2, 3, 1]), net.normal(8))
+
+    first = net.Relu(convolve(net.input(1, 9, 9, 3), 3))
+    second = convolve(net.Pad(first, [0, 1, 1, 0] * 2), 8)
+    convolve(net.Concat(net.Mul(net.Add(second, first), net.input(1, 1, 1, 8)), first, axis=3), 16)
+    found = operators(check(net.case()))
+    assert [place for place, name in enumerate(found) if name == "transpose"] == [0, len(found) - 1]
+    assert "pad" not in found

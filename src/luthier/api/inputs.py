@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ def model_inputs(model: Model, path: Path | None) -> Arrays:
     """Seeded integers are 0 and 1, unless the model refuses those: a table may have a single row."""
     if path is not None:
         return read_inputs(path, [tensor.name for tensor in model.inputs])
-    inputs = seeded_inputs(model.description["inputs"])
+    inputs = seeded_inputs(model.description["variants"][0]["plans"][0]["inputs"])
     if not any(array.dtype.kind in "iu" for array in inputs.values()):
         return inputs
     for candidate in (inputs, _with_zero_integers(inputs)):
@@ -35,14 +35,25 @@ def model_inputs(model: Model, path: Path | None) -> Arrays:
     raise UsageError(f"the model refuses seeded inputs: {refusal}", "pass real ones with --input")
 
 
-def graph_inputs(graph: Graph, given: Path | Mapping[str, ArrayLike] | None) -> Arrays:
-    """The same for a model that is not built yet."""
+def graph_inputs(graphs: Sequence[Graph], given: Path | Mapping[str, ArrayLike] | None) -> list[Arrays]:
+    """The same for a model that is not built yet, for each of its shapes. The user's serve the one that they fit."""
     if isinstance(given, Path):
-        return _checked(graph, read_inputs(given, [value.name for value in graph.inputs]))
-    if isinstance(given, Mapping):
-        return _checked(graph, given)
-    if given is not None:
+        given = read_inputs(given, [value.name for value in graphs[0].inputs])
+    if not isinstance(given, Mapping | None):
         raise UsageError(f"input is a {type(given).__name__}", "give a dict of arrays by name, or a file's path")
+    inputs, refusals = [], []
+    for graph in graphs:
+        try:
+            inputs.append(_seeded(graph) if given is None else _checked(graph, given))
+        except UsageError as error:
+            inputs.append(_seeded(graph))
+            refusals.append(error)
+    if len(refusals) == len(graphs):
+        raise refusals[0]
+    return inputs
+
+
+def _seeded(graph: Graph) -> Arrays:
     inputs = seeded_inputs(
         [{"name": each.name, "shape": each.shape, "dtype": each.dtype.numpy} for each in graph.inputs]
     )

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from luthier.graph.fusion import Partition
 
 Shape = Sequence[int] | str
-Shapes = Mapping[str, Shape] | Shape
+Shapes = Mapping[str, Shape | Sequence[Shape]] | Shape | Sequence[Shape]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Request:
     model: Path | ModelProto
     output: Path | None
     targets: tuple[str, ...]
-    shapes: Mapping[str, Sequence[int]]  # that of the only input may be under ""
+    shapes: Mapping[str, Sequence[Sequence[int]]]  # those of the only input may be under ""
     consts: Mapping[str, Any]  # a Path stands for the array in that file
     threads: int | None
     records: tuple[Path, ...] | None  # None for the file beside the output
@@ -99,7 +99,7 @@ class Request:
         """The shell command that tunes this, with any of these flags that are not None."""
         pairs: list[tuple[str, object]] = [("-o", self.output or "OUT.so")]
         pairs += [("--target", target) for target in self.targets]
-        for name, shape in self.shapes.items():
+        for name, shape in ((name, shape) for name, shapes in self.shapes.items() for shape in shapes):
             extents = ",".join(map(str, shape)) or "[]"
             pairs.append(("--shape", f"{name}={extents}" if name else extents))
         pairs += [("--const", f"{name}={_constant_text(value)}") for name, value in self.consts.items()]
@@ -121,22 +121,21 @@ def _listed(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
 
 
-def _shapes(shapes: Shapes | None) -> dict[str, Sequence[int]]:
+def _shapes(shapes: Shapes | None) -> dict[str, Sequence[Sequence[int]]]:
     named = {} if shapes is None else shapes if isinstance(shapes, Mapping) else {"": shapes}
-    found: dict[str, Sequence[int]] = {}
-    for name, shape in named.items():
-        extents = parse_extents(shape) if isinstance(shape, str) else _listed(shape)
-        if extents is None:
-            raise UsageError(f"cannot read the shape {shape!r}", "give whole numbers, such as (1, 3, 224, 224)")
-        if any(isinstance(extent, list | tuple) for extent in extents):
-            raise several_shapes(name)
-        found[name] = extents
+    found: dict[str, Sequence[Sequence[int]]] = {}
+    for name, given in named.items():
+        parts = _listed(given)
+        are_several = parts and all(isinstance(part, Iterable) for part in parts)
+        found[name] = [_shape(each) for each in (parts if are_several else [parts])]
     return found
 
 
-def several_shapes(name: str) -> UsageError:
-    owner = f'input "{name}"' if name else "the input"
-    return UsageError(f"{owner} is given several shapes, and a library takes one", "build a library for each shape")
+def _shape(shape: Any) -> Sequence[int]:
+    extents = parse_extents(shape) if isinstance(shape, str) else _listed(shape)
+    if extents is None:
+        raise UsageError(f"cannot read the shape {shape!r}", "give whole numbers, such as (1, 3, 224, 224)")
+    return extents
 
 
 def _read_constant(path: Path) -> Any:

@@ -159,7 +159,7 @@ class Tuning:
 
         request, targets = self._request, self.targets
         partition = request.read_model()
-        options = replace(self._options, inputs=graph_inputs(partition.graph, self._inputs))
+        options = replace(self._options, inputs=graph_inputs(partition.graphs, self._inputs))
         command = command or self._command()
         outcome = tune_model(
             partition,

@@ -57,7 +57,10 @@ def bench(
             # In runs of its own, because reading the clock between kernels slows a small model.
             (timing,) = device.time_model(*setup, _PROFILE_SECONDS, True, number=number or 0, repeat=repeat or 0)
             peak = device.peak(model.threads)[0]
-            (plan,) = next(each for each in model.description["variants"] if each["name"] == model.variant)["plans"]
+            plans = next(each for each in model.description["variants"] if each["name"] == model.variant)["plans"]
+            plan = next(
+                each for each in plans if all(list(arrays[x["name"]].shape) == x["shape"] for x in each["inputs"])
+            )
             times = zip(plan["kernels"], timing.kernel_seconds, strict=True)
             result |= {"peak_gflops": peak / 1e9, "kernels": [_kernel(*each, peak) for each in times]}
     if as_json:

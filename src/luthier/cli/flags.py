@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from luthier.api.request import several_shapes
 from luthier.api.values import parse_extents, parse_numbers
 from luthier.errors import UsageError
 
@@ -27,7 +26,7 @@ Targets = Annotated[
     ),
 ]
 Shapes = Annotated[
-    list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="Fixes an input's shape. Repeatable.")
+    list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="Fixes an input's shape. Again adds a shape.")
 ]
 Consts = Annotated[
     list[str] | None,
@@ -65,17 +64,16 @@ MinRepeat = Annotated[float | None, Option(metavar="MS", help="The least that a 
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 
 
-def read_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+def read_shapes(texts: Sequence[str] | None) -> dict[str, list[tuple[int, ...]]]:
     """A shape without a name goes under ""."""
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: dict[str, list[tuple[int, ...]]] = {}
     for text in texts or ():
         # tvmc lists several inputs in one argument: "a:[1,3] b:[1,4]".
         parts = [_named_shape(part) for part in re.split(r"(?<=\])[\s,;]+(?=\S+[:=]\s*\[)", text)]
         for found in parts if all(parts) else [_named_shape(text)]:
             if found is None:
                 raise UsageError(f"cannot read --shape {text!r}", "write it as NAME=1,3,224,224, with whole numbers")
-            if shapes.setdefault(*found) != found[1]:
-                raise several_shapes(found[0])
+            shapes.setdefault(found[0], []).append(found[1])
     return shapes
 
 

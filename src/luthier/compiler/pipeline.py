@@ -8,7 +8,7 @@ from typing import Any
 from luthier.compiler.assembly import Assembler, Choice
 from luthier.compiler.costs import Costs
 from luthier.compiler.selection import select
-from luthier.frontend import import_model
+from luthier.frontend import Shapes, import_model, shape_sets
 from luthier.graph.fusion import Partition, partition
 from luthier.graph.passes import simplify
 from luthier.toolchain import write_library
@@ -16,13 +16,12 @@ from luthier.toolchain import write_library
 
 def read_model(
     source: str | PathLike[str] | Any,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     consts: Mapping[str, Any] | None = None,
 ) -> Partition:
     """From an ONNX file or message to tasks."""
-    graph = import_model(source, shapes, consts)
-    graph = simplify(graph)
-    return partition(graph)
+    graphs = [simplify(import_model(source, each, consts)) for each in shape_sets(shapes or {})]
+    return partition(*graphs)
 
 
 def build_library(model: Partition, variants: Sequence[Costs], path: Path, prefix: str | None = None) -> None:

@@ -24,7 +24,7 @@ def conversion_settings(partition: Partition, choice: Choice) -> tuple[tuple[str
 def conversion_tasks(partition: Partition) -> dict[str, Task]:
     """Every conversion that the model could need, by signature."""
     values = [value for group in partition.groups for value in (*group.inputs, group.output)]
-    forms = dict.fromkeys((value.shape, value.dtype) for value in (*values, *partition.graph.outputs.values()))
+    forms = dict.fromkeys((value.shape, value.dtype) for value in (*values, *partition.exits))
     return {task.signature: task for task in (conversion_task(*form) for form in forms)}
 
 

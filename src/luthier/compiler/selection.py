@@ -28,7 +28,6 @@ def select(partition: Partition, costs: Costs) -> Selection:
     )
     options = [costs.options(group.task) for group in groups]
     producers = {group.output: number for number, group in enumerate(groups)}
-    results = set(partition.graph.outputs.values())
     node_costs = []
     edge_costs: dict[tuple[int, int], NDArray[np.float64]] = {}
     for number, (group, offered) in enumerate(zip(groups, options, strict=True)):
@@ -40,7 +39,7 @@ def select(partition: Partition, costs: Costs) -> Selection:
                 edge_costs[producers[value], number] = matrix
             else:
                 seconds += [costs.conversion(value, PLAIN, layout) for layout in _layouts(offered, slot)]
-        if group.output in results:
+        if group.output in partition.exits:
             seconds += [costs.conversion(group.output, layout, PLAIN) for layout in _layouts(offered, -1)]
         node_costs.append(seconds)
     solution = solve(node_costs, edge_costs)
@@ -50,7 +49,8 @@ def select(partition: Partition, costs: Costs) -> Selection:
 
 def running_groups(partition: Partition, wholes: Sequence[Group]) -> list[Group]:
     """The groups in order, with each of these blocks in the place of its last part."""
-    fused = [block for block in partition.blocks if block.whole in wholes]
+    wanted = set(wholes)
+    fused = [block for block in partition.blocks if block.whole in wanted]
     replaced = {block.parts[-1]: block.whole for block in fused}
     absorbed = {part for block in fused for part in block.parts[:-1]}
     return [replaced.get(group, group) for group in partition.groups if group not in absorbed]

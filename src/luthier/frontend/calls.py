@@ -1,36 +1,27 @@
 """One ONNX node as a converter sees it, and the registry of converters."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from luthier.frontend.refusals import NotKnown
+from luthier.frontend.tracking import Bounds, TrackingBuilder
 from luthier.frontend.wording import quoted
-from luthier.graph.builder import GraphBuilder, constant
+from luthier.graph.builder import constant
 from luthier.graph.nodes import Value
 from luthier.ir.evaluate import Array
 from luthier.ir.tensors import Shape
-from luthier.ir.types import DType
-
-
-class Refusal(ValueError):
-    """A node that cannot be imported, with a remedy of its own. The importer adds which node it is."""
-
-    def __init__(self, cause: str, hint: str) -> None:
-        super().__init__(cause)
-        self.hint = hint
-
-
-def unsupported(feature: str) -> Refusal:
-    return Refusal(f"{feature} is not supported", "export the model without it; docs/operators.md lists the limits")
+from luthier.ir.types import INT64, DType
 
 
 @dataclass(frozen=True)
 class Call:
     """The node fits its operator's schema: counts and types are right, and attributes have their defaults."""
 
-    builder: GraphBuilder
+    builder: TrackingBuilder
     name: str
     operator: str
     opset: int
@@ -48,12 +39,34 @@ class Call:
     def known(self, position: int, role: str) -> Array | None:
         """The content of an input that decides a shape, if the input is there."""
         value = self.optional(position)
-        if value is not None and value.constant is None:
-            raise Refusal(
-                f"its {role}, {quoted(value.name)}, is not known until the model runs",
-                "fix the inputs that decide it with --const NAME=VALUE, or export the model with it as a constant",
-            )
+        if value is not None and (value.constant is None or self.builder.extents(value)):
+            raise _not_known(value, role)
         return None if value is None else value.constant
+
+    def bounds(self, value: Value, role: str) -> Bounds:
+        """The least and the most that a value can be. It must be a constant, or be computed from extents."""
+        if (found := self.builder.bounds(value)) is None:
+            raise _not_known(value, role)
+        return found
+
+    def extent(self, value: Value, axis: int) -> Value:
+        """The true one, as a scalar."""
+        return self.builder.extents(value).get(axis) or self.constant(value.shape[axis], INT64)
+
+    def whole(self, value: Value, axes: Iterable[int] | None = None) -> Value:
+        """All of its bound along these axes, or along every one, with whatever lies beyond the true extent."""
+        dropped = set(range(len(value.shape)) if axes is None else axes)
+        kept = {axis: extent for axis, extent in self.builder.extents(value).items() if axis not in dropped}
+        return self.builder.with_extents(value, kept)
+
+    def masked(self, value: Value, fill: float) -> Value:
+        """All of its bound, with this beyond the true extents."""
+        result = self.whole(value)
+        for axis, extent in self.builder.extents(value).items():
+            places = np.arange(value.shape[axis]).reshape(-1, *(1,) * (len(value.shape) - axis - 1))
+            inside = self.apply("less", self.constant(places, INT64), extent)
+            result = self.apply("where", inside, result, self.constant(fill, value.dtype))
+        return result
 
     def integers(self, role: str, position: int) -> Shape | None:
         """A list that is an attribute in older opsets, and an input in newer ones."""
@@ -90,9 +103,16 @@ class Call:
         rank = len(value.shape)
         kept = {a: range(max(-pads[a], 0), extent + min(pads[rank + a], 0)) for a, extent in enumerate(value.shape)}
         if any(each.start > each.stop for each in kept.values()):
+            shape = tuple(pads[a] + extent + pads[rank + a] for a, extent in enumerate(value.shape))
+            if mode == "constant" and min(shape) >= 0:  # nothing but padding is left
+                return self.apply("expand", *(fill or [self.constant(0, value.dtype)]), shape=shape)
             raise ValueError(f"the pads {list(pads)} crop more than all of the shape {list(value.shape)}")
         value, added = self.slice(value, kept), tuple(max(amount, 0) for amount in pads)
         return self.apply("pad", value, *fill, pads=added, mode=mode) if any(added) else value
+
+
+def _not_known(value: Value, role: str) -> NotKnown:
+    return NotKnown(f"its {role}, {quoted(value.name)}, is not known until the model runs", value)
 
 
 def checked_axis(axis: int, rank: int) -> int:

@@ -3,6 +3,7 @@
 import operator
 import shlex
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,6 +19,26 @@ from luthier.ir.types import DType
 
 # Each dimension is a number, or else its name. None if not even the rank is declared.
 Declared = list[int | str] | None
+
+# For each input a shape, or a list of shapes.
+Shapes = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
+MOST_SHAPES = 64
+
+
+def shape_sets(shapes: Shapes) -> list[dict[str, Any]]:
+    """The n-th shapes of all inputs go together. An input with one shape has it every time."""
+    lists = {
+        name: list(given) if isinstance(given, list | tuple) and any(np.ndim(each) for each in given) else [given]
+        for name, given in shapes.items()
+    }
+    count = max(map(len, lists.values()), default=1)
+    if any(len(each) not in (1, count) for each in lists.values()):
+        counts = ", ".join(f"{len(each)} for {quoted(name)}" for name, each in lists.items())
+        raise ModelError(f"the inputs' shapes cannot be paired: {counts}", f"give each input one shape, or {count}")
+    if count > MOST_SHAPES:
+        raise ModelError(f"{count} shapes are given, and the limit is {MOST_SHAPES}", "pad inputs to fewer shapes")
+    every = [{name: each[number % len(each)] for name, each in lists.items()} for number in range(count)]
+    return list({repr(each): each for each in every}.values())
 
 
 def bind_inputs(
@@ -112,9 +133,9 @@ def _given(shape: Sequence[int], declared: Declared, owner: str) -> Shape:
     try:
         extents = tuple(map(operator.index, shape))
     except TypeError:
-        extents = (0,)
-    if min(extents, default=1) < 1:
-        raise ModelError(f"{owner} cannot have the shape {shape!r}", "give --shape positive whole numbers")
+        extents = (-1,)
+    if min(extents, default=0) < 0:
+        raise ModelError(f"{owner} cannot have the shape {shape!r}", "give --shape whole numbers that are not negative")
     if declared is not None and len(declared) != len(extents):
         raise ModelError(
             f"{owner} has {len(declared)} dimensions, {_text(declared)}, but the given shape is {list(extents)}",

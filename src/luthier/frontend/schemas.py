@@ -1,13 +1,13 @@
 """Holds a node to its operator's schema, so that converters meet only well-formed nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx.defs import OpSchema
 
-from luthier.frontend.calls import unsupported
+from luthier.frontend.refusals import Unsupported
 from luthier.frontend.tensors import read_tensor
 from luthier.frontend.wording import quoted
 from luthier.graph.nodes import Value
@@ -27,11 +27,13 @@ def check_inputs(schema: OpSchema, operands: Sequence[Value | None]) -> None:
             continue
         if f"tensor({onnx.TensorProto.DataType.Name(value.dtype.onnx).lower()})" not in formal.types:
             raise ValueError(f"its input {formal.name} cannot be {value.dtype}")
-        if (first := first_of_type.setdefault(formal.type_str, value)).dtype != value.dtype:
+        if formal.is_homogeneous and (first := first_of_type.setdefault(formal.type_str, value)).dtype != value.dtype:
             raise ValueError(f"its inputs must have one type, but are {first.dtype} and {value.dtype}")
 
 
-def read_attributes(schema: OpSchema, node: onnx.NodeProto, model_path: Path | None) -> dict[str, Any]:
+def read_attributes(
+    schema: OpSchema, node: onnx.NodeProto, model_path: Path | None, read_graph: Callable[[onnx.GraphProto], object]
+) -> dict[str, Any]:
     """The node's attributes as Python values, with the defaults that its opset gives."""
     formals = schema.attributes
     found = {name: formal.default_value for name, formal in formals.items() if formal.default_value.type}
@@ -45,7 +47,10 @@ def read_attributes(schema: OpSchema, node: onnx.NodeProto, model_path: Path | N
         found[attribute.name] = attribute
     if missing := [name for name, formal in formals.items() if formal.required and name not in found]:
         raise ValueError(f"its attribute {missing[0]} is missing")
-    return {name: decode_attribute(attribute, node, model_path) for name, attribute in found.items()}
+    return {
+        name: read_graph(each.g) if each.type == each.GRAPH else decode_attribute(each, node, model_path)
+        for name, each in found.items()
+    }
 
 
 def decode_attribute(attribute: onnx.AttributeProto, node: onnx.NodeProto, model_path: Path | None) -> Any:
@@ -64,4 +69,4 @@ def decode_attribute(attribute: onnx.AttributeProto, node: onnx.NodeProto, model
             return tuple(each.decode(errors="replace") for each in attribute.strings)
         case attribute.TENSOR:
             return read_tensor(attribute.t, node.output[0], model_path)
-    raise unsupported(f"the attribute {attribute.name}")
+    raise Unsupported(f"the attribute {attribute.name}")

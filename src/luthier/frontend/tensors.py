@@ -11,17 +11,17 @@ from luthier.frontend.wording import plain, quoted
 from luthier.graph.builder import check_size, constant
 from luthier.graph.nodes import Value
 from luthier.ir.evaluate import Array
-from luthier.ir.types import BY_ONNX_NUMBER, FLOAT16, DType
+from luthier.ir.types import BY_ONNX_NUMBER, DType
 
 
 def element_type(number: int, owner: str) -> DType:
     dtype = BY_ONNX_NUMBER.get(number)
-    if dtype is None or dtype == FLOAT16:
+    if dtype is None:
         known = number in onnx.TensorProto.DataType.values()
         name = onnx.TensorProto.DataType.Name(number).lower() if known else f"number {number}"
         raise ModelError(
             f"{owner} has the element type {name}, which is not supported",
-            "export the model in float32; float64, integers and bool work too",
+            "export the model in float32; float16, float64, integers and bool work too",
         )
     return dtype
 

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterable
 
+import onnx
+
 _LONGEST_NAME = 120
 
 
@@ -23,3 +25,7 @@ def listed(names: Iterable[object], most: int = 20) -> str:
     every = [quoted(name) for name in names]
     rest = f" and {len(every) - most} more" if len(every) > most else ""
     return ", ".join(every[:most]) + rest or "none"
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), ""))

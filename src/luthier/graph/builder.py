@@ -9,13 +9,15 @@ from numpy.typing import ArrayLike
 
 from luthier.graph.evaluate import define
 from luthier.graph.nodes import Graph, Node, Value
+from luthier.graph.operators.procedures import PROCEDURES
 from luthier.ir.evaluate import Array, evaluate
-from luthier.ir.tensors import Shape, stages
+from luthier.ir.tensors import Shape, Tensor, stages
 from luthier.ir.types import BY_NAME, DType
 
 MOST_ELEMENTS = 2**31 - 1
 # Work on constants beyond this many terms is left to the library, where it is faster and fills no file.
 _MOST_TERMS_FOLDED = 2**27
+_MOST_INTERPRETED = 512  # elements that a procedure reads or writes
 
 # These need no index arithmetic, which for large weights costs more than the work itself.
 _DIRECT: Mapping[str, Callable[..., Array]] = {
@@ -37,35 +39,37 @@ def constant(name: str, content: ArrayLike, dtype: DType | None = None) -> Value
     return Value(name, array.shape, BY_NAME[array.dtype.name], array)
 
 
+def empty(name: str, shape: Shape, dtype: DType) -> Value:
+    """A tensor without elements is always a constant, so that no kernel has to produce one."""
+    return constant(name, np.empty(shape), dtype)
+
+
 class GraphBuilder:
     def __init__(self) -> None:
-        self._inputs: list[Value] = []
+        self.inputs: list[Value] = []
         self.producers: dict[Value, Node] = {}  # in the order in which the nodes run
 
     def input(self, name: str, shape: Shape, dtype: DType) -> Value:
         check_size(shape)
-        self._inputs.append(Value(name, shape, dtype))
-        return self._inputs[-1]
+        self.inputs.append(Value(name, shape, dtype))
+        return self.inputs[-1] if self.inputs[-1].size else empty(name, shape, dtype)
 
     def apply(self, operator: str, *values: Value, name: str = "", **attributes: Any) -> Value:
         """The result of a new node, or a constant. Inputs that do not fit the operator are a ValueError."""
         name = name or operator
         result, operands = define(operator, values, attributes)
-        for stage in stages(result):
+        for stage in (result, *stages(result)):
             check_size(stage.shape)
             check_size(stage.reduction_shape)
         if result.size == 0:
-            return constant(name, np.empty(result.shape), result.dtype)
+            return empty(name, result.shape, result.dtype)
         arrays = [value.constant for value in values if value.constant is not None]
-        if len(arrays) == len(values):
-            if operator in _DIRECT:
-                return constant(name, _DIRECT[operator](*arrays, **attributes))
-            terms = max(stage.size * prod(stage.reduction_shape) for stage in stages(result))
-            if terms <= max(_MOST_TERMS_FOLDED, *(value.size for value in values)):
-                try:
-                    return constant(name, evaluate(result, dict(zip(operands, arrays, strict=True))))
-                except IndexError as error:
-                    raise ValueError(str(error)) from None
+        try:
+            folded = _fold(operator, result, operands, arrays, attributes) if len(arrays) == len(values) else None
+        except IndexError as error:
+            raise ValueError(str(error)) from None
+        if folded is not None:
+            return constant(name, folded)
         return self.add(Node(name, operator, values, attributes, Value(name, result.shape, result.dtype)))
 
     def add(self, node: Node) -> Value:
@@ -74,7 +78,7 @@ class GraphBuilder:
 
     def finish(self, outputs: Mapping[str, Value], folded_inputs: Sequence[str] = ()) -> Graph:
         """The graph of the nodes that the outputs need."""
-        return Graph(tuple(self._inputs), dict(outputs), self.needed_by(outputs), tuple(folded_inputs))
+        return Graph(tuple(self.inputs), dict(outputs), self.needed_by(outputs), tuple(folded_inputs))
 
     def needed_by(self, outputs: Mapping[str, Value]) -> tuple[Node, ...]:
         needed = set(outputs.values())
@@ -82,3 +86,20 @@ class GraphBuilder:
             if node.output in needed:
                 needed.update(node.inputs)
         return tuple(node for node in self.producers.values() if node.output in needed)
+
+
+def _fold(
+    operator: str, result: Tensor, operands: Sequence[Tensor], arrays: Sequence[Array], attributes: Mapping[str, Any]
+) -> Array | None:
+    """None if that is too much work."""
+    if operator in _DIRECT:
+        return _DIRECT[operator](*arrays, **attributes)
+    if operator in PROCEDURES:
+        found = PROCEDURES[operator](*operands, **attributes)
+        if found.fold:
+            return found.fold(*arrays)
+        return found.run(arrays) if max(each.size for each in (result, *operands)) <= _MOST_INTERPRETED else None
+    terms = max(stage.size * prod(stage.reduction_shape) for stage in stages(result))
+    if terms > max([_MOST_TERMS_FOLDED, *(array.size for array in arrays)]):
+        return None
+    return evaluate(result, dict(zip(operands, arrays, strict=True)))

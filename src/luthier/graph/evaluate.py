@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from luthier.graph.nodes import Graph, Value
+from luthier.graph.nodes import Graph, Node, Value
 from luthier.graph.operators import OPERATORS
+from luthier.graph.operators.procedures import PROCEDURES
 from luthier.ir.evaluate import Array, evaluate
 from luthier.ir.tensors import Tensor, placeholder
 
@@ -24,11 +25,49 @@ def evaluate_graph(graph: Graph, inputs: Mapping[str, ArrayLike], precise: bool 
     for value, given in arrays.items():
         if given.shape != value.shape:
             raise ValueError(f"input {value.name!r} has the shape {list(given.shape)}, not {list(value.shape)}")
+    found = dict(zip(graph.outputs, _run(graph, list(arrays.values()), precise), strict=True))
+    for name, (output, axis) in graph.extents.items():
+        found[output] = found[output].take(range(int(found.pop(name))), axis)
+    return found
+
+
+def _run(graph: Graph, inputs: Sequence[Array], precise: bool) -> list[Array]:
+    arrays: dict[Value, Array] = dict(zip(graph.inputs, inputs, strict=True))
+    tokens: dict[Value, list[Array]] = {}
 
     def array(value: Value) -> Array:
         return arrays[value] if value.constant is None else value.constant
 
     for node in graph.nodes:
-        result, operands = define(node.operator, node.inputs, node.attributes)
-        arrays[node.output] = evaluate(result, dict(zip(operands, map(array, node.inputs), strict=True)), precise)
-    return {name: array(value) for name, value in graph.outputs.items()}
+        if node.operator == "result":
+            arrays[node.output] = tokens[node.inputs[0]][node.attributes["number"]]
+            continue
+        given = list(map(array, node.inputs))
+        if node.operator == "branch":
+            tokens[node.output] = _run(node.bodies[not given[0]], given[1:], precise)
+        elif node.operator == "loop":
+            tokens[node.output] = _repeat(node, given, precise)
+        else:
+            arrays[node.output] = _compute(node, given, precise)
+    return list(map(array, graph.outputs.values()))
+
+
+def _compute(node: Node, given: Sequence[Array], precise: bool) -> Array:
+    result, operands = define(node.operator, node.inputs, node.attributes)
+    if node.kind == "procedure":
+        exact = [np.asarray(array, each.dtype.numpy) for array, each in zip(given, operands, strict=True)]
+        return PROCEDURES[node.operator](*operands, **node.attributes).run(exact)
+    return evaluate(result, dict(zip(operands, given, strict=True)), precise)
+
+
+def _repeat(loop: Node, given: Sequence[Array], precise: bool) -> list[Array]:
+    (body,), carried, counter = loop.bodies, loop.attributes["carried"], 0
+    state, captured = list(given[1 : 1 + carried]), given[1 + carried :]
+    pieces = list(body.outputs.values())[carried:]
+    stacks = [np.zeros((loop.attributes["most"], *each.shape), each.dtype.numpy) for each in pieces]
+    while counter < given[0] and (not loop.attributes["conditional"] or state[0]):
+        results = _run(body, [np.asarray(counter), *state, *captured], precise)
+        for stack, piece in zip(stacks, results[carried:], strict=True):
+            stack[counter] = piece
+        state, counter = results[:carried], counter + 1
+    return [np.asarray(counter), *state, *stacks]

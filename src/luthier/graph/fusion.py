@@ -13,6 +13,7 @@ from luthier.graph.tasks import Group, Task
 # A larger expression gains nothing more from fusion, and takes longer to build.
 _MOST_NODES = 24
 _FEW_CHANNELS = 4
+_ALONE = ("concat", "procedure", "control")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +26,28 @@ class Block:
 
 @dataclass(frozen=True)
 class Partition:
-    graph: Graph
-    groups: tuple[Group, ...]  # in an order in which they can run
+    graphs: tuple[Graph, ...]  # the model for each of its shapes
+    groups: tuple[Group, ...]  # of all of them, with their branches and loops. Each graph's can run in this order
     blocks: tuple[Block, ...]  # no two share a group
 
     @property
     def all_groups(self) -> tuple[Group, ...]:
         return self.groups + tuple(block.whole for block in self.blocks)
+
+    @property
+    def all_graphs(self) -> list[Graph]:
+        return [graph for whole in self.graphs for graph, _ in whole.nested()]
+
+    @cached_property
+    def exits(self) -> set[Value]:
+        return {value for graph in self.all_graphs for value in _exits(graph)}
+
+    @cached_property
+    def runs(self) -> Mapping[Group, int]:
+        """How often each group runs in an inference."""
+        nested = (each for whole in self.graphs for each in whole.nested())
+        by_node = {node: runs for graph, runs in nested for node in graph.nodes}
+        return {group: by_node[group.nodes[0]] for group in self.all_groups}
 
     @cached_property
     def tasks(self) -> Mapping[Task, int]:
@@ -41,14 +57,26 @@ class Partition:
     @cached_property
     def signature(self) -> str:
         """The same for models that differ only in names and in weights' values."""
-        numbers = {value: n for n, value in enumerate((*self.graph.inputs, *(each.output for each in self.groups)))}
+        inputs = (value for graph in self.all_graphs for value in graph.inputs)
+        numbers = {value: n for n, value in enumerate((*inputs, *(each.output for each in self.groups)))}
         wiring = [(group.task.signature, [numbers.get(value) for value in group.inputs]) for group in self.all_groups]
-        results = [numbers.get(value) for value in self.graph.outputs.values()]
+        results = [numbers.get(value) for graph in self.all_graphs for value in graph.outputs.values()]
         return hashlib.sha256(json.dumps([wiring, results]).encode()).hexdigest()
 
 
-def partition(graph: Graph) -> Partition:
-    consumers, results = graph.consumers(), set(graph.outputs.values())
+def partition(*graphs: Graph) -> Partition:
+    grouped = {graph: _groups(graph) for whole in graphs for graph, _ in whole.nested()}
+    blocks = (block for graph, groups in grouped.items() for block in _blocks(groups, _exits(graph)))
+    return Partition(graphs, tuple(group for groups in grouped.values() for group in groups), tuple(blocks))
+
+
+def _exits(graph: Graph) -> set[Value]:
+    """The values that leave the graph or enter one of its bodies, and so are stored in the plain layout."""
+    return {*graph.outputs.values(), *(value for node in graph.nodes if node.bodies for value in node.inputs)}
+
+
+def _groups(graph: Graph) -> list[Group]:
+    consumers, results = graph.consumers(), _exits(graph)
     position = {node: number for number, node in enumerate(graph.nodes)}
     members: dict[Node, list[Node]] = {}
     for node in reversed(graph.nodes):
@@ -61,8 +89,7 @@ def partition(graph: Graph) -> Partition:
             alone = users and node.output not in results and all(each is users[0] for each in users)
             members[node] = users[0] if alone and _may_join(node, users[0]) else []
             members[node].insert(0, node)
-    groups = tuple(Group.of(members[node]) for node in graph.nodes if members[node][-1] is node)
-    return Partition(graph, groups, _blocks(groups, results))
+    return [Group.of(members[node]) for node in graph.nodes if members[node][-1] is node and node.kind != "control"]
 
 
 def _with_epilogue(
@@ -90,7 +117,7 @@ def _with_epilogue(
 def _may_join(node: Node, group: Sequence[Node]) -> bool:
     """Whether a node may be computed inside the one group that uses it, without being computed repeatedly."""
     kinds = {each.kind for each in group}
-    if len(group) >= _MOST_NODES or node.kind == "concat" or kinds & {"anchor", "reduction", "concat"}:
+    if len(group) >= _MOST_NODES or node.kind in _ALONE or kinds & {"anchor", "reduction", *_ALONE}:
         return False
     if node.kind == "reduction":
         return kinds == {"elementwise"} and node.output.shape == group[-1].output.shape

@@ -1,7 +1,7 @@
 """The graph: nodes with one result each, in an order in which they can run."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -32,18 +32,37 @@ class Node:
     inputs: tuple[Value, ...]
     attributes: Mapping[str, Any]
     output: Value
+    bodies: tuple["Graph", ...] = ()  # of a branch or a loop
 
     @property
     def kind(self) -> Kind:
-        return OPERATORS[self.operator].kind
+        return "control" if self.bodies or self.operator == "result" else OPERATORS[self.operator].kind
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Value, ...]
     outputs: Mapping[str, Value]  # by the model's names. One may be an input, a constant or another output
     nodes: tuple[Node, ...]
     folded_inputs: tuple[str, ...] = ()  # inputs of the model that became constants
+    # Some outputs are not the model's, but the true extent of (an output, an axis) whose shape is only a bound.
+    extents: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+
+    @property
+    def results(self) -> dict[str, Value]:
+        """The model's own outputs."""
+        return {name: value for name, value in self.outputs.items() if name not in self.extents}
+
+    def varying_axes(self, output: str) -> dict[int, str]:
+        """The output that holds the extent of each."""
+        return {axis: name for name, (owner, axis) in self.extents.items() if owner == output}
+
+    def nested(self, runs: int = 1) -> Iterator[tuple["Graph", int]]:
+        """This graph and all within it, each with how often it runs, as far as that is known."""
+        yield self, runs
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.nested(runs * max(1, node.attributes.get("most", 1)))
 
     def consumers(self) -> dict[Value, list[Node]]:
         found: dict[Value, list[Node]] = {value: [] for value in self.inputs}

@@ -2,29 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
+from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Placement, Storage, StorageKind
 from luthier.graph.aliasing import view_through
+from luthier.graph.control import result_values
 from luthier.graph.layouts import PLAIN, Halo, Layout, View
-from luthier.graph.nodes import Graph, Value
-from luthier.graph.tasks import Group, Task, conversion_task
+from luthier.graph.nodes import Graph, Node, Value
+from luthier.graph.tasks import Group, conversion_task
 
 # A value in one layout.
 Form = tuple[Value, Layout]
-
-
-@dataclass(frozen=True, eq=False)
-class Storage:
-    kind: Literal["input", "output", "constant", "arena"]
-    value: Value  # the one that fills it
-    size: int  # bytes
-    number: int = 0  # of the model's input or output
-
-
-@dataclass(frozen=True)
-class Place:
-    storage: Storage
-    view: View
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,73 +24,107 @@ class Request:
     free: bool = False  # a view or a concatenation
 
 
-@dataclass(frozen=True)
-class Launch:
-    """A kernel to run: a group's, or a copy from one place to another."""
-
-    name: str
-    task: Task
-    places: tuple[Place, ...]  # inputs, then the result
-    group: Group | None = None
-
-
 @dataclass(frozen=True, eq=False)
 class _Step:
     inputs: tuple[Form, ...]
     output: Form
-    request: Request | None  # None for a conversion
+    request: Request | None = None  # a step with neither this nor a node is a conversion
+    control: Node | None = None
 
     @property
     def kind(self) -> str:
         return self.request.group.nodes[0].kind if self.request and self.request.free else "kernel"
 
 
-def place(graph: Graph, requests: Sequence[Request]) -> list[Launch]:
+def place(graph: Graph, requests: Sequence[Request]) -> Placement:
+    inputs = [_alone("input", (value, PLAIN), number=number) for number, value in enumerate(graph.inputs)]
+    results = {
+        name: _alone("output", (value, PLAIN), number=number)
+        for number, (name, value) in enumerate(graph.results.items())
+    }
+    extents = {name: _alone("arena", (graph.outputs[name], PLAIN)) for name in graph.extents}
+    outputs = [results.get(name) or extents[name] for name in graph.outputs]
+    return Placement(_actions(graph, {each.group.nodes[-1]: each for each in requests}, inputs, outputs), extents)
+
+
+def _actions(
+    graph: Graph, requests: Mapping[Node, Request], inputs: Sequence[Place], outputs: Sequence[Place]
+) -> list[Action]:
     steps = _with_conversions(graph, requests)
-    places: dict[Form, Place] = {}
-    for number, value in enumerate(graph.inputs):
-        places[value, PLAIN] = _alone("input", (value, PLAIN), number=number)
+    places: dict[Form, Place] = {(value, PLAIN): each for value, each in zip(graph.inputs, inputs, strict=True)}
     for value in (*(value for step in steps for value, _ in step.inputs), *graph.outputs.values()):
         if value.constant is not None and (value, PLAIN) not in places:
             places[value, PLAIN] = _alone("constant", (value, PLAIN))
-    results = [_alone("output", (value, PLAIN), number=number) for number, value in enumerate(graph.outputs.values())]
-    for result in results:
-        places.setdefault((result.storage.value, PLAIN), result)
+    tokens = {node.output: _in_arena(result_values(node)) for node in graph.nodes if node.bodies}
+    for node in (each for each in graph.nodes if each.operator == "result"):
+        places[node.output, PLAIN] = tokens[node.inputs[0]][node.attributes["number"]]
+    results = list(zip(graph.outputs.values(), outputs, strict=True))
+    for value, result in results:
+        places.setdefault((value, PLAIN), result)
     _place_within_consumers(steps, places)
     halos = _halos(steps)
-    launches = []
+    actions: list[Action] = []
     for step in steps:
-        launches += _launches(step, places, halos.get(step.output, ()))
-    for result in results:
-        launches += _copy(result.storage.value, places[result.storage.value, PLAIN], result)
-    return launches
+        if step.control:
+            sources = [places[form] for form in step.inputs]
+            actions += _control(step.control, requests, sources, tokens[step.control.output])
+        else:
+            actions += _launches(step, places, halos.get(step.output, ()))
+    for value, result in results:
+        actions += _copy(value, places[value, PLAIN], result)
+    return actions
 
 
-def _alone(
-    kind: Literal["input", "output", "constant", "arena"], form: Form, halo: Halo = (), number: int = 0
-) -> Place:
+def _control(
+    node: Node, requests: Mapping[Node, Request], sources: Sequence[Place], results: Sequence[Place]
+) -> list[Action]:
+    if node.operator == "branch":
+        then, otherwise = (_actions(body, requests, sources[1:], results) for body in node.bodies)
+        return [Branching(sources[0], then, otherwise)]
+    (body,), end = node.bodies, 1 + node.attributes["carried"]
+    counter, state, stacks = results[0], results[1:end], results[end:]
+    starts = zip(node.inputs[1:end], sources[1:end], state, strict=True)
+    # The body may read its old state after it has written the new one, so that goes elsewhere first.
+    made = _in_arena(list(body.outputs.values()))
+    looping = Looping(
+        counter,
+        sources[0],
+        state[0] if node.attributes["conditional"] else None,
+        _actions(body, requests, [counter, *state, *sources[end:]], made),
+        list(zip(made, state, strict=False)),
+        list(zip(made[len(state) :], stacks, strict=True)),
+    )
+    return [*(launch for each in starts for launch in _copy(*each)), looping]
+
+
+def _alone(kind: StorageKind, form: Form, halo: Halo = (), number: int = 0) -> Place:
     value, layout = form
     view = View.dense(value.shape, layout, halo)
     return Place(Storage(kind, value, view.span * value.dtype.bytes, number), view)
 
 
-def _with_conversions(graph: Graph, requests: Sequence[Request]) -> list[_Step]:
+def _in_arena(values: Sequence[Value]) -> list[Place]:
+    return [_alone("arena", (value, PLAIN)) for value in values]
+
+
+def _with_conversions(graph: Graph, requests: Mapping[Node, Request]) -> list[_Step]:
     made: dict[Value, list[Layout]] = {}
     steps = []
 
     def need(value: Value, layout: Layout) -> Form:
         layouts = made.setdefault(value, [PLAIN])
         if layout not in layouts:
-            steps.append(_Step(((value, layouts[0]),), (value, layout), None))
+            steps.append(_Step(((value, layouts[0]),), (value, layout)))
             layouts.append(layout)
         return value, layout
 
-    for request in requests:
-        inputs = tuple(
-            need(value, layout) for value, layout in zip(request.group.inputs, request.layouts, strict=False)
-        )
-        steps.append(_Step(inputs, (request.group.output, request.layouts[-1]), request))
-        made[request.group.output] = [request.layouts[-1]]
+    for node in graph.nodes:
+        if node.bodies:
+            steps.append(_Step(tuple(need(value, PLAIN) for value in node.inputs), (node.output, PLAIN), control=node))
+        elif request := requests.get(node):
+            inputs = tuple(need(*form) for form in zip(request.group.inputs, request.layouts, strict=False))
+            steps.append(_Step(inputs, (node.output, request.layouts[-1]), request))
+            made[node.output] = [request.layouts[-1]]
     for value in graph.outputs.values():
         need(value, PLAIN)
     return steps

@@ -25,7 +25,7 @@ def _divide(first: Array, second: Array) -> Any:
 _UNARY: Mapping[str, Callable[[Array], Any]] = {
     "negate": np.negative, "abs": np.abs, "not": np.invert, "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil,
     "round": np.rint, "exp": np.exp, "log": np.log, "tanh": np.tanh, "sin": np.sin, "cos": np.cos,
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "erf": np.vectorize(math.erf, otypes=[np.float64]),
 }  # fmt: skip
 BINARY: Mapping[str, Callable[[Array, Array], Any]] = {
     "add": np.add, "subtract": np.subtract, "multiply": np.multiply, "divide": _divide, "remainder": np.fmod,

@@ -12,8 +12,9 @@ from luthier.ir.index import Atom, Index, IndexLike, Indices, undecided
 from luthier.ir.types import BOOL, INT64, DType
 
 UnaryOperation = Literal[
-    "negate", "abs", "not", "sqrt", "floor", "ceil", "round", "exp", "log", "tanh", "erf", "sin", "cos"
-]
+    "negate", "abs", "not", "sqrt", "floor", "ceil", "round", "exp", "log", "tanh", "erf",
+    "sin", "cos", "asin", "acos", "atan",
+]  # fmt: skip
 # "max" is `a > b ? a : b` and "min" its mirror, so a NaN survives only as the second operand. On integers,
 # "divide" and "remainder" round towards zero, and give 0 for a divisor of 0. "round" takes halves to even.
 BinaryOperation = Literal[

@@ -18,7 +18,8 @@ _INTEGERS = frozenset({"int", "uint"})
 _KINDS = {
     operation: kinds
     for operations, kinds in (
-        (("sqrt", "floor", "ceil", "round", "exp", "log", "tanh", "erf", "sin", "cos", "multiply_add"), _FLOATS),
+        (("sqrt", "floor", "ceil", "round", "exp", "log", "tanh", "erf", "multiply_add"), _FLOATS),
+        (("sin", "cos", "asin", "acos", "atan"), _FLOATS),
         (("negate", "abs", "add", "subtract", "multiply", "divide", "remainder", "power"), _FLOATS | _INTEGERS),
         (("shift_left", "shift_right"), _INTEGERS),
         (("not", "and", "or", "xor"), _INTEGERS | {"bool"}),

@@ -24,6 +24,7 @@ class Tensor:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    varying: tuple[int, ...] = ()  # the axes of an output whose extent depends on data. There, the shape is a bound
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None, variant: str | None = None) -> "Model":
@@ -107,6 +108,10 @@ class Model:
                 slot.data = _address(array)
             if function(self._context, *plan.arguments, *more, ctypes.addressof(self._error)):
                 raise UsageError(self._message(), "check the values of the inputs")
+            for number in plan.varying:
+                slot = plan.slots[len(arrays) + number]
+                shape = slot.shape[: slot.rank]
+                results[number] = results[number].reshape(-1)[: math.prod(shape)].reshape(shape).copy()
         return results
 
     def _message(self) -> str:
@@ -164,6 +169,7 @@ class _Plan:
         self.outputs = _tensors(description["outputs"])
         self.shapes = tuple(tensor.shape for tensor in inputs)
         self.output_names = tuple(tensor.name for tensor in self.outputs)
+        self.varying = [number for number, tensor in enumerate(self.outputs) if tensor.varying]
         self.kernel_count = len(description["kernels"])
         self._array = (abi.CTensor * (len(inputs) + len(self.outputs)))()
         self.slots = list(self._array)
@@ -177,7 +183,10 @@ class _Plan:
 
 
 def _tensors(entries: list[dict[str, Any]]) -> tuple[Tensor, ...]:
-    return tuple(Tensor(entry["name"], np.dtype(entry["dtype"]), tuple(entry["shape"])) for entry in entries)
+    return tuple(
+        Tensor(entry["name"], np.dtype(entry["dtype"]), tuple(entry["shape"]), tuple(entry.get("varying", ())))
+        for entry in entries
+    )
 
 
 def _dense(value: ArrayLike, tensor: Tensor) -> NDArray[Any]:

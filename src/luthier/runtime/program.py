@@ -49,6 +49,16 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """Copies into the slot of `size` bytes that `counter`, an int64, numbers."""
+
+    source: Address
+    destination: Address
+    counter: Address
+    size: int
+
+
+@dataclass(frozen=True)
 class Branch:
     condition: Address  # one bool
     then: tuple[Step, ...]
@@ -65,7 +75,7 @@ class Loop:
     body: tuple[Step, ...]
 
 
-Step = Call | Copy | Branch | Loop
+Step = Call | Copy | Stack | Branch | Loop
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,16 @@ class TensorInfo:
     name: str
     dtype: int  # ONNX's number
     shape: tuple[int, ...]
+    varying: tuple[int, ...] = ()  # the axes of an output on which the shape is only a bound
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a run leaves the true extent of an output's axis, as an int64."""
+
+    output: int
+    axis: int
+    address: Address
 
 
 @dataclass(frozen=True)
@@ -103,6 +123,7 @@ class Plan:
     arena_size: int
     scratch_size: int  # per thread, for steps and packings alike
     kernels: tuple[KernelInfo, ...]
+    extents: tuple[Extent, ...] = ()
 
 
 @dataclass(frozen=True)

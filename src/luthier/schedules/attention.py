@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from luthier.graph.layouts import PLAIN, ordered
+from luthier.graph.operands import Operand
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
@@ -13,7 +14,7 @@ from luthier.ir.loops import Buffer, Load
 from luthier.ir.types import FLOAT32
 from luthier.schedules.epilogue import Epilogue, layouts_like_result, tail_of
 from luthier.schedules.estimate import Work, features, product_cycles, total_seconds
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles, piece_at, pieces, vector_widths
 from luthier.schedules.tiles import ZERO, Emit, Tile, TileShape, choose_tile

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from luthier.graph.layouts import CHANNELS_LAST, View
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.index import Index, IndexLike, greatest, least
@@ -15,7 +16,7 @@ from luthier.schedules.depthwise import DepthwiseRow, choose_pixels, pack_window
 from luthier.schedules.direct import DirectTiles, along, pack_filters
 from luthier.schedules.epilogue import Epilogue, Tail, input_bindings, tail_of
 from luthier.schedules.estimate import Work, features, product_cycles, total_seconds
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.products import Item, Part
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, pieces

@@ -12,6 +12,7 @@ from luthier.schedules import (
     matmul,
     normalisation,
     placing,
+    procedure,
     strassen,
     winograd,
 )
@@ -29,18 +30,20 @@ _TEMPLATES = (
     attention.SPACE,
     normalisation.SPACE,
 )
-SPACES = {space.name: space for space in (*_TEMPLATES, automatic.SPACE)}
+SPACES = {space.name: space for space in (*_TEMPLATES, automatic.SPACE, procedure.SPACE)}
 
 
 def spaces_for(task: Task, allow_winograd: bool = True) -> list[Space]:
     """The templates that fit, or else the auto-scheduler."""
+    if procedure.SPACE.applies(task):
+        return [procedure.SPACE]
     allowed = [space for space in _TEMPLATES if allow_winograd or not space.rounds_more]
     return [space for space in allowed if space.applies(task)] or [automatic.SPACE]
 
 
 def is_tunable(task: Task) -> bool:
-    """False for a task that only places data, and so has no kernel to time."""
-    return not placing.SPACE.applies(task)
+    """False for a task that only places data, or whose one schedule is written out."""
+    return not (placing.SPACE.applies(task) or procedure.SPACE.applies(task))
 
 
 def resolve(task: Task, target: Target, candidate: Candidate) -> Instance:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from luthier.graph.layouts import block_width
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, MultiplyAdd
@@ -12,7 +13,7 @@ from luthier.ir.loops import Function, Load
 from luthier.schedules.convolution import Convolution, choose_layouts, sole_convolution
 from luthier.schedules.epilogue import Epilogue, Tail, tail_of
 from luthier.schedules.estimate import Work, features, total_seconds
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, piece_at, pieces, tile_sizes
 from luthier.schedules.tiles import Panels, Tile, TileShape

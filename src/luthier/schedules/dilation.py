@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from luthier.graph.operands import Operand
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, guarded
 from luthier.ir.index import Index, IndexLike, Indices, unflatten
 from luthier.schedules.convolution import Axis, Convolution
 from luthier.schedules.epilogue import Epilogue
-from luthier.schedules.kernel import Operand
 from luthier.schedules.splitting import ceil_divide
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from luthier.graph.layouts import PLAIN, Layout, block_width
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
@@ -12,7 +13,7 @@ from luthier.ir.loops import Function
 from luthier.schedules.convolution import Convolution, choose_layouts, sole_convolution
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import features, total_seconds
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.products import Extents, Item, Part, Product, choose_product
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import alike, ceil_divide, depth_steps, even_tiles

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from luthier.graph.layouts import PLAIN, Layout, canonical
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, Unary, walk
 from luthier.ir.index import Index, IndexLike
 from luthier.ir.loops import Load
 from luthier.ir.tensors import Bindings, Read, Tensor, expand
-from luthier.schedules.kernel import Operand
 
 _DEAR = {"exp": 12, "log": 16, "tanh": 18, "erf": 18, "sqrt": 6, "divide": 6, "power": 200, "sin": 200, "cos": 200}
+_DEAR |= dict.fromkeys(("asin", "acos", "atan"), _DEAR["sin"])
 # Above this many instructions, a tile's epilogue is a loop: unrolled, it would spill and take long to build.
 _MOST_UNROLLED = 12
 

@@ -1,11 +1,11 @@
 """Padding written by the producer. The arena is reused, so the zeros are written in every inference."""
 
 from luthier.graph.layouts import axis_order, block_width
+from luthier.graph.operands import Operand
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const
 from luthier.ir.index import Index, lane, least
 from luthier.ir.loops import Function
-from luthier.schedules.kernel import Operand
 
 _RUN = 16  # elements stored at once
 

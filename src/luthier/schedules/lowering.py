@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from luthier.graph.layouts import View
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.loops import Buffer
 from luthier.schedules.halo import clear_halo
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Instance
 from luthier.schedules.stages import plain_kernel
 

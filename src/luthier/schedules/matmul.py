@@ -5,6 +5,7 @@ from functools import lru_cache
 from math import prod
 
 from luthier.graph.layouts import PLAIN
+from luthier.graph.operands import Operand
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
@@ -14,7 +15,7 @@ from luthier.ir.tensors import Shape
 from luthier.ir.types import FLOAT32
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import Work, features, total_seconds
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.products import Extents, Item, Part, Product, choose_product
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles

@@ -7,6 +7,7 @@ from functools import lru_cache
 from math import prod
 
 from luthier.graph.layouts import PLAIN
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Expr
@@ -15,7 +16,7 @@ from luthier.ir.loops import Buffer, Load
 from luthier.ir.tensors import Tensor, expand, reads, stages
 from luthier.schedules.epilogue import input_bindings, instruction_count
 from luthier.schedules.estimate import Work, features, is_worth_sharing, total_seconds
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import counts_up_to, pieces, share, vector_widths
 from luthier.schedules.stages import combine, lane_totals

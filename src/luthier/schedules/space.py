@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from luthier.graph.layouts import Halo, Layout
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.target.hardware import Target
 
 Answer = int | str | bool

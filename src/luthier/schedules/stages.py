@@ -7,6 +7,7 @@ from functools import lru_cache
 from math import prod
 
 from luthier.graph.layouts import View, canonical
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Expr, Guarded, walk
@@ -14,7 +15,7 @@ from luthier.ir.index import Indices, unflatten
 from luthier.ir.loops import Across, Buffer, Function, Register
 from luthier.ir.tensors import Bindings, Read, Reducer, Tensor, expand, identity, reads, stages
 from luthier.schedules.epilogue import instruction_count
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.splitting import vector_widths
 
 # The instructions that inlining may spend on computing one element again.

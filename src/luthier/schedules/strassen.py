@@ -11,6 +11,7 @@ from itertools import product
 from math import prod
 
 from luthier.graph.layouts import PLAIN
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
@@ -22,7 +23,7 @@ from luthier.schedules.bilinear_plan import Overheads, Problem, choose_cutting, 
 from luthier.schedules.convolution import Convolution, choose_layouts, sole_convolution
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import features, total_seconds
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.matmul import matmul_of
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, divisors, pieces

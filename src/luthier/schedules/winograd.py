@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, guarded
@@ -15,7 +16,7 @@ from luthier.schedules.cook_toom import MOST_PRODUCTS, transform
 from luthier.schedules.dilation import Separated, can_separate, separated
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import features, total_seconds
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import pieces, vector_widths
 from luthier.schedules.tiles import LINE, ZERO

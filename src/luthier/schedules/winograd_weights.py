@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from luthier.graph.operands import Operand
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, guarded
 from luthier.ir.index import Index, IndexLike, Indices, flatten, greatest, lane, least, unflatten, within
@@ -10,7 +11,6 @@ from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32
 from luthier.schedules.bilinear import Ahead, Panel, StoredWeights, Weights, odd_lines
 from luthier.schedules.cook_toom import transform
-from luthier.schedules.kernel import Operand
 from luthier.schedules.splitting import ceil_divide, piece_at
 from luthier.schedules.tiles import Panels
 from luthier.schedules.winograd_plan import Plan

@@ -6,8 +6,9 @@ from math import prod
 from typing import TypeVar
 
 from luthier.errors import ModelError, UsageError
-from luthier.frontend.calls import Call, Refusal
+from luthier.frontend.calls import Call
 from luthier.frontend.custom import register_converter
+from luthier.frontend.refusals import Refusal
 from luthier.frontend.wording import plain, quoted
 from luthier.graph.builder import GraphBuilder, constant
 from luthier.graph.nodes import Value

@@ -66,5 +66,7 @@ def _plan(plan: Plan) -> dict[str, Any]:
 
 def _tensors(tensors: Iterable[TensorInfo]) -> list[dict[str, Any]]:
     return [
-        {"name": tensor.name, "dtype": dtype_name(tensor), "shape": list(map(int, tensor.shape))} for tensor in tensors
+        {"name": tensor.name, "dtype": dtype_name(tensor), "shape": list(map(int, tensor.shape))}
+        | ({"varying": list(tensor.varying)} if tensor.varying else {})
+        for tensor in tensors
     ]

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from luthier.runtime.program import Address, Branch, Call, Copy, Loop, Program, Step
+from luthier.runtime.program import Address, Branch, Call, Copy, Loop, Program, Stack, Step
 
-Operation = Literal["CALL", "COPY", "RELEASE", "JUMP", "JUMP_UNLESS", "JUMP_IF_REACHED", "RESET", "INCREMENT"]
+Operation = Literal["CALL", "COPY", "STACK", "RELEASE", "JUMP", "JUMP_UNLESS", "JUMP_IF_REACHED", "RESET", "INCREMENT"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ def flatten(steps: Sequence[Step], start: int = 0) -> list[Instruction]:
                 routine.append(Instruction("CALL", step.arguments, step.items, step))
             case Copy():
                 routine.append(Instruction("COPY", (step.source, step.destination), step.size))
+            case Stack():
+                routine.append(Instruction("STACK", (step.source, step.destination, step.counter), step.size))
             case Branch():
                 routine += _branch(step, here)
             case Loop():

@@ -8,7 +8,7 @@ import numpy as np
 
 from luthier.errors import LuthierError, ModelError
 from luthier.runtime import abi
-from luthier.runtime.program import Address, Program, TensorInfo, Variant
+from luthier.runtime.program import Address, Extent, Program, TensorInfo, Variant
 from luthier.toolchain.description import describe_program, dtype_name, largest_tensors
 from luthier.toolchain.header import prefixed_functions
 from luthier.toolchain.routines import Instruction, flatten, preparation, used
@@ -115,6 +115,8 @@ class _Tables:
                 inputs=self._tensors(plan.inputs),
                 outputs=self._tensors(plan.outputs),
                 routine=self._routine(routine, packed),
+                extents=self._array("luthier_extent", [self._extent(each) for each in plan.extents]),
+                extent_count=len(plan.extents),
             )
             for plan, routine in zip(variant.plans, routines, strict=True)
         ]
@@ -132,6 +134,9 @@ class _Tables:
             address_count=max(sum(len(step.addresses) for step in routine) for routine in (prepare, *routines)),
             kernel_count=max(len(plan.kernels) for plan in variant.plans),
         )
+
+    def _extent(self, extent: Extent) -> str:
+        return _fields(output=extent.output, axis=extent.axis, address=self._address(extent.address, {}))
 
     def _routine(self, routine: Sequence[Instruction], packed: Mapping[int, int]) -> str:
         steps: list[str] = []

@@ -2,11 +2,12 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from luthier.compiler.assembly import Choice, scheduled_launches
 from luthier.compiler.plans import conversion_settings, group_settings
@@ -139,7 +140,12 @@ class Confirmer:
             write_library(self._assembler.program(named), path)
             self.write_seconds = time.monotonic() - start
             names, threads = [choice.name for choice in named], self._untuned.selection.target.threads
-            timings = self._device.time_model(path, names, threads, self._options.inputs, seconds, profile=True)
+            shapes: list[Mapping[str, Any] | None] = [*(self._options.inputs or ())] or [None]
+            by_shape = [
+                self._device.time_model(path, names, threads, inputs, seconds / len(shapes), profile=True)
+                for inputs in shapes
+            ]
+        timings = [_together(each) for each in zip(*by_shape, strict=True)]
         timed = max(seconds, sum(sum(timing.samples) for timing in timings))
         self._open_seconds = max(0.0, time.monotonic() - start - self.write_seconds - timed) / len(choices)
         return timings
@@ -161,3 +167,13 @@ def _deviation_allowed(choice: Choice) -> float:
 def _seconds(timing: ModelTiming) -> float:
     """Of an inference, kernel by kernel: on a busy machine few whole runs go undisturbed."""
     return sum(timing.quiet_kernel_seconds) or median(timing.samples)
+
+
+def _together(timings: Sequence[ModelTiming]) -> ModelTiming:
+    """One inference for each of a library's shapes, as if they were one."""
+    return ModelTiming(
+        tuple(map(sum, zip(*(each.samples for each in timings), strict=False))),
+        tuple(seconds for each in timings for seconds in each.kernel_seconds),
+        tuple(seconds for each in timings for seconds in each.quiet_kernel_seconds),
+        max(each.deviation for each in timings),
+    )

@@ -1,6 +1,6 @@
 """What a tuning run may be told."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal
@@ -31,7 +31,7 @@ class TuneOptions:
     build_timeout: float | None = None
     cache: Literal["auto", "warm", "flush"] = "auto"
     allow_winograd: bool = True
-    inputs: Mapping[str, NDArray[Any]] | None = None  # for runs of the whole model
+    inputs: Sequence[Mapping[str, NDArray[Any]]] | None = None  # for runs of the whole model, for each of its shapes
 
     def __post_init__(self) -> None:
         for name, known in (("tuner", TUNER_NAMES), ("cache", CACHE_MODES)):

@@ -142,7 +142,7 @@ class Search:
         self._weights: dict[Task, float] = dict.fromkeys(partition.tasks, 0.0)
         self._wanted: dict[Task, Counter[Layouts]] = {task: Counter() for task in partition.tasks}
         for group, instance in {**other.instances, **best.instances}.items():
-            self._weights[group.task] += interest[group] * costs.best(group.task)
+            self._weights[group.task] += interest[group] * partition.runs[group] * costs.best(group.task)
             self._wanted[group.task][instance.schedule.layouts] += 3 if group in best.instances else 1
 
     def cautious_plan(self) -> Choice:

@@ -17,6 +17,7 @@ from luthier.compiler.lookup import look_up
 from luthier.compiler.pipeline import read_model
 from luthier.devices import Device, open_device
 from luthier.errors import UsageError
+from luthier.frontend import Shapes
 from luthier.graph.fusion import Partition
 from luthier.records import Trial
 from luthier.records.ranking import typical
@@ -115,7 +116,7 @@ def extract_tasks(
     model: str | os.PathLike[str] | ModelProto,
     target: str | None = None,
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     consts: Mapping[str, Any] | None = None,
     threads: int | None = None,
     no_winograd: bool = False,

@@ -1,21 +1,22 @@
-"""Attention as one operator, without a cache of keys and values."""
+"""Attention as one operator. What this does not cover is left to the definition that ONNX gives."""
 
 from math import inf, sqrt
 
-from luthier.frontend.calls import Call, converts, unsupported
+from luthier.frontend.calls import Call, converts
 from luthier.frontend.operators.constants import diagonals
+from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
 from luthier.ir.types import BOOL, INT64
 
 
 @converts("Attention")
 def attention(call: Call) -> Value:
-    if any(call.operands[4:]):
-        raise unsupported("a cache of keys and values")
+    if any(call.operands[4:]) or call.outputs > 1:
+        raise Unsupported("a cache of keys and values")
     if call.attributes.get("softcap"):
-        raise unsupported("softcap")
+        raise Unsupported("softcap")
     if any(call.attributes.get(f"{side}_window_size", -1) != -1 for side in ("left", "right")):
-        raise unsupported("a sliding window")
+        raise Unsupported("a sliding window")
     query, key, value = (
         _by_head(call, each, count)
         for each, count in zip(call.inputs, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=False)

@@ -4,7 +4,8 @@ from math import ceil, isfinite
 
 import numpy as np
 
-from luthier.frontend.calls import Call, converts, unsupported
+from luthier.frontend.calls import Call, converts
+from luthier.frontend.refusals import Unsupported
 from luthier.frontend.tensors import element_type
 from luthier.frontend.wording import quoted
 from luthier.graph.builder import check_size
@@ -22,7 +23,7 @@ def constant(call: Call) -> Value:
     if isinstance(content, Value):
         return content
     if isinstance(content, str):
-        raise unsupported("a string")
+        raise Unsupported("a string")
     return call.constant(content, FLOAT32 if kind.startswith("value_float") else INT64)
 
 

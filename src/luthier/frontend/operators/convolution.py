@@ -1,4 +1,8 @@
-"""Conv and ConvTranspose. A convolution is given at least two spatial axes, which is what templates take."""
+"""Convolutions. Each is given at least two spatial axes, which is what templates take."""
+
+from math import prod
+
+import numpy as np
 
 from luthier.frontend.calls import Call, converts
 from luthier.frontend.operators.windows import Window
@@ -22,8 +26,8 @@ def _convolve(call: Call, x: Value, weight: Value, strides: Shape, pads: Shape, 
     return call.reshape(row, (*row.shape[:2], row.shape[3]))
 
 
-def _biased(call: Call, result: Value) -> Value:
-    bias = call.optional(2)
+def _biased(call: Call, result: Value, position: int = 2) -> Value:
+    bias = call.optional(position)
     if bias is None:
         return result
     if bias.shape != result.shape[1:2]:
@@ -62,3 +66,32 @@ def _kept_part(call: Call, x: Value, window: Window) -> tuple[Shape, Shape]:
     if min(extents) < 1:
         raise ValueError(f"its result would have the spatial shape {list(extents)}")
     return pads[:spatial], extents
+
+
+@converts("DeformConv")
+def deformable_conv(call: Call) -> Value:
+    """Samples each tap where its offsets say, which leaves a pointwise convolution."""
+    (x, weight, offsets), window, mask = call.inputs[:3], _window(call), call.optional(4)
+    spatial, taps, groups = len(window.extents), prod(window.extents), call.attributes["offset_group"]
+    (images, channels), extents = x.shape[:2], offsets.shape[2:]
+    fits = offsets.shape[:2] == (images, groups * taps * spatial) and len(extents) == spatial
+    if groups < 1 or channels % groups or not fits:
+        raise ValueError(f"offsets of shape {list(offsets.shape)} do not fit an input of shape {list(x.shape)}")
+    tap, place = (np.indices(each).reshape(spatial, -1).T for each in (window.extents, extents))
+    usual = (tap * window.dilations)[:, None] + place * window.strides - window.pads[:spatial]
+    moves = call.transpose(call.reshape(offsets, (images * groups, taps, spatial, len(place))), (0, 1, 3, 2))
+    grid = call.slice(call.apply("add", moves, call.constant(usual, x.dtype)), {3: range(spatial)[::-1]})
+    samples = call.apply(
+        "grid_sample",
+        call.reshape(x, (images * groups, channels // groups, *x.shape[2:])),
+        call.reshape(grid, (images * groups, taps * extents[0], *extents[1:], spatial)),
+        mode="linear",
+        padding="zeros",
+        corners=False,
+        in_pixels=True,
+    )
+    if mask:
+        samples = call.apply("multiply", samples, call.reshape(mask, (images * groups, 1, *samples.shape[2:])))
+    patches = call.reshape(samples, (images, channels * taps, *extents))
+    filters = call.reshape(weight, (weight.shape[0], weight.shape[1] * taps, *(1,) * spatial))
+    return _biased(call, _convolve(call, patches, filters, (1,) * spatial, (0,) * 2 * spatial, (1,) * spatial), 3)

@@ -4,7 +4,8 @@ from functools import reduce
 
 import numpy as np
 
-from luthier.frontend.calls import Call, converts, unsupported
+from luthier.frontend.calls import Call, converts
+from luthier.frontend.refusals import Unsupported
 from luthier.frontend.tensors import element_type
 from luthier.frontend.wording import quoted
 from luthier.graph.nodes import Value
@@ -22,7 +23,7 @@ _DIRECT = {
 _FLOATING = {
     "Reciprocal": "reciprocal", "Sqrt": "sqrt", "Floor": "floor", "Ceil": "ceil", "Round": "round",
     "Exp": "exp", "Expm1": "exp_minus_one", "Log": "log", "Log1p": "log_one_plus",
-    "Erf": "erf", "Sin": "sin", "Cos": "cos", "Tan": "tan",
+    "Erf": "erf", "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "asin", "Acos": "acos", "Atan": "atan",
     "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh", "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh",
     "LeakyRelu": "leaky_relu", "ThresholdedRelu": "thresholded_relu", "Shrink": "shrink",
     "Elu": "elu", "Selu": "selu", "Celu": "celu", "Sigmoid": "sigmoid", "HardSigmoid": "hard_sigmoid",
@@ -104,6 +105,14 @@ def cast(call: Call) -> Value:
     return call.cast(call.inputs[0], element_type(call.attributes["to"], f"the result of node {quoted(call.name)}"))
 
 
+@converts("BitCast")
+def bit_cast(call: Call) -> Value:
+    (x,), dtype = call.inputs, element_type(call.attributes["to"], f"the result of node {quoted(call.name)}")
+    if dtype.bytes != x.dtype.bytes:
+        raise ValueError(f"{x.dtype} and {dtype} differ in size")
+    return call.cast(x, dtype) if BOOL in (x.dtype, dtype) else call.apply("reinterpret", x, to=dtype.name)
+
+
 @converts("CastLike")
 def cast_like(call: Call) -> Value:
     return call.cast(call.inputs[0], call.inputs[1].dtype)
@@ -138,7 +147,7 @@ def dropout(call: Call) -> list[Value]:
     if training is not None and training.any():
         ratio = call.known(1, "ratio")
         if ratio is None or ratio.any():
-            raise unsupported("training mode")
+            raise Unsupported("training mode")
     if call.outputs == 1:
         return [x]
     return [x, call.apply("expand", call.constant(1, BOOL if call.opset >= 10 else x.dtype), shape=x.shape)]

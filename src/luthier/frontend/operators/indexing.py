@@ -67,3 +67,19 @@ def triangle(call: Call) -> Value:
     heights = diagonals(call, *x.shape[-2:])
     kept = call.apply("less_or_equal", *((diagonal, heights) if call.attributes["upper"] else (heights, diagonal)))
     return call.apply("where", kept, x, call.constant(0, x.dtype))
+
+
+@converts("ReverseSequence")
+def reverse_sequence(call: Call) -> Value:
+    (x, lengths), batch, time = call.inputs, call.attributes["batch_axis"], call.attributes["time_axis"]
+    if len(x.shape) < 2 or {batch, time} != {0, 1} or lengths.shape != (x.shape[batch],):
+        raise ValueError(f"lengths of shape {list(lengths.shape)} do not fit axis {batch} of the shape {list(x.shape)}")
+
+    def along(value: Value, axis: int) -> Value:
+        return call.reshape(value, (value.size, *(1,) * (len(x.shape) - axis - 1)))
+
+    ends = call.apply("checked", lengths, extent=x.shape[time] + 1, message="a sequence is longer than the input")
+    ends, steps = along(ends, batch), along(positions(call, x.shape[time]), time)
+    mirrored = call.apply("subtract", ends, call.apply("add", steps, call.constant(1, INT64)))
+    sources = call.apply("where", call.apply("less", steps, ends), mirrored, steps)
+    return call.apply("gather_elements", x, call.apply("expand", sources, shape=x.shape), axis=time)

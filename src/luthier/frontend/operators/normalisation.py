@@ -2,8 +2,9 @@
 
 from math import prod
 
-from luthier.frontend.calls import Call, checked_axes, checked_axis, converts, unsupported
+from luthier.frontend.calls import Call, checked_axes, checked_axis, converts
 from luthier.frontend.operators.constants import positions
+from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
 from luthier.ir.types import FLOAT32
 
@@ -26,7 +27,7 @@ def _mean_square(call: Call, x: Value, axes: tuple[int, ...]) -> Value:
 @converts("BatchNormalization")
 def batch_normalisation(call: Call) -> Value:
     if call.attributes.get("training_mode") or call.outputs > 1:
-        raise unsupported("training mode")
+        raise Unsupported("training mode")
     x, *parameters = call.inputs
     if call.attributes.get("spatial", 1):
         parameters = [_per_channel(call, parameter, x) for parameter in parameters]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from luthier.frontend.calls import Call, converts
 from luthier.frontend.operators.elementwise import raised
 from luthier.frontend.operators.windows import Window
@@ -29,8 +31,15 @@ def _whole(call: Call, operator: str, x: Value) -> Value:
 
 
 @converts("MaxPool")
-def max_pool(call: Call) -> Value:
-    return _pool(call, "max_pool", call.inputs[0])
+def max_pool(call: Call) -> list[Value]:
+    (x,) = call.inputs
+    if call.outputs == 1:
+        return [_pool(call, "max_pool", x)]
+    places = _pool(call, "max_pool_positions", x)
+    if call.attributes.get("storage_order"):  # counted with the spatial axes in reverse
+        numbers = np.arange(x.size).reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *range(len(x.shape))[:1:-1])
+        places = call.apply("gather", call.constant(numbers.ravel(), places.dtype), places, axis=0)
+    return [_pool(call, "max_pool", x), places]
 
 
 @converts("AveragePool")

@@ -1,4 +1,6 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
+
+from math import prod
 
 from luthier.frontend.calls import Call, converts
 from luthier.frontend.operators.elementwise import floating
@@ -44,3 +46,11 @@ def gemm(call: Call) -> Value:
     if result.shape != product.shape:
         raise ValueError(f"a bias of shape {list(bias.shape)} does not fit a product of shape {list(product.shape)}")
     return result
+
+
+@converts("Det")
+def determinant(call: Call) -> Value:
+    (x,) = call.inputs
+    if len(x.shape) < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError(f"its input of shape {list(x.shape)} holds no square matrices")
+    return call.reshape(call.apply("determinant", call.reshape(x, (prod(x.shape[:-2]), *x.shape[-2:]))), x.shape[:-2])

@@ -1,4 +1,6 @@
-"""Reductions over whole axes."""
+"""Reductions over whole axes, and running totals."""
+
+from math import prod
 
 from luthier.frontend.calls import Call, checked_axis, converts
 from luthier.frontend.operators.elementwise import floating
@@ -42,3 +44,16 @@ def position_of_extreme(call: Call) -> Value:
         raise ValueError(f"axis {axis} of its input is empty")
     keep, last = bool(call.attributes["keepdims"]), bool(call.attributes.get("select_last_index"))
     return call.apply("position_of_extreme", x, axis=axis, keep=keep, largest=call.operator == "ArgMax", last=last)
+
+
+@converts("CumSum", "CumProd")
+def cumulate(call: Call) -> Value:
+    x, axes = call.inputs[0], call.integers("axis", 1) or ()
+    if len(axes) != 1:
+        raise ValueError(f"it takes one axis, not {list(axes)}")
+    axis = checked_axis(axes[0], len(x.shape))
+    order = {1: range(x.shape[axis])[:: -1 if call.attributes["reverse"] else 1]}
+    lines = call.slice(call.reshape(x, (prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :]))), order)
+    reducer = "add" if call.operator == "CumSum" else "multiply"
+    totals = call.apply("cumulate", lines, reducer=reducer, exclusive=bool(call.attributes["exclusive"]))
+    return call.reshape(call.slice(totals, order), x.shape)

@@ -5,8 +5,9 @@ from math import floor
 
 import numpy as np
 
-from luthier.frontend.calls import Call, checked_axes, converts, unsupported
+from luthier.frontend.calls import Call, checked_axes, converts
 from luthier.frontend.operators.resampling import Axis
+from luthier.frontend.refusals import Unsupported
 from luthier.frontend.wording import quoted
 from luthier.graph.builder import check_size
 from luthier.graph.nodes import Value
@@ -21,7 +22,7 @@ def resize(call: Call) -> Value:
     if mode not in ("nearest", "linear", "bilinear", "cubic"):
         raise ValueError(f"the mode {quoted(mode)} is none of nearest, linear and cubic")
     if mode != "nearest" and not x.dtype.is_float:
-        raise unsupported(f"{mode} resizing of {x.dtype}")
+        raise Unsupported(f"{mode} resizing of {x.dtype}")
     axes = {number: axis for number, axis in _axes(call, x).items() if not axis.is_unchanged}
     shape = tuple(axes[number].after if number in axes else extent for number, extent in enumerate(x.shape))
     check_size(shape)

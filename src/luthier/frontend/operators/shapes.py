@@ -3,7 +3,8 @@
 from itertools import accumulate
 from math import prod
 
-from luthier.frontend.calls import Call, Refusal, checked_axes, checked_axis, converts
+from luthier.frontend.calls import Call, checked_axes, checked_axis, converts
+from luthier.frontend.refusals import Refusal
 from luthier.frontend.wording import quoted
 from luthier.graph.builder import check_size
 from luthier.graph.nodes import Value

@@ -22,7 +22,7 @@ class Window:
         if spatial < 1 or len(extents) != spatial:
             raise ValueError(f"a window of {list(extents)} does not fit an input of shape {list(x.shape)}")
         strides, dilations = (call.attributes.get(name) or (1,) * spatial for name in ("strides", "dilations"))
-        pads, auto_pad = call.attributes.get("pads") or (0,) * 2 * spatial, call.attributes["auto_pad"] or "NOTSET"
+        pads, auto_pad = call.attributes.get("pads") or (0,) * 2 * spatial, call.attributes.get("auto_pad") or "NOTSET"
         if len(strides) != spatial or len(dilations) != spatial or len(pads) != 2 * spatial:
             raise ValueError(f"strides, dilations and pads do not fit {spatial} spatial axes")
         if min(*extents, *strides, *dilations) < 1:

@@ -1,6 +1,33 @@
-"""The operators, each defined once as a tensor expression. Importing a family registers it."""
+"""The operators, each defined once. Importing a family registers it."""
 
-from luthier.graph.operators import activations, arithmetic, custom, movement, pooling, products, reductions, views
+from luthier.graph.operators import (
+    activations,
+    arithmetic,
+    custom,
+    determinant,
+    movement,
+    ordering,
+    pooling,
+    products,
+    reductions,
+    sampling,
+    sequential,
+    views,
+)
 from luthier.graph.operators.registry import OPERATORS
 
-__all__ = ["OPERATORS", "activations", "arithmetic", "custom", "movement", "pooling", "products", "reductions", "views"]
+__all__ = [
+    "OPERATORS",
+    "activations",
+    "arithmetic",
+    "custom",
+    "determinant",
+    "movement",
+    "ordering",
+    "pooling",
+    "products",
+    "reductions",
+    "sampling",
+    "sequential",
+    "views",
+]

@@ -110,3 +110,13 @@ def gelu(x: Expr, *, approximate: bool) -> Expr:
     else:
         gate = Unary("erf", x * sqrt(0.5))
     return x * (gate * 0.5 + 0.5)
+
+
+@elementwise
+def affine(x: Expr, *, alpha: float, beta: float) -> Expr:
+    return x * alpha + beta
+
+
+@elementwise
+def scaled_tanh(x: Expr, *, alpha: float, beta: float) -> Expr:
+    return Unary("tanh", x * beta) * alpha

@@ -27,8 +27,10 @@ def elementwise(formula: Formula) -> Formula:
     return formula
 
 
-for _unary in ("negate", "abs", "not", "sqrt", "floor", "ceil", "round", "exp", "log", "tanh", "erf", "sin", "cos"):
+for _unary in ("negate", "abs", "not", "sqrt", "floor", "ceil", "round", "exp", "log", "tanh", "erf"):
     register(_unary, partial(Unary, _unary))
+for _circular in ("sin", "cos", "asin", "acos", "atan"):
+    register(_circular, partial(Unary, _circular))
 for _binary in ("add", "subtract", "multiply", "divide", "remainder", "power", "and", "or", "xor"):
     register(_binary, partial(Binary, _binary))
 register("less", partial(Compare, "<"))
@@ -40,6 +42,11 @@ register("where", Select)
 @elementwise
 def cast(x: Expr, *, to: str) -> Expr:
     return ex.cast(x, BY_NAME[to])
+
+
+@elementwise
+def reinterpret(x: Expr, *, to: str) -> Expr:
+    return ex.Reinterpret(x, BY_NAME[to])
 
 
 @elementwise

@@ -23,6 +23,18 @@ def _from_data(value: Expr, extent: int) -> Index:
 
 
 @operator("movement")
+def from_start(x: Tensor, *, extent: int) -> Tensor:
+    """Indices into an axis, counted from its start. The run fails if one is out of range."""
+    return compute("position", x.shape, lambda at: IndexValue(_from_data(x[at], extent)))
+
+
+@operator("movement")
+def checked(x: Tensor, *, extent: int, message: str) -> Tensor:
+    """The same numbers. The run fails with the message if one is negative or reaches the extent."""
+    return compute("checked", x.shape, lambda at: IndexValue(data_index(x[at], extent, message)))
+
+
+@operator("movement")
 def expand(x: Tensor, *, shape: Shape) -> Tensor:
     return compute("expand", broadcast_shape(x.shape, shape), lambda at: x[broadcast_indices(x.shape, at)])
 

@@ -3,9 +3,11 @@
 With `ceil`, a last window that overhangs the padded input counts too, unless it starts beyond the input.
 """
 
+from math import prod
+
 from luthier.graph.operators.registry import operator
-from luthier.ir.expressions import Const, Expr, IndexValue, cast, guarded
-from luthier.ir.index import Indices, greatest, least, within
+from luthier.ir.expressions import Const, Expr, IndexValue, Select, cast, guarded
+from luthier.ir.index import Indices, flatten, greatest, least, within
 from luthier.ir.tensors import Reducer, Shape, Tensor, compute, identity, reduce
 
 
@@ -66,3 +68,39 @@ def average_pool(
         return total[at] / count
 
     return compute("average", total.shape, average)
+
+
+@operator("reduction")
+def max_pool_positions(
+    x: Tensor, *, window: Shape, strides: Shape, pads: Shape, dilations: Shape, ceil: bool
+) -> Tensor:
+    """Where each window's first largest element lies in the flattened input."""
+    peak = _pool("max", x, window, strides, pads, dilations, ceil)
+
+    def term(at: Indices, tap: Indices) -> Expr:
+        source = [at[2 + a] * strides[a] + tap[a] * dilations[a] - pads[a] for a in range(len(window))]
+        inside = [condition for a, index in enumerate(source) for condition in within(index, 0, x.shape[2 + a])]
+        position = IndexValue(flatten((*at[:2], *source), x.shape))
+        return guarded(inside, Select(x[*at[:2], *source] < peak[at], position.like(x.size), position), x.size)
+
+    return reduce("positions", "min", peak.shape, window, term)
+
+
+@operator("reduction")
+def overlap_patches(x: Tensor, *, image: Shape, window: Shape, strides: Shape, pads: Shape, dilations: Shape) -> Tensor:
+    """Adds patches, given as [images, channels * taps, places], into the image that windows would take them from."""
+    spatial, taps = len(image), prod(window)
+    places = [
+        (image[a] + pads[a] + pads[spatial + a] - (window[a] - 1) * dilations[a] - 1) // strides[a] + 1
+        for a in range(spatial)
+    ]
+    if x.rank != 3 or x.shape[1] % taps or x.shape[2] != prod(places) or min(places) < 1:
+        raise ValueError(f"an input of shape {list(x.shape)} is no patches of {list(window)} from {list(image)}")
+
+    def term(at: Indices, tap: Indices) -> Expr:
+        starts = [at[2 + a] + pads[a] - tap[a] * dilations[a] for a in range(spatial)]
+        place = [start // stride for start, stride in zip(starts, strides, strict=True)]
+        inside = [each for a in range(spatial) for each in (*within(place[a], 0, places[a]), -(starts[a] % strides[a]))]
+        return guarded(inside, x[at[0], at[1] * taps + flatten(tap, window), flatten(place, places)], 0)
+
+    return reduce("overlap", "add", (x.shape[0], x.shape[1] // taps, *image), window, term)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from math import inf, prod
 
+from luthier.graph.operators.arithmetic import log_one_plus
 from luthier.graph.operators.broadcasting import broadcast_indices, broadcast_shape
 from luthier.graph.operators.registry import operator
 from luthier.ir.expressions import Binary, Expr, IndexValue, Select, Unary, guarded
@@ -89,8 +90,18 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
 
 @operator("reduction")
 def log_softmax(x: Tensor, *, axis: int) -> Tensor:
-    peak, _, total = _softmax_stages(x, axis)
-    logarithm = compute("logarithm", total.shape, lambda at: Unary("log", total[at]))
+    """The largest element's share is summed apart, or it would round the others away."""
+    peak, weights, _ = _softmax_stages(x, axis)
+
+    def total(are_largest: bool) -> Tensor:
+        def term(at: Indices) -> Expr:
+            sides = (weights[at], weights[at].like(0))
+            return Select(x[at] < peak[_without(at, (axis,))], sides[are_largest], sides[not are_largest])
+
+        return _over("largest" if are_largest else "rest", "add", x.shape, (axis,), term)
+
+    largest, rest = total(True), total(False)
+    logarithm = compute("logarithm", peak.shape, lambda at: log_one_plus(largest[at] - 1 + rest[at]))
     return compute(
         "log_softmax", x.shape, lambda at: x[at] - peak[_without(at, (axis,))] - logarithm[_without(at, (axis,))]
     )

@@ -18,7 +18,9 @@ from luthier.ir.tensors import Tensor
 #   reduction    holds a reduction: pooling, softmax, normalisation
 #   anchor       has a template, which takes the element-wise work that follows it
 #   concat       is placed rather than fused
-Kind = Literal["elementwise", "view", "movement", "reduction", "anchor", "concat"]
+#   procedure    is written as loops, and fuses with nothing
+#   control      holds graphs of its own, and is no task: see graph/control.py
+Kind = Literal["elementwise", "view", "movement", "reduction", "anchor", "concat", "procedure", "control"]
 Definition = TypeVar("Definition", bound=Callable[..., Tensor])
 
 

@@ -1,5 +1,7 @@
 """Rewrites of a graph that keep its meaning. They decide by structure, never by a learned constant's value."""
 
+from dataclasses import replace
+
 from luthier.graph.nodes import Graph
 from luthier.graph.passes.attention import recognise_attention
 from luthier.graph.passes.duplicates import merge_duplicates
@@ -11,13 +13,16 @@ from luthier.graph.passes.rewriting import rewrite
 from luthier.graph.passes.rows import keep_rows
 from luthier.graph.passes.scales import fold_scales
 from luthier.graph.passes.softmax import recognise_softmax
+from luthier.graph.passes.transposes import cancel_transposes
 from luthier.graph.passes.views import merge_views
 
 __all__ = ["simplify"]
 
 
 def simplify(graph: Graph) -> Graph:
-    graph = merge_duplicates(rewrite(graph, merge_views))
+    nodes = (replace(node, bodies=tuple(map(simplify, node.bodies))) if node.bodies else node for node in graph.nodes)
+    graph = rewrite(replace(graph, nodes=tuple(nodes)), merge_views)
+    graph = merge_duplicates(rewrite(graph, cancel_transposes))
     # Patterns come before folding, which would take their scalars into weights.
     for rule in (
         recognise_gelu,

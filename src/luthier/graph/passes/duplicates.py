@@ -8,7 +8,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     seen: dict[object, Value] = {}
 
     def earlier(_: Rewriter, node: Node) -> Value | None:
-        key = (node.operator, node.inputs, tuple(sorted(node.attributes.items())))
+        key = (node.operator, node.inputs, node.bodies, tuple(sorted(node.attributes.items())))
         first = seen.setdefault(key, node.output)
         return None if first is node.output else first
 

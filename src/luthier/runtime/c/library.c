@@ -171,7 +171,9 @@ static int profile(luthier_context *context, const luthier_tensor *inputs, size_
     const luthier_plan *plan = luthier_bind(context->variant, &request, context->matched, context->machine.bases, error);
     if (!plan) return LUTHIER_BAD_ARGUMENT;
     for (size_t i = 0; i < capacity; i++) seconds[i] = 0;
-    return luthier_execute(&context->machine, &plan->routine, seconds, capacity, error);
+    int status = luthier_execute(&context->machine, &plan->routine, seconds, capacity, error);
+    if (status == LUTHIER_OK) luthier_trim(plan, &request, context->matched, context->machine.bases);
+    return status;
 }
 
 static int run(luthier_context *context, const luthier_tensor *inputs, size_t input_count, luthier_tensor *outputs,

@@ -12,10 +12,11 @@ typedef struct {
     size_t base, offset;
 } luthier_address;
 
-/* `a` and `b` are a step's first two addresses. */
+/* `a`, `b` and `c` are a step's first addresses. */
 typedef enum {
     LUTHIER_CALL,            /* `function` on `amount` items */
     LUTHIER_COPY,            /* `amount` bytes from a to b */
+    LUTHIER_STACK,           /* `amount` bytes from a to the slot of b that the int64 at c numbers */
     LUTHIER_RELEASE,         /* the pages of `amount` bytes of weights at a */
     LUTHIER_JUMP,            /* to step `amount` */
     LUTHIER_JUMP_UNLESS,     /* the bool at a holds */
@@ -41,9 +42,17 @@ typedef struct {
     size_t address_count;
 } luthier_routine;
 
+/* An output's axis on which its shape is only a bound. A run leaves the true extent at `address`, as an int64. */
+typedef struct {
+    size_t output, axis;
+    luthier_address address;
+} luthier_extent;
+
 typedef struct {
     const luthier_tensor *inputs, *outputs;
     luthier_routine routine;
+    const luthier_extent *extents;
+    size_t extent_count;
 } luthier_plan;
 
 /* A variant's packed weights, shared by its open contexts. */

@@ -48,6 +48,9 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
         case LUTHIER_COPY:
             if (amount) memmove(operands[1], operands[0], amount);
             break;
+        case LUTHIER_STACK:
+            if (amount) memmove((char *)operands[1] + (size_t)read_integer(operands[2]) * amount, operands[0], amount);
+            break;
         case LUTHIER_RELEASE:
             system_release(operands[0], amount);
             break;

@@ -16,4 +16,8 @@ typedef struct {
 const luthier_plan *luthier_bind(const luthier_variant *variant, const luthier_request *request,
                                  const luthier_tensor **matched, char **bases, luthier_error *error);
 
+/* After a run: closes the gaps in outputs whose size depends on data, zeroes the rest, and writes their true shapes. */
+void luthier_trim(const luthier_plan *plan, const luthier_request *request, const luthier_tensor **matched,
+                  char *const *bases);
+
 #endif

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from math import gcd, prod
 
 from luthier.graph.layouts import View, axis_order, block_width
+from luthier.graph.operands import Operand
 from luthier.ir.expressions import Const, Expr, Guarded, IndexValue, walk
 from luthier.ir.index import Index, Indices, Var, lane, unflatten
 from luthier.ir.loops import Load
 from luthier.ir.tensors import Bindings, Shape, expand
 from luthier.schedules.epilogue import instruction_count
-from luthier.schedules.kernel import Operand
 from luthier.schedules.splitting import ceil_divide
 from luthier.schedules.stages import Phase
 

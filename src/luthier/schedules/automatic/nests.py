@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
+from luthier.graph.operands import Operand
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, Guarded, MultiplyAdd
 from luthier.ir.index import Index, Indices, lane, least
 from luthier.ir.loops import Function, Register
 from luthier.ir.tensors import Bindings, Reducer, Shape, Tensor, compute, expand, identity, placeholder
 from luthier.schedules.automatic.directions import Direction, loop_along_lines, ranked_directions
-from luthier.schedules.kernel import Operand
 from luthier.schedules.splitting import ceil_divide, pieces, share, vector_widths
 from luthier.schedules.stages import Phase, combine, lane_totals
 

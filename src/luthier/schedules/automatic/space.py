@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from math import prod
 
 from luthier.graph.layouts import PLAIN, Halo, Layout, View, all_layouts, block_width, canonical, common_layouts
+from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.loops import Buffer, Function
 from luthier.ir.tensors import Tensor
@@ -17,7 +18,7 @@ from luthier.schedules.automatic.tiled import tiled_functions
 from luthier.schedules.automatic.tilings import Tiling, TilingCost, tiling_costs
 from luthier.schedules.epilogue import layouts_like_result
 from luthier.schedules.estimate import Work, features, is_worth_sharing, total_seconds
-from luthier.schedules.kernel import Kernel, Operand
+from luthier.schedules.kernel import Kernel
 from luthier.schedules.products import Product, choose_product
 from luthier.schedules.space import AnswerType, Choose, Schedule, Space
 from luthier.schedules.stages import Phase, loads_of, phases_of, stored_operands

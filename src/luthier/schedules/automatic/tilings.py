@@ -7,6 +7,7 @@ from itertools import product as combinations_of
 from math import prod
 
 from luthier.graph.layouts import Halo, View, axis_order
+from luthier.graph.operands import Operand
 from luthier.ir.expressions import Binary, Const, Expr, rewrite, walk
 from luthier.ir.index import Index, Indices, Var, lane, unflatten
 from luthier.ir.loops import Buffer
@@ -23,7 +24,6 @@ from luthier.schedules.automatic.contractions import (
 from luthier.schedules.automatic.directions import access_cycles, value_cycles
 from luthier.schedules.epilogue import Tail, instruction_count
 from luthier.schedules.estimate import Work, product_cycles
-from luthier.schedules.kernel import Operand
 from luthier.schedules.products import Extents, Product
 from luthier.schedules.splitting import ceil_divide
 from luthier.schedules.stages import Phase

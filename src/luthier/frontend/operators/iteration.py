@@ -1,0 +1,105 @@
+"""What Loop, Scan and the recurrent layers share: a step that is compiled once, or else written out for each turn."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from luthier.frontend.calls import Call
+from luthier.frontend.refusals import NotKnown, Refusal, UndecidedShape, Unsupported
+from luthier.frontend.tracking import LEAST_BOUND, TrackingBuilder
+from luthier.graph.builder import MOST_ELEMENTS, empty
+from luthier.graph.control import Body, loop
+from luthier.graph.nodes import Value
+from luthier.ir.types import BOOL, INT64
+
+MOST_UNROLLED = 1024
+
+
+@dataclass(frozen=True)
+class Iteration:
+    state: Sequence[Value]
+    pieces: Sequence[Value]  # of one turn. After the last, those of all turns along a new first axis
+    goes_on: Value | None = None  # None for always
+
+
+# From the number of the turn and the state.
+Step = Callable[[Call, Value, Sequence[Value]], Iteration]
+
+
+def pick(call: Call, x: Value, number: Value, axis: int) -> Value:
+    if number.constant is None:
+        return call.apply("gather", x, number, axis=axis)
+    one = call.slice(x, {axis: range(int(number.constant), int(number.constant) + 1)})
+    return call.reshape(one, x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def backwards(call: Call, x: Value, axis: int) -> Value:
+    return call.slice(x, {axis: range(x.shape[axis])[::-1]})
+
+
+def repeat(call: Call, times: int, state: Sequence[Value], step: Step) -> Iteration:
+    return iterate(call, call.constant(times, INT64), call.constant(True, BOOL), state, step)
+
+
+def iterate(call: Call, limit: Value, condition: Value, state: Sequence[Value], step: Step) -> Iteration:
+    turns = None if limit.constant is None else max(0, int(limit.constant))
+    turns = 0 if condition.constant is not None and not condition.constant else turns
+    if turns == 1 and condition.constant is not None:
+        return _unrolled(call, limit, condition, state, step)
+    inner = replace(call, builder=TrackingBuilder(call.builder))
+    counter = inner.builder.input(call.name, (), INT64)
+    try:
+        turn = step(inner, counter, [inner.builder.input(each.name, each.shape, each.dtype) for each in state])
+    except (NotKnown, UndecidedShape) as error:
+        if error.inputs if isinstance(error, UndecidedShape) else inner.builder.inputs_behind(error.value):
+            raise
+        return _unrolled(call, limit, condition, state, step)
+    if [each.dtype for each in turn.state] != [each.dtype for each in state]:
+        raise ValueError("its body changes the types of the values that it carries")
+    if turns == 0:
+        return Iteration(state, [empty(call.name, (0, *each.shape), each.dtype) for each in turn.pieces])
+    is_regular = [each.shape for each in turn.state] == [each.shape for each in state]
+    if not is_regular or any(map(call.builder.extents, (*state, *turn.state, *turn.pieces))):
+        return _unrolled(call, limit, condition, state, step)
+    goes_on = turn.goes_on or call.constant(True, BOOL)
+    body = Body(inner.builder, [goes_on, *turn.state, *turn.pieces])
+    if not body.captured and all(each.constant is not None for each in (limit, condition, *state)):
+        with suppress(Refusal, NotKnown):
+            return _unrolled(call, limit, condition, state, step)
+    return _compiled(call, limit, condition, state, body)
+
+
+def _compiled(call: Call, limit: Value, condition: Value, state: Sequence[Value], body: Body) -> Iteration:
+    conditional = not all(each.constant is not None and each.constant for each in (condition, body.results[0]))
+    bounds, stacks = call.builder.bounds(limit), len(body.results) > 1 + len(state)
+    most = int(bounds[1]) if bounds and bounds[1] <= MOST_ELEMENTS else 0
+    if stacks and bounds is None:
+        raise NotKnown("the length of its scan outputs is not known until the model runs", limit)
+    if stacks and bounds is not None and bounds[1] > MOST_ELEMENTS:
+        raise Unsupported("a scan output of a loop without a limit")
+    is_fixed = not conditional and limit.constant is not None
+    if conditional:
+        body.builder.inputs.insert(1, Value(call.name, (), BOOL))
+    carried, body = ([condition, *state], body) if conditional else (state, replace(body, results=body.results[1:]))
+    most = most if is_fixed else max(most, LEAST_BOUND) * stacks
+    count, *results = loop(call.builder, call.name, limit, carried, body, conditional, most)
+    stacked = [call.builder.with_extents(each, {} if is_fixed else {0: count}) for each in results[len(carried) :]]
+    return Iteration(results[conditional : len(carried)], stacked)
+
+
+def _unrolled(call: Call, limit: Value, condition: Value, state: Sequence[Value], step: Step) -> Iteration:
+    def known(value: Value) -> int:
+        if value.constant is None:
+            raise NotKnown("its shapes change from turn to turn, and data decides how many turns there are", value)
+        return int(value.constant)
+
+    turns: list[Sequence[Value]] = []
+    while len(turns) < known(limit) and known(condition):
+        if len(turns) == MOST_UNROLLED:
+            raise Unsupported(f"a loop of over {MOST_UNROLLED} turns whose shapes change from turn to turn")
+        turn = step(call, call.constant(len(turns), INT64), state)
+        state, condition = turn.state, turn.goes_on or condition
+        turns.append([call.reshape(piece, (1, *piece.shape)) for piece in turn.pieces])
+    if not turns and call.outputs > len(state):
+        raise Unsupported("a scan output whose shape depends on a turn that never comes")
+    return Iteration(state, [call.apply("concat", *pieces, axis=0) for pieces in zip(*turns, strict=True)])

@@ -1,0 +1,172 @@
+"""RNN, GRU and LSTM. The inputs of all steps are multiplied at once, and a loop does the rest."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from luthier.frontend.calls import Call, converts
+from luthier.frontend.operators.constants import positions
+from luthier.frontend.operators.iteration import Iteration, backwards, pick, repeat
+from luthier.frontend.wording import quoted
+from luthier.graph.nodes import Value
+from luthier.ir.types import INT64
+
+# Each with the defaults of the alpha and the beta that it takes.
+_ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
+    "relu": ("relu", ()), "tanh": ("tanh", ()), "sigmoid": ("sigmoid", ()), "softsign": ("softsign", ()),
+    "softplus": ("softplus", ()), "leakyrelu": ("leaky_relu", (0.01,)), "elu": ("elu", (1.0,)),
+    "thresholdedrelu": ("thresholded_relu", (1.0,)), "hardsigmoid": ("hard_sigmoid", (0.2, 0.5)),
+    "affine": ("affine", (1.0, 0.0)), "scaledtanh": ("scaled_tanh", (1.0, 1.0)),
+}  # fmt: skip
+_Activation = tuple[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction's parameters."""
+
+    call: Call
+    size: int
+    weights: Value  # [gates * size, size]
+    bias: Value | None  # of the product with the state, where that cannot join the input's
+    peepholes: Value | None
+    activations: Sequence[_Activation]
+
+    def part(self, x: Value, first: int, count: int = 1, axis: int = -1) -> Value:
+        return self.call.slice(x, {axis % len(x.shape): range(first * self.size, (first + count) * self.size)})
+
+    def product(self, state: Value, first: int, count: int, addend: Value | None) -> Value:
+        product = self.call.apply("matmul", state, self.part(self.weights, first, count, 0), transposed=True)
+        return self.call.apply("add", product, addend) if addend else product
+
+    def activate(self, number: int, x: Value, clipped: bool = True) -> Value:
+        call, (operator, attributes) = self.call, self.activations[number]
+        if clipped and (limit := call.attributes.get("clip")):
+            x = call.apply("clip", x, call.constant(-limit, x.dtype), call.constant(limit, x.dtype))
+        return call.apply(operator, x, **attributes)
+
+
+def _plain_step(cell: _Cell, x: Value, state: Sequence[Value]) -> list[Value]:
+    return [cell.activate(0, cell.product(state[0], 0, 1, x))]
+
+
+def _gated_step(cell: _Cell, x: Value, state: Sequence[Value]) -> list[Value]:
+    apply, (hidden,) = cell.call.apply, state
+    gates = cell.activate(0, cell.product(hidden, 0, 2, cell.part(x, 0, 2)))
+    update, reset = cell.part(gates, 0), cell.part(gates, 1)
+    if cell.call.attributes["linear_before_reset"]:
+        total = apply("add", apply("multiply", cell.product(hidden, 2, 1, cell.bias), reset), cell.part(x, 2))
+    else:
+        total = cell.product(apply("multiply", reset, hidden), 2, 1, cell.part(x, 2))
+    new = apply("multiply", apply("subtract", cell.call.constant(1, x.dtype), update), cell.activate(1, total))
+    return [apply("add", new, apply("multiply", update, hidden))]
+
+
+def _memory_step(cell: _Cell, x: Value, state: Sequence[Value]) -> list[Value]:
+    apply, (hidden, memory) = cell.call.apply, state
+    totals = cell.product(hidden, 0, 4, x)
+
+    def gate(number: int, seen: Value) -> Value:
+        total = cell.part(totals, number)
+        if cell.peepholes:
+            total = apply("add", total, apply("multiply", cell.part(cell.peepholes, number), seen))
+        return cell.activate(0, total)
+
+    entering, is_coupled = gate(0, memory), cell.call.attributes["input_forget"]
+    staying = apply("subtract", cell.call.constant(1, x.dtype), entering) if is_coupled else gate(2, memory)
+    new = apply("multiply", entering, cell.activate(1, cell.part(totals, 3)))
+    memory = apply("add", apply("multiply", staying, memory), new)
+    return [apply("multiply", gate(1, memory), cell.activate(2, memory, clipped=False)), memory]
+
+
+@dataclass(frozen=True)
+class _Kind:
+    gates: int
+    states: int
+    activations: tuple[str, ...]
+    step: Callable[[_Cell, Value, Sequence[Value]], list[Value]]
+
+
+_KINDS = {
+    "RNN": _Kind(1, 1, ("Tanh",), _plain_step),
+    "GRU": _Kind(3, 1, ("Sigmoid", "Tanh"), _gated_step),
+    "LSTM": _Kind(4, 2, ("Sigmoid", "Tanh", "Tanh"), _memory_step),
+}
+
+
+@converts(*_KINDS)
+def recurrent(call: Call) -> list[Value]:
+    kind, direction = _KINDS[call.operator], call.attributes["direction"]
+    if direction not in ("forward", "reverse", "bidirectional"):
+        raise ValueError(f"the direction {quoted(direction)} is none of forward, reverse and bidirectional")
+    reverse = (False, True) if direction == "bidirectional" else (direction == "reverse",)
+    if any(len(value.shape) != 3 for value in filter(None, (*call.operands[:3], *call.operands[5:7]))):
+        raise ValueError("its input, its weights and its state must have three axes each")
+    if batch_first := call.attributes.get("layout"):
+        swapped = (x and call.transpose(x, (1, 0, 2)) if n in (0, 5, 6) else x for n, x in enumerate(call.operands))
+        call = replace(call, operands=tuple(swapped))
+    _check_shapes(call, kind, len(reverse))
+    activations = _activations(call, kind, len(reverse))
+    runs = [
+        _one_way(call, kind, number, back, [next(activations) for _ in kind.activations])
+        for number, back in enumerate(reverse)
+    ]
+    results = []
+    for axis, values in zip((1, 0, 0), zip(*runs, strict=True), strict=False):
+        parts = [call.reshape(value, (*value.shape[:axis], 1, *value.shape[axis:])) for value in values]
+        joined = call.apply("concat", *parts, axis=axis)
+        results.append(call.transpose(joined, (2, 0, 1, 3) if axis else (1, 0, 2)) if batch_first else joined)
+    return results
+
+
+def _check_shapes(call: Call, kind: _Kind, ways: int) -> None:
+    (_, batch, width), size = call.inputs[0].shape, call.attributes.get("hidden_size", call.inputs[2].shape[2])
+    rows, state = kind.gates * size, (ways, batch, size)
+    shapes = ((ways, rows, width), (ways, rows, size), (ways, 2 * rows), (batch,), state, state, (ways, 3 * size))
+    for value, shape in zip(call.operands[1:], shapes, strict=False):
+        if value and value.shape != shape:
+            raise ValueError(f"its input {quoted(value.name)} has the shape {list(value.shape)}, not {list(shape)}")
+
+
+def _activations(call: Call, kind: _Kind, ways: int) -> Iterator[_Activation]:
+    names = call.attributes.get("activations") or kind.activations * ways
+    if len(names) < ways * len(kind.activations) or any(name.lower() not in _ACTIVATIONS for name in names):
+        raise ValueError(f"the activations {quoted(list(names))} are too few or unknown")
+    given = {key: iter(call.attributes.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
+    for operator, defaults in (_ACTIVATIONS[name.lower()] for name in names):
+        yield operator, {key: next(given[key], default) for key, default in zip(given, defaults, strict=False)}
+
+
+def _one_way(call: Call, kind: _Kind, way: int, back: bool, activations: Sequence[_Activation]) -> list[Value]:
+    """Every step's output, and then the last state."""
+    x, lengths = call.inputs[0], call.optional(4)
+    own = {n: pick(call, v, call.constant(way, INT64), 0) for n, v in enumerate(call.operands) if v and n not in (0, 4)}
+    (steps, batch, _), size = x.shape, own[2].shape[1]
+    cell = _Cell(call, size, own[2], None, own.get(7), activations)
+    inputs = call.apply("matmul", x, own[1], transposed=True)
+    if bias := own.get(3):
+        outer, inner = cell.part(bias, 0, kind.gates), cell.part(bias, kind.gates, kind.gates)
+        if call.attributes.get("linear_before_reset"):
+            cell, inner = replace(cell, bias=cell.part(inner, 2)), call.pad(cell.part(inner, 0, 2), (0, size))
+        inputs = call.apply("add", inputs, call.apply("add", outer, inner))
+    zero = call.constant(0, x.dtype)
+    if lengths:
+        lengths = call.apply("checked", lengths, extent=steps + 1, message="a sequence is longer than the input")
+        times = call.reshape(positions(call, steps), (steps, 1, 1))
+        active = call.apply("less", times, call.reshape(lengths, (batch, 1)))
+
+    def step(inner: Call, number: Value, state: Sequence[Value]) -> Iteration:
+        time = inner.apply("subtract", inner.constant(steps - 1, INT64), number) if back else number
+        new = kind.step(replace(cell, call=inner), pick(inner, inputs, time, 0), state)
+        if lengths:
+            new = [inner.apply("where", pick(inner, active, time, 0), *pair) for pair in zip(new, state, strict=True)]
+        return Iteration(new, new[:1])
+
+    start = [own.get(5 + number) or call.constant(np.zeros((batch, size)), x.dtype) for number in range(kind.states)]
+    done = repeat(call, steps, start, step)
+    outputs = backwards(call, done.pieces[0], 0) if back else done.pieces[0]
+    if not lengths:
+        return [outputs, *done.state]
+    has_begun = call.apply("less", call.constant(0, INT64), call.reshape(lengths, (batch, 1)))
+    return [call.apply("where", active, outputs, zero), *(call.apply("where", has_begun, x, zero) for x in done.state)]

@@ -1,0 +1,57 @@
+"""Operators that read an image at given places, or put one together from patches."""
+
+from luthier.frontend.calls import Call, converts
+from luthier.frontend.tracking import mixing
+from luthier.frontend.wording import quoted
+from luthier.graph.nodes import Value
+
+
+def _one_of(value: str, *known: str) -> str:
+    if value not in known:
+        raise ValueError(f"the mode {quoted(value)} is none of {', '.join(known)}")
+    return value
+
+
+@converts("GridSample")
+def grid_sample(call: Call) -> Value:
+    mode = _one_of(call.attributes["mode"].removeprefix("bi"), "nearest", "linear", "cubic")
+    padding = _one_of(call.attributes["padding_mode"], "zeros", "border", "reflection")
+    x, grid = call.inputs
+    corners = bool(call.attributes["align_corners"])
+    source = x if x.dtype.is_float or mode == "nearest" else call.cast(x, grid.dtype)
+    result = call.apply("grid_sample", source, grid, mode=mode, padding=padding, corners=corners, in_pixels=False)
+    return call.cast(result, x.dtype)
+
+
+@converts("RoiAlign")
+def roi_align(call: Call) -> Value:
+    (x, regions, images), given = call.inputs, call.attributes
+    mapping = given.get("coordinate_transformation_mode", "output_half_pixel")
+    extents = call.builder.extents(regions)
+    if set(extents) - {0}:
+        raise mixing()
+    result = call.apply(
+        "roi_align",
+        x,
+        call.masked(regions, 0),
+        call.masked(images, 0),
+        cells=(given["output_height"], given["output_width"]),
+        scale=given["spatial_scale"],
+        samples=given["sampling_ratio"],
+        centred=_one_of(mapping, "half_pixel", "output_half_pixel") == "half_pixel",
+        mean=_one_of(given["mode"], "avg", "max") == "avg",
+    )
+    return call.builder.with_extents(result, extents)
+
+
+@converts("Col2Im")
+def columns_to_image(call: Call) -> Value:
+    image, window = call.integers("image_shape", 1) or (), call.integers("block_shape", 2) or ()
+    strides, dilations = (call.attributes.get(name) or (1,) * len(image) for name in ("strides", "dilations"))
+    pads = call.attributes.get("pads") or (0,) * 2 * len(image)
+    if {len(window), len(strides), len(dilations), len(pads) / 2} != {len(image)} or not image:
+        raise ValueError(f"the block, strides, dilations and pads do not fit an image of shape {list(image)}")
+    if min(*image, *window, *strides, *dilations) < 1:
+        raise ValueError("the image, block, strides and dilations must be positive")
+    geometry = {"window": window, "strides": strides, "pads": pads, "dilations": dilations}
+    return call.apply("overlap_patches", call.inputs[0], image=image, **geometry)

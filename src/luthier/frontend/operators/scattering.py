@@ -1,0 +1,109 @@
+"""Operators that write elements by index. An index out of range is an error, when importing or when running."""
+
+from math import prod
+
+import numpy as np
+
+from luthier.frontend.calls import Call, checked_axis, converts
+from luthier.frontend.operators.constants import positions
+from luthier.frontend.operators.windows import Window
+from luthier.frontend.refusals import Unsupported
+from luthier.frontend.tracking import mixing
+from luthier.frontend.wording import quoted
+from luthier.graph.nodes import Value
+from luthier.ir.types import INT64
+
+_REDUCERS = {"none": None, "add": "add", "mean": "add", "mul": "multiply", "min": "min", "max": "max"}
+
+
+def _scatter(call: Call, x: Value, axes: int, rows: Value, updates: Value) -> Value:
+    """`rows` are flat positions within the first so many axes."""
+    if (reduction := call.attributes.get("reduction", "none")) not in _REDUCERS:
+        raise Unsupported(f"the reduction {quoted(reduction)}")
+    if not updates.size:
+        return x
+    matrix = call.reshape(x, (prod(x.shape[:axes]), prod(x.shape[axes:])))
+    rows, updates = call.reshape(rows, (rows.size,)), call.reshape(updates, (rows.size, matrix.shape[1]))
+    count = list(call.builder.extents(rows).values())
+    if list(call.builder.extents(updates)) not in ([], [0] * len(count)):
+        raise mixing()
+    result = call.apply("scatter", matrix, call.whole(rows), call.whole(updates), *count, reducer=_REDUCERS[reduction])
+    if reduction == "mean":
+        own, more = (call.constant(np.ones((height, 1)), x.dtype) for height in (matrix.shape[0], rows.size))
+        terms = call.apply("scatter", own, call.whole(rows), more, *count, reducer="add")
+        if not x.dtype.is_float:  # rounds down
+            result = call.apply("subtract", result, call.apply("modulo", result, terms))
+        result = call.apply("divide", result, terms)
+    return call.reshape(result, x.shape)
+
+
+def _offsets(call: Call, indices: Value, x: Value, axis: int) -> Value:
+    """How many elements after the start of the axis each index lies."""
+    safe = call.builder.with_extents(call.masked(indices, 0), call.builder.extents(indices))
+    within = call.apply("from_start", safe, extent=x.shape[axis])
+    return call.apply("multiply", within, call.constant(prod(x.shape[axis + 1 :]), INT64))
+
+
+def _scatter_elements(call: Call, x: Value, indices: Value, updates: Value, axis: int) -> Value:
+    others = [other for other in range(len(x.shape)) if other != axis]
+    if len(indices.shape) != len(x.shape) or any(indices.shape[other] > x.shape[other] for other in others):
+        raise ValueError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
+    if updates.shape != indices.shape:
+        raise ValueError(f"updates of shape {list(updates.shape)} do not fit indices of shape {list(indices.shape)}")
+    flat, grid = _offsets(call, indices, x, axis), np.indices(indices.shape, sparse=True)
+    for other in others:
+        flat = call.apply("add", flat, call.constant(grid[other] * prod(x.shape[other + 1 :]), INT64))
+    return _scatter(call, x, len(x.shape), flat, updates)
+
+
+@converts("Scatter", "ScatterElements")
+def scatter_elements(call: Call) -> Value:
+    x, indices, updates = call.inputs
+    return _scatter_elements(call, x, indices, updates, checked_axis(call.attributes["axis"], len(x.shape)))
+
+
+@converts("ScatterND")
+def scatter_slices(call: Call) -> Value:
+    x, indices, updates = call.inputs
+    if not indices.shape or (depth := indices.shape[-1]) > len(x.shape):
+        raise ValueError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
+    if updates.shape != indices.shape[:-1] + x.shape[depth:]:
+        raise ValueError(f"updates of shape {list(updates.shape)} do not fit indices of shape {list(indices.shape)}")
+    rows = call.constant(0 if depth else np.zeros(indices.shape[:-1]), INT64)
+    for axis in range(depth):
+        part = call.slice(indices, {len(indices.shape) - 1: range(axis, axis + 1)})
+        rows = call.apply("add", rows, _offsets(call, part, x, axis))
+    return _scatter(call, x, depth, call.apply("divide", rows, call.constant(prod(x.shape[depth:]), INT64)), updates)
+
+
+@converts("TensorScatter")
+def update_cache(call: Call) -> Value:
+    cache, updates = call.inputs[:2]
+    rank, mode = len(cache.shape), call.attributes["mode"]
+    axis = checked_axis(call.attributes["axis"], rank)
+    if mode not in ("linear", "circular") or axis == 0 or len(updates.shape) != rank:
+        raise ValueError(f"the mode {quoted(mode)} along axis {axis} does not fit updates of {list(updates.shape)}")
+    starts = call.optional(2) or call.constant([0], INT64)
+    steps = call.reshape(positions(call, updates.shape[axis]), (updates.shape[axis], *(1,) * (rank - axis - 1)))
+    places = call.apply("add", call.reshape(starts, (starts.size, *(1,) * (rank - 1))), steps)
+    if mode == "circular":
+        places = call.apply("modulo", places, call.constant(cache.shape[axis], INT64))
+    places = call.apply("checked", places, extent=cache.shape[axis], message="an update lies outside the cache")
+    return _scatter_elements(call, cache, call.apply("expand", places, shape=updates.shape), updates, axis)
+
+
+@converts("MaxUnpool")
+def max_unpool(call: Call) -> Value:
+    x, indices = call.inputs[:2]
+    window, spatial = Window.of(call, x, call.attributes["kernel_shape"]), len(x.shape) - 2
+    extents = (
+        (x.shape[2 + a] - 1) * window.strides[a] + window.extents[a] - window.pads[a] - window.pads[spatial + a]
+        for a in range(spatial)
+    )
+    shape = (*x.shape[:2], *extents)
+    if call.integers("output_shape", 2) not in (None, shape):
+        # ONNX counts the indices in the pooled shape, and ONNX Runtime in the given one.
+        raise Unsupported("an output_shape that pooling would not have started from")
+    if indices.shape != x.shape:
+        raise ValueError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
+    return _scatter(call, call.apply("expand", call.constant(0, x.dtype), shape=shape), len(shape), indices, x)

@@ -1,0 +1,71 @@
+"""Fourier transforms, as products with a matrix. They work in float64, since most terms of each sum cancel."""
+
+from math import prod
+
+import numpy as np
+
+from luthier.frontend.calls import Call, checked_axis, converts
+from luthier.frontend.refusals import Unsupported
+from luthier.graph.nodes import Value
+from luthier.ir.types import FLOAT64, INT64
+
+MOST_POINTS = 2048
+
+
+def _transform(call: Call, x: Value, length: int, inverse: bool, one_sided: bool) -> Value:
+    """Along the last axis but one. The last holds a real number, or a real and an imaginary part."""
+    *batch, points, parts = x.shape
+    if parts not in (1, 2) or min(points, length) < 1 or (one_sided and parts != 1 + inverse):
+        raise ValueError(f"a transform of length {length} does not fit a signal of shape {list(x.shape)}")
+    if max(points, length) > MOST_POINTS:
+        raise Unsupported(f"a transform of over {MOST_POINTS} points")
+    impulses = np.kron(np.eye(points), np.array([[1], [1j]])[:parts])
+    if inverse and one_sided:
+        responses = np.fft.irfft(impulses, length)[..., None]
+    else:
+        spectra = (np.fft.ifft if inverse else np.fft.fft)(impulses, length)[
+            :, : length // 2 + 1 if one_sided else None
+        ]
+        responses = np.stack((spectra.real, spectra.imag), -1)
+    rows = call.reshape(call.cast(x, FLOAT64), (prod(batch), points * parts))
+    product = call.apply(
+        "matmul", rows, call.constant(responses.reshape(points * parts, -1), FLOAT64), transposed=False
+    )
+    return call.reshape(call.cast(product, x.dtype), (*batch, *responses.shape[1:]))
+
+
+def _number(call: Call, role: str, position: int, default: int) -> int:
+    array = call.known(position, role)
+    return int(call.attributes.get(role, default) if array is None else array.item())
+
+
+@converts("DFT")
+def fourier_transform(call: Call) -> Value:
+    x, inverse, one_sided = call.inputs[0], bool(call.attributes["inverse"]), bool(call.attributes["onesided"])
+    rank = len(x.shape)
+    axis = checked_axis(_number(call, "axis", 2, -2), rank)
+    if axis == rank - 1:
+        raise ValueError("the last axis holds the parts of a number, and cannot be transformed")
+    length = _number(call, "dft_length", 1, 2 * x.shape[axis] - 2 if inverse and one_sided else x.shape[axis])
+    order = (*range(axis), *range(axis + 1, rank - 1), axis, rank - 1)
+    result = _transform(call, call.transpose(x, order), length, inverse, one_sided)
+    return call.transpose(result, [order.index(each) for each in range(rank)])
+
+
+@converts("STFT")
+def short_time_transform(call: Call) -> Value:
+    signal, window = call.inputs[0], call.optional(2)
+    signal = call.reshape(signal, (*signal.shape, 1)) if len(signal.shape) == 2 else signal
+    if len(signal.shape) != 3:
+        raise ValueError(f"a signal of shape {list(signal.shape)} is not [batch, samples, parts]")
+    step, length = (
+        _number(call, "frame_step", 1, 0),
+        _number(call, "frame_length", 3, (window or signal).shape[window is None]),
+    )
+    if step < 1 or not 0 < length <= min(signal.shape[1], MOST_POINTS):
+        raise ValueError(f"frames of {length} in steps of {step} do not fit: the most is the signal, or {MOST_POINTS}")
+    places = np.arange(0, signal.shape[1] - length + 1, step)[:, None] + np.arange(length)
+    frames = call.apply("gather", signal, call.constant(places, INT64), axis=1)
+    if window:
+        frames = call.apply("multiply", frames, call.reshape(window, (length, 1)))
+    return _transform(call, frames, length, False, bool(call.attributes["onesided"]))

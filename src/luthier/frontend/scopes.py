@@ -1,0 +1,159 @@
+"""Converts the nodes of a graph, a subgraph or a function's body, each with the names that it can see."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+from onnx.defs import OpSchema
+
+from luthier.errors import ModelError
+from luthier.frontend.calls import Call
+from luthier.frontend.custom import custom_attributes, custom_converter
+from luthier.frontend.files import EXPORT_AGAIN
+from luthier.frontend.functions import function_body, has_body
+from luthier.frontend.halves import Halves
+from luthier.frontend.operators import CONVERTERS
+from luthier.frontend.operators.varying import convert_varying
+from luthier.frontend.ordering import needed_nodes
+from luthier.frontend.refusals import NotKnown, Refusal, UndecidedShape, Unsupported
+from luthier.frontend.schemas import check_inputs, read_attributes
+from luthier.frontend.support import MOST_NODES, too_many_nodes
+from luthier.frontend.tensors import read_tensor
+from luthier.frontend.tracking import TrackingBuilder
+from luthier.frontend.wording import node_name, plain, quoted
+from luthier.graph.nodes import Value
+
+
+@dataclass
+class Source:
+    """One import of a model."""
+
+    name: str
+    path: Path | None
+    has_given_shapes: bool
+    nodes_converted: int = 0
+    halves: Halves = field(default_factory=Halves)
+
+
+class Subgraph:
+    """A graph that can be converted any number of times, into any builder. The model's own graph is one too."""
+
+    def __init__(self, graph: onnx.GraphProto, source: Source, opset: int, outer: "Scope | None" = None) -> None:
+        self._source, self._opset, self._outer = source, opset, outer
+        self.nodes = needed_nodes(graph, source.name)
+        self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        self._read: dict[str, Value] = {}
+        self.inputs = [each.name for each in graph.input if each.name not in self._stored]
+        self.outputs = [each.name for each in graph.output]
+
+    def __call__(self, builder: TrackingBuilder, inputs: Sequence[Value]) -> list[Value]:
+        if len(inputs) != len(self.inputs):
+            raise ValueError(f"its subgraph has {len(self.inputs)} inputs, and is given {len(inputs)}")
+        return self.convert(builder, dict(zip(self.inputs, inputs, strict=True)))
+
+    def convert(self, builder: TrackingBuilder, values: dict[str, Value]) -> list[Value]:
+        caller = self._outer.caller if self._outer else None
+        scope = Scope(self._source, builder, self._opset, dict(values), self, caller)
+        scope.run(self.nodes)
+        return [scope.required(name, "an output") for name in self.outputs]
+
+    def outside(self, name: str, reader: str) -> Value | None:
+        """What none of its nodes and inputs gives."""
+        if name in self._stored:
+            if name not in self._read:
+                self._read[name] = read_tensor(self._stored[name], name, self._source.path)
+            return self._read[name]
+        if self._outer is None:
+            raise ModelError(f"{reader} needs {quoted(name)}, which nothing in {self._source.name} gives", EXPORT_AGAIN)
+        return self._outer.value(name, reader)
+
+
+@dataclass(frozen=True)
+class Scope:
+    source: Source
+    builder: TrackingBuilder
+    opset: int
+    values: dict[str, Value | None]  # None for an input that a function's caller left out
+    graph: Subgraph | None  # None for a function's body
+    caller: str | None  # the user's node, if this is part of its definition
+    makers: dict[str, onnx.NodeProto] = field(default_factory=dict)
+
+    def run(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        for node in nodes:
+            self.source.nodes_converted += 1
+            if self.source.nodes_converted > MOST_NODES:
+                raise too_many_nodes(self.source.name)
+            title = _title(node)
+            operands = tuple(self.value(name, title) if name else None for name in node.input)
+            try:
+                results = self._convert(node, operands)
+            except (ValueError, OverflowError) as error:
+                if self.caller is not None:
+                    raise
+                raise self._explained(error, title) from None
+            self.values.update(zip(node.output, results, strict=False))
+            self.makers.update(dict.fromkeys(node.output, node))
+
+    def value(self, name: str, reader: str) -> Value | None:
+        if name in self.values:
+            return self.values[name]
+        if name in self.makers:
+            raise ModelError(
+                f"{_title(self.makers[name])}: its optional output {quoted(name)} is not supported",
+                "export the model for inference, without that output",
+            )
+        return self.graph.outside(name, reader) if self.graph else None
+
+    def required(self, name: str, reader: str) -> Value:
+        value = self.value(name, reader)
+        if value is None:
+            raise ValueError(f"its definition needs {quoted(name)}, which it does not have")
+        return value
+
+    def _convert(self, node: onnx.NodeProto, operands: tuple[Value | None, ...]) -> Sequence[Value | None]:
+        name, path = node_name(node) if self.caller is None else self.caller, self.source.path
+        if custom := custom_converter(node):
+            given = custom_attributes(node, path)
+            return custom(Call(self.builder, name, node.op_type, self.opset, operands, given, len(node.output)))
+        try:
+            schema = onnx.defs.get_schema(node.op_type, self.opset)
+        except onnx.defs.SchemaError:
+            raise ValueError(f"the operator does not exist in opset {self.opset}") from None
+        check_inputs(schema, operands)
+        attributes = read_attributes(schema, node, path, lambda graph: Subgraph(graph, self.source, self.opset, self))
+        call = Call(self.builder, name, node.op_type, self.opset, operands, attributes, len(node.output))
+        try:
+            if node.op_type not in CONVERTERS:
+                raise Unsupported(f"the operator {node.op_type} of opset {self.opset}")
+            return self.source.halves.convert(call, schema, convert_varying)
+        except Unsupported:
+            if not has_body(schema):
+                raise
+        return self._expand(schema, node, call)
+
+    def _expand(self, schema: OpSchema, node: onnx.NodeProto, call: Call) -> list[Value | None]:
+        body, opset = function_body(schema, node, call.operands, self.opset)
+        values = {name: call.optional(number) for number, name in enumerate(body.input)}
+        inner = Scope(self.source, self.builder, opset, values, None, call.name)
+        inner.run(body.node)
+        return [
+            inner.required(own, call.name) if name else None
+            for name, own in zip(node.output, body.output, strict=False)
+        ]
+
+    def _explained(self, error: Exception, title: str) -> ModelError:
+        if isinstance(error, NotKnown):
+            inputs = self.builder.inputs_behind(error.value)
+            flags = " ".join(f"--const {shlex.quote(f'{plain(name)}=VALUE')}" for name in inputs)
+            remedy = "export the model with it as a constant"
+            hint = f"fix what decides it, with {flags}, or {remedy}" if inputs else remedy
+            return UndecidedShape(f"{title}: {error}", hint, inputs)
+        general = f"check that the model can take the given shapes; if it can, {EXPORT_AGAIN}"
+        hint = error.hint if isinstance(error, Refusal) else general if self.source.has_given_shapes else EXPORT_AGAIN
+        return ModelError(f"{title}: {error}", hint)
+
+
+def _title(node: onnx.NodeProto) -> str:
+    return f"node {quoted(node_name(node))} ({node.op_type})"

@@ -1,0 +1,76 @@
+"""What is refused before any work is done: operators that are not supported, and models beyond the limits."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx
+
+from luthier.errors import ModelError
+from luthier.frontend.custom import STANDARD_DOMAINS, custom_converter
+from luthier.frontend.functions import is_function
+from luthier.frontend.operators import CONVERTERS
+from luthier.frontend.ordering import subgraphs
+from luthier.frontend.wording import listed, node_name, plain
+
+MOST_NODES = 200_000
+MOST_NESTING = 24
+
+
+def is_supported(operator: str) -> bool:
+    """For an operator of the default domain."""
+    return operator in CONVERTERS or is_function(operator)
+
+
+def too_many_nodes(model_name: str) -> ModelError:
+    return ModelError(
+        f"{model_name} is too large: the limit is {MOST_NODES:,} nodes, with functions and unrolled loops written out",
+        "split it with onnx.utils.extract_model, or export its repeats as a loop",
+    )
+
+
+def check_limits(model: onnx.ModelProto, model_name: str) -> None:
+    """Counts without writing functions out, since a few that call each other can stand for billions of nodes."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    counted: dict[tuple[object, ...], int] = {}
+
+    def count(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        if depth > MOST_NESTING:
+            raise ModelError(
+                f"{model_name} nests its branches, loops and functions too deeply: the limit is {MOST_NESTING}",
+                "export it with less nesting, and without functions that call themselves",
+            )
+        total = len(nodes)
+        for node in nodes if total <= MOST_NODES else ():
+            total += sum(count(graph.node, depth + 1) for graph in subgraphs(node))
+            if function := functions.get(key := (node.domain, node.op_type, node.overload)):
+                if (key, depth) not in counted:
+                    counted[key, depth] = count(function.node, depth + 1)
+                total += counted[key, depth]
+        return total
+
+    if count(model.graph.node, 0) > MOST_NODES:
+        raise too_many_nodes(model_name)
+
+
+def refuse_unsupported(nodes: Sequence[onnx.NodeProto], model_name: str) -> None:
+    found: dict[str, list[str]] = {}
+
+    def visit(some: Iterable[onnx.NodeProto]) -> None:
+        for node in some:
+            standard = node.domain in STANDARD_DOMAINS
+            if not (standard and is_supported(node.op_type)) and not custom_converter(node):
+                operator = plain(node.op_type if standard else f"{node.domain}.{node.op_type}")
+                found.setdefault(operator, []).append(node_name(node))
+            for graph in subgraphs(node):
+                visit(graph.node)
+
+    visit(nodes)
+    if found:
+        lines = (
+            f"\n  {operator}: {len(names)} node{'s' * (len(names) > 1)} ({listed(names, 3)})"
+            for operator, names in sorted(found.items())
+        )
+        raise ModelError(
+            f"{model_name} uses operators that are not supported:{''.join(lines)}",
+            "export the model without them, cut them off with onnx.utils.extract_model, or define them with "
+            "luthier.te.register; docs/operators.md lists what is supported",
+        )

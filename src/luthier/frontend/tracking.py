@@ -1,0 +1,155 @@
+"""Follows sizes that depend on data through a graph as it is built.
+
+Such a tensor has the shape of its upper bound, and for each varying axis a scalar that holds the true extent. What
+lies beyond that extent is arbitrary. Kernels compute it along with the rest, and nothing that is kept may read it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from luthier.frontend.refusals import Unsupported
+from luthier.graph.builder import GraphBuilder, constant
+from luthier.graph.evaluate import define
+from luthier.graph.nodes import Value
+from luthier.ir.evaluate import Array
+from luthier.ir.index import Var
+from luthier.ir.tensors import reads, stages
+from luthier.ir.types import INT64
+
+Extents = Mapping[int, Value]
+Bounds = tuple[Array, Array]
+
+# An axis of 1 would be taken for one that broadcasts.
+LEAST_BOUND = 2
+# Their results rise with every input that is not negative.
+_RISING = (
+    "add", "cast", "concat", "copy", "expand", "gather", "maximum", "minimum", "multiply", "reduce_max",
+    "reduce_min", "reduce_product", "reduce_sum", "reshape", "slice", "transpose", "where",
+)  # fmt: skip
+_LARGEST_SHAPE = 64  # elements
+
+
+def mixing() -> Unsupported:
+    return Unsupported("combining or moving elements along an axis whose size depends on data")
+
+
+class TrackingBuilder(GraphBuilder):
+    def __init__(self, outer: "TrackingBuilder | None" = None) -> None:
+        super().__init__()
+        self._outer = outer
+        self._extents: dict[Value, Extents] = outer._extents if outer else {}
+        self._bounds: dict[Value, Bounds] = outer._bounds if outer else {}
+
+    def extents(self, value: Value) -> Extents:
+        return self._extents.get(value, {})
+
+    def bounds(self, value: Value) -> Bounds | None:
+        """The least and the most that its elements can be, for a constant and for arithmetic on extents."""
+        if value.constant is not None and value not in self._extents:
+            return value.constant, value.constant
+        return self._bounds.get(value)
+
+    def with_extents(self, value: Value, extents: Extents) -> Value:
+        """The same elements, with these extents and no others."""
+        if extents == self.extents(value):
+            return value
+        result = replace(value) if value.constant is not None else super().apply("copy", value, name=value.name)
+        return self._varying(result, extents)
+
+    def apply(self, operator: str, *values: Value, name: str = "", **attributes: Any) -> Value:
+        result = super().apply(operator, *values, name=name, **attributes)
+        if any(value in self._extents for value in values):
+            merged = self._merged(values[0], result) if operator == "reshape" else None
+            return self._varying(result, merged or self._followed(operator, values, attributes, name))
+        if result.size <= _LARGEST_SHAPE and any(value in self._bounds for value in values):
+            given = [bounds for value in values if (bounds := self.bounds(value))]
+            if len(given) == len(values) and (found := _bounds_after(operator, given, attributes)):
+                if np.array_equal(*found):
+                    return constant(result.name, found[0])
+                self._bounds[result] = found
+        return result
+
+    def inputs_behind(self, value: Value) -> list[str]:
+        """The model's inputs that a value is computed from."""
+        builders = [self]
+        while builders[-1]._outer:
+            builders.append(builders[-1]._outer)
+        seen, pending = {value}, [value]
+        while pending:
+            made = pending.pop()
+            for node in filter(None, (builder.producers.get(made) for builder in builders)):
+                pending += set(node.inputs) - seen
+                seen.update(node.inputs)
+        return [each.name for each in builders[-1].inputs if each in seen]
+
+    def _varying(self, value: Value, extents: Extents) -> Value:
+        if extents:
+            self._extents[value] = extents
+        for axis, extent in extents.items():
+            if extent.constant is None:
+                self._bounds.setdefault(extent, (np.array(0), np.array(value.shape[axis])))
+        return value
+
+    def _followed(self, operator: str, values: Sequence[Value], attributes: Mapping[str, Any], name: str) -> Extents:
+        """An axis passes through a definition if each stage reads it at one of its own positions, and nowhere else."""
+        result, operands = define(operator, values, attributes)
+        known = {tensor: self.extents(value) for tensor, value in zip(operands, values, strict=True)}
+        if result.body is None:
+            raise mixing()
+        for stage in stages(result):
+            met: dict[int, list[Value | None]] = {}
+            for read in reads(stage):
+                for axis, index in enumerate(read.indices):
+                    own, extent = index.lone_atom(), known[read.tensor].get(axis)
+                    if isinstance(own, Var) and own in stage.axes and own.extent == read.tensor.shape[axis]:
+                        met.setdefault(stage.axes.index(own), []).append(extent)
+                    elif extent is not None:
+                        raise mixing()
+            known[stage] = {
+                axis: self._agreed(each, stage.shape[axis], name) for axis, each in met.items() if any(each)
+            }
+        return known[result]
+
+    def _agreed(self, extents: Sequence[Value | None], bound: int, name: str) -> Value:
+        """One extent. The run fails unless they are all the same; None stands for the whole axis."""
+        first, *others = (each or constant(name, bound, INT64) for each in dict.fromkeys(extents))
+        for other in others:
+            same = super().apply("equal", first, other, name=name)
+            marked = super().apply("where", same, first, constant(name, -1, INT64), name=name)
+            message = "its inputs differ in a size that depends on data"
+            first = super().apply("checked", marked, name=name, extent=bound + 1, message=message)
+        return first
+
+    def _merged(self, source: Value, result: Value) -> Extents | None:
+        """A reshape may merge a varying outermost axis with those that follow it."""
+        old, new = (next((a for a, n in enumerate(each.shape) if n > 1), None) for each in (source, result))
+        if old is None or new is None or list(self.extents(source)) != [old]:
+            return None
+        factor, rest = divmod(prod(source.shape[old + 1 :]), prod(result.shape[new + 1 :]) or 1)
+        if rest or factor < 2:
+            return None
+        extent = self.extents(source)[old]
+        return {new: self.apply("multiply", extent, constant(result.name, factor, INT64), name=result.name)}
+
+
+def _bounds_after(operator: str, given: Sequence[Bounds], attributes: Mapping[str, Any]) -> Bounds | None:
+    fixed = [np.array_equal(low, high) for low, high in given]
+    if operator == "equal":
+        (low, high), (other_low, other_high) = given
+        surely = (low == high) & (other_low == other_high) & (low == other_low)
+        return np.asarray(surely), np.asarray((low <= other_high) & (other_low <= high))
+    if operator not in _RISING or (operator == "gather" and not fixed[1]) or (operator == "where" and not fixed[0]):
+        return None
+    if operator in ("multiply", "reduce_product") and any((low < 0).any() for low, _ in given):
+        return None
+    if operator == "cast" and attributes["to"] not in ("int32", "int64", "float32", "float64"):
+        return None
+    least, most = (
+        GraphBuilder().apply(operator, *(constant("bound", bounds[side]) for bounds in given), **attributes).constant
+        for side in (0, 1)
+    )
+    return None if least is None or most is None else (least, most)

@@ -1,0 +1,75 @@
+"""What a plan does, once every tensor has its place."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from luthier.graph.layouts import View
+from luthier.graph.nodes import Value
+from luthier.graph.tasks import Group, Task
+
+StorageKind = Literal["input", "output", "constant", "arena"]
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    kind: StorageKind
+    value: Value  # the one that fills it
+    size: int  # bytes
+    number: int = 0  # of the model's input or output
+
+
+@dataclass(frozen=True)
+class Place:
+    storage: Storage
+    view: View
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """A kernel to run: a group's, or a copy from one place to another."""
+
+    name: str
+    task: Task
+    places: tuple[Place, ...]  # inputs, then the result
+    group: Group | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Branching:
+    condition: Place
+    then: Sequence["Action"]
+    otherwise: Sequence["Action"]
+
+
+@dataclass(frozen=True, eq=False)
+class Looping:
+    """Each pair is a dense result of the body, and where it goes after every iteration."""
+
+    counter: Place
+    limit: Place
+    condition: Place | None
+    body: Sequence["Action"]
+    carried: Sequence[tuple[Place, Place]]
+    stacked: Sequence[tuple[Place, Place]]
+
+
+Action = Launch | Branching | Looping
+
+
+@dataclass(frozen=True)
+class Placement:
+    actions: Sequence[Action]
+    extents: Mapping[str, Place]  # see `Graph.extents`
+
+    @property
+    def launches(self) -> list[Launch]:
+        return list(_launches(self.actions))
+
+
+def _launches(actions: Sequence[Action]) -> Iterator[Launch]:
+    for action in actions:
+        if isinstance(action, Launch):
+            yield action
+        else:
+            yield from _launches(action.body if isinstance(action, Looping) else (*action.then, *action.otherwise))

@@ -1,0 +1,50 @@
+"""When each piece of the arena is needed."""
+
+from collections.abc import Iterable, Sequence
+
+from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Placement, Storage
+from luthier.graph.arena import Lifetime
+
+
+class Timeline:
+    def __init__(self, placement: Placement) -> None:
+        self.steps: dict[Launch, int] = {}
+        self._first: dict[Storage, int] = {}
+        self._last: dict[Storage, int] = {}
+        self._now = 0
+        self._visit(placement.actions)
+        self._use(placement.extents.values())
+
+    @property
+    def lifetimes(self) -> dict[Storage, Lifetime]:
+        return {storage: Lifetime(storage.size, first, self._last[storage]) for storage, first in self._first.items()}
+
+    def _use(self, places: Iterable[Place]) -> set[Storage]:
+        self._now += 1
+        used = [place.storage for place in places if place.storage.kind == "arena"]
+        for storage in used:
+            self._first.setdefault(storage, self._now)
+            self._last[storage] = self._now
+        return set(used)
+
+    def _visit(self, actions: Sequence[Action]) -> set[Storage]:
+        """Returns what they use."""
+        used: set[Storage] = set()
+        for action in actions:
+            if isinstance(action, Launch):
+                used |= self._use(action.places)
+                self.steps[action] = self._now
+            elif isinstance(action, Branching):
+                used |= self._use([action.condition]) | self._visit(action.then) | self._visit(action.otherwise)
+            else:
+                used |= self._loop(action)
+        return used
+
+    def _loop(self, loop: Looping) -> set[Storage]:
+        pairs = (*loop.carried, *loop.stacked)
+        used = self._use([loop.counter, loop.limit, *(destination for _, destination in pairs)])
+        start = self._now
+        used |= self._visit(loop.body) | self._use(source for source, _ in pairs)
+        # What was there before the loop must still be there for its next iteration.
+        self._last |= {storage: self._now for storage in used if self._first[storage] <= start}
+        return used

@@ -1,0 +1,78 @@
+"""Operators that are no tensor expressions, because one element depends on the work done for another.
+
+Each is defined once, as loops. The compiler emits them, and the interpreter runs them for folding and for reference.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from luthier.graph.layouts import View
+from luthier.graph.operands import Operand
+from luthier.graph.operators.registry import operator
+from luthier.ir.builder import Builder
+from luthier.ir.evaluate import Array
+from luthier.ir.expressions import Expr, data_index
+from luthier.ir.index import Index, lane
+from luthier.ir.interpreter import interpret
+from luthier.ir.loops import Buffer, Function
+from luthier.ir.tensors import Shape, Tensor, placeholder
+from luthier.ir.types import BY_NAME, DType
+
+_LANES = 8
+
+
+@dataclass(frozen=True)
+class Procedure:
+    shape: Shape
+    dtype: DType
+    write: Callable[[Sequence[Operand], Operand], tuple[Function, ...]]  # from the inputs and the result
+    fold: Callable[..., Array] | None = None  # the same in NumPy, for constants too large to interpret
+
+    def run(self, arrays: Sequence[Array]) -> Array:
+        """An index out of range is an IndexError."""
+        every = [*(np.array(array, order="C") for array in arrays), np.empty(self.shape, self.dtype.numpy)]
+        operands = [
+            Operand(Buffer("operand", BY_NAME[array.dtype.name], array.size), View.dense(array.shape))
+            for array in every
+        ]
+        for function in self.write(operands[:-1], operands[-1]):
+            interpret(function, {operand.buffer: array for operand, array in zip(operands, every, strict=True)})
+        return every[-1]
+
+
+PROCEDURES: dict[str, Callable[..., Procedure]] = {}
+
+
+def procedure(define: Callable[..., Procedure]) -> Callable[..., Procedure]:
+    """Registers an operator whose result has a shape and a type, and no body."""
+
+    @operator("procedure", define.__name__)
+    def outline(*inputs: Tensor, **attributes: Any) -> Tensor:
+        found = define(*inputs, **attributes)
+        return placeholder(define.__name__, found.shape, found.dtype)
+
+    PROCEDURES[define.__name__] = define
+    return define
+
+
+def below(builder: Builder, value: Expr, extent: int, message: str = "a count is out of range") -> Index:
+    """The value that an integer has here, as an index below the extent."""
+    return data_index(builder.let(value), extent, message)
+
+
+def holds(builder: Builder, condition: Expr) -> Index:
+    """A truth value as a condition for `Builder.when`."""
+    return below(builder, condition, 2) - 1
+
+
+def vectors(builder: Builder, extent: int) -> Iterator[Index]:
+    """Loops along an axis, a vector at a time."""
+    whole, rest = divmod(extent, _LANES)
+    if whole:
+        with builder.loop("vector", whole) as number:
+            yield number * _LANES + lane(_LANES)
+    if rest:
+        yield lane(rest) + whole * _LANES

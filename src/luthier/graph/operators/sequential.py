@@ -1,0 +1,103 @@
+"""Running totals, scattering and compaction."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from luthier.graph.operands import Operand
+from luthier.graph.operators.arithmetic import maximum, minimum
+from luthier.graph.operators.procedures import Procedure, below, procedure, vectors
+from luthier.ir.builder import Builder
+from luthier.ir.evaluate import REDUCERS, Array
+from luthier.ir.expressions import Binary, Const, Expr, IndexValue, cast
+from luthier.ir.index import Index
+from luthier.ir.loops import Function
+from luthier.ir.tensors import Reducer, Tensor, identity
+from luthier.ir.types import INT64
+
+
+@procedure
+def cumulate(x: Tensor, *, reducer: Reducer, exclusive: bool) -> Procedure:
+    """Along the middle one of three axes."""
+    outer, length, inner = x.shape
+    start = identity(reducer, x.dtype)
+
+    def write(inputs: Sequence[Operand], result: Operand) -> tuple[Function, ...]:
+        builder = Builder("cumulate", outer)
+        for columns in vectors(builder, inner):
+            total = builder.variable(start, columns.lane.extent if columns.lane else 1)
+            with builder.loop("step", length) as step:
+                at = (builder.item[0], step, columns)
+                earlier = builder.let(total)
+                builder.assign(total, Binary(reducer, earlier, inputs[0].load(at)))
+                result.store(builder, at, earlier if exclusive else total)
+        return (builder.finish(),)
+
+    def fold(array: Array) -> Array:
+        padded = np.pad(array, ((0, 0), (1, 0), (0, 0)), constant_values=start.value)
+        totals: Array = REDUCERS[reducer].accumulate(padded, 1, array.dtype)
+        return totals[:, :-1] if exclusive else totals[:, 1:]
+
+    return Procedure(x.shape, x.dtype, write, fold)
+
+
+def _combined(reducer: Reducer, old: Expr, update: Expr) -> Expr:
+    if old.dtype.kind == "bool":
+        return Binary("or" if reducer in ("add", "max") else "and", old, update)
+    if reducer in ("min", "max"):
+        return (minimum if reducer == "min" else maximum)(old, update)
+    return Binary(reducer, old, update)
+
+
+@procedure
+def scatter(
+    x: Tensor, rows: Tensor, updates: Tensor, count: Tensor | None = None, *, reducer: Reducer | None
+) -> Procedure:
+    """A matrix with these rows updated, in order. Only the first `count` updates apply, if that is given."""
+    height, width = x.shape
+
+    def write(inputs: Sequence[Operand], result: Operand) -> tuple[Function, ...]:
+        copying = Builder("keep", height if width > 1 else 1)
+        for part in vectors(copying, width if width > 1 else height):
+            place = (copying.item[0], part) if width > 1 else (part, Index.of(0))
+            result.store(copying, place, inputs[0].load(place))
+        builder = Builder("scatter")
+        end = rows.size if count is None else below(builder, inputs[3].load(()), rows.size + 1)
+        with builder.loop("update", end) as number:
+            row = below(builder, inputs[1].load((number,)), height, "an index is out of range")
+            for part in vectors(builder, width):
+                value = inputs[2].load((number, part))
+                old = result.load((row, part))
+                result.store(builder, (row, part), _combined(reducer, old, value) if reducer else value)
+        return copying.finish(), builder.finish()
+
+    def fold(array: Array, places: Array, values: Array) -> Array:
+        if not 0 <= places.min() <= places.max() < height:
+            raise IndexError("an index is out of range")
+        array = array.copy()
+        if reducer:
+            REDUCERS[reducer].at(array, places, values)
+        else:
+            array[places] = values
+        return array
+
+    return Procedure(x.shape, x.dtype, write, fold if count is None else None)
+
+
+@procedure
+def true_positions(flags: Tensor, *, room: int) -> Procedure:
+    """The positions of the true ones, zeros up to `room` elements, and then how many are true."""
+
+    def write(inputs: Sequence[Operand], result: Operand) -> tuple[Function, ...]:
+        builder = Builder("compact")
+        found = builder.variable(Const(0, INT64), 1)
+        with builder.loop("flag", flags.size) as position:
+            # Always stored, and overwritten if the flag is false: that needs no branch.
+            result.store(builder, (below(builder, found, room),), IndexValue(position))
+            builder.assign(found, found + cast(inputs[0].load((position,)), INT64))
+        with builder.loop("rest", room, below(builder, found, room + 1)) as position:
+            result.store(builder, (position,), Const(0, INT64))
+        result.store(builder, (Index.of(room),), found)
+        return (builder.finish(),)
+
+    return Procedure((room + 1,), INT64, write)

@@ -1,0 +1,8 @@
+"""Every case and every family, from all the modules that add some."""
+
+from tests.frontend.cases import CASES, FAMILIES
+from tests.frontend.sequential_cases import SEQUENTIAL_FAMILIES
+
+__all__ = ["CASES", "FAMILIES"]
+
+FAMILIES |= SEQUENTIAL_FAMILIES
