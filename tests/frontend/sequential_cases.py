@@ -163,3 +163,6 @@ for _order in (0, 1):
     add(f"Unique-{_order}", between(0, 6, 3, 4, dtype=np.int64), sorted=_order, outputs=4)
     add(f"Unique-{_order}-slices", between(0, 2, 2, 9, dtype=np.int64), axis=1, sorted=_order, outputs=4)
 add("Unique-one", data(1), outputs=4)
+add("MelWeightMatrix", 12, 64, 8000, 100.0, 3900.0)
+_REGIONS = fed([[1, 0, 1, 9, 7], [0, -3, 4, 2, 4], [0, 30, 30, 40, 40]], "f")
+add("MaxRoiPool", data(2, 2, 5, 6), _REGIONS, pooled_shape=[2, 3], spatial_scale=0.5)

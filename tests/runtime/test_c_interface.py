@@ -3,10 +3,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import luthier
 from luthier.runtime.program import Address, Call
 from luthier.toolchain.compiling import RUNTIME_FOLDER
+from tests.frontend.models import Fed, single
 from tests.runtime.programs import X, Y, affine, floats, plan, program, write
 
 HERE = Path(__file__).parent
@@ -49,3 +52,9 @@ def test_the_pool_has_no_data_race(tmp_path):
     if "unexpected memory mapping" in result.stderr or (result.returncode < 0 and not result.stderr):
         pytest.skip("the thread sanitizer cannot start with this kernel's address randomisation")
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_c_is_told_the_true_shape_of_an_output_that_varies(tmp_path):
+    luthier.compile(single("NonZero", Fed(np.zeros((2, 3), np.float32))).model, tmp_path / "libfind.so")
+    result = build_and_run("gcc", [HERE / "varying.c", "-L.", "-lfind", "-Wl,-rpath,$ORIGIN"], tmp_path)
+    assert result.stdout.splitlines() == ["at most 2x6", "2x3: 0 1 1 1 0 2", "2x0:"]

@@ -28,7 +28,7 @@ MOST_SHAPES = 64
 def shape_sets(shapes: Shapes) -> list[dict[str, Any]]:
     """The n-th shapes of all inputs go together. An input with one shape has it every time."""
     lists = {
-        name: list(given) if isinstance(given, list | tuple) and any(np.ndim(each) for each in given) else [given]
+        name: list(given) if isinstance(given, list | tuple) and any(map(_is_shape, given)) else [given]
         for name, given in shapes.items()
     }
     count = max(map(len, lists.values()), default=1)
@@ -39,6 +39,10 @@ def shape_sets(shapes: Shapes) -> list[dict[str, Any]]:
         raise ModelError(f"{count} shapes are given, and the limit is {MOST_SHAPES}", "pad inputs to fewer shapes")
     every = [{name: each[number % len(each)] for name, each in lists.items()} for number in range(count)]
     return list({repr(each): each for each in every}.values())
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def bind_inputs(

@@ -109,12 +109,10 @@ class TrackingBuilder(GraphBuilder):
                         met.setdefault(stage.axes.index(own), []).append(extent)
                     elif extent is not None:
                         raise mixing()
-            known[stage] = {
-                axis: self._agreed(each, stage.shape[axis], name) for axis, each in met.items() if any(each)
-            }
+            known[stage] = {axis: self.agreed(each, stage.shape[axis], name) for axis, each in met.items() if any(each)}
         return known[result]
 
-    def _agreed(self, extents: Sequence[Value | None], bound: int, name: str) -> Value:
+    def agreed(self, extents: Sequence[Value | None], bound: int, name: str) -> Value:
         """One extent. The run fails unless they are all the same; None stands for the whole axis."""
         first, *others = (each or constant(name, bound, INT64) for each in dict.fromkeys(extents))
         for other in others:

@@ -150,4 +150,5 @@ def dropout(call: Call) -> list[Value]:
             raise Unsupported("training mode")
     if call.outputs == 1:
         return [x]
-    return [x, call.apply("expand", call.constant(1, BOOL if call.opset >= 10 else x.dtype), shape=x.shape)]
+    mask = call.apply("expand", call.constant(1, BOOL if call.opset >= 10 else x.dtype), shape=x.shape)
+    return [x, call.builder.with_extents(mask, call.builder.extents(x))]

@@ -44,6 +44,12 @@ def roi_align(call: Call) -> Value:
     return call.builder.with_extents(result, extents)
 
 
+@converts("MaxRoiPool")
+def roi_max_pool(call: Call) -> Value:
+    cells, scale = call.attributes["pooled_shape"], call.attributes["spatial_scale"]
+    return call.apply("roi_max_pool", *call.inputs, cells=cells, scale=scale)
+
+
 @converts("Col2Im")
 def columns_to_image(call: Call) -> Value:
     image, window = call.integers("image_shape", 1) or (), call.integers("block_shape", 2) or ()

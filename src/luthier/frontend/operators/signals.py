@@ -6,6 +6,9 @@ import numpy as np
 
 from luthier.frontend.calls import Call, checked_axis, converts
 from luthier.frontend.refusals import Unsupported
+from luthier.frontend.tensors import element_type
+from luthier.frontend.wording import quoted
+from luthier.graph.builder import check_size
 from luthier.graph.nodes import Value
 from luthier.ir.types import FLOAT64, INT64
 
@@ -69,3 +72,20 @@ def short_time_transform(call: Call) -> Value:
     if window:
         frames = call.apply("multiply", frames, call.reshape(window, (length, 1)))
     return _transform(call, frames, length, False, bool(call.attributes["onesided"]))
+
+
+@converts("MelWeightMatrix")
+def mel_weights(call: Call) -> Value:
+    """A triangle of weights for each band, with its corners on whole bins."""
+    roles = ("count of bands", "length", "sample rate", "lowest frequency", "highest frequency")
+    bands, length, rate, *edges = (np.asarray(call.known(number, role)).item() for number, role in enumerate(roles))
+    if min(bands, length, rate) < 1 or not 0 <= edges[0] <= edges[1] <= rate / 2:
+        raise ValueError(f"{bands} bands from {edges[0]} to {edges[1]} Hz do not fit a rate of {rate}")
+    check_size((length // 2 + 1, bands + 2))
+    low, high = np.log1p(np.array(edges) / 700)
+    corners = (length + 1) * 700 * np.expm1(np.linspace(low, high, bands + 2, endpoint=False)) // rate
+    bins, centres = np.arange(length // 2 + 1)[:, None], corners[1:-1]
+    widths = np.where(bins < centres, centres - corners[:-2], corners[2:] - centres)
+    weights = np.maximum(0, 1 - np.abs(bins - centres) / np.maximum(widths, 1))
+    dtype = element_type(call.attributes["output_datatype"], f"the result of node {quoted(call.name)}")
+    return call.constant(weights, dtype)

@@ -92,11 +92,13 @@ def _expand(call: Call) -> Value:
     largest, varying = _entries(call, shape, "shape")
     result = _usual(call, *source, largest)
     extents = dict(call.builder.extents(result))
-    for place, extent in varying.items():
-        if extents.setdefault(len(result.shape) - shape.size + place, extent) is extent:
-            back = place - shape.size
-            if any(len(x.shape) >= -back and x.shape[back] > 1 for x in source):
-                raise mixing()
+    for place, most in enumerate(np.ravel(call.bounds(largest, "shape")[1])):
+        back, axis = place - shape.size, len(result.shape) - shape.size + place
+        # Where both have an extent other than 1, the two must be the same.
+        wanted = [varying.get(place)] if place in varying or most != 1 else []
+        own = [extents.get(axis) for x in source if len(x.shape) >= -back and (x.shape[back] > 1 or axis in extents)]
+        if any((*wanted, *own)):
+            extents[axis] = call.builder.agreed([*wanted, *own], result.shape[axis], call.name)
     return call.builder.with_extents(result, extents)
 
 

@@ -11,7 +11,7 @@ from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, IndexValue, Select, Unary, cast, data_index, maximum, minimum
 from luthier.ir.index import Index, Indices
 from luthier.ir.loops import Buffer, Function, Load
-from luthier.ir.tensors import Shape, Tensor, compute
+from luthier.ir.tensors import Shape, Tensor, compute, identity
 
 _CUBIC = -0.75
 _MOST_SAMPLES = 1 << 15  # along one side of one cell of a region
@@ -128,3 +128,35 @@ def _neighbours(builder: Builder, position: Expr, extent: int) -> list[tuple[Ind
         (_index(builder.let(tap), extent), builder.let(Select(inside, weight, weight.like(0))))
         for tap, weight in _taps(builder.let(_clamped(position, extent)), "linear")
     ]
+
+
+@procedure
+def roi_max_pool(x: Tensor, regions: Tensor, *, cells: Shape, scale: float) -> Procedure:
+    """Regions are (image, left, top, right, bottom), with their last pixels included. An empty cell is zero."""
+    if x.rank != 4 or regions.shape[1:] != (5,) or not x.size or len(cells) != 2 or min(cells) < 1:
+        raise ValueError(f"regions of shape {list(regions.shape)} do not fit an input of shape {list(x.shape)}")
+
+    def write(inputs: Sequence[Operand], result: Operand) -> tuple[Function, ...]:
+        builder = Builder("roi_max_pool", regions.shape[0], *cells)
+        region, *cell = builder.item
+        image = below(builder, inputs[1].load((region, 0)), x.shape[0], "a region names an image that does not exist")
+        spans = []
+        for axis, extent in enumerate(x.shape[2:]):
+            first, last = (_nearest(inputs[1].load((region, part - axis)) * scale) for part in (2, 4))
+            step, number = maximum(last - first + 1, first.like(1)) / cells[axis], cast(IndexValue(cell[axis]), x.dtype)
+            ends = Unary("ceil", (number + 1) * step), Unary("floor", number * step)
+            spans.append([_index(builder.let(first + end), extent + 1) for end in ends])
+        is_empty = builder.let(Binary("or", *(IndexValue(end - begin) < 1 for end, begin in spans)))
+        with builder.loop("channel", x.shape[1]) as channel:
+            peak = builder.variable(identity("max", x.dtype), 1)
+            with builder.loop("row", *spans[0]) as row, builder.loop("column", *spans[1]) as column:
+                builder.assign(peak, maximum(inputs[0].load((image, channel, row, column)), peak))
+            result.store(builder, (region, channel, *cell), Select(is_empty, peak.like(0), peak))
+        return (builder.finish(),)
+
+    return Procedure((regions.shape[0], x.shape[1], *cells), x.dtype, write)
+
+
+def _nearest(position: Expr) -> Expr:
+    """Halves go away from zero."""
+    return Select(position < 0, Unary("ceil", position - 0.5), Unary("floor", position + 0.5))
