@@ -8,12 +8,12 @@ export ORT_DISABLE_TELEMETRY := 1
 .NOTPARALLEL:
 
 help:
-	@echo "make demo       tune a built-in ResNet-18 and compare it with ONNX Runtime"
-	@echo "make test       the quick tests"
-	@echo "make test-full  all tests, whole models included"
+	@echo "make demo         tune a built-in ResNet-18 and compare it with ONNX Runtime"
+	@echo "make test         the quick tests"
+	@echo "make test-full    all tests, whole models included"
 	@echo "make conformance  ONNX's own test suite, which also writes docs/operators.md"
-	@echo "make lint       ruff, mypy and the import layers"
-	@echo "make benchmark  Luthier against its peers; flags go in ARGS, as in ARGS='--models resnet18'"
+	@echo "make lint         ruff, mypy and the import layers"
+	@echo "make benchmark    Luthier against its peers; flags go in ARGS, as in ARGS='--models resnet18'"
 
 demo: $(VENV)/test.stamp
 	$(BIN)/luthier demo

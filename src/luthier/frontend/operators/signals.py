@@ -61,6 +61,8 @@ def short_time_transform(call: Call) -> Value:
     signal = call.reshape(signal, (*signal.shape, 1)) if len(signal.shape) == 2 else signal
     if len(signal.shape) != 3:
         raise ValueError(f"a signal of shape {list(signal.shape)} is not [batch, samples, parts]")
+    if window and len(window.shape) != 1:
+        raise ValueError(f"its window of shape {list(window.shape)} is not flat")
     step, length = (
         _number(call, "frame_step", 1, 0),
         _number(call, "frame_length", 3, (window or signal).shape[window is None]),
