@@ -35,6 +35,8 @@ class Replayed:
 class Recording:
     """A device that times a schedule beside the default when it is first asked for, and keeps the ratio in a file."""
 
+    capacity = 1
+
     def __init__(self, runner: Runner, path: Path) -> None:
         self._runner, self._path = runner, path
         self.ratios: dict[str, float | None] = json.loads(path.read_text()) if path.exists() else {}

@@ -2,8 +2,21 @@
 
 import os
 
+import pytest
+
 # ONNX Runtime's wheel reports usage unless told otherwise.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-# The developer's own settings would change the default thread count.
-for name in ("LUTHIER_NUM_THREADS", "TVM_NUM_THREADS"):
+# The developer's own settings would change the default thread count, or lead to real devices.
+for name in ("LUTHIER_NUM_THREADS", "TVM_NUM_THREADS", "LUTHIER_TRACKER", "LUTHIER_CREDENTIALS"):
     os.environ.pop(name, None)
+for name in ("ANDROID_HOME", "ANDROID_SDK_ROOT", "ANDROID_SERIAL"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_real_adb(tmp_path_factory):
+    """The real one starts a server that searches the network."""
+    adb = tmp_path_factory.mktemp("programs") / "adb"
+    adb.write_text("#!/bin/sh\necho List of devices attached\n")
+    adb.chmod(0o755)
+    os.environ["PATH"] = f"{adb.parent}{os.pathsep}{os.environ['PATH']}"

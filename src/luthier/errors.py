@@ -31,6 +31,10 @@ class DeviceError(LuthierError):
     exit_status = 3
 
 
+class DeviceLost(DeviceError):
+    """A device or a tracker that has gone away, and may come back."""
+
+
 class ToolchainError(LuthierError):
     """The compiler or the linker is missing or has failed."""
 

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from luthier.devices import Batch, Input, Invocation, Job, Problem, Timing
-from luthier.target import host_target
+from luthier.target import host_platform
 from luthier.toolchain import compile_c, link_objects
 
 ROWS, DEPTH = 48, 37
@@ -12,8 +12,7 @@ FLOAT = 1
 
 
 @functools.cache
-def library():
-    platform = host_target().platform
+def library(platform):
     return link_objects(compile_c([Path(__file__).with_name("kernels.c")], platform), platform)
 
 
@@ -28,9 +27,14 @@ def problem(key="product", reference=None):
     return Problem(key, inputs, reference or job("good"), FLOAT, ROWS, 1e-5)
 
 
-def batch(*jobs, task=None, **timing):
+def batch(*jobs, task=None, platform=None, **timing):
     jobs = tuple(job(one) if isinstance(one, str) else one for one in jobs)
-    return Batch(library(), task or problem(), jobs, Timing(**{"threads": 2, "drop_ratio": 0, **timing}))
+    return Batch(
+        library(platform or host_platform()),
+        task or problem(),
+        jobs,
+        Timing(**{"threads": 2, "drop_ratio": 0, **timing}),
+    )
 
 
 def failures(outcomes):

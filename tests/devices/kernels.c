@@ -1,4 +1,5 @@
 /* Hand-written kernels for the agent's tests: y = W x with W of ROWS x DEPTH, done well and badly. */
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -38,7 +39,7 @@ KERNEL(skips_last_row) { return multiply(arguments, begin, end == ROWS ? end - 1
 KERNEL(overruns) { return multiply(arguments, begin, end, DEPTH) + (int)(((volatile float *)arguments[2])[ROWS] = 0); }
 KERNEL(writes_input) { return (int)(((volatile float *)arguments[1])[0] = 0); }
 KERNEL(aborts) { abort(); }
-KERNEL(traps) { __asm__ volatile("ud2"); return 0; }
+KERNEL(traps) { return raise(SIGILL); }
 KERNEL(exits) { _exit(0); }
 KERNEL(reports) { return 3; }
 KERNEL(spins) { for (;;) __asm__ volatile(""); }

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,19 +13,15 @@ import pytest
 
 from luthier.devices import Device, open_device
 from luthier.devices.agent import Agent, Refused
+from luthier.devices.attached import AttachedLink
 from luthier.devices.local import local_transport
 from luthier.devices.protocol import HEADER, MAGIC, VERSION, Kind, Reader, encode_batch, frame, integers
 from luthier.errors import DeviceError
+from luthier.target import host_target
 from tests.devices.batches import batch, failures, job
+from tests.emulation import wait_until
 
 HANGS = job("good", "note_a", "spins")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def processes():
@@ -51,28 +46,28 @@ def when_running(diary, action):
 
 
 def with_command(*command, **changes):
-    return Device(replace(local_transport("local"), command=command, **changes))
+    return Device(AttachedLink(replace(local_transport("local"), command=command, **changes)))
 
 
 def test_an_agent_killed_between_batches_is_replaced(device):
     assert failures(device.measure(batch("good"))) == [None]
-    os.kill(device._agent.pid, signal.SIGKILL)
+    os.kill(device.link._agent.pid, signal.SIGKILL)
     assert failures(device.measure(batch("good", "skips_last_k"))) == [None, "wrong_result"]
 
 
 def test_a_batch_is_retried_and_no_job_blamed_when_the_agent_is_killed_in_it(device, diary):
-    agent = device._agent.pid
+    agent = device.link._agent.pid
     killer = when_running(diary, lambda: os.kill(agent, signal.SIGKILL))
     outcomes = device.measure(batch(job("sleeps", "note_a"), "good", threads=1))
     killer.join()
     assert [len(outcome.samples) for outcome in outcomes] == [5, 5]
-    assert device._agent.pid != agent
+    assert device.link._agent.pid != agent
     wait_until(lambda: all_ended(agent))
 
 
 def test_a_silent_agent_is_replaced_and_a_busy_one_is_not():
-    with Device(replace(local_transport("local"), patience=2)) as device:
-        os.kill(device._agent.pid, signal.SIGSTOP)
+    with Device(AttachedLink(replace(local_transport("local"), patience=2))) as device:
+        os.kill(device.link._agent.pid, signal.SIGSTOP)
         assert failures(device.measure(batch("sleeps", threads=1, repeat=25))) == [None]
 
 
@@ -86,7 +81,7 @@ def test_an_agent_that_keeps_dying_is_an_error_with_its_last_words(diary):
 
 def test_a_transport_is_any_command_that_starts_the_agent():
     with with_command("sh", "-c", 'cat | "$0"', *local_transport("local").command) as device:
-        agent = device._agent.pid
+        agent = device.link._agent.pid
         assert failures(device.measure(batch("good", "aborts"))) == [None, "crashed"]
     wait_until(lambda: all_ended(agent))
 
@@ -106,7 +101,7 @@ def test_garbled_answers_are_errors(answer, words):
 
 
 def test_ctrl_c_ends_the_batch_and_leaves_the_device_usable(device, diary):
-    agent = device._agent.pid
+    agent = device.link._agent.pid
     assert os.getpgid(agent) != os.getpgid(0)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -127,7 +122,7 @@ import sys
 from luthier.devices import open_device
 from tests.devices.batches import batch, job
 device, work = open_device(), batch(job("good", "note_a", "spins"), timeout=60)
-print(device._agent.pid, flush=True)
+print(device.link._agent.pid, flush=True)
 device.measure(work) if {busy} else sys.stdin.read()
 """
     folder = tmp_path / "empty"
@@ -151,9 +146,9 @@ def test_the_agent_outlives_the_thread_that_opened_it():
     thread.start()
     thread.join()
     with opened[0] as device:
-        agent = device._agent.pid
+        agent = device.link._agent.pid
         device.measure(batch("good"))
-        assert device._agent.pid == agent
+        assert device.link._agent.pid == agent
 
 
 @pytest.mark.parametrize(
@@ -174,12 +169,14 @@ def test_a_bad_frame_is_refused_and_ends_the_agent(sent, words):
 
 def test_a_bad_payload_is_refused_and_the_agent_goes_on():
     transport = local_transport("local")
-    whole = encode_batch(replace(batch("good", "good"), library=b"code"), transport.target)
+    whole = encode_batch(replace(batch("good", "good"), library=b"code"), host_target())
     generator = random.Random(0)
     requests = [(99, b""), (Kind.HELLO, b"x"), (Kind.BATCH, whole + b"x"), (Kind.PEAK, integers(1, 24, 0))]
     requests += [(Kind.BATCH, whole[:size]) for size in range(len(whole))]
     requests += [
-        (kind, generator.randbytes(size)) for kind in (Kind.BATCH, Kind.MODEL, Kind.PEAK) for size in range(99)
+        (kind, generator.randbytes(size))
+        for kind in (Kind.BATCH, Kind.MODEL, Kind.PEAK, Kind.READ, Kind.KEEP, Kind.RUN)
+        for size in range(99)
     ]
     agent = Agent(transport.command, patience=20)
     try:

@@ -1,16 +1,19 @@
 """Naming devices, and what this machine says of itself."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
-from luthier.devices import local, open_device
+from luthier.devices import open_device
+from luthier.devices.attached import AttachedLink
+from luthier.devices.local import local_transport
 from luthier.errors import DeviceError, UsageError
 from luthier.target import host_cpu_name, host_features, host_target, usable_cores, x86
 
 
 def test_local_is_this_machine(device):
-    assert (device.cores, device.features) == (usable_cores(), host_features())
+    assert (device.cores, device.features) == (usable_cores(), host_features() & x86.V4.features)
     assert (device.target(), device.target(3)) == (host_target(), host_target(3))
     assert device.identity == f"{host_cpu_name()} x{usable_cores()}"
 
@@ -27,19 +30,21 @@ def test_the_peak_is_measured_at_every_level(level):
         assert all(0 < rate < math.inf for rate in device.peak(2))
 
 
-def test_a_level_above_the_machine_names_what_is_missing(monkeypatch):
-    monkeypatch.setattr(local, "host_features", lambda: x86.V3.features)
-    with pytest.raises(DeviceError, match="avx512f"):
-        open_device("local:isa=v4")
+def test_a_level_above_the_machine_names_what_is_missing():
+    future = replace(x86.V2, features=frozenset({"avx9000"}))
+    with pytest.raises(DeviceError, match="lacks avx9000"):
+        AttachedLink(replace(local_transport("local"), level=future))
 
 
 @pytest.mark.parametrize(
     ("spec", "words"),
     [
-        ("adb", "adb devices are not supported"),
-        ("ssh:board", "ssh devices are not supported"),
-        ("qemu:cortex-a53", "qemu devices are not supported"),
-        ("key:pixel", "key devices are not supported"),
+        ("ssh:", "cannot read"),
+        ("ssh:-oProxyCommand=true", "cannot read"),
+        ("ssh:board; true", "cannot read"),
+        ("ssh:board:99999", "cannot read"),
+        ("qemu:-help", "cannot read"),
+        ("key:", "cannot be a key"),
         ("loacl", "unknown device 'loacl'"),
         ("", "unknown device"),
         ("local:threads", "cannot read 'threads'"),

@@ -18,7 +18,7 @@ int main(void) {
     for (int32_t threads = 1; threads <= 5; threads++) {
         int counts[MOST_ITEMS] = {0}, expected[MOST_ITEMS] = {0};
         void *arguments[] = {counts};
-        luthier_pool *pool = luthier_pool_create(threads, 8);
+        luthier_pool *pool = luthier_pool_create(threads, 8, NULL);
         luthier_pool_enter(pool);
         for (int call = 0; call < 400; call++) {
             int items = call * 7 % (MOST_ITEMS + 1);

@@ -151,7 +151,7 @@ def test_detected_features_are_those_that_linux_reports(tmp_path):
 
 @pytest.mark.parametrize(("membership", "files", "cores"), CASES)
 def test_quota(tmp_path, membership, files, cores):
-    (tmp_path / "cpu.so").write_bytes(link_objects(compile_c([RUNTIME_FOLDER / "cpu.c"], PLATFORM), PLATFORM))
+    (tmp_path / "cores.so").write_bytes(link_objects(compile_c([RUNTIME_FOLDER / "cores.c"], PLATFORM), PLATFORM))
     (tmp_path / "membership").write_text(membership)
-    quota = ctypes.CDLL(tmp_path / "cpu.so").luthier_quota_cores
+    quota = ctypes.CDLL(tmp_path / "cores.so").luthier_quota_cores
     assert quota(os.fsencode(tmp_path / "membership"), os.fsencode(mount(tmp_path, files))) == (cores or 2**31 - 1)

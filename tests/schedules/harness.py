@@ -1,13 +1,17 @@
 """Runs kernels between guard pages, and compares them with the evaluator in float64."""
 
 import ctypes
+import functools
 import mmap
+import subprocess
 import tempfile
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 
 from luthier.codegen import compile_functions
+from luthier.devices.protocol import integers, listed, string
 from luthier.graph.builder import GraphBuilder
 from luthier.graph.layouts import View, block_width
 from luthier.graph.nodes import Value
@@ -17,8 +21,9 @@ from luthier.ir.types import BY_NAME
 from luthier.ir.verifier import verify_function
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import instantiate
-from luthier.target import Target, host_features, parse_target
-from luthier.toolchain import link_objects
+from luthier.target import Target, host_features, host_platform, parse_target
+from luthier.toolchain import build_executable, link_objects
+from tests.emulation import CPUS, emulator
 
 _LIBC = ctypes.CDLL(None)
 
@@ -83,6 +88,49 @@ def offsets(view, with_halo=False):
     return total
 
 
+def random_ranges(items, random):
+    """(begin, end, done) of each call. Where `done` is 0 the scratch is new."""
+    cuts, done, ranges = sorted({0, items, *map(int, random.integers(items + 1, size=6))}), 0, []
+    for number in random.permutation(len(cuts) - 1):
+        ranges.append((cuts[number], cuts[number + 1], done if done and random.integers(3) else 0))
+        done = cuts[number + 1]
+    return ranges
+
+
+def call_here(path, functions, ranges, memory, at_start):
+    library = ctypes.CDLL(path)
+    for (symbol, function), calls in zip(functions.items(), ranges, strict=True):
+        addresses = [memory[each].ctypes.data for each in function.parameters]
+        arguments, scratch = (
+            (ctypes.c_void_p * len(addresses))(*addresses),
+            fenced(function.scratch_size, np.uint8, at_start),
+        )
+        for call in calls:
+            if call[2] == 0:
+                scratch[:] = 0xFF
+            begin, end, done = map(ctypes.c_int64, call)
+            assert library[symbol](arguments, begin, end, ctypes.c_void_p(scratch.ctypes.data), done) == 0
+
+
+@functools.cache
+def caller(platform):
+    cpu = next(cpu for cpu in CPUS if CPUS[cpu] == platform)
+    return [*emulator(cpu), build_executable([str(Path(__file__).with_name("call_kernels.c"))], platform)]
+
+
+def call_emulated(path, functions, ranges, memory, at_start, target):
+    request = integers(at_start) + listed([each.tobytes() for each in memory.values()], string) + integers(len(ranges))
+    for function, calls in zip(functions.values(), ranges, strict=True):
+        request += integers(function.scratch_size) + listed([*map([*memory].index, function.parameters)], integers)
+        request += listed(calls, lambda call: integers(*call))
+    done = subprocess.run([*caller(target.platform), path], input=request, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    start = 0
+    for array in memory.values():
+        array[:] = np.frombuffer(done.stdout, array.dtype, array.size, start)
+        start += array.nbytes
+
+
 def run_kernel(kernel, target, inputs, random):
     """The result. Ranges of work items run in a random order, some on scratch full of NaN, as on a new thread."""
     at_start = bool(random.integers(2))
@@ -96,22 +144,13 @@ def run_kernel(kernel, target, inputs, random):
     functions = {f"function{number}": each for number, each in enumerate(kernel.prepare + kernel.phases)}
     for function in functions.values():
         verify_function(function)
-    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+    ranges = [random_ranges(function.items, random) for function in functions.values()]
+    with tempfile.NamedTemporaryFile(suffix=".so", buffering=0) as file:
         file.write(link_objects([compile_functions(functions, target)], target.platform))
-        file.flush()
-        library = ctypes.CDLL(file.name)
-    for symbol, function in functions.items():
-        arguments = (ctypes.c_void_p * len(function.parameters))(
-            *(memory[each].ctypes.data for each in function.parameters)
-        )
-        scratch = fenced(function.scratch_size, np.uint8, at_start)
-        cuts, done = sorted({0, function.items, *map(int, random.integers(function.items + 1, size=6))}), 0
-        for number in random.permutation(len(cuts) - 1):
-            if done == 0 or random.integers(3) == 0:
-                scratch[:], done = 0xFF, 0
-            begin, end, done = map(ctypes.c_int64, (cuts[number], cuts[number + 1], done))
-            assert library[symbol](arguments, begin, end, ctypes.c_void_p(scratch.ctypes.data), done) == 0
-            done = cuts[number + 1]
+        if target.platform == host_platform():
+            call_here(file.name, functions, ranges, memory, at_start)
+        else:
+            call_emulated(file.name, functions, ranges, memory, at_start, target)
     result = kernel.operands[-1]
     stored = memory[result.buffer].copy()
     values = stored[offsets(result.view)]

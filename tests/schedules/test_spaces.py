@@ -7,6 +7,7 @@ import pytest
 
 from luthier.schedules.catalogue import SPACES
 from luthier.schedules.lowering import lower_plainly
+from luthier.target import parse_target
 from tests.schedules.harness import TARGETS, Tracer, check_kernel, check_random_schedule
 
 SEEDS = [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 150))]
@@ -173,6 +174,8 @@ MAKERS = {
     make.__name__: make
     for make in (direct, winograd, depthwise, bands, matmul, strassen, attention, normalisation, automatic, placing)
 }
+# A procedure has no choices, and no expression to evaluate. Each is compared with ONNX Runtime among the operators.
+NAMES = [name for name in SPACES if name != "procedure"]
 
 
 def random_task(name, random):
@@ -184,7 +187,7 @@ def random_task(name, random):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", SPACES)
+@pytest.mark.parametrize("name", NAMES)
 def test_random_choices_match_the_evaluator(name, seed):
     random = np.random.default_rng(seed)
     tolerance = 1e-4 if name == "winograd" else 2e-5
@@ -192,8 +195,16 @@ def test_random_choices_match_the_evaluator(name, seed):
     check_random_schedule(SPACES[name], random_task(name, random), target, random, tolerance)
 
 
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))])
+@pytest.mark.parametrize("platform", ["aarch64-linux", "armv7-linux"])
+@pytest.mark.parametrize("name", NAMES)
+def test_random_choices_match_the_evaluator_under_emulation(name, platform, seed):
+    random, target = np.random.default_rng(seed), parse_target(platform, 1 + seed % 3)
+    check_random_schedule(SPACES[name], random_task(name, random), target, random, 1e-4 if name == "winograd" else 2e-5)
+
+
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("name", SPACES)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_plain_lowering_matches_the_evaluator(name, seed):
     random = np.random.default_rng(seed)
     task = random_task(name, random)

@@ -6,6 +6,7 @@ import pytest
 from luthier.errors import DeviceError, UsageError
 from luthier.target import host_cpu_name, host_features, host_target, parse_target, parse_targets, usable_cores, x86
 from luthier.target.host import quota_cores
+from luthier.target.processors import Processors
 from tests.target.cgroups import CASES, mount
 
 
@@ -38,6 +39,29 @@ def test_tvm_strings_resolve_to_a_level(text, level):
     assert parse_target(text) == parse_target(f"x86-64-v{level}")
 
 
+@pytest.mark.parametrize(
+    ("text", "platform", "in_order", "threads"),
+    [
+        ("aarch64-android", "aarch64-android", False, 4),
+        ("llvm -device=arm_cpu -model=android -mtriple=arm64-linux-android -mattr=+neon", "aarch64-android", False, 4),
+        ("llvm -device=arm_cpu -model=p20pro -target=arm64-linux-android", "aarch64-android", False, 4),
+        ("llvm -device=arm_cpu -model=bcm2837 -mtriple=armv7l-linux-gnueabihf -mattr=+neon", "armv7-linux", True, 4),
+        ("llvm -mtriple=armv7a-linux-androideabi -mfloat-abi=soft -num-cores=2", "armv7-android", False, 2),
+        ("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a55 -mattr=+v8.2a,+dotprod", "aarch64-linux", True, 4),
+        ("llvm -model=rk3399", "aarch64-linux", False, 2),
+    ],
+)
+def test_arm(text, platform, in_order, threads):
+    target = parse_target(text)
+    assert (target.name, target.platform, target.in_order, target.threads) == (platform, platform, in_order, threads)
+    assert target.registers == (32 if platform.startswith("aarch64") else 16)
+
+
+def test_a_library_is_for_one_platform():
+    with pytest.raises(UsageError, match="both aarch64-linux and x86-64-linux"):
+        parse_targets(["aarch64-linux", "x86-64"])
+
+
 def test_num_cores_yields_to_an_explicit_count():
     assert parse_target("llvm -num-cores 6").threads == 6
     assert parse_target("llvm -num-cores=6", threads=2).threads == 2
@@ -60,7 +84,7 @@ def test_host_is_the_highest_level_that_runs():
 
 def test_only_levels_that_run_here_take_its_caches(monkeypatch):
     monkeypatch.setattr("luthier.target.parsing.host_features", lambda: x86.V3.features)
-    monkeypatch.setattr("luthier.target.parsing.host_caches", lambda: {2: 12345})
+    monkeypatch.setattr("luthier.target.parsing.host_processors", lambda cores: Processors((), {2: 12345}, False))
     assert [target.l2_bytes for target in parse_targets(["x86-64"])] == [x86.V4.l2_bytes, 12345, 12345]
 
 
@@ -94,12 +118,14 @@ def test_variants_are_distinct_and_widest_first():
         ("x86-64", "three variants"),
         ("cuda -model=1080ti", "'cuda' is not supported"),
         ("opencl -device mali", "'opencl' is not supported"),
-        ("aarch64-android", "'aarch64-android' is not supported"),
         ("x86-64-windows", "'x86-64-windows' is not supported"),
-        ("llvm -device=arm_cpu -model=p20pro -target=arm64-linux-android", "'arm64-linux-android'.* not supported"),
         ("llvm -mtriple=x86_64-linux-android", "not supported"),
-        ("llvm -model=rasp3b", "'rasp3b'.* not supported"),
-        ("llvm -mattr=+neon", "neon.* not supported"),
+        ("llvm -mtriple=arm64-apple-darwin", "not supported"),
+        ("llvm -mattr=+neon", "does not say for which platform"),
+        ("aarch64-linux -mattr=+avx2", "unknown CPU feature"),
+        ("aarch64-linux -mcpu=cortex-a54", "nearest names: cortex-a5"),
+        ("aarch64-linux -mtriple=arm64-linux-android", "names both"),
+        ("armv7-linux -mattr=-neon", "no NEON"),
     ],
 )
 def test_refusals(text, message):

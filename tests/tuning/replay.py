@@ -46,6 +46,8 @@ def true_seconds(instance):
 class MadeUp:
     """`outcome` gives an instance's seconds, or a Result. `drift` scales a batch by the count of trials before it."""
 
+    capacity = 1
+
     def __init__(self, outcome=true_seconds, drift=lambda trials: 1.0, noise=0.0):
         self.outcome, self.drift, self.noise = outcome, drift, noise
         self.seen, self.timings, self._random = {}, [], Random(1)

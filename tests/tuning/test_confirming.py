@@ -11,6 +11,7 @@ from luthier.compiler.pipeline import read_model
 from luthier.compiler.selection import select
 from luthier.devices import ModelTiming
 from luthier.tuning import TuneOptions, confirming
+from luthier.tuning.session import Session
 from luthier.tuning.tuners.moves import neighbours
 from tests.frontend.models import Net
 from tests.tuning.replay import TARGET
@@ -51,7 +52,7 @@ def test_a_kernel_ships_only_if_it_is_faster_in_the_model(monkeypatch, first, se
         group: next(filter(None, neighbours(each, TARGET))) for group, each in untuned.selection.instances.items()
     }
     bench = Bench(dict(zip(rivals.values(), (first * 1e-3, second * 1e-3), strict=True)))
-    confirmer = confirming.Confirmer(partition, bench, bench, TuneOptions(), untuned)
+    confirmer = confirming.Confirmer(partition, bench, bench, Session(TuneOptions(), None, None, None, 0), untuned)
     confirmer.time_untuned()
     tuned = replace(untuned, selection=replace(untuned.selection, instances=rivals))
     verdict = confirmer.confirm([tuned], lambda: untuned, time.monotonic() + 1e6)

@@ -61,7 +61,7 @@ def test_a_crash_a_hang_and_a_short_sum_are_named_and_spare_the_rest(device, bui
         return build(Order(replace(task, inputs=inputs), target, None, views))
 
     class Saboteur:
-        def build(self, orders):
+        def build(self, orders, quiet):
             results = builder.build(orders)
             for order in orders:
                 if order.candidate == crashes.candidate:

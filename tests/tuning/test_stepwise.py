@@ -37,7 +37,8 @@ def test_mistakes_are_named(tmp_path):
         "not a task": lambda: tune_tasks(["conv"], records=tmp_path / "r"),
         "tuner": lambda: tune_tasks(tasks, records=tmp_path / "r", tuner="xgboost"),
         "callback": lambda: tune_tasks(tasks, records=tmp_path / "r", callbacks=[3]),
-        "not supported": lambda: tune_tasks(tasks, records=tmp_path / "r", runner=Runner("key:pixel")),
+        "unknown device": lambda: tune_tasks(tasks, records=tmp_path / "r", runner=Runner("pixel")),
+        "priority": lambda: Runner("key:pixel", priority="high"),
     }.items():
         with pytest.raises(UsageError, match=words):
             mistake()

@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from luthier.api.paths import PathLike
 from luthier.api.request import Request, Shapes
 from luthier.errors import UsageError
-from luthier.target import Target, host_cpu_name, parse_targets, usable_cores
+from luthier.target import Target, host_platform, host_processors, parse_targets, stated_threads, usable_cores
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -48,17 +48,37 @@ def compile(
     strict: bool = False,
     no_winograd: bool = False,
     prefix: str | None = None,
+    cores: Literal["fast", "all", "slow"] | None = None,
 ) -> CompileResult:
     """Builds the library `output` and its header, from records where there are any and from defaults elsewhere.
 
     The keywords are the flags of `luthier compile`. Without `records`, OUT.records.jsonl is read if it exists.
     Notes go to the logger "luthier" as well as into the result.
     """
-    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix)
-    result = build(request, parse_targets(request.targets, request.threads), strict)
+    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores)
+    result = build(request, targets_without_device(request), strict)
     for note in result.notes:
         LOG.warning("%s", note)
     return result
+
+
+def targets_without_device(request: Request) -> Sequence[Target]:
+    """This machine's cores say nothing of another platform's, so there the latest record gives the threads."""
+    targets = parse_targets(request.targets, request.threads, request.cores)
+    if targets[0].platform == host_platform() or request.threads or stated_threads(request.targets):
+        return targets
+    from luthier.records import read_records
+
+    trials = (trial for each in read_records(_records(request)).trials.values() for trial in each)
+    own = (trial for trial in trials if any(map(trial.machine.has_instructions_of, targets)))
+    latest = max(own, key=lambda trial: trial.date, default=None)
+    return parse_targets(request.targets, latest.machine.threads) if latest else targets
+
+
+def _records(request: Request) -> tuple[Path, ...]:
+    if request.records is None and request.output and os.path.exists(request.default_records):
+        return (request.default_records,)
+    return request.records or ()
 
 
 def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileResult:
@@ -67,8 +87,7 @@ def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileR
     from luthier.toolchain import write_library
 
     request.check_library_path()
-    if request.records is None and os.path.exists(request.default_records):
-        request = replace(request, records=(request.default_records,))
+    request = replace(request, records=_records(request) or request.records)
     partition, lookups = choose_schedules(request, targets)
     notes = lookup_notes(lookups, request.tune_command())
     tasks = count_tasks(lookups)
@@ -96,13 +115,13 @@ def choose_schedules(request: Request, targets: Sequence[Target]) -> tuple[Parti
 
     records = read_records(request.records or ())
     partition = request.read_model()
-    device, command = local_identity(), request.tune_command()
+    device, command = local_identity(request.cores), request.tune_command()
     return partition, [look_up(partition, each, records, not request.no_winograd, device, command) for each in targets]
 
 
-def local_identity() -> str:
+def local_identity(cores: str | None = None) -> str:
     """This machine as records name it, without starting the agent."""
-    return f"{host_cpu_name()} x{usable_cores()}"
+    return host_processors(cores).identity(usable_cores(cores))
 
 
 def count_tasks(lookups: Sequence[Lookup]) -> dict[str, int]:

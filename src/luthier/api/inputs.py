@@ -15,10 +15,11 @@ from luthier.errors import UsageError
 from luthier.runtime import Model
 
 if TYPE_CHECKING:
+    from luthier.devices.elsewhere import ModelElsewhere
     from luthier.graph.nodes import Graph
 
 
-def model_inputs(model: Model, path: Path | None) -> Arrays:
+def model_inputs(model: Model | ModelElsewhere, path: Path | None) -> Arrays:
     """Seeded integers are 0 and 1, unless the model refuses those: a table may have a single row."""
     if path is not None:
         return read_inputs(path, [tensor.name for tensor in model.inputs])

@@ -34,6 +34,7 @@ class Request:
     records: tuple[Path, ...] | None  # None for the file beside the output
     no_winograd: bool
     prefix: str | None
+    cores: str | None
 
     @staticmethod
     def of(
@@ -46,6 +47,7 @@ class Request:
         records: PathLike | Iterable[PathLike] | None = None,
         no_winograd: bool = False,
         prefix: str | None = None,
+        cores: str | None = None,
     ) -> Request:
         """Takes a lone value where a list is expected."""
         if not isinstance(consts, Mapping | None):
@@ -65,6 +67,7 @@ class Request:
             None if records is None else tuple(as_path(each, "a records file") for each in _listed(records)),
             bool(no_winograd),
             prefix,
+            cores,
         )
 
     @property
@@ -104,7 +107,7 @@ class Request:
             pairs.append(("--shape", f"{name}={extents}" if name else extents))
         pairs += [("--const", f"{name}={_constant_text(value)}") for name, value in self.consts.items()]
         pairs += [("--records", path) for path in self.records or ()]
-        pairs += {"--threads": self.threads, "--prefix": self.prefix, **(flags or {})}.items()
+        pairs += {"--threads": self.threads, "--cores": self.cores, "--prefix": self.prefix, **(flags or {})}.items()
         words = ["luthier", "tune", _word(self.model) if isinstance(self.model, Path) else "MODEL.onnx"]
         words += [word for flag, value in pairs if value is not None for word in (flag, _word(value))]
         return " ".join(words + ["--no-winograd"] * self.no_winograd)

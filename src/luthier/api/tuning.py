@@ -14,13 +14,13 @@ from luthier.api.paths import PathLike, as_path, refuse_overwriting
 from luthier.api.request import Request, Shapes, as_texts
 from luthier.api.values import Duration, as_seconds, as_task_numbers, as_whole
 from luthier.errors import UsageError
-from luthier.target import Target, parse_targets, usable_cores
+from luthier.target import Target, parse_targets, stated_threads
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from onnx import ModelProto
 
-    from luthier.devices import Device
+    from luthier.devices import Access, Device
     from luthier.tuning import Observer, TuneOptions
 
 
@@ -34,6 +34,8 @@ class TuneResult(CompileResult):
     tuned_ms: float | None
     unmeasured: tuple[int, ...]  # the tasks that the budget did not reach
     interrupted: bool
+    device: str  # its hardware, as the records name it
+    emulated: bool  # so the times say nothing about real hardware
 
 
 @dataclass(frozen=True)
@@ -91,11 +93,17 @@ def tune(
     cache: Literal["auto", "warm", "flush"] | None = None,
     input: PathLike | Mapping[str, ArrayLike] | None = None,
     devices: Iterable[str] | None = None,
+    cores: Literal["fast", "all", "slow"] | None = None,
+    tracker: str | None = None,
+    credentials: PathLike | None = None,
+    priority: int | None = None,
+    device_wait: Duration | None = None,
 ) -> TuneResult:
     """Searches for fast schedules, appends them to the records, and builds the library `output` and its header.
 
     The keywords are the flags of `luthier tune`. Calling it again resumes. Notes go to the logger "luthier" as well as
     into the result. On Ctrl-C the library is built from the best so far, and then KeyboardInterrupt is raised.
+    If the device stays away, it is built likewise, and then a LuthierError says so.
     """
     started = monotonic()
     from luthier.tuning import Observer
@@ -104,15 +112,35 @@ def tune(
         def note(self, text: str) -> None:
             LOG.warning("%s", text)
 
-    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix)
+    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores)
     search = Search(
         time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
     )
-    with Tuning(request, search, input, devices) as tuning:
+    with Tuning(
+        request, search, input, devices, access_of(cores, tracker, credentials, priority, device_wait)
+    ) as tuning:
         result = tuning.run(Logging(), started)
     if result.interrupted:
         raise KeyboardInterrupt
     return result
+
+
+def access_of(
+    cores: str | None,
+    tracker: str | None,
+    credentials: PathLike | None,
+    priority: int | None,
+    device_wait: Duration | None = None,
+) -> Access:
+    from luthier.devices import Access
+
+    return Access(
+        cores,
+        tracker,
+        None if credentials is None else as_path(credentials, "--credentials"),
+        None if priority is None else as_whole(priority, "--priority"),
+        None if device_wait is None else as_seconds(device_wait, "--device-wait"),
+    )
 
 
 class Tuning:
@@ -124,8 +152,9 @@ class Tuning:
         search: Search,
         inputs: PathLike | Mapping[str, ArrayLike] | None = None,
         devices: Iterable[str] | None = None,
+        access: Access | None = None,
     ) -> None:
-        from luthier.devices import open_device
+        from luthier.devices import Access, open_device
         from luthier.tuning import TuneOptions
 
         self._request = request
@@ -139,18 +168,22 @@ class Tuning:
         self._specs = tuple(dict.fromkeys(as_texts(devices, "devices")))
         if len(self._specs) > 1:
             raise UsageError(f"tuning uses one device, and {len(self._specs)} are given", "give --device once")
-        self._device = open_device(*self._specs)
+        self._access = access or Access()
+        named = parse_targets(request.targets, request.threads, request.cores) if request.targets else ()
+        threads = stated_threads(request.targets) if request.threads is None else request.threads
+        platform = named[0].platform if named else None
+        self.device = open_device(next(iter(self._specs), "local"), self._access, platform, threads)
         try:
-            self.targets = _targets(request, self._device)
+            self.targets = _fitted(named, self.device, threads)
         except BaseException:
-            self._device.close()
+            self.device.close()
             raise
 
     def __enter__(self) -> Tuning:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._device.close()
+        self.device.close()
 
     def run(self, observer: Observer, started: float, command: str | None = None) -> TuneResult:
         """The budget counts from `started`, a reading of `time.monotonic`. `command` replaces the one that resumes."""
@@ -164,7 +197,7 @@ class Tuning:
         outcome = tune_model(
             partition,
             targets,
-            self._device,
+            self.device,
             request.library,
             self._records,
             options,
@@ -197,6 +230,8 @@ class Tuning:
             outcome.tuned_ms,
             outcome.unmeasured,
             outcome.interrupted,
+            self.device.identity,
+            self.device.hardware.emulated,
         )
 
     def _command(self) -> str:
@@ -205,15 +240,16 @@ class Tuning:
         }
         flags["--input"] = self._inputs if isinstance(self._inputs, Path) else None
         flags["--device"] = next(iter(self._specs), None)
+        flags |= {
+            _flag(name): getattr(self._access, name) for name in ("tracker", "credentials", "priority", "device_wait")
+        }
         return self._request.tune_command(flags)
 
 
-def _targets(request: Request, device: Device) -> Sequence[Target]:
-    """The device's limits on instructions and threads are the defaults."""
-    if not request.targets:
-        return [device.target(request.threads)]
-    limit = device.cores if device.cores < usable_cores() else None
-    return parse_targets(request.targets, limit if request.threads is None else request.threads)
+def _fitted(named: Sequence[Target], device: Device, threads: int | None) -> Sequence[Target]:
+    """The device gives the caches, and the instructions and threads unless those were named."""
+    own, fit = device.target(threads), device.hardware.processors.fit
+    return [replace(fit(each) if device.can_run(each) else each, threads=own.threads) for each in named] or [own]
 
 
 def _flag(name: str) -> str:

@@ -9,7 +9,7 @@ from typer import Option
 
 from luthier.api.paths import as_path
 from luthier.cli import flags
-from luthier.cli.output import counted, print_json, show, show_table, time_text
+from luthier.cli.output import counted, note, print_json, show, show_table, time_text
 from luthier.errors import UsageError
 
 _SECONDS = 2.0
@@ -25,6 +25,10 @@ def bench(
     threads: flags.Threads = None,
     variant: flags.Variant = None,
     devices: flags.Devices = None,
+    cores: flags.Cores = None,
+    tracker: flags.Tracker = None,
+    credentials: flags.Credentials = None,
+    priority: flags.Priority = None,
     number: flags.Number = None,
     repeat: flags.Repeat = None,
     min_repeat_ms: flags.MinRepeat = None,
@@ -35,24 +39,26 @@ def bench(
     Takes as many samples as fit in two seconds, unless --repeat says how many.
     """
     from luthier.api.inputs import model_inputs
-    from luthier.cli.opening import load_on, open_one_device
+    from luthier.api.tuning import access_of
+    from luthier.cli.opening import load_on, open_for
     from luthier.devices.device import MOST_REPEATS
 
     for flag, value, least in (("--number", number, 1), ("--repeat", repeat, 1), ("--min-repeat-ms", min_repeat_ms, 0)):
         if value is not None and not least <= value < inf:
             raise UsageError(f"{flag} is {value}", f"give a number of {least} or more")
-    path = as_path(library, "the library")
-    with open_one_device(devices) as device:
-        with load_on(device, path, threads, variant) as model:
+    path, access = as_path(library, "the library"), access_of(cores, tracker, credentials, priority)
+    with open_for(path, devices, access, threads) as device:
+        with load_on(device, path, threads, variant, cores) as model:
             arrays = model_inputs(model, None if inputs is None else as_path(inputs, "--input"))
-            model.run(arrays)  # says what is wrong with the inputs, if anything is
+            if device.link.is_local:
+                model.run(arrays)  # says best what is wrong with the inputs, if anything is
         setup = (path, [model.variant], model.threads, arrays)
         if min_repeat_ms:
             (first,) = device.time_model(*setup, 0.0)
             number = max(number or 1, ceil(min(min_repeat_ms / 1e3 / min(first.samples), MOST_REPEATS)))
         (timing,) = device.time_model(*setup, _SECONDS, number=number or 0, repeat=repeat or 0)
         result: dict[str, Any] = {"variant": model.variant, "threads": model.threads, "device": device.identity}
-        result |= _spread(timing.samples)
+        result |= {"emulated": device.hardware.emulated, **_spread(timing.samples)}
         if profile:
             # In runs of its own, because reading the clock between kernels slows a small model.
             (timing,) = device.time_model(*setup, _PROFILE_SECONDS, True, number=number or 0, repeat=repeat or 0)
@@ -63,6 +69,8 @@ def bench(
             )
             times = zip(plan["kernels"], timing.kernel_seconds, strict=True)
             result |= {"peak_gflops": peak / 1e9, "kernels": [_kernel(*each, peak) for each in times]}
+    if result["emulated"]:
+        note("the device is emulated: these times say nothing about real hardware")
     if as_json:
         print_json(result)
         return

@@ -5,11 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from luthier.api.compiling import CompileResult, build
+from luthier.api.compiling import CompileResult, build, targets_without_device
 from luthier.api.request import Request
 from luthier.cli import flags
 from luthier.cli.output import announce_targets, counted, counts_text, note, print_json, printable, show
-from luthier.target import parse_targets
 
 
 def compile(
@@ -19,6 +18,7 @@ def compile(
     shapes: flags.Shapes = None,
     consts: flags.Consts = None,
     threads: flags.Threads = None,
+    cores: flags.Cores = None,
     records: flags.Records = None,
     strict: Annotated[bool, Option("--strict", help="Fail unless every task has a record of its own.")] = False,
     no_winograd: flags.NoWinograd = False,
@@ -30,8 +30,8 @@ def compile(
     Schedules come from the records where there are any, and from analytic defaults elsewhere.
     """
     named = flags.read_shapes(shapes), flags.read_consts(consts)
-    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix)
-    variants = parse_targets(request.targets, threads)
+    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix, cores)
+    variants = targets_without_device(request)
     announce_targets(variants, detected=not targets)
     result = build(request, variants, strict)
     for text in result.notes:

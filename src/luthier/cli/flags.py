@@ -21,8 +21,8 @@ Targets = Annotated[
     Option(
         "--target",
         metavar="TARGET",
-        help="host (the default), x86-64-v2, x86-64-v3, x86-64-v4, x86-64 (all three) or a TVM string. "
-        "Repeat it to add variants.",
+        help="host, x86-64-v2, x86-64-v3, x86-64-v4, x86-64 (all three), aarch64-linux, aarch64-android, armv7-linux, "
+        "armv7-android or a TVM string. Repeat it to add variants. Default: what the device reports.",
     ),
 ]
 Shapes = Annotated[
@@ -33,7 +33,10 @@ Consts = Annotated[
     Option("--const", metavar="NAME=VALUE", help="Makes an input a constant: numbers or an .npy file. Repeatable."),
 ]
 Threads = Annotated[
-    int | None, Option(metavar="N", help="Threads to plan for, or to run on. Default: all usable cores.")
+    int | None, Option(metavar="N", help="Threads to plan for, or to run on. Default: one for each usable core.")
+]
+Cores = Annotated[
+    str | None, Option(metavar="CLASS", help="Where cores differ, those to use: fast (the default), all or slow.")
 ]
 Records = Annotated[
     list[str] | None,
@@ -53,8 +56,21 @@ Input = Annotated[
 ]
 Devices = Annotated[
     list[str] | None,
-    Option("--device", metavar="DEVICE", help="local (the default), or with limits, local:threads=1,isa=v3."),
+    Option(
+        "--device",
+        metavar="DEVICE",
+        help="local (the default), local:threads=1,isa=v3, adb[:SERIAL], ssh:[USER@]HOST[:PORT], qemu[:CPU] "
+        "or key:NAME.",
+    ),
 ]
+Tracker = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="The farm's tracker. Default: LUTHIER_TRACKER, or 127.0.0.1:9190.")
+]
+Credentials = Annotated[
+    str | None,
+    Option(metavar="FILE", help="The farm's. Default: LUTHIER_CREDENTIALS, or ~/.config/luthier/credentials.pem."),
+]
+Priority = Annotated[int | None, Option(metavar="N", help="In a farm's queues, higher goes first. Default: 0.")]
 Variant = Annotated[
     str | None, Option(metavar="NAME", help="The variant to run. Default: the first that the CPU supports.")
 ]

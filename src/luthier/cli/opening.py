@@ -1,34 +1,36 @@
 """Opens a library as a device would, within its limits on threads and instructions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from luthier.devices import Device, open_device
-from luthier.errors import DeviceError, UsageError
+from luthier.cli.output import note
+from luthier.devices import Access, Device, open_device
+from luthier.devices.elsewhere import ModelElsewhere
+from luthier.devices.models import find_variant, named_variants
+from luthier.errors import UsageError
 from luthier.runtime import Model, describe, load
 
 
-def open_one_device(specs: Sequence[str] | None) -> Device:
-    distinct = dict.fromkeys(specs or ())
+def open_for(library: Path, specs: Sequence[str] | None, access: Access, threads: int | None) -> Device:
+    distinct = dict.fromkeys(specs or ["local"])
     if len(distinct) > 1:
         raise UsageError(f"a run uses one device, and {len(distinct)} are given", "give --device once")
-    return open_device(*distinct)
+    return open_device(next(iter(distinct)), access, describe(library)["platform"], threads, note)
 
 
-def load_on(device: Device | None, library: Path, threads: int | None, variant: str | None) -> Model:
+@contextmanager
+def load_on(
+    device: Device | None, library: Path, threads: int | None, variant: str | None, cores: str | None
+) -> Iterator[Model | ModelElsewhere]:
     """Without a device, the library chooses for itself."""
-    variants = describe(library)["variants"]
-    named = [each for each in variants if variant in (None, each["name"])]
-    if not named:
-        known = ", ".join(each["name"] for each in variants)
-        raise UsageError(f"{library} has no variant {variant!r}", f"its variants are {known}")
-    if device is None:
-        return load(library, threads, variant)
-    for each in named:
-        if device.features.issuperset(each["features"]):
-            return load(library, device.target(threads).threads, each["name"])
-    missing = ", ".join(sorted(set(named[-1]["features"]) - device.features))
-    raise DeviceError(
-        f"the device cannot run variant {named[-1]['name']} of {library}: it lacks {missing}",
-        f"build the library with --target {device.target().name}",
-    )
+    description = describe(library)
+    named_variants(description, variant, library)
+    if device:
+        threads = device.target(threads).threads
+        variant = str(find_variant(description, variant, device.hardware, library)["name"])
+        if not device.link.is_local:
+            yield ModelElsewhere(device, library, variant, threads)
+            return
+    with load(library, threads, variant, cores=cores) as model:
+        yield model

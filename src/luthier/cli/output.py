@@ -96,6 +96,7 @@ def tensor_text(dtype: object, shape: Sequence[int]) -> str:
     return f"{dtype} {list(shape)}"
 
 
-def announce_targets(targets: Sequence[Target], detected: bool) -> None:
-    source = f" (detected on this host: {host_cpu_name()})" if detected else ""
+def announce_targets(targets: Sequence[Target], detected: bool, device: str | None = None) -> None:
+    where = f"on {device or f'this host: {host_cpu_name()}'}"
+    source = f" (detected {where})" if detected else f" (measured {where})" if device else ""
     tell(f"target: {', '.join(each.name for each in targets)} on {counted(targets[0].threads, 'thread')}{source}")

@@ -25,19 +25,24 @@ def run(
     threads: flags.Threads = None,
     variant: flags.Variant = None,
     devices: flags.Devices = None,
+    cores: flags.Cores = None,
+    tracker: flags.Tracker = None,
+    credentials: flags.Credentials = None,
+    priority: flags.Priority = None,
     as_json: flags.Json = False,
 ) -> None:
     """Run one inference."""
     from luthier.api.arrays import check_arrays_path, write_arrays
     from luthier.api.inputs import model_inputs
-    from luthier.cli.opening import load_on, open_one_device
+    from luthier.api.tuning import access_of
+    from luthier.cli.opening import load_on, open_for
 
-    path = as_path(library, "the library")
+    path, access = as_path(library, "the library"), access_of(cores, tracker, credentials, priority)
     source = None if inputs is None else as_path(inputs, "--input")
     destination = None if output is None else as_path(output, "--output")
     with (
-        open_one_device(devices) if devices else nullcontext() as device,
-        load_on(device, path, threads, variant) as model,
+        open_for(path, devices, access, threads) if devices else nullcontext() as device,
+        load_on(device, path, threads, variant, cores) as model,
     ):
         if destination:
             refuse_overwriting([destination], filter(None, (path, source)))

@@ -4,11 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-from luthier.api.compiling import choose_schedules, count_tasks, lookup_notes
+from luthier.api.compiling import choose_schedules, count_tasks, lookup_notes, targets_without_device
 from luthier.api.request import Request
 from luthier.cli import flags
 from luthier.cli.output import announce_targets, counts_text, note, print_json, show, show_table, time_text
-from luthier.target import parse_targets
 
 
 def tasks(
@@ -17,6 +16,7 @@ def tasks(
     shapes: flags.Shapes = None,
     consts: flags.Consts = None,
     threads: flags.Threads = None,
+    cores: flags.Cores = None,
     records: Annotated[
         list[str] | None, Option("--records", metavar="FILE", help="Tuning records to look in. Repeatable.")
     ] = None,
@@ -28,8 +28,8 @@ def tasks(
     A task is what one kernel computes. Layers that differ only in their weights share one.
     """
     named = flags.read_shapes(shapes), flags.read_consts(consts)
-    request = Request.of(model, None, targets, *named, threads, records, no_winograd)
-    variants = parse_targets(request.targets, threads)
+    request = Request.of(model, None, targets, *named, threads, records, no_winograd, cores=cores)
+    variants = targets_without_device(request)
     announce_targets(variants, detected=not targets)
     partition, lookups = choose_schedules(request, variants)
     for text in lookup_notes(lookups, request.tune_command()):

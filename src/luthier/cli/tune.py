@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from luthier.api.request import Request
-from luthier.api.tuning import Search, TuneResult, Tuning
+from luthier.api.tuning import Search, TuneResult, Tuning, access_of
 from luthier.cli import flags
 from luthier.cli.compile import show_built
 from luthier.cli.output import (
@@ -24,7 +24,11 @@ from luthier.cli.output import (
 
 Time = Annotated[
     str | None,
-    Option("--time", metavar="TIME", help="Budget with the final build included, such as 90s, 2m or 1h. Default: 2m."),
+    Option(
+        "--time",
+        metavar="TIME",
+        help="Budget with the final build included, such as 90s, 2m or 1h. Default: 2m, or 10m elsewhere.",
+    ),
 ]
 Trials = Annotated[int | None, Option(metavar="N", help="Budget in trials. The first budget reached ends the search.")]
 Tuner = Annotated[str | None, Option(metavar="NAME", help="xgb (the default), ga, random, gridsearch or descent.")]
@@ -35,6 +39,9 @@ EarlyStopping = Annotated[
 Only = Annotated[str | None, Option(metavar="0,3", help="Tune these tasks alone, as `luthier tasks` numbers them.")]
 Timeout = Annotated[str | None, Option(metavar="SECONDS", help="For one run of a candidate.")]
 BuildTimeout = Annotated[str | None, Option(metavar="SECONDS", help="For building a candidate.")]
+DeviceWait = Annotated[
+    str | None, Option(metavar="SECONDS", help="How long to wait for a device or tracker that has gone. Default: 60.")
+]
 Cache = Annotated[
     str | None, Option(metavar="MODE", help="Weights while timing: auto (as cold as in the model), warm or flush.")
 ]
@@ -54,6 +61,11 @@ def tune(
     prefix: flags.Prefix = None,
     inputs: flags.Input = None,
     devices: flags.Devices = None,
+    cores: flags.Cores = None,
+    tracker: flags.Tracker = None,
+    credentials: flags.Credentials = None,
+    priority: flags.Priority = None,
+    device_wait: DeviceWait = None,
     tuner: Tuner = None,
     seed: Seed = None,
     early_stopping: EarlyStopping = None,
@@ -74,12 +86,15 @@ def tune(
     from luthier.cli.progress import display
 
     named = flags.read_shapes(shapes), flags.read_consts(consts)
-    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix)
+    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix, cores)
     search = Search(
         time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
     )
-    with Tuning(request, search, inputs, devices) as tuning:
-        announce_targets(tuning.targets, detected=not targets)
+    access = access_of(cores, tracker, credentials, priority, device_wait)
+    with Tuning(request, search, inputs, devices, access) as tuning:
+        link = tuning.device.link
+        source = None if link.is_local else f"{link.name}: {tuning.device.identity}"
+        announce_targets(tuning.targets, detected=not targets, device=source)
         with display() as observer:
             result = tuning.run(observer, started)
     if result.interrupted:
@@ -97,5 +112,6 @@ def _show_result(result: TuneResult) -> None:
     show(f"measured {counted(result.trials, 'trial')}{failures}, recorded in {printable(result.records)}")
     if result.untuned_ms and result.tuned_ms:
         untuned, tuned = time_text(result.untuned_ms / 1e3), time_text(result.tuned_ms / 1e3)
-        show(f"latency: {untuned} untuned, {tuned} tuned ({result.untuned_ms / result.tuned_ms:.2f}x)")
+        caveat = ", under emulation, which says nothing about real hardware" if result.emulated else ""
+        show(f"latency: {untuned} untuned, {tuned} tuned ({result.untuned_ms / result.tuned_ms:.2f}x){caveat}")
     show_built(result)

@@ -13,6 +13,10 @@ from luthier.target.hardware import Target
 _MOST_SHUFFLED_STRIDE = 4
 
 
+class TooWide(Exception):
+    """An index needs more bits than the function is being emitted with."""
+
+
 def each_lane(index: Index, lanes: int) -> list[Index]:
     variable = index.lane
     return [index.substitute({variable: Index.of(number)}) if variable else index for number in range(lanes)]
@@ -21,6 +25,7 @@ def each_lane(index: Index, lanes: int) -> list[Index]:
 class Addresses:
     def __init__(self, text: Text, target: Target, checked: Callable[[DataIndex], str]) -> None:
         self._text, self._target, self._checked = text, target, checked
+        self._integer = text.index
         self.variables: dict[Var, Counter] = {}
         self.buffers: dict[Buffer, str] = {}
 
@@ -43,17 +48,17 @@ class Addresses:
         once = self._text.once
         if isinstance(atom, Least | Greatest):
             first, second = self.index(atom.first), self.index(atom.second)
-            keep = once(f"icmp {'slt' if isinstance(atom, Least) else 'sgt'} i64 {first}, {second}", depth)
-            return once(f"select i1 {keep}, i64 {first}, i64 {second}", depth)
+            keep = once(f"icmp {'slt' if isinstance(atom, Least) else 'sgt'} {self._integer} {first}, {second}", depth)
+            return once(f"select i1 {keep}, {self._integer} {first}, {self._integer} {second}", depth)
         assert isinstance(atom, Quotient | Remainder)
         # Unsigned division rounds down once whole periods have lifted the dividend above zero.
         divisor = atom.second.constant
         periods = max(0, -(atom.first.low // divisor))
         lifted = self.index(atom.first + periods * divisor)
         if isinstance(atom, Remainder):
-            return once(f"urem i64 {lifted}, {divisor}", depth)
-        quotient = once(f"udiv i64 {lifted}, {divisor}", depth)
-        return once(f"sub i64 {quotient}, {periods}", depth) if periods else quotient
+            return once(f"urem {self._integer} {lifted}, {divisor}", depth)
+        quotient = once(f"udiv {self._integer} {lifted}, {divisor}", depth)
+        return once(f"sub {self._integer} {quotient}, {periods}", depth) if periods else quotient
 
     def _by_depth(self, terms: Iterable[tuple[Atom, int]]) -> list[tuple[int, str]]:
         """The sum of the terms of each depth, outermost first."""
@@ -62,14 +67,18 @@ class Addresses:
             depth = self._depth(atom)
             term = self._atom(atom, depth)
             if weight != 1:
-                term = self._text.once(f"mul i64 {term}, {weight}", depth)
-            sums[depth] = self._text.once(f"add i64 {sums[depth]}, {term}", depth) if depth in sums else term
+                term = self._text.once(f"mul {self._integer} {term}, {weight}", depth)
+            sums[depth] = (
+                self._text.once(f"add {self._integer} {sums[depth]}, {term}", depth) if depth in sums else term
+            )
         return sorted(sums.items())
 
     def _index(self, index: Index) -> tuple[str, int]:
+        if self._integer == "i32" and not -(1 << 31) <= index.low <= index.high < 1 << 31:
+            raise TooWide
         total, deepest = str(index.constant), 0
         for deepest, part in self._by_depth(index.terms.items()):
-            total = part if total == "0" else self._text.once(f"add i64 {part}, {total}", deepest)
+            total = part if total == "0" else self._text.once(f"add {self._integer} {part}, {total}", deepest)
         return total, deepest
 
     def index(self, index: Index) -> str:
@@ -78,7 +87,7 @@ class Addresses:
     def holds(self, conditions: Indices) -> str:
         result = ""
         for value, depth in sorted(map(self._index, conditions), key=lambda found: found[1]):
-            test = self._text.once(f"icmp sge i64 {value}, 0", depth)
+            test = self._text.once(f"icmp sge {self._integer} {value}, 0", depth)
             result = self._text.once(f"and i1 {result}, {test}", depth) if result else test
         return result
 
@@ -88,7 +97,7 @@ class Addresses:
         if key not in known:
             known[key] = self._moving_part(buffer, element, offset)
         if offset.constant:
-            return self._text.compute(f"getelementptr {element}, ptr {known[key]}, i64 {offset.constant}")
+            return self._text.compute(f"getelementptr {element}, ptr {known[key]}, {self._integer} {offset.constant}")
         return known[key]
 
     def _moving_part(self, buffer: Buffer, element: str, offset: Index) -> str:
@@ -96,7 +105,7 @@ class Addresses:
         terms = {atom: weight for atom, weight in offset.terms.items() if not (isinstance(atom, Var) and atom.is_lane)}
         walked = self._walked(terms)
         for depth, part in self._by_depth(term for term in terms.items() if term[0] is not walked):
-            pointer = self._text.once(f"getelementptr {element}, ptr {pointer}, i64 {part}", depth)
+            pointer = self._text.once(f"getelementptr {element}, ptr {pointer}, {self._integer} {part}", depth)
         if walked is None:
             return pointer
         return self.variables[walked].walkers.setdefault((element, pointer, terms[walked]), self._text.name())

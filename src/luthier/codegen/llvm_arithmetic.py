@@ -3,7 +3,8 @@
 from luthier.codegen.llvm_text import Text, constant, mangled, scalar_type, value_type
 from luthier.ir.types import DType
 
-_FLOAT_INTRINSICS = {"abs": "fabs", "round": "roundeven", "power": "pow"}
+# Kernels round to nearest, and `roundeven` is too new for the C library where there is no instruction.
+_FLOAT_INTRINSICS = {"abs": "fabs", "round": "nearbyint", "power": "pow"}
 _FLOAT_BINARY = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "remainder": "frem"}
 _INTEGER_BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "and": "and", "or": "or", "xor": "xor"}
 _FLOAT_COMPARISONS = {"<": "olt", "<=": "ole", "==": "oeq", "!=": "une"}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from luthier.codegen.elementary import ELEMENTARY, expand_elementary
-from luthier.codegen.llvm_addresses import Addresses, each_lane
+from luthier.codegen.llvm_addresses import Addresses, TooWide, each_lane
 from luthier.codegen.llvm_arithmetic import Arithmetic
 from luthier.codegen.llvm_loops import counted_loop
 from luthier.codegen.llvm_text import Text, constant, lane_list, register_lanes, scalar_type, value_type, vector_of
@@ -24,16 +24,22 @@ def emit_module(functions: Mapping[str, loops.Function], target: Target, hidden:
     for symbol, function in functions.items():
         visibility = "hidden " if hidden else ""
         parts.append(f"define {visibility}i32 @{symbol}({_PARAMETERS}) #0 {{")
-        parts += [*_Emitter(function, target, declarations).lines(), "}"]
+        parts += [*_body(function, target, declarations), "}"]
     width = 8 * target.vector_bytes
     attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
     return "\n".join([*parts, *declarations, attributes, ""])
 
 
+def _body(function: loops.Function, target: Target, declarations: dict[str, None]) -> list[str]:
+    try:
+        return _Emitter(function, target, Text(declarations, f"i{target.address_bits}")).lines()
+    except TooWide:
+        return _Emitter(function, target, Text(declarations)).lines()
+
+
 class _Emitter:
-    def __init__(self, function: loops.Function, target: Target, declarations: dict[str, None]) -> None:
-        self._function = function
-        self._text = Text(declarations)
+    def __init__(self, function: loops.Function, target: Target, text: Text) -> None:
+        self._function, self._text = function, text
         self._addresses = Addresses(self._text, target, self._checked)
         self._registers: dict[loops.Register, str] = {}
 
@@ -45,16 +51,23 @@ class _Emitter:
             self._addresses.buffers[buffer] = text.compute(f"load ptr, ptr {slot}")
         for buffer, offset in zip(function.scratch, function.scratch_offsets, strict=False):
             self._addresses.buffers[buffer] = text.compute(f"getelementptr i8, ptr %scratch, i64 {offset}")
-        self._loop(function.item, "%begin", "%end", function.body, (0, function.items))
+        begin, end, self._done = map(self._as_index, ("%begin", "%end", "%done"))
+        self._loop(function.item, begin, end, function.body, (0, function.items))
         text.line(f"ret i32 {text.compute('load i32, ptr %status')}")
         return text.scopes[0].lines
+
+    def _as_index(self, wide: str) -> str:
+        return wide if self._text.index == "i64" else self._text.compute(f"trunc i64 {wide} to {self._text.index}")
+
+    def _as_int64(self, index: str) -> str:
+        return index if self._text.index == "i64" else self._text.compute(f"sext {self._text.index} {index} to i64")
 
     def _loop(self, variable: Var, begin: str, end: str, body: loops.Block, trips: tuple[int, int]) -> None:
         is_innermost = not any(isinstance(each, loops.For) for each in loops.statements(body))
         with counted_loop(self._text, begin, end, trips, is_innermost) as loop:
             self._addresses.variables[variable] = loop.counter
             if variable is self._function.item and self._function.done:
-                self._addresses.variables[self._function.done] = loop.previous("%done")
+                self._addresses.variables[self._function.done] = loop.previous(self._done)
             self._block(body)
 
     def _block(self, block: loops.Block) -> None:
@@ -99,7 +112,7 @@ class _Emitter:
         fits, so_far = text.compute(f"icmp ult i64 {value}, {index.extent}"), text.compute("load i32, ptr %status")
         status = text.compute(f"select i1 {fits}, i32 {so_far}, i32 {self._function.errors.index(index.message) + 1}")
         text.line(f"store i32 {status}, ptr %status")
-        return text.compute(f"select i1 {fits}, i64 {value}, i64 0")
+        return self._as_index(text.compute(f"select i1 {fits}, i64 {value}, i64 0"))
 
     def _value(self, expr: ex.Expr, lanes: int, values: _Values) -> str:
         if isinstance(expr, ex.Const):
@@ -120,10 +133,13 @@ class _Emitter:
                     return text.compute(f"icmp ne {vector_of('i8', lanes)} {loaded}, zeroinitializer")
                 return loaded
             case ex.IndexValue():
-                parts = [self._addresses.index(each) for each in each_lane(expr.indices[0], lanes)]
+                parts = [self._as_int64(self._addresses.index(each)) for each in each_lane(expr.indices[0], lanes)]
                 return text.gather(parts, "i64") if lanes > 1 else parts[0]
             case ex.Guarded():
                 return self._guarded(expr, values)
+            case loops.Pick(operands=(vector,)):
+                whole = f"{value_type(vector.dtype, vector.lanes)} {self._value(vector, vector.lanes, values)}"
+                return text.compute(f"extractelement {whole}, i64 {expr.number}")
             case loops.Narrow() | loops.Across():
                 return self._fewer_lanes(expr, self._value(expr.operands[0], expr.operands[0].lanes, values))
             case ex.Unary() if expr.operation in ELEMENTARY and expr.dtype == FLOAT32:

@@ -26,6 +26,7 @@ class Counter:
 class Loop:
     def __init__(self, text: Text, begin: str, end: str, is_innermost: bool) -> None:
         self._text, self._begin, self._end = text, begin, end
+        self._integer = text.index
         self.before, self.head, self.latch, self.after, self._following = (text.name() for _ in range(5))
         self.counter = Counter(text.name(), text.depth, is_innermost)
         self._phis: list[str] = []
@@ -34,7 +35,7 @@ class Loop:
     def previous(self, first: str) -> Counter:
         """One more than the counter of the last iteration, or `first` before there was one."""
         name, self.counter.is_read = self._text.name(), True
-        self._phis.append(f"{name} = phi i64 [{first}, {self.before}], [{self._following}, {self.latch}]")
+        self._phis.append(f"{name} = phi {self._integer} [{first}, {self.before}], [{self._following}, {self.latch}]")
         return Counter(name, self.counter.depth)
 
     def step(self) -> str:
@@ -44,23 +45,36 @@ class Loop:
             strides.setdefault((element, stride), {})[name] = base
         ends = []
         for (element, stride), bases in strides.items():
-            first, last = (self._outside(f"mul i64 {each}, {stride}") for each in (self._begin, self._end))
+            first, last = (self._outside(f"mul {self._integer} {each}, {stride}") for each in (self._begin, self._end))
             if len(bases) > _MOST_STEPPED:
                 index = self._text.name()
-                ends.append(("i64", self._carry(index, "i64", first, f"add i64 {index}, {stride}"), last))
+                ends.append(
+                    (
+                        self._integer,
+                        self._carry(index, self._integer, first, f"add {self._integer} {index}, {stride}"),
+                        last,
+                    )
+                )
                 self._derived += [
-                    f"{name} = getelementptr {element}, ptr {base}, i64 {index}" for name, base in bases.items()
+                    f"{name} = getelementptr {element}, ptr {base}, {self._integer} {index}"
+                    for name, base in bases.items()
                 ]
                 continue
             for name, base in bases.items():
-                start, stop = (self._outside(f"getelementptr {element}, ptr {base}, i64 {at}") for at in (first, last))
-                moved = self._carry(name, "ptr", start, f"getelementptr {element}, ptr {name}, i64 {stride}")
+                start, stop = (
+                    self._outside(f"getelementptr {element}, ptr {base}, {self._integer} {at}") for at in (first, last)
+                )
+                moved = self._carry(
+                    name, "ptr", start, f"getelementptr {element}, ptr {name}, {self._integer} {stride}"
+                )
                 ends.append(("ptr", moved, stop))
         if self.counter.is_read or not ends:
             name = self.counter.name
-            self._text.line(f"{self._following} = add nuw nsw i64 {name}, 1")
-            self._phis.append(f"{name} = phi i64 [{self._begin}, {self.before}], [{self._following}, {self.latch}]")
-            ends.insert(0, ("i64", self._following, self._end))
+            self._text.line(f"{self._following} = add nuw nsw {self._integer} {name}, 1")
+            self._phis.append(
+                f"{name} = phi {self._integer} [{self._begin}, {self.before}], [{self._following}, {self.latch}]"
+            )
+            ends.insert(0, (self._integer, self._following, self._end))
         kind, moved, stop = ends[0]
         return self._text.compute(f"icmp ne {kind} {moved}, {stop}")
 
@@ -84,7 +98,9 @@ def counted_loop(text: Text, begin: str, end: str, trips: tuple[int, int], is_in
         loop = Loop(text, begin, end, is_innermost)
         text.label(loop.before)
         if trips[0] <= 0:
-            text.line(f"br i1 {text.compute(f'icmp slt i64 {begin}, {end}')}, label {loop.head}, label {loop.after}")
+            text.line(
+                f"br i1 {text.compute(f'icmp slt {text.index} {begin}, {end}')}, label {loop.head}, label {loop.after}"
+            )
         else:
             text.line(f"br label {loop.head}")
         text.line(f"{loop.head[1:]}:")

@@ -8,10 +8,17 @@ from threading import Lock
 import llvmlite.binding as llvm
 
 from luthier.codegen.llvm_functions import emit_module
-from luthier.ir.loops import Function
+from luthier.ir.expressions import walk
+from luthier.ir.loops import Function, Pick, parts_of, statements
 from luthier.target.hardware import Target
 
 _OPTIONS_LOCK = Lock()
+# Options, with our value and the usual one. The emitter steps its own pointers.
+_ALWAYS = {"disable-lsr": ("true", "false")}
+# A tile that multiplies by lane fills the registers and places its own loads. Moving them would make it spill.
+_AS_WRITTEN = {"enable-misched": ("false", "true"), "pre-RA-sched": ("source", "default")}
+# On ARMv7, hoisted constants would push the sums into the half of the registers that lanes must come from.
+_FEW_REGISTERS = {"disable-machine-licm": ("true", "false"), "greedy-reverse-local-assignment": ("true", "false")}
 
 
 @cache
@@ -32,25 +39,35 @@ def _module(functions: Mapping[str, Function], target: Target, hidden: bool) -> 
     return module
 
 
+def _picks_lanes(function: Function) -> bool:
+    values = (value for statement in statements(function.body) for value in parts_of(statement)[0])
+    return any(isinstance(part, Pick) for part in walk(*values))
+
+
 @contextmanager
-def _without_strength_reduction() -> Iterator[None]:
-    """The emitter steps its own pointers. LLVM's options are the whole process's, so this one is put back."""
+def _options(functions: Mapping[str, Function], target: Target) -> Iterator[None]:
+    """LLVM's options are the whole process's, so they are put back."""
+    options = dict(_ALWAYS)
+    if target.has_lane_products and any(map(_picks_lanes, functions.values())):
+        options |= _AS_WRITTEN | (_FEW_REGISTERS if target.registers <= 16 else {})
     with _OPTIONS_LOCK:
-        llvm.set_option("luthier", "-disable-lsr=true")
         try:
+            for name, (ours, _) in options.items():
+                llvm.set_option("luthier", f"-{name}={ours}")
             yield
         finally:
-            llvm.set_option("luthier", "-disable-lsr=false")
+            for name, (_, usual) in options.items():
+                llvm.set_option("luthier", f"-{name}={usual}")
 
 
 def compile_functions(functions: Mapping[str, Function], target: Target, hidden: bool = False) -> bytes:
     """An object file with each function under its symbol. Hidden symbols do not leave the library."""
     module = _module(functions, target, hidden)
-    with _without_strength_reduction():
+    with _options(functions, target):
         return bytes(_machine(target.triple, target.features).emit_object(module))
 
 
 def assembly_text(functions: Mapping[str, Function], target: Target) -> str:
     module = _module(functions, target, hidden=False)
-    with _without_strength_reduction():
+    with _options(functions, target):
         return str(_machine(target.triple, target.features).emit_assembly(module))

@@ -67,7 +67,8 @@ class Scope:
 class Text:
     """A scope's lines join its parent's only when it closes. So a line added to an outer scope is hoisted."""
 
-    def __init__(self, declarations: dict[str, None]) -> None:
+    def __init__(self, declarations: dict[str, None], index: str = "i64") -> None:
+        self.index = index  # the type of indices
         self.scopes = [Scope()]
         self._declarations = declarations
         self._names = 0

@@ -1,9 +1,11 @@
 """Measuring kernels and whole models on a device, through the agent that runs there."""
 
-from luthier.devices.device import Device, open_device
+from luthier.devices.device import Device
 from luthier.devices.jobs import Batch, Coldness, Input, Invocation, Job, ModelTiming, Outcome, Problem, Timing
+from luthier.devices.opening import Access, open_device
 
 __all__ = [
+    "Access",
     "Batch",
     "Coldness",
     "Device",

@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from luthier.devices.protocol import HEADER, MAGIC, VERSION, Garbled, Kind, Read
 
 _CHUNK = 1 << 20
 _LOG_TAIL = 600
+_MOST_NOISE = 1 << 16
 
 
 class Lost(Exception):
@@ -25,8 +27,8 @@ class Refused(Exception):
 class Agent:
     """`patience` is the longest silence, in seconds. A working agent says every second that it is busy."""
 
-    def __init__(self, command: Sequence[str], patience: float) -> None:
-        self._patience = patience
+    def __init__(self, command: Sequence[str], patience: float, greeting: bytes = b"") -> None:
+        self._patience, self._greeting = patience, greeting
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
             # In its own session, out of reach of the terminal's Ctrl-C. It ends when its input does.
@@ -50,6 +52,7 @@ class Agent:
 
     def ask(self, kind: Kind, payload: bytes = b"") -> Reader:
         """After any exception but `Refused`, an answer may still be on its way, so the agent must be closed."""
+        self._await_greeting()
         self._send(frame(kind, payload))
         while True:
             header = self._receive(HEADER.size)
@@ -66,12 +69,25 @@ class Agent:
             if answer_kind != Kind.BUSY:
                 raise Garbled(f"it sent a frame of unknown kind {answer_kind}")
 
+    def kill(self) -> None:
+        """From any thread. The agent has nothing to save or to clear away, and its children die with it."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
     def close(self) -> None:
-        """The agent has nothing to save or to clear away, and its children die with it."""
-        self._process.kill()
+        self.kill()
         self._process.wait()
         for file in (self._input, self._output, self._log):
             file.close()
+
+    def _await_greeting(self) -> None:
+        noise = b""
+        while not noise.endswith(self._greeting):
+            noise += self._receive(1)
+            if len(noise) > _MOST_NOISE:
+                raise Garbled(f"it sent {noise[:60]!r} and more")
+        self._greeting = b""
 
     def _send(self, data: bytes) -> None:
         rest = memoryview(data)

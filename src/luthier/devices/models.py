@@ -1,49 +1,80 @@
-"""The request that times a whole library, and its answer."""
+"""The requests that run or time a whole library, and their answers."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from luthier.devices.hardware import Hardware
 from luthier.devices.jobs import ModelTiming
-from luthier.devices.protocol import Reader, integers, listed, string
+from luthier.devices.protocol import Garbled, Reader, integers, listed, string
 from luthier.errors import DeviceError, UsageError
-from luthier.runtime import abi, describe
+from luthier.runtime import abi
+from luthier.runtime.elf import library_file
 
 Description = Mapping[str, Any]
 
 
-def encode_model(
-    library: Path,
-    names: Sequence[str | None],
-    inputs: Mapping[str, NDArray[Any]] | None,
-    profile: bool,
-    features: frozenset[str],
-) -> bytes:
-    """The library, its variants and the inputs. The library itself judges the inputs' names, types and shapes."""
-    description = describe(library)
-    variants = [_find_variant(description, name, features, library) for name in names]
-    if inputs is None:
-        inputs = seeded_inputs(variants[0]["plans"][0]["inputs"])
-    arrays = {name: np.asarray(value) for name, value in inputs.items()}
+class Subject:
+    """A library, some of its variants, and inputs. The library itself judges the inputs' names, types and shapes.
 
-    def encode_variant(variant: Description) -> bytes:
-        return string(variant["name"]) + integers(_kernel_count(variant, arrays) if profile else 0)
+    Unless the device can open the file `in_place`, it is sent, with the weights apart because they seldom change.
+    """
 
-    return b"".join(
-        (string(bytes(library.absolute())), listed(variants, encode_variant), listed([*arrays.items()], _encode_tensor))
-    )
+    def __init__(
+        self,
+        library: Path,
+        names: Sequence[str | None],
+        inputs: Mapping[str, NDArray[Any]] | None,
+        hardware: Hardware,
+        threads: int,
+        in_place: bool,
+    ) -> None:
+        self.weights: bytes | None
+        with library_file(library) as file:
+            self._outputs = file.description["outputs"]
+            self._variants = [find_variant(file.description, name, hardware, library) for name in names]
+            head, self.weights, tail = (b"", None, b"") if in_place else file.parts()
+        if inputs is None:
+            inputs = seeded_inputs(self._variants[0]["plans"][0]["inputs"])
+        self._arrays = {name: np.asarray(value) for name, value in inputs.items()}
+        self._encoded = b"".join(map(string, (bytes(library.absolute()) if in_place else b"", head, tail)))
+        self._encoded += integers(threads) + listed([*self._arrays.items()], _encode_tensor)
+
+    def timing_request(self, profile: bool) -> bytes:
+        def encode(variant: Description) -> bytes:
+            return string(variant["name"]) + integers(_kernel_count(variant, self._arrays) if profile else 0)
+
+        return self._encoded + listed(self._variants, encode)
+
+    def decode_timings(self, answer: Reader) -> list[ModelTiming]:
+        _check_status(answer)
+        return [ModelTiming(answer.reals(), answer.reals(), answer.reals(), answer.real()) for _ in self._variants]
+
+    def run_request(self) -> bytes:
+        room = sum(prod(each["shape"]) * np.dtype(each["dtype"]).itemsize for each in self._outputs)
+        return self._encoded + string(self._variants[0]["name"]) + integers(len(self._outputs), room)
+
+    def decode_outputs(self, answer: Reader) -> dict[str, NDArray[Any]]:
+        _check_status(answer)
+        found = {each["name"]: (each["dtype"], answer.integers(), answer.string()) for each in self._outputs}
+        try:
+            return {
+                name: np.frombuffer(data, dtype).reshape(shape).copy() for name, (dtype, shape, data) in found.items()
+            }
+        except ValueError:
+            raise Garbled("an output's bytes do not fit its shape") from None
 
 
-def decode_timings(answer: Reader, count: int) -> list[ModelTiming]:
+def _check_status(answer: Reader) -> None:
     status, message = answer.integer(), answer.text()
     if status in (abi.UNSUPPORTED_CPU, abi.NO_RESOURCES):
         raise DeviceError(f"the device cannot open the library: {message}")
     if status:
         raise UsageError(message, "pass inputs that are valid for the model with --input")
-    return [ModelTiming(answer.reals(), answer.reals(), answer.reals(), answer.real()) for _ in range(count)]
 
 
 def seeded_inputs(tensors: Sequence[Description]) -> dict[str, NDArray[Any]]:
@@ -56,22 +87,27 @@ def seeded_inputs(tensors: Sequence[Description]) -> dict[str, NDArray[Any]]:
     return {tensor["name"]: draw(tensor["shape"], np.dtype(tensor["dtype"])) for tensor in tensors}
 
 
-def _find_variant(description: Description, name: str | None, features: frozenset[str], library: Path) -> Description:
+def named_variants(description: Description, name: str | None, library: Path) -> list[Description]:
     variants: list[Description] = description["variants"]
-    # The library's own choice comes first, but it knows nothing of a limit on the device's instruction set.
-    named = [variant for variant in variants if name in (None, variant["name"])]
-    named.sort(key=lambda variant: variant["name"] != description["selected"])
-    if not named:
+    if not (named := [variant for variant in variants if name in (None, variant["name"])]):
         known = ", ".join(variant["name"] for variant in variants)
         raise UsageError(f"{library} has no variant {name!r}", f"its variants are {known}")
-    for variant in named:
-        if features.issuperset(variant["features"]):
-            return variant
-    missing = ", ".join(sorted(set(named[-1]["features"]) - features))
-    raise DeviceError(
-        f"the device cannot run variant {named[-1]['name']} of {library}: it lacks {missing}",
-        "build the library for this device's target",
+    return named
+
+
+def find_variant(description: Description, name: str | None, hardware: Hardware, library: Path) -> Description:
+    """Without a name, the first that the device can run: the library knows nothing of a limit on its instructions."""
+    named, remedy = (
+        named_variants(description, name, library),
+        f"build the library with --target {hardware.target.name}",
     )
+    if description["platform"] != hardware.target.platform:
+        raise DeviceError(f"the device cannot run {library}: it is built for {description['platform']}", remedy)
+    for variant in named:
+        if hardware.features.issuperset(variant["features"]):
+            return variant
+    missing = ", ".join(sorted(set(named[-1]["features"]) - hardware.features))
+    raise DeviceError(f"the device cannot run variant {named[-1]['name']} of {library}: it lacks {missing}", remedy)
 
 
 def _kernel_count(variant: Description, arrays: Mapping[str, NDArray[Any]]) -> int:

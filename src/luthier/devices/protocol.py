@@ -31,6 +31,9 @@ class Kind(IntEnum):
     ANSWER = 5
     REFUSAL = 6
     BUSY = 7
+    READ = 8
+    KEEP = 9
+    RUN = 10
 
 
 class Garbled(Exception):
@@ -74,8 +77,18 @@ class Reader:
         data = self._take(8 * self.integer())
         return struct.unpack(f"<{len(data) // 8}d", data)
 
+    def integers(self) -> tuple[int, ...]:
+        data = self._take(8 * self.integer())
+        return struct.unpack(f"<{len(data) // 8}q", data)
+
+    def string(self) -> bytes:
+        return bytes(self._take(self.integer()))
+
     def text(self) -> str:
-        return bytes(self._take(self.integer())).decode(errors="replace")
+        return self.string().decode(errors="replace")
+
+    def rest(self) -> bytes:
+        return bytes(self._take(len(self._rest)))
 
     def _take(self, size: int) -> memoryview:
         if not 0 <= size <= len(self._rest):

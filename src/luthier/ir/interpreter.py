@@ -85,6 +85,8 @@ class _WorkItem:
             case loops.Narrow():
                 vector = self._whole_vector(evaluator, expr.operands[0])
                 return vector[: expr.lanes] if expr.lanes > 1 else vector[0]
+            case loops.Pick():
+                return self._whole_vector(evaluator, expr.operands[0])[expr.number]
             case loops.Across():
                 return REDUCERS[expr.reducer].reduce(self._whole_vector(evaluator, expr.operands[0]))
         raise LuthierError(f"a {type(expr).__name__} has no value at this point of a loop function")

@@ -56,6 +56,18 @@ class Narrow(Expr):
         return Narrow(operands[0], self.lanes)
 
 
+class Pick(Expr):
+    """One lane of a vector, as a scalar."""
+
+    def __init__(self, value: Expr, number: int) -> None:
+        super().__init__(value.dtype, (value,))
+        self.number = number
+        self.lanes = 1
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Pick(operands[0], self.number)
+
+
 class Across(Expr):
     """The lanes of a vector, combined into a scalar in any order."""
 

@@ -194,6 +194,8 @@ class _Printer:
                 return f"multiply_add({operands})"
             case loops.Narrow():
                 return f"narrow<{expr.lanes}>({operands})"
+            case loops.Pick():
+                return f"pick<{expr.number}>({operands})"
             case loops.Across():
                 return f"across<{expr.reducer}>({operands})"
         return f"{type(expr).__name__.lower()}({operands})"

@@ -189,6 +189,8 @@ def _check_lanes(expr: ex.Expr) -> None:
         raise _FaultError(f"a {type(expr).__name__} mixes vectors of {sorted(widths - {1})} lanes")
     if isinstance(expr, loops.Narrow) and not 1 <= expr.lanes <= expr.operands[0].lanes:
         raise _FaultError(f"{expr.operands[0].lanes} lanes are narrowed to {expr.lanes}")
+    if isinstance(expr, loops.Pick) and not (0 <= expr.number < expr.operands[0].lanes > 1):
+        raise _FaultError(f"lane {expr.number} is picked from {expr.operands[0].lanes}")
 
 
 def _check_access(expr: ex.Expr, scope: _Scope) -> None:
@@ -200,7 +202,7 @@ def _check_access(expr: ex.Expr, scope: _Scope) -> None:
                 raise _FaultError(f"{tensor.name!r} has {tensor.rank} axes, and is read with {len(expr.indices)}")
             for axis, (index, extent) in enumerate(zip(expr.indices, tensor.shape, strict=True)):
                 _check_bounds(f"axis {axis} of {tensor.name!r}", index, extent, scope)
-        case loops.Load() | loops.Register() | loops.Narrow() | loops.Across() if not scope.function:
+        case loops.Load() | loops.Register() | loops.Narrow() | loops.Pick() | loops.Across() if not scope.function:
             raise _FaultError(f"{type(expr).__name__} belongs in a loop function")
         case loops.Load(buffer=buffer):
             _check_declared(buffer, scope)

@@ -13,7 +13,7 @@ from luthier.records.encoding import encode
 from luthier.records.entries import Entry, Machine, Plan, Setting, Trial
 from luthier.records.ranking import FATAL_FAILURES, Score, rank
 from luthier.records.storage import Records, append_records, read_records, replace_records
-from luthier.target import x86
+from luthier.target import level_name
 
 Paths = Iterable[str | os.PathLike[str]]
 
@@ -117,7 +117,7 @@ def _summarise(series: Sequence[Trial]) -> TaskSummary:
     return TaskSummary(
         summary,
         first.machine.platform,
-        next((level.name for level in x86.LEVELS if first.machine.has_instructions_of(level)), first.machine.platform),
+        level_name(first.machine.platform, first.machine.features),
         first.machine.threads,
         first.machine.device,
         first.cache,

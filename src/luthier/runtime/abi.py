@@ -3,14 +3,16 @@
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 
-# Every library has an ELF note from this owner, which holds the format's version as 32 bits.
+# Every library has two ELF notes from this owner: the format's version as 32 bits, and the description.
 NOTE_OWNER = "Luthier"
-NOTE_TYPE = 1
+VERSION_NOTE, DESCRIPTION_NOTE = 1, 2
+WEIGHTS_SECTION = ".lrodata"
 FORMAT_VERSION = 1
 
 TABLE_SYMBOL = "luthier_function_table"
 MOST_AXES = 8
 MOST_THREADS = 1024
+CORE_CLASSES = (None, "fast", "all", "slow")  # as luthier_options numbers them
 
 UNSUPPORTED_CPU = 2
 NO_RESOURCES = 3
@@ -48,7 +50,7 @@ class CError(ctypes.Structure):
 
 
 class COptions(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("threads", c_int32), ("variant", c_char_p))
+    _fields_ = (("size", c_size_t), ("threads", c_int32), ("variant", c_char_p), ("cores", c_int32), ("pin", c_int32))
 
 
 class CTable(ctypes.Structure):

@@ -1,22 +1,25 @@
 """A library file, loaded into this process."""
 
 import ctypes
-import json
 import os
-import stat
+import platform
 from typing import Any
 
-from luthier.errors import UsageError
+from luthier.errors import DeviceError, UsageError
 from luthier.runtime import abi
-from luthier.runtime.elf import check_library
+from luthier.runtime.elf import LibraryFile, library_file
+
+
+def is_native(file: LibraryFile) -> bool:
+    return bool(file.description["platform"] == f"{platform.machine().replace('_', '-')}-{platform.system().lower()}")
 
 
 class Library:
     """Holds the file's code in memory until `unload`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fsdecode(path)
-        self._handle = _load(self.path)
+        with library_file(path) as file:
+            self.path, self._description, self._handle = file.path, file.description, _load(file)
         try:
             # A copy, whose fields can still be read after `unload`.
             self.table = abi.CTable.from_buffer_copy(abi.CTable.in_dll(self._handle, abi.TABLE_SYMBOL))
@@ -26,35 +29,27 @@ class Library:
 
     def description(self) -> dict[str, Any]:
         selected = self.table.selected()
-        return {**json.loads(self.table.describe()), "selected": selected and selected.decode()}
+        return {**self._description, "selected": selected and selected.decode()}
 
     def unload(self) -> None:
         ctypes.CDLL(None).dlclose(ctypes.c_void_p(self._handle._handle))
 
 
-def _load(path: str) -> ctypes.CDLL:
+def _load(file: LibraryFile) -> ctypes.CDLL:
+    if not is_native(file):
+        built_for = file.description["platform"]
+        devices = "--device adb" if built_for.endswith("android") else "--device ssh:HOST, or --device qemu"
+        raise DeviceError(
+            f"this machine cannot run {file.path}: it is built for {built_for}", f"use `luthier run` with {devices}"
+        )
+    name = _loader_name(file.descriptor, file.status, file.path)
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not make us wait
-    except (OSError, ValueError) as error:
+        return ctypes.CDLL(name)
+    except OSError as error:
         raise UsageError(
-            f"cannot open {path}: {getattr(error, 'strerror', error)}",
-            "give the path of a library written by luthier compile or luthier tune",
+            f"cannot load {file.path}: {str(error).removeprefix(f'{name}: ')}",
+            "check that it is whole, and that its file system is not mounted noexec",
         ) from None
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise UsageError(f"{path} is not a file", "give the path of the library itself")
-        check_library(descriptor, path)
-        name = _loader_name(descriptor, status, path)
-        try:
-            return ctypes.CDLL(name)
-        except OSError as error:
-            raise UsageError(
-                f"cannot load {path}: {str(error).removeprefix(f'{name}: ')}",
-                "check that it was built for this platform, and that its file system is not mounted noexec",
-            ) from None
-    finally:
-        os.close(descriptor)
 
 
 def _loader_name(descriptor: int, status: os.stat_result, path: str) -> str:

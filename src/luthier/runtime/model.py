@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from luthier.errors import DeviceError, LuthierError, UsageError
 from luthier.runtime import abi
-from luthier.runtime.library import Library
+from luthier.runtime.elf import library_file
+from luthier.runtime.library import Library, is_native
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,21 @@ class Tensor:
     varying: tuple[int, ...] = ()  # the axes of an output whose extent depends on data. There, the shape is a bound
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None, variant: str | None = None) -> "Model":
-    """Opens a library. By default it runs on all usable cores, with the first variant that this CPU supports."""
-    return Model(path, threads, variant)
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, variant: str | None = None, *, cores: str | None = None
+) -> "Model":
+    """Opens a library. By default it runs on all usable fast cores, with the first variant that this CPU supports.
+
+    `cores` is "fast", "all" or "slow".
+    """
+    return Model(path, threads, variant, cores=cores)
 
 
 def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
     """What a library holds, and under "selected" the variant that this machine would run. Prepares no weights."""
+    with library_file(path) as file:
+        if not is_native(file):
+            return {**file.description, "selected": None}
     library = Library(path)
     try:
         return library.description()
@@ -44,8 +53,15 @@ def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
 class Model:
     """An open library. Threads may share one, and then take turns; to run side by side, each loads its own."""
 
-    def __init__(self, path: str | os.PathLike[str], threads: int | None = None, variant: str | None = None) -> None:
-        options = _options(threads, variant)
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        threads: int | None = None,
+        variant: str | None = None,
+        *,
+        cores: str | None = None,
+    ) -> None:
+        options = _options(threads, variant, cores)
         library = Library(path)
         self._table = library.table
         self._error = abi.CError()
@@ -59,8 +75,8 @@ class Model:
             raise _open_error(status, f"cannot open {library.path}: {self._message()}")
 
         self.description: dict[str, Any] = library.description()
-        self.inputs = _tensors(self.description["inputs"])
-        self.outputs = _tensors(self.description["outputs"])
+        self.inputs = tensors_of(self.description["inputs"])
+        self.outputs = tensors_of(self.description["outputs"])
         self.variant: str = self._table.variant(self._context).decode()
         self.threads: int = self._table.threads(self._context)
         chosen = next(entry for entry in self.description["variants"] if entry["name"] == self.variant)
@@ -165,8 +181,8 @@ class _Plan:
     """The C arguments for one set of shapes, made once so that a run sets only the data pointers."""
 
     def __init__(self, description: dict[str, Any]) -> None:
-        inputs = _tensors(description["inputs"])
-        self.outputs = _tensors(description["outputs"])
+        inputs = tensors_of(description["inputs"])
+        self.outputs = tensors_of(description["outputs"])
         self.shapes = tuple(tensor.shape for tensor in inputs)
         self.output_names = tuple(tensor.name for tensor in self.outputs)
         self.varying = [number for number, tensor in enumerate(self.outputs) if tensor.varying]
@@ -182,7 +198,7 @@ class _Plan:
         self.arguments = (start, len(inputs), start + len(inputs) * ctypes.sizeof(abi.CTensor), len(self.outputs))
 
 
-def _tensors(entries: list[dict[str, Any]]) -> tuple[Tensor, ...]:
+def tensors_of(entries: list[dict[str, Any]]) -> tuple[Tensor, ...]:
     return tuple(
         Tensor(entry["name"], np.dtype(entry["dtype"]), tuple(entry["shape"]), tuple(entry.get("varying", ())))
         for entry in entries
@@ -212,11 +228,13 @@ def _address(array: NDArray[Any]) -> int:
         return array.ctypes.data
 
 
-def _options(threads: int | None, variant: str | None) -> abi.COptions:
+def _options(threads: int | None, variant: str | None, cores: str | None) -> abi.COptions:
+    if cores not in abi.CORE_CLASSES:
+        raise UsageError(f"--cores is {cores!r}", "use one of fast, all, slow")
     if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= abi.MOST_THREADS):
         raise UsageError(f"cannot run on {threads!r} threads", f"give a count from 1 to {abi.MOST_THREADS}")
     name = None if variant is None else str(variant).encode(errors="replace")
-    return abi.COptions(ctypes.sizeof(abi.COptions), int(threads or 0), name)
+    return abi.COptions(ctypes.sizeof(abi.COptions), int(threads or 0), name, abi.CORE_CLASSES.index(cores))
 
 
 def _open_error(status: int, message: str) -> LuthierError:

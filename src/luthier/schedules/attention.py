@@ -17,7 +17,7 @@ from luthier.schedules.estimate import Work, features, product_cycles, total_sec
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles, piece_at, pieces, vector_widths
-from luthier.schedules.tiles import ZERO, Emit, Tile, TileShape, choose_tile
+from luthier.schedules.tiles import ZERO, Emit, Step, Tile, TileShape, choose_tile
 from luthier.target.hardware import Target
 
 _SOFTMAX_CYCLES = 9  # for one vector of scores
@@ -92,11 +92,13 @@ class _Attention:
         for _, start, rows in even_tiles(builder, keys, self.scoring.rows):
             tile = Tile(builder, rows, count, lanes)
             for _, steps in depth_steps(builder, depth, self.unroll):
+                products: list[Step] = []
                 for step in steps:
                     rights = [
                         Load(turned, step * stride + lane(lanes) + number * lanes) for number in range(len(widths))
                     ]
-                    tile.add([self.key.load((*head, start + row, step)) for row in range(rows)], rights)
+                    products.append(([self.key.load((*head, start + row, step)) for row in range(rows)], rights))
+                tile.add_steps(self.scoring, products)
             tile.store(self.scores, start * stride, stride)
         peaks = [builder.variable(Const(float("-inf"), FLOAT32), width) for width in widths]
         with builder.loop("key", keys) as key:
@@ -131,9 +133,11 @@ class _Attention:
                 tile = Tile(builder, rows, columns, lanes, padded=False)
                 parts = [column + lane(each) + number * lanes for number, each in enumerate(tile.widths)]
                 for _, steps in depth_steps(builder, keys, self.unroll):
+                    products: list[Step] = []
                     for key in steps:
                         lefts = [Load(self.scores, key * stride + start + row) for row in range(rows)]
-                        tile.add(lefts, [self.value.load((*head, key, part)) for part in parts])
+                        products.append((lefts, [self.value.load((*head, key, part)) for part in parts]))
+                    tile.add_steps(self.mixing, products)
                 tile.finish(
                     self._storing(builder, (*head, first + start, column), start, factors), self.epilogue.is_large
                 )

@@ -11,7 +11,7 @@ from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32
 from luthier.schedules.bilinear_plan import STAGED_CHANNELS, Cutting
 from luthier.schedules.splitting import ceil_divide, depth_steps, even_sizes, even_tiles, piece_at, share
-from luthier.schedules.tiles import LINE, Panels, Tile, prefetch_share
+from luthier.schedules.tiles import LINE, Panels, Step, Tile, prefetch_share
 
 # Weights are prefetched at least this many floats ahead, to cover the latency of memory.
 _LEAST_PREFETCH_DISTANCE = 1024
@@ -180,8 +180,10 @@ class _Products:
             for iteration, steps in depth_steps(builder, cut.block, cut.unroll):
                 if cut.prefetch:
                     prefetch_share(builder, ahead.buffer, ahead.start, ahead.size, number, turns, iteration, iterations)
+                products: list[Step] = []
                 for step in steps:
                     top, depth = first * cut.staged + start, block * cut.block + step
                     lefts = [self.inputs.load(panel.position, top + row, depth) for row in range(rows)]
-                    tile.add(lefts, shape.load(panel.buffer, panel.start + step * shape.width))
+                    products.append((lefts, shape.load(panel.buffer, panel.start + step * shape.width)))
+                tile.add_steps(shape, products)
             tile.store(sums.buffer, corner, sums.row_stride)

@@ -69,7 +69,7 @@ def choose_cutting(
     bands = choose("bands", sorted(each for each in counts if each == 1 or problem.tiles >= 6 * each))
     tile = choose_tile(choose, target, ceil_divide(lines, bands) * problem.per_line, problem.columns, whole=True)
     block = choose("depth_block", blocks)
-    unroll = choose_unroll(choose, block)
+    unroll = choose_unroll(choose, target, block)
     panels = ceil_divide(problem.columns, tile.width)
     chunks = [each for each in divisors(panels) if each * tile.width <= 512]
     if target.threads == 1:  # the library may yet run on more

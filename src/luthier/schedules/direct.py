@@ -17,7 +17,7 @@ from luthier.schedules.kernel import Kernel
 from luthier.schedules.products import Extents, Item, Part, Product, choose_product
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import alike, ceil_divide, depth_steps, even_tiles
-from luthier.schedules.tiles import LINE, Panels, Tile, TileShape, prefetch_share
+from luthier.schedules.tiles import LINE, Panels, Step, Tile, TileShape, prefetch_share
 from luthier.target.hardware import Target
 
 
@@ -121,6 +121,7 @@ class DirectTiles:
                         following = panels.offset(item.batch, item.panel, (part.number + 1) * depth)
                         progress = (turn, self.prefetch_turns, tap * iterations + iteration, conv.taps * iterations)
                         prefetch_share(builder, panels.buffer, following, depth * panels.shape.width, *progress)
+                    products: list[Step] = []
                     for step in steps:
                         channel = (item.batch * part.count + part.number) * channels + step
                         lefts = [
@@ -130,7 +131,8 @@ class DirectTiles:
                             for (image, y, x), wanted in zip(pixels, needed[first], strict=True)
                         ]
                         position = part.number * depth + tap * channels + step
-                        tile.add(lefts, panels.vectors(item.batch, item.panel, position, len(tile.widths)))
+                        products.append((lefts, panels.vectors(item.batch, item.panel, position, len(tile.widths))))
+                    tile.add_steps(panels.shape, products)
 
         def store(row: Index, columns: Index, total: Expr) -> None:
             image, y, x = pixel(row)

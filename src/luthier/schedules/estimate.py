@@ -23,6 +23,11 @@ MEMORY_BYTES, _MOST_MEMORY_SPEED_UP = 4.5, 1.6
 def step_cycles(target: Target, rows: int, vectors: int, unroll: int) -> float:
     """One step of a register tile's reduction."""
     products = rows * vectors
+    if target.has_lane_products:
+        others = vectors + rows / min(unroll, target.lanes(4)) + (3 + rows) / unroll  # loads, and their addresses
+        if target.in_order:  # one vector instruction at a time
+            return max(products + others, 2 * _MULTIPLY_LATENCY)
+        return max(products / _MULTIPLIERS, _MULTIPLY_LATENCY) + others / _ISSUE
     instructions = products * (1 if target.has_fma else 3) + rows + vectors + 3 / unroll
     limits = (products / _MULTIPLIERS, (rows + vectors) / _LOADS, instructions / _ISSUE, _MULTIPLY_LATENCY)
     # Running close to a second limit costs something too.

@@ -111,9 +111,14 @@ class _Tiles:
                 following = panels.offset(right, item.panel, (part.number + 1) * depth)
                 progress = (turn, product.tiles_per_block, iteration, ceil_divide(depth, product.unroll))
                 prefetch_share(builder, panels.buffer, following, panels.panel_size // part.count, *progress)
-            for step in (part.number * depth + each for each in steps):
-                lefts = [self.left.load((*at, step)) for at in sources]
-                tile.add(lefts, panels.vectors(right, item.panel, step, len(tile.widths)))
+            products = [
+                (
+                    [self.left.load((*at, step)) for at in sources],
+                    panels.vectors(right, item.panel, step, len(tile.widths)),
+                )
+                for step in (part.number * depth + each for each in steps)
+            ]
+            tile.add_steps(product.tile, products)
 
         def store(row: Index, columns: Index, total: Expr) -> None:
             self.epilogue.store(builder, (*place(row), item.first_column + columns), total)

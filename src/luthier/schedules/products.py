@@ -158,8 +158,13 @@ class Part:
             tile.finish(emit, as_loop)
 
 
-def choose_unroll(choose: Choose, run: int) -> int:
-    return choose("unroll", [run] if run <= 4 else [2, 4, *([8] if run >= 64 else [])])
+def choose_unroll(choose: Choose, target: Target, run: int) -> int:
+    if run <= 4:
+        return choose("unroll", [run])
+    if not target.has_lane_products:
+        return choose("unroll", [2, 4, *([8] if run >= 64 else [])])
+    # A vector of left values lasts four steps. With few registers, LLVM spills a second one.
+    return choose("unroll", [4, *([8] if run >= 64 and target.registers > 16 else [])])
 
 
 def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: bool = False) -> Product:
@@ -168,7 +173,7 @@ def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: b
     counts = [count for count in divisors(run) if run // count % LINE == 0 and extents.depth // count >= _SHORTEST_PART]
     several_tiles = extents.lines * extents.length > tile.rows
     parts = choose("depth_parts", sorted({1, *counts}) if several_tiles else [1]) if in_parts else 1
-    unroll = choose_unroll(choose, run // parts)
+    unroll = choose_unroll(choose, target, run // parts)
     units = extents.lines if extents.lines > 1 else ceil_divide(extents.length, tile.rows)
     blocks = choose("blocks", counts_up_to(units))
     panels = ceil_divide(extents.columns, tile.width)

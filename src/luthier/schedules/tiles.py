@@ -1,5 +1,6 @@
 """The register tile that every product shares: rows of broadcast values against vectors of packed weights."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,14 +10,17 @@ from luthier.ir.expressions import Const, Expr, MultiplyAdd
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane
 from luthier.ir.loops import Buffer, Function, Load, Narrow, Register
 from luthier.ir.types import FLOAT32
+from luthier.schedules.lane_loads import LaneLoads
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, piece_at, vector_widths
 from luthier.target.hardware import Target
 
 LINE = 16  # floats in a cache line
 ZERO = Const(0, FLOAT32)
+Step = tuple[Sequence[Expr | None], Sequence[Expr]]  # a left value for each row, and the vectors of weights
 Emit = Callable[[Index, Index, Expr], None]
 _MOST_ROWS = 14  # each may need a general register for its address
+_MOST_AHEAD = 4
 _MOST_PADDING = 0.04  # of the columns
 
 
@@ -25,6 +29,8 @@ class TileShape:
     rows: int
     vectors: int
     lanes: int
+    by_lane: bool = False  # neighbouring left values are loaded as one vector, whose lanes multiply
+    ahead: int = 0  # with `by_lane`, how many vectors of weights are loaded before their turn
 
     @property
     def width(self) -> int:
@@ -36,7 +42,8 @@ class TileShape:
 
     @property
     def notes(self) -> dict[str, float]:
-        return {"tile_rows": self.rows, "tile_vectors": self.vectors, "accumulators": self.rows * self.vectors}
+        notes = {"tile_rows": self.rows, "tile_vectors": self.vectors, "accumulators": self.rows * self.vectors}
+        return {**notes, "loads_ahead": self.ahead} if self.by_lane else {**notes}
 
 
 def choose_tile(
@@ -44,17 +51,30 @@ def choose_tile(
 ) -> TileShape:
     """One question for both sides, since they compete for registers. With `whole`, a last panel is padded."""
     count, vectors = map(int, choose(name, _tile_names(target, rows, columns, whole)).split("x"))
-    return TileShape(count, vectors, target.lanes(4))
+    if not target.has_lane_products:
+        return TileShape(count, vectors, target.lanes(4))
+    # A core that runs in order waits for a load that is used at once. Others find the order for themselves.
+    early = choose(f"{name}_early_loads", (target.in_order, not target.in_order))
+    spare = target.registers - _registers_needed(target, count, vectors) + 1
+    return TileShape(count, vectors, target.lanes(4), True, min(spare, _MOST_AHEAD) if early else 0)
+
+
+def _registers_needed(target: Target, rows: int, vectors: int) -> int:
+    if target.has_lane_products:
+        return rows * vectors + rows + 2
+    return rows * vectors + min(rows, vectors) + (1 if target.has_fma else 2)
 
 
 @lru_cache(maxsize=4096)
 def _tile_names(target: Target, rows: int, columns: int, whole: bool) -> tuple[str, ...]:
-    needed, spare, shapes = ceil_divide(columns, target.lanes(4)), 1 if target.has_fma else 2, []
+    needed, shapes = ceil_divide(columns, target.lanes(4)), []
+    # By lane each row also holds a vector, and ARMv7 takes lanes from only half of its registers.
+    most_rows = 3 * target.registers // 8 - 2 if target.has_lane_products else _MOST_ROWS
     for vectors in (2, 3, 4, 1, 6, 8):
         fitting = [
             count
-            for count in range(1, min(rows, _MOST_ROWS) + 1)
-            if count * vectors + min(count, vectors) + spare <= target.registers
+            for count in range(1, min(rows, most_rows) + 1)
+            if _registers_needed(target, count, vectors) <= target.registers
         ]
         wasteful = whole and -needed % vectors > needed * _MOST_PADDING
         if vectors <= needed and fitting and (vectors <= 4 or rows <= 2) and not wasteful:
@@ -90,6 +110,28 @@ class Tile:
                 value = builder.let(right)
                 for left, (_, totals) in zip(held, rows, strict=True):
                     builder.assign(totals[number], MultiplyAdd(left, value, totals[number]))
+
+    def add_steps(self, shape: TileShape, steps: Sequence[Step]) -> None:
+        """The steps of one iteration."""
+        if not shape.by_lane:
+            for lefts, rights in steps:
+                self.add(lefts, rights)
+            return
+        builder = self._builder
+        values = LaneLoads(builder, [left for lefts, _ in steps for left in lefts if left is not None], self._lanes)
+        waiting, loaded = deque(right for _, rights in steps for right in rights), deque[Expr]()
+        for lefts, rights in steps:
+            rows = [
+                (values.get(left), totals) for left, totals in zip(lefts, self.totals, strict=True) if left is not None
+            ]
+            for number in range(len(rights)):
+                # Loads that are not early go in pairs, which are one instruction.
+                wanted = shape.ahead + 1 if shape.ahead or loaded else 2
+                while waiting and len(loaded) < wanted:
+                    loaded.append(builder.let(waiting.popleft()))
+                right = loaded.popleft()
+                for left, totals in rows:
+                    builder.assign(totals[number], MultiplyAdd(left, right, totals[number]))
 
     def _places(self, corner: Index, row_stride: int) -> Iterator[tuple[Register, Index]]:
         for row, totals in enumerate(self.totals):

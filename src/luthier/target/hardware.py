@@ -15,13 +15,24 @@ class Target:
     l1_bytes: int = 32 << 10  # data cache of one core
     l2_bytes: int = 512 << 10  # of one core
     l3_bytes: int = 8 << 20  # shared
+    in_order: bool = False  # a load that is used at once stalls the core
 
     def lanes(self, element_bytes: int) -> int:
         return max(1, self.vector_bytes // element_bytes)
 
     @property
     def has_fma(self) -> bool:
-        return "fma" in self.features
+        """Whether a multiplication and an addition are one instruction."""
+        return "fma" in self.features or "neon" in self.features
+
+    @property
+    def has_lane_products(self) -> bool:
+        """Whether a multiplication can take one lane of a register for all of its own."""
+        return "neon" in self.features
+
+    @property
+    def address_bits(self) -> int:
+        return 32 if self.platform.startswith("armv7") else 64
 
     @property
     def has_lane_masks(self) -> bool:

@@ -2,35 +2,63 @@
 
 import os
 import platform
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from luthier.errors import DeviceError, UsageError
+from luthier.target.processors import Processors, read_processors, slow_cores
+
+CORE_CLASSES = ("fast", "all", "slow")
+
+_PLATFORMS = {"x86_64": "x86-64-linux", "aarch64": "aarch64-linux"}
 _LLVM_NAMES = {
     "abm": "lzcnt",
+    "asimd": "neon",
+    "asimddp": "dotprod",
+    "asimdhp": "fullfp16",
     "avx512_bf16": "avx512bf16",
     "avx512_vnni": "avx512vnni",
     "avx_vnni": "avxvnni",
     "bmi1": "bmi",
+    "fp": "fp-armv8",
     "lahf_lm": "sahf",
     "pni": "sse3",
     "sse4_1": "sse4.1",
     "sse4_2": "sse4.2",
 }
-_SIZE_SHIFTS = {"K": 10, "M": 20, "G": 30}
+
+
+def host_platform() -> str:
+    if platform.system() != "Linux" or platform.machine() not in _PLATFORMS:
+        raise DeviceError(
+            f"this machine ({platform.system()} on {platform.machine()}) is not supported",
+            "use Linux on x86-64 or AArch64",
+        )
+    return _PLATFORMS[platform.machine()]
 
 
 def host_features() -> frozenset[str]:
     """The features that both the CPU and the kernel support, under LLVM's names."""
-    return frozenset(_LLVM_NAMES.get(flag, flag) for flag in _cpu_field("flags").split())
+    return frozenset(_LLVM_NAMES.get(flag, flag) for flag in (_cpu_field("flags") or _cpu_field("Features")).split())
+
+
+def host_processors(cores: str | None = None) -> Processors:
+    return read_processors(_read_all, _cores_of_class(cores), platform.machine())
 
 
 def host_cpu_name() -> str:
-    return " ".join(_cpu_field("model name").split()) or platform.machine()
+    return host_processors().kinds[0]
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, held to its control groups' CPU quota."""
-    cores = len(_allowed_cores())
-    return min(cores, quota_cores(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup")) or cores)
+def check_core_class(cores: str | None) -> None:
+    if cores not in (None, *CORE_CLASSES):
+        raise UsageError(f"--cores is {cores!r}", f"use one of {', '.join(CORE_CLASSES)}")
+
+
+def usable_cores(cores: str | None = None) -> int:
+    """How many of this class (by default, fast) the process may run on, held to its control groups' CPU quota."""
+    count = len(_cores_of_class(cores))
+    return min(count, quota_cores(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup")) or count)
 
 
 def quota_cores(membership: str, mount: Path) -> int | None:
@@ -52,18 +80,16 @@ def quota_cores(membership: str, mount: Path) -> int | None:
     return min(quotas, default=None)
 
 
-def host_caches() -> dict[int, int]:
-    """Bytes of data cache by level, for the levels that the system reports."""
-    sizes = {}
-    for folder in Path(f"/sys/devices/system/cpu/cpu{min(_allowed_cores())}/cache").glob("index*"):
-        level, size = _read(folder / "level"), _read(folder / "size")
-        if _read(folder / "type") != "Instruction" and level.isdigit() and size[:-1].isdigit() and int(size[:-1]):
-            sizes[int(level)] = int(size[:-1]) << _SIZE_SHIFTS.get(size[-1], 0)
-    return sizes
+def _cores_of_class(cores: str | None) -> list[int]:
+    check_core_class(cores)
+    count = os.cpu_count() or 1
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(count))
+    slow = set() if cores == "all" else slow_cores(_read_all, max(count, max(allowed) + 1))
+    return sorted((allowed & slow if cores == "slow" else allowed - slow) or allowed)
 
 
-def _allowed_cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+def _read_all(paths: Sequence[str]) -> list[str]:
+    return [_read(Path(path)) for path in paths]
 
 
 def _cpu_field(name: str) -> str:

@@ -1,94 +1,77 @@
 """Target names, and TVM's target strings, to `Target` records."""
 
 import difflib
-import json
 import os
-import platform
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from luthier.errors import DeviceError, UsageError
-from luthier.target import x86
+from luthier.errors import UsageError
+from luthier.target import arm, x86
 from luthier.target.hardware import Target
-from luthier.target.host import host_caches, host_features, usable_cores
+from luthier.target.host import check_core_class, host_features, host_platform, host_processors, usable_cores
+from luthier.target.levels import LEVELS, best_level
+from luthier.target.tvm_strings import split_target
 
 MOST_THREADS = 1024  # the runtime's limit too
 
-_NAMES = ("host", *(level.name for level in x86.LEVELS), "llvm")
-_CHOICES = "use host, x86-64-v2, x86-64-v3, x86-64-v4, or a TVM string such as 'llvm -mcpu=core-avx2'"
+_NAMED = {level.name: level for levels in LEVELS.values() for level in levels}
+_NAMES = ("host", *_NAMED, "llvm")
+_CHOICES = f"use host, {', '.join(_NAMED)}, or a TVM string such as 'llvm -mcpu=core-avx2'"
 _GPUS = ("cuda", "metal", "nvptx", "opencl", "rocm", "vulkan", "webgpu")
-_OTHER_PLATFORMS = ("aarch64", "arm", "riscv", "wasm", "x86-64-android", "x86-64-windows")
+_OTHER_PLATFORMS = ("riscv", "wasm", "x86-64-android", "x86-64-windows")
 _OPTIONS = ("device", "keys", "libs", "mattr", "mcpu", "mfloat-abi", "model", "mtriple", "num-cores", "tag", "target")
-_ARM_CPUS = ("apple-", "arm", "cortex-", "kryo", "neoverse-")
-_ARM_FEATURES = ("dotprod", "fp-armv8", "fullfp16", "i8mm", "neon", "sve", "v8", "v9", "vfp")
-_ARM_MODELS = (
-    *("bcm2711", "bcm2837", "kirin970", "mate10", "mate10pro", "p20", "p20pro", "pixel2"),
-    *("rasp3b", "rasp4b", "rasp4b64", "rk3399", "snapdragon835", "ultra96"),
-)
-# Strings pasted from web pages come with typographic quotes and dashes.
-_PLAIN_PUNCTUATION = str.maketrans("\u2013\u2014", "--", "'\"\u2018\u2019\u201c\u201d")
+_TRIPLES = {
+    r"(x86_64|amd64)-(\w+-)?linux(-gnu)?": x86.PLATFORM,
+    r"(aarch64|arm64)-(\w+-)?linux(-gnu)?": "aarch64-linux",
+    r"(aarch64|arm64)-(\w+-)?linux-android\d*": "aarch64-android",
+    r"(arm|armv7[al]?|armv8l|thumbv7a?)-(\w+-)?linux-gnueabihf": "armv7-linux",
+    r"(arm|armv7[al]?|armv8l|thumbv7a?)-(\w+-)?linux-android(eabi)?\d*": "armv7-android",
+}
 
 
-def host_target(threads: int | None = None) -> Target:
+def host_target(threads: int | None = None, cores: str | None = None) -> Target:
     """The highest level that this machine can run."""
-    return _fitted(_host_level(), threads)
+    return _fitted(_host_level(), threads, cores)
 
 
-def parse_target(text: str | None, threads: int | None = None) -> Target:
+def parse_target(text: str | None, threads: int | None = None, cores: str | None = None) -> Target:
     """The target that `text` names. None, "host" and a bare "llvm" mean this machine."""
     if text is None:
-        return host_target(threads)
-    kind, options = _split(text)
+        return host_target(threads, cores)
+    kind, options = split_target(text)
     level = _level(text, kind, options)
     if "libs" in options:
         warnings.warn("-libs has no effect: Luthier generates every kernel itself", stacklevel=2)
-    if threads is None and "num-cores" in options:
-        if not options["num-cores"].isdecimal():
-            raise UsageError(f"-num-cores is {options['num-cores']!r} in target {text!r}", "give a whole number")
-        threads = int(options["num-cores"])
-    return _fitted(level, threads)
+    return _fitted(level, stated_threads([text]) if threads is None else threads, cores)
 
 
-def parse_targets(texts: Iterable[str], threads: int | None = None) -> tuple[Target, ...]:
+def parse_targets(texts: Iterable[str], threads: int | None = None, cores: str | None = None) -> tuple[Target, ...]:
     """The variants of one library, widest vectors first. "x86-64" is every level, and no text at all is the host."""
     targets: dict[str, Target] = {}
     for text in list(texts) or ["host"]:
         for name in [level.name for level in x86.LEVELS] if text.strip() == "x86-64" else [text]:
-            target = parse_target(name, threads)
+            target = parse_target(name, threads, cores)
             targets.setdefault(target.name, target)
+    if len(platforms := dict.fromkeys(target.platform for target in targets.values())) > 1:
+        raise UsageError(
+            f"one library cannot be for both {' and '.join(platforms)}", "build a library for each platform"
+        )
     return tuple(sorted(targets.values(), key=lambda target: -target.vector_bytes))
 
 
-def _split(text: str) -> tuple[str, dict[str, str]]:
-    if text.lstrip().startswith("{"):
-        return _split_json(text)
-    kind, *words = text.translate(_PLAIN_PUNCTUATION).split() or [""]
-    options: dict[str, str] = {}
-    while words:
-        word = words.pop(0)
-        key, equals, value = word.lstrip("-").partition("=")
-        if not word.startswith("-"):
-            raise UsageError(f"cannot read {word!r} in target {text!r}", "write options as -key=value")
-        if not equals and words and (key == "mattr" or not words[0].startswith("-")):
-            value = words.pop(0)
-        options[key] = f"{options[key]},{value}" if key == "mattr" and key in options else value
-    return kind.lower(), options
+def stated_threads(texts: Iterable[str]) -> int | None:
+    """The first -num-cores among these target strings."""
+    for text in texts:
+        if (count := split_target(text)[1].get("num-cores")) is not None:
+            if not re.fullmatch("[0-9]{1,9}", count):
+                raise UsageError(f"-num-cores is {count!r} in target {text!r}", "give a whole number")
+            return int(count)
+    return None
 
 
-def _split_json(text: str) -> tuple[str, dict[str, str]]:
-    try:
-        fields = json.loads(text)
-    except ValueError as error:
-        raise UsageError(f"target {text!r} is not valid JSON: {error}", _CHOICES) from None
-    options = {
-        key: ",".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in fields.items()
-    }
-    return options.pop("kind", ""), options
-
-
-def _level(text: str, kind: str, options: dict[str, str]) -> Target:
+def _level(text: str, kind: str, options: Mapping[str, str]) -> Target:
     if kind in _GPUS:
         raise UsageError(f"the GPU target {kind!r} is not supported", _CHOICES)
     if kind.startswith(_OTHER_PLATFORMS):
@@ -96,27 +79,57 @@ def _level(text: str, kind: str, options: dict[str, str]) -> Target:
     if kind == "x86-64":
         raise UsageError("target 'x86-64' stands for three variants, and one is needed here", _CHOICES)
     if kind not in _NAMES:
-        raise _unknown("target", kind, [*_NAMES, *(f"llvm -mcpu={cpu}" for cpu in x86.CPUS if cpu == kind)], _CHOICES)
-    _check_platform(text, options)
+        cpus = (f"llvm -mcpu={cpu}" for cpu in (*x86.CPUS, *arm.CPUS) if cpu == kind)
+        raise _unknown("target", kind, [*_NAMES, *cpus], _CHOICES)
     for key, value in options.items():
         if key not in _OPTIONS:
             raise _unknown("target option", key, _OPTIONS, f"the options are {', '.join(_OPTIONS)}")
         if not value and key in ("mcpu", "mtriple", "target"):
             raise UsageError(f"-{key} has no value in target {text!r}", "write options as -key=value")
+    if options.get("device", "cpu") not in ("cpu", "x86", "arm_cpu"):
+        raise _other_platform(text, options["device"])
 
+    platform = _platform(text, kind, options)
     attributes = [word for word in options.get("mattr", "").split(",") if word]
+    known = x86.FEATURES if platform == x86.PLATFORM else arm.FEATURES
     for attribute in attributes:
-        if attribute.lstrip("+-") not in x86.FEATURES:
-            raise _unknown("CPU feature", attribute.lstrip("+-"), x86.FEATURES, "write them as -mattr=+avx2,+fma")
+        if attribute.lstrip("+-") not in known:
+            raise _unknown("CPU feature", attribute.lstrip("+-"), known, f"{platform} has no such feature")
+    if platform == x86.PLATFORM:
+        return _x86_level(text, options.get("mcpu", kind if kind != "llvm" else None), attributes)
+    return _arm_level(text, platform, options, attributes)
+
+
+def _platform(text: str, kind: str, options: Mapping[str, str]) -> str:
+    if triple := options.get("mtriple") or options.get("target"):
+        found = next((platform for form, platform in _TRIPLES.items() if re.fullmatch(form, triple)), None)
+        if found is None:
+            raise _other_platform(text, triple)
+        if kind in _NAMED and _NAMED[kind].platform != found:
+            raise UsageError(f"target {text!r} names both {_NAMED[kind].platform} and {found}", "leave one out")
+        return found
+    if kind in _NAMED:
+        return _NAMED[kind].platform
+    if options.get("model") in arm.MODELS:
+        return arm.MODELS[options["model"]][0]
+    attributes = {word.lstrip("+-") for word in options.get("mattr", "").split(",")}
+    is_arm = options.get("device") == "arm_cpu" or options.get("mcpu") in arm.CPUS
+    if (is_arm or attributes & {*arm.FEATURES} - {*x86.FEATURES}) and host_platform() == x86.PLATFORM:
+        raise UsageError(
+            f"target {text!r} is for ARM, and does not say for which platform",
+            f"add a triple, such as -mtriple=aarch64-linux-android, or use one of {', '.join(arm.BASELINES)}",
+        )
+    return x86.PLATFORM if options.get("mcpu") in x86.CPUS else host_platform()
+
+
+def _x86_level(text: str, cpu: str | None, attributes: list[str]) -> Target:
     wanted = [x86.FEATURES[word.lstrip("+")] for word in attributes if not word.startswith("-")]
-    cpu = options.get("mcpu", kind if kind != "llvm" else None)
     if cpu in ("host", "native") or (cpu is None and not wanted):
-        wanted.append(_host_level())
+        wanted.append(_host_level() if host_platform() == x86.PLATFORM else x86.V2)
     elif cpu in x86.CPUS:
         wanted.append(x86.CPUS[cpu])
     elif cpu is not None:
         raise _unknown("CPU", cpu, x86.CPUS, _CHOICES)
-
     widest = max(level.vector_bytes for level in wanted)
     forbidden = {word[1:] for word in attributes if word.startswith("-")}
     allowed = [level for level in x86.LEVELS if level.vector_bytes <= widest and not level.features & forbidden]
@@ -125,24 +138,21 @@ def _level(text: str, kind: str, options: dict[str, str]) -> Target:
     return allowed[-1]
 
 
-def _check_platform(text: str, options: dict[str, str]) -> None:
-    triple = options.get("mtriple") or options.get("target")
-    if triple and not (triple.startswith(("x86_64-", "amd64-")) and triple.endswith(("linux", "linux-gnu"))):
-        raise _other_platform(text, triple)
-    if options.get("device", "cpu") not in ("cpu", "x86"):
-        raise _other_platform(text, options["device"])
-    if options.get("model") in _ARM_MODELS:
-        raise _other_platform(text, options["model"])
-    if options.get("mcpu", "").startswith(_ARM_CPUS):
-        raise _other_platform(text, options["mcpu"])
-    for attribute in options.get("mattr", "").split(","):
-        if attribute.lstrip("+-").startswith(_ARM_FEATURES):
-            raise _other_platform(text, attribute)
+def _arm_level(text: str, platform: str, options: Mapping[str, str], attributes: list[str]) -> Target:
+    _, usual, threads = arm.MODELS.get(options.get("model", ""), (platform, "generic", arm.BASELINES[platform].threads))
+    cpu = options.get("mcpu", usual)
+    if cpu not in (*arm.CPUS, "generic", "host", "native"):
+        raise _unknown("CPU", cpu, arm.CPUS, "leave -mcpu out: every core gets the same instructions")
+    if "-neon" in attributes:
+        raise UsageError(f"target {text!r} has no NEON, which Luthier's kernels need", "leave -neon out")
+    if platform == "armv7-linux" and options.get("mfloat-abi", "hard") != "hard":
+        raise UsageError(f"target {text!r} is for soft floats, and armv7-linux has hard ones", "leave -mfloat-abi out")
+    return replace(arm.for_cpu(platform, cpu), threads=threads)
 
 
 def _other_platform(text: str, name: str) -> UsageError:
     where = "" if name == text else f" in {text!r}"
-    return UsageError(f"the target {name!r}{where} is not supported: Luthier builds for x86-64 Linux", _CHOICES)
+    return UsageError(f"the target {name!r}{where} is not supported", _CHOICES)
 
 
 def _unknown(what: str, name: str, known: Iterable[str], otherwise: str) -> UsageError:
@@ -151,19 +161,10 @@ def _unknown(what: str, name: str, known: Iterable[str], otherwise: str) -> Usag
 
 
 def _host_level() -> Target:
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        raise DeviceError(
-            f"this machine ({platform.system()} on {platform.machine()}) is not supported", "use x86-64 Linux"
-        )
-    features = host_features()
-    for level in reversed(x86.LEVELS):
-        if level.features <= features:
-            return level
-    missing = ", ".join(sorted(x86.V2.features - features))
-    raise DeviceError(f"this CPU lacks {missing}", "use a machine with x86-64-v2 or later")
+    return best_level(host_platform(), host_features())
 
 
-def default_threads() -> int:
+def default_threads(cores: str | None = None) -> int:
     """What the environment asks for, or else the usable cores. The C runtime follows the same rule."""
     for name in ("LUTHIER_NUM_THREADS", "TVM_NUM_THREADS"):
         text = os.environ.get(name, "").strip(" ") or "0"
@@ -171,20 +172,17 @@ def default_threads() -> int:
             raise UsageError(f"{name} is {text[:40]!r}", f"set it to a count from 1 to {MOST_THREADS}, or unset it")
         if int(text):
             return int(text)
-    return min(usable_cores(), MOST_THREADS)
+    return min(usable_cores(cores), MOST_THREADS)
 
 
-def _fitted(level: Target, threads: int | None) -> Target:
+def _fitted(level: Target, threads: int | None, cores: str | None) -> Target:
     """`level` with its thread count, and with this machine's caches if it can run here."""
+    check_core_class(cores)
+    is_native = level.platform == host_platform()
     if threads is None:
-        threads = default_threads()
+        threads = default_threads(cores) if is_native else level.threads
     if not 1 <= threads <= MOST_THREADS:
         raise UsageError(f"cannot plan for {threads} threads", f"give a count from 1 to {MOST_THREADS}")
-    caches = host_caches() if level.features <= host_features() else {}
-    return replace(
-        level,
-        threads=threads,
-        l1_bytes=caches.get(1, level.l1_bytes),
-        l2_bytes=caches.get(2, level.l2_bytes),
-        l3_bytes=caches.get(3, level.l3_bytes),
-    )
+    if is_native and level.features <= host_features():
+        level = host_processors(cores).fit(level)
+    return replace(level, threads=threads)

@@ -13,7 +13,7 @@ from luthier.toolchain.header import FUNCTIONS, HEADER_MARK, header_text
 from luthier.toolchain.linking import link_shared
 from luthier.toolchain.tables import write_tables
 
-RUNTIME_SOURCES = ("cpu.c", "library.c", "packing.c", "pool.c", "routine.c", "tensors.c")
+RUNTIME_SOURCES = ("cores.c", "cpu.c", "library.c", "packing.c", "pool.c", "routine.c", "tensors.c")
 
 
 def write_library(program: Program, path: str | os.PathLike[str], prefix: str | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Object files to shared libraries, straight through the linker."""
+"""Object files to shared libraries and programs, straight through the linker."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from luthier.toolchain.compiling import RUNTIME_FOLDER, compile_once, object_fil
 from luthier.toolchain.platforms import find_platform
 from luthier.toolchain.zig import run_zig
 
-_LINK = ("ld.lld", "-shared", "-Bsymbolic", "--hash-style=both", "--eh-frame-hdr", "-znow", "-zrelro", "-znoexecstack")
+_LINK = ("ld.lld", "-Bsymbolic", "--hash-style=both", "--eh-frame-hdr", "-znow", "-zrelro", "-znoexecstack")
 
 
 def link_objects(objects: Sequence[bytes], platform: str) -> bytes:
@@ -23,10 +23,32 @@ def link_shared(folder: Path, objects: Sequence[bytes], arguments: Sequence[str 
     for name, contents in zip(names, objects, strict=True):
         (folder / name).write_bytes(contents)
     (folder / "objects.txt").write_text("\n".join(names))
-    stubs = [_stub(soname, versions, platform) for soname, versions in find_platform(platform).imports.items()]
-    helpers: list[str | Path] = ["--start-lib", object_file(RUNTIME_FOLDER / "half.c", platform), "--end-lib"]
-    run_zig([*_LINK, *arguments, "@objects.txt", *helpers, "--as-needed", *stubs, "-o", "linked.so"], folder)
+    run_zig([*_LINK, "-shared", *arguments, "@objects.txt", *_system(platform), "-o", "linked.so"], folder)
     return folder / "linked.so"
+
+
+def build_executable(names: Sequence[str], platform: str) -> Path:
+    """A program made of the named C files of the runtime's folder, linked with libc, libm, libdl and pthreads."""
+    system = find_platform(platform)
+    objects = [str(object_file(RUNTIME_FOLDER / name, platform)) for name in names]
+    if system.zig_target:
+        command = ["cc", "-target", system.zig_target, *system.flags, "-O2", "-s", *objects, "-lm", "-ldl", "-lpthread"]
+    else:
+        start = object_file(RUNTIME_FOLDER / "android_start.c", platform)
+        command = [*_LINK, "-pie", "-s", f"--dynamic-linker={system.loader}", str(start), *objects, *_system(platform)]
+
+    def build(output: Path) -> None:
+        run_zig([*command, "-o", output], output.parent)
+
+    return cached(Path(names[0]).stem, command, build)
+
+
+def _system(platform: str) -> list[str]:
+    """What ends every link: the helpers that are needed, and stand-ins for the system's libraries."""
+    system = find_platform(platform)
+    helpers = [str(object_file(RUNTIME_FOLDER / name, platform)) for name in system.helpers]
+    stubs = [str(_stub(soname, versions, platform)) for soname, versions in system.imports.items()]
+    return [f"-zmax-page-size={system.page_size}", "--start-lib", *helpers, "--end-lib", "--as-needed", *stubs]
 
 
 def _stub(soname: str, versions: Mapping[str, tuple[str, ...]], platform: str) -> Path:
@@ -39,6 +61,6 @@ def _stub(soname: str, versions: Mapping[str, tuple[str, ...]], platform: str) -
         (folder / "stub.c").write_text(source)
         (folder / "versions.txt").write_text(script)
         stub = compile_once(folder / "stub.c", platform)
-        run_zig([*_LINK, f"--soname={soname}", "--version-script=versions.txt", stub, "-o", output], folder)
+        run_zig([*_LINK, "-shared", f"--soname={soname}", "--version-script=versions.txt", stub, "-o", output], folder)
 
     return cached(soname, [platform, soname, source, script], build)

@@ -8,32 +8,82 @@ from luthier.errors import UsageError
 
 @dataclass(frozen=True)
 class Platform:
-    zig_target: str
     triple: str
-    imports: Mapping[str, Mapping[str, tuple[str, ...]]]  # functions by system library and symbol version
+    # Functions by system library and symbol version, where "" is none.
+    imports: Mapping[str, Mapping[str, tuple[str, ...]]]
+    page_size: int  # the largest that a device may have
+    zig_target: str | None = None  # None where zig has no C library, and the runtime's own header stands in
+    loader: str | None = None  # of programs, where zig does not link them
+    flags: tuple[str, ...] = ()  # of the C compiler
+    helpers: tuple[str, ...] = ("half.c",)  # what compiled code may call, and the C library lacks
 
 
-# What the runtime calls (see system.h), and what a compiler may turn plain loops and comparisons into.
-_LIBC = """bcmp calloc close free getenv getpid madvise memchr memcmp memmove memset mmap munmap nanosleep open
+# What the runtime calls, and what a compiler may turn plain loops and comparisons into.
+_LIBC = """calloc close free getenv getpid madvise memchr memcmp memmove memset mmap munmap nanosleep open
     read sched_yield snprintf strchr strcmp strlen strrchr strstr syscall vsnprintf"""
+_AFFINITY = "sched_getaffinity sched_setaffinity"
+_THREADS = "pthread_create pthread_join"
+# What the agent adds.
+_AGENT = """__errno __libc_init _exit dup dup2 fork getppid kill malloc mprotect perror pipe poll prctl qsort realloc
+    sched_getcpu setrlimit signal strerror strsignal unlink waitpid write"""
 # What LLVM may lower a scalar operation to.
-_LIBM = """acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp10 exp2 expm1 floor fma fmax fmin
+_MATHS = """acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor fma fmax fmin
     fmod ldexp log log10 log1p log2 nearbyint pow remainder rint round sin sincos sinh sqrt tan tanh trunc"""
+_LIBM = tuple(name + suffix for name in _MATHS.split() for suffix in ("", "f"))
+
+
+def _glibc(first: str, later: Mapping[str, str]) -> dict[str, dict[str, tuple[str, ...]]]:
+    """glibc 2.17. `first` is the architecture's oldest version, and `later` has the functions that came after it."""
+    libc = dict.fromkeys(f"{_LIBC} {_AFFINITY} bcmp clock_gettime getauxval memcpy".split(), first)
+    libc |= {name: version for version, names in later.items() for name in names.split()}
+    return {
+        "libc.so.6": {
+            f"GLIBC_{version}": tuple(name for name in libc if libc[name] == version) for version in (first, *later)
+        },
+        "libm.so.6": {f"GLIBC_{first}": _LIBM},
+        "libpthread.so.0": {f"GLIBC_{first}": tuple(_THREADS.split())},
+    }
+
+
+_BIONIC: Mapping[str, Mapping[str, tuple[str, ...]]] = {
+    "libc.so": {"": tuple(f"{_LIBC} {_AFFINITY} {_THREADS} {_AGENT} clock_gettime getauxval memcpy".split())},
+    "libdl.so": {"": ("dlerror", "dlopen", "dlsym")},
+    "libm.so": {"": _LIBM},
+}
+_RECENT = {"2.16": "getauxval", "2.17": "clock_gettime"}
+_AARCH64 = ("-mno-outline-atomics",)
+# The runtime says so if NEON is missing, and so must not use it itself. Nothing here unwinds.
+_ARMV7 = ("-marm", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables")
+_ARMV7_HELPERS = ("half.c", "arm32.c")
 
 _PLATFORMS = {
     "x86-64-linux": Platform(
+        "x86_64-unknown-linux-gnu",
+        _glibc("2.2.5", {"2.3.4": _AFFINITY, "2.14": "memcpy", **_RECENT}),
+        4 << 10,
         zig_target="x86_64-linux-gnu.2.17",
-        triple="x86_64-unknown-linux-gnu",
-        imports={
-            "libc.so.6": {
-                "GLIBC_2.2.5": tuple(_LIBC.split()),
-                "GLIBC_2.3.4": ("sched_getaffinity",),
-                "GLIBC_2.14": ("memcpy",),
-                "GLIBC_2.17": ("clock_gettime",),
-            },
-            "libm.so.6": {"GLIBC_2.2.5": tuple(name + suffix for name in _LIBM.split() for suffix in ("", "f"))},
-            "libpthread.so.0": {"GLIBC_2.2.5": ("pthread_create", "pthread_join")},
-        },
+    ),
+    "aarch64-linux": Platform(
+        "aarch64-unknown-linux-gnu", _glibc("2.17", {}), 64 << 10, zig_target="aarch64-linux-gnu.2.17", flags=_AARCH64
+    ),
+    "armv7-linux": Platform(
+        "armv7a-unknown-linux-gnueabihf",
+        _glibc("2.4", _RECENT),
+        64 << 10,
+        zig_target="arm-linux-gnueabihf.2.17",
+        flags=(*_ARMV7, "-mcpu=generic+v7a+vfp3d16-neon-d32"),
+        helpers=_ARMV7_HELPERS,
+    ),
+    "aarch64-android": Platform(
+        "aarch64-unknown-linux-android24", _BIONIC, 16 << 10, loader="/system/bin/linker64", flags=_AARCH64
+    ),
+    "armv7-android": Platform(
+        "armv7a-unknown-linux-androideabi24",
+        _BIONIC,
+        16 << 10,
+        loader="/system/bin/linker",
+        flags=(*_ARMV7, "-mfpu=vfpv3-d16"),
+        helpers=_ARMV7_HELPERS,
     ),
 }
 

@@ -1,8 +1,13 @@
-"""One batch: chooses how to time it, has it measured, records it, and says what went wrong."""
+"""Batches: chooses how to time each, has it measured, records it, and says what went wrong."""
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
 from typing import Literal, Protocol
 
 from luthier.compiler.recorded import model_coldness
@@ -15,7 +20,7 @@ from luthier.records.ranking import FATAL_FAILURES, typical
 from luthier.schedules.defaults import Layouts
 from luthier.schedules.space import Instance
 from luthier.target import Target
-from luthier.tuning.history import TaskHistory
+from luthier.tuning.history import Measured, TaskHistory
 from luthier.tuning.runner import Result
 from luthier.tuning.scheduler import keeps_failing
 from luthier.tuning.session import Session
@@ -32,11 +37,27 @@ _NOTABLE_DRIFT = 1.5
 
 
 class Measurer(Protocol):
+    @property
+    def capacity(self) -> int:
+        """How many calls of `measure` are worth having under way, each on a thread of its own."""
+
     def prepare(self, instances: Sequence[Instance]) -> None: ...
 
     def measure(self, instances: Sequence[Instance], timing: Timing) -> list[Result]: ...
 
     def peak(self) -> tuple[float, float]: ...
+
+
+@dataclass(frozen=True)
+class _Flight:
+    """A batch that is under way."""
+
+    history: TaskHistory
+    layouts: Layouts
+    incumbent: Measured | None
+    instances: Sequence[Instance]
+    known: int  # how many of those, at the start, were measured before
+    then: Callable[[], None]
 
 
 class Batches:
@@ -48,6 +69,8 @@ class Batches:
         self.runner, self.machine, self.coldness = runner, machine, coldness
         self._session, self._layers = session, layers
         self._drift_is_noted = False
+        self._flights: dict[Future[list[Result]], _Flight] = {}
+        self._landed: SimpleQueue[Future[list[Result]]] = SimpleQueue()
 
     @staticmethod
     def of(partition: Partition, target: Target, device: str, runner: Measurer, session: Session) -> "Batches":
@@ -56,25 +79,75 @@ class Batches:
         layers = {group.task: group.name for group in reversed(partition.all_groups)}
         return Batches(runner, session, Machine.of(target, device), coldness, layers)
 
-    def run(
+    @property
+    def trials_under_way(self) -> int:
+        flights = (each for each in self._flights.values() if each.history.task in self._layers)
+        return sum(len(each.instances) - each.known for each in flights)
+
+    def under_way(self, history: TaskHistory) -> int:
+        return sum(flight.history is history for flight in self._flights.values())
+
+    def start(
         self,
         history: TaskHistory,
         layouts: Layouts,
         new: Sequence[Instance],
         again: Sequence[Instance] = (),
         thorough: bool = False,
+        then: Callable[[], None] = lambda: None,
     ) -> None:
-        """Times new candidates and earlier ones beside the incumbent. Without one, the first candidate stands in."""
+        """Times new candidates and earlier ones beside the incumbent. Without one, the first candidate stands in.
+
+        Returns when there is room for another batch. `then` is called on this thread, once this one is recorded.
+        """
         incumbent = history.incumbent(layouts) or history.best()
         known = {each.candidate: each for each in (*([incumbent.instance] if incumbent else []), *again)}
-        instances = [*known.values(), *new]
-        results = self.runner.measure(instances, self._timing(history, instances[0], max(1, len(known)), thorough))
+        flight = _Flight(history, layouts, incumbent, [*known.values(), *new], len(known), then)
+        timing = self._timing(history, flight.instances[0], max(1, len(known)), thorough)
+        if self.runner.capacity == 1 and not self._flights:
+            self._record(flight, self.runner.measure(flight.instances, timing))
+            return
+        history.tried |= {each.candidate for each in new}
+        future = _in_background(lambda: self.runner.measure(flight.instances, timing))
+        self._flights[future] = flight
+        future.add_done_callback(self._landed.put)
+        while len(self._flights) >= self.runner.capacity or not self._landed.empty():
+            self._land_one()
+
+    def land_all(self) -> None:
+        while self._flights:
+            self._land_one()
+
+    @contextmanager
+    def landing(self) -> Iterator[None]:
+        """Leaves no batch under way. After Ctrl-C or a lost device, those that were measured are still recorded."""
+        try:
+            yield
+            self.land_all()
+        finally:
+            self._abandon()
+
+    def _land_one(self) -> None:
+        future = self._landed.get()
+        results = future.result()
+        self._record(self._flights.pop(future), results)
+
+    def _abandon(self) -> None:
+        flights, self._flights, self._landed = self._flights, {}, SimpleQueue()
+        for future, flight in flights.items():
+            if future.done() and not future.exception():
+                self._record(replace(flight, then=lambda: None), future.result())
+            else:
+                flight.history.tried -= {each.candidate for each in flight.instances[flight.known :]}
+
+    def _record(self, flight: _Flight, results: Sequence[Result]) -> None:
+        history, instances, incumbent = flight.history, flight.instances, flight.incumbent
         settings = [history.restorer.add(instance) for instance in instances]
         anchor = Incumbent(settings[0], results[0].samples) if results[0].samples else None
         kind: Literal["trial", "conversion"] = "trial" if history.task in self._layers else "conversion"
         batch, date, trials = secrets.token_hex(6), now(), []
         for number, (setting, result) in enumerate(zip(settings, results, strict=True)):
-            retimed = number < len(known)
+            retimed = number < flight.known
             # The incumbent's time is on the others' lines. A known schedule that ran out of time was disturbed.
             if retimed and result.failure not in FATAL_FAILURES and (number == 0 or result.failure):
                 continue
@@ -93,12 +166,13 @@ class Batches:
                     is_default,
                 )
             )
-        history.add(trials, layouts)
+        history.add(trials, flight.layouts)
         self._session.record(trials)
         if incumbent and anchor:
             self._note_drift(typical(anchor.samples) / incumbent.score.seconds)
         if kind == "trial":
-            self._note_failures(history, results, is_first=history.trials == len(new) and incumbent is None)
+            self._note_failures(history, results, is_first=history.trials == len(instances) and incumbent is None)
+        flight.then()
 
     def _timing(self, history: TaskHistory, first: Instance, keep: int, thorough: bool) -> Timing:
         options, best = self._session.options, history.best()
@@ -143,6 +217,20 @@ class Batches:
                 f"stopped tuning {layer}, which keeps {kept}: {history.failures_in_a_row} candidates in a row failed, "
                 f"the last with {_cause(results[-1])}"
             )
+
+
+def _in_background(measure: Callable[[], list[Result]]) -> Future[list[Result]]:
+    """On a thread that cannot keep an interrupted program from ending."""
+    future: Future[list[Result]] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(measure())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="luthier-batch", daemon=True).start()
+    return future
 
 
 def _cause(result: Result) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from functools import cached_property
+from threading import RLock
 
 from luthier.codegen import compile_functions
 from luthier.devices import Invocation
@@ -75,27 +76,36 @@ def build(order: Order) -> Built | BuildFailure:
 class Builder:
     def __init__(self, timeout: float | None = None) -> None:
         self._timeout = timeout or DEFAULT_TIMEOUT
-        self._workers = Workers(min(usable_cores(), _MOST_WORKERS))
+        self._workers = Workers(min(usable_cores("all"), _MOST_WORKERS))
         self._kept: dict[Order, Future[Built | BuildFailure]] = {}  # the most recently used last
+        self._lock = RLock()
 
-    def start(self, orders: Sequence[Order], needed: bool = False) -> None:
+    def start(self, orders: Sequence[Order], needed: bool = False) -> dict[Order, Future[Built | BuildFailure]]:
         """Returns at once. What is `needed` ships, so it is not held to the limit that candidates have."""
-        for order in orders:
-            if order in self._kept:
-                self._kept[order] = self._kept.pop(order)
-            else:
-                limit = max(self._timeout, _NEEDED_TIMEOUT) if needed or not order.candidate else self._timeout
-                self._kept[order] = self._workers.submit(build, order, limit)
+        with self._lock:
+            for order in orders:
+                if order in self._kept:
+                    self._kept[order] = self._kept.pop(order)
+                else:
+                    limit = max(self._timeout, _NEEDED_TIMEOUT) if needed or not order.candidate else self._timeout
+                    self._kept[order] = self._workers.submit(build, order, limit)
+            return {order: self._kept[order] for order in orders}
 
-    def build(self, orders: Sequence[Order], needed: bool = False) -> dict[Order, Built | BuildFailure]:
-        """Nothing at all is still building on return, so timing may start."""
-        self.start(orders, needed)
-        wait([future for future in self._kept.values() if not future.done()])
-        self._workers.wait_until_ready()
-        results = {order: self._kept[order].result() for order in orders}
+    def build(
+        self, orders: Sequence[Order], needed: bool = False, quiet: bool = True
+    ) -> dict[Order, Built | BuildFailure]:
+        """With `quiet`, nothing at all is still building on return, so timing on this machine may start."""
+        futures = self.start(orders, needed)
+        if quiet:
+            with self._lock:
+                unfinished = [future for future in self._kept.values() if not future.done()]
+            wait(unfinished)
+            self._workers.wait_until_ready()
+        results = {order: future.result() for order, future in futures.items()}
         failed = [order for order, result in results.items() if isinstance(result, BuildFailure)]
-        for order in {*failed, *list(self._kept)[:-_MOST_KEPT]}:
-            del self._kept[order]
+        with self._lock:
+            for order in {*failed, *list(self._kept)[:-_MOST_KEPT]}:
+                self._kept.pop(order, None)
         return results
 
     def has(self, order: Order) -> bool:

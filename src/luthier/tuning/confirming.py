@@ -1,7 +1,6 @@
 """Times whole plans side by side. In the model, activations are colder than a kernel timed alone finds them."""
 
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
@@ -17,7 +16,7 @@ from luthier.schedules.catalogue import SPACES
 from luthier.toolchain import write_library
 from luthier.tuning.assembling import PooledAssembler
 from luthier.tuning.mixing import Profile, mix
-from luthier.tuning.options import TuneOptions
+from luthier.tuning.session import Session
 
 _RUNS = 30  # of each plan in a round, if there is time
 _FAIR_RUNS, _FAIR_SECONDS = 7, 0.4  # no further plan is built at the cost of these
@@ -43,13 +42,14 @@ class Confirmer:
     """Starts by building and running the untuned model, which also shows how long those steps take."""
 
     def __init__(
-        self, partition: Partition, assembler: PooledAssembler, device: Device, options: TuneOptions, untuned: Choice
+        self, partition: Partition, assembler: PooledAssembler, device: Device, session: Session, untuned: Choice
     ) -> None:
-        self._partition, self._assembler, self._device, self._options = partition, assembler, device, options
+        self._partition, self._assembler, self._device = partition, assembler, device
+        self._options, self._now = session.options, session.now
         self._untuned, self._refused = untuned, 0.0
-        start, self._kernel_count = time.monotonic(), max(1, assembler.unbuilt(untuned))
+        start, self._kernel_count = self._now(), max(1, assembler.unbuilt(untuned))
         program = assembler.program([untuned])
-        self.kernel_seconds = time.monotonic() - start  # to generate one plan's code
+        self.kernel_seconds = self._now() - start  # to generate one plan's code
         self.write_seconds = self._open_seconds = self.untuned_seconds = 0.0
         weights = sum(each.nbytes for each in program.weights)
         self._most_plans = min(_MOST_PLANS, max(3, _MOST_OPEN_BYTES // (weights + 1)))
@@ -77,7 +77,7 @@ class Confirmer:
         if len(choices) == 1:
             return Verdict(self._untuned, self.untuned_seconds, self.untuned_seconds)
         last_round = self._round_seconds(3, _LEAST_RUNS) + self.kernel_seconds / 4
-        if time.monotonic() + self._round_seconds(len(choices), _LEAST_RUNS) + last_round < deadline:
+        if self._now() + self._round_seconds(len(choices), _LEAST_RUNS) + last_round < deadline:
             timed = self._contest(choices, deadline, len(choices) / (len(choices) + 3))
             leader, *others = (self._profile(choice, timing) for choice, timing in timed)
             choices = [timed[0][0], replace(timed[0][0], selection=mix(self._partition, leader, others))]
@@ -110,9 +110,7 @@ class Confirmer:
         for plan in plans:
             rounds = self._round_seconds(len(choices) + 1, fair) + self._round_seconds(3, fair)
             building = self.kernel_seconds * self._assembler.unbuilt(plan) / self._kernel_count
-            if len(choices) == self._most_plans or (
-                len(choices) > 1 and time.monotonic() + building + rounds > deadline
-            ):
+            if len(choices) == self._most_plans or (len(choices) > 1 and self._now() + building + rounds > deadline):
                 continue
             choices = self._distinct([*choices, plan])
             self._assembler.program(choices[-1:])
@@ -130,15 +128,15 @@ class Confirmer:
         return self.write_seconds + plans * (self._open_seconds + max(_LEAST_SECONDS, runs * self.untuned_seconds))
 
     def _timing_seconds(self, plans: int, deadline: float, share: float) -> float:
-        left = share * (deadline - time.monotonic()) - self.write_seconds - plans * self._open_seconds
+        left = share * (deadline - self._now()) - self.write_seconds - plans * self._open_seconds
         return max(plans * _LEAST_SECONDS, min(left, plans * max(_FAIR_SECONDS / 2, 2 * _RUNS * self.untuned_seconds)))
 
     def _time(self, choices: Sequence[Choice], seconds: float) -> list[ModelTiming]:
         named = [replace(choice, name=f"plan{number}") for number, choice in enumerate(choices)]
         with tempfile.TemporaryDirectory(prefix="luthier-") as folder:
-            path, start = Path(folder) / "plans.so", time.monotonic()
+            path, start = Path(folder) / "plans.so", self._now()
             write_library(self._assembler.program(named), path)
-            self.write_seconds = time.monotonic() - start
+            self.write_seconds = self._now() - start
             names, threads = [choice.name for choice in named], self._untuned.selection.target.threads
             shapes: list[Mapping[str, Any] | None] = [*(self._options.inputs or ())] or [None]
             by_shape = [
@@ -147,7 +145,7 @@ class Confirmer:
             ]
         timings = [_together(each) for each in zip(*by_shape, strict=True)]
         timed = max(seconds, sum(sum(timing.samples) for timing in timings))
-        self._open_seconds = max(0.0, time.monotonic() - start - self.write_seconds - timed) / len(choices)
+        self._open_seconds = max(0.0, self._now() - start - self.write_seconds - timed) / len(choices)
         return timings
 
     def _profile(self, choice: Choice, timing: ModelTiming) -> Profile:

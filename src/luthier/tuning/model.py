@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
 from math import inf
 from pathlib import Path
@@ -13,7 +14,7 @@ from luthier.compiler.lookup import TUNE_COMMAND, look_up
 from luthier.compiler.plans import conversion_settings, group_settings
 from luthier.compiler.selection import select
 from luthier.devices import Device
-from luthier.errors import DeviceError, UsageError
+from luthier.errors import DeviceError, DeviceLost, UsageError
 from luthier.graph.fusion import Partition
 from luthier.records import Machine, Plan, read_records
 from luthier.records.entries import now
@@ -24,7 +25,7 @@ from luthier.tuning.batches import Batches
 from luthier.tuning.builder import Builder
 from luthier.tuning.confirming import Confirmer, Verdict
 from luthier.tuning.mixing import runners_up
-from luthier.tuning.options import TuneOptions
+from luthier.tuning.options import DEFAULT_SECONDS_ELSEWHERE, TuneOptions
 from luthier.tuning.progress import Observer, TuneOutcome
 from luthier.tuning.runner import Runner
 from luthier.tuning.search import Budget, Search
@@ -53,17 +54,19 @@ def tune_model(
     Trials are appended to the first of `records`, which is created if need be; the others must exist. `command` is
     what notes tell the user to run to resume. The time budget counts from `started`, a reading of `time.monotonic`.
     Ctrl-C ends the search: the library is built from the records so far, and the outcome says `interrupted`.
+    A device that stays away ends it too: the library is built likewise, and then DeviceLost is raised.
     The caller closes the device.
     """
     started = time.monotonic() if started is None else started
     _check_request(partition, output, records, options, prefix)
     runnable = runnable_targets(targets, device)
-    session = Session.open(options, records, observer or Observer(), started)
+    session = Session.open(for_device(options, device), records, observer or Observer(), started)
+    session.listen_to(device)
     for target in targets:
         if target not in runnable:
             session.note(f"the device cannot run {target.name}, so that variant is built without measuring")
     defaults = {target: Costs(target, options.allow_winograd) for target in targets}
-    interrupted = False
+    interrupted, lost = False, None
     with closing(Builder(options.build_timeout)) as builder:
         assembler = PooledAssembler(partition, builder)
         variants = [_Variant(partition, defaults[target], device, assembler, session) for target in runnable]
@@ -72,6 +75,8 @@ def tune_model(
                 variant.tune(builder, len(variants) - number, len(targets) - len(runnable))
         except KeyboardInterrupt:
             interrupted = True
+        except DeviceLost as error:
+            lost = error
 
         session.report("building", targets[0].name)
         final = read_records(records)
@@ -81,6 +86,11 @@ def tune_model(
         ]
         program = assembler.program([lookup.choice for lookup in lookups])
     write_library(program, output, prefix)
+    if lost:
+        raise DeviceLost(
+            f"{lost.message}\n{output} is built from the best schedules so far, and {records[0]} has every trial",
+            f"{lost.hint}; then resume with: {command}",
+        )
 
     unmeasured = sorted({number for variant in variants if variant.search for number in variant.search.unmeasured})
     for lookup in lookups:
@@ -119,14 +129,14 @@ class _Variant:
     def tune(self, builder: Builder, variants_left: int, unmeasured_variants: int) -> None:
         """Takes an even share of the time and the trials that are left."""
         partition, defaults, session, device = self._partition, self._defaults, self._session, self._device
-        options, target, start = session.options, defaults.target, time.monotonic()
+        options, target, start = session.options, defaults.target, session.now()
         session.report("preparing", target.name)
         known = look_up(partition, target, session.earlier, options.allow_winograd, device.identity, defaults=defaults)
         for note in known.skipped:
             session.note(note)
         untuned = Choice(target.name, select(partition, defaults), defaults)
-        confirmer = Confirmer(partition, self._assembler, device, options, untuned)
-        preparation = time.monotonic() - start
+        confirmer = Confirmer(partition, self._assembler, device, session, untuned)
+        preparation = session.now() - start
         confirmer.time_untuned()
 
         final_build = 1.2 * confirmer.write_seconds + 0.1 * preparation + unmeasured_variants * preparation
@@ -136,7 +146,7 @@ class _Variant:
         trials = inf if options.trials is None else -(-(options.trials - session.trials) // variants_left)
 
         batches = Batches.of(partition, target, device.identity, Runner(device, builder, target), session)
-        searching = time.monotonic()
+        searching = session.now()
         try:
             self.search = search = Search(partition, defaults, known.costs, batches, session, options.only)
             session.report("searching", target.name, search.progress())
@@ -144,7 +154,7 @@ class _Variant:
             search.run(Budget(searching, finalists_end - finalists, trials))
             search.retime_finalists(finalists_end)
         finally:
-            session.search_seconds += time.monotonic() - searching
+            session.search_seconds += session.now() - searching
 
         session.report("confirming", target.name, search.progress())
         self.verdict = confirmer.confirm(self._plans(search, known.choice), search.cautious_plan, start + window)
@@ -198,12 +208,18 @@ def _check_request(
             )
 
 
+def for_device(options: TuneOptions, device: Device) -> TuneOptions:
+    return options if options.time or device.link.is_local else replace(options, time=DEFAULT_SECONDS_ELSEWHERE)
+
+
 def runnable_targets(targets: Sequence[Target], device: Device) -> list[Target]:
-    runnable = [target for target in targets if target.features <= device.features]
+    runnable = [target for target in targets if device.can_run(target)]
     if not runnable:
         missing = ", ".join(sorted(targets[-1].features - device.features))
+        own = device.hardware.target.platform
+        cause = f"it lacks {missing}" if own == targets[-1].platform else f"it runs {own}"
         raise DeviceError(
-            f"the device cannot run {targets[-1].name}: it lacks {missing}",
+            f"the device cannot run {targets[-1].name}: {cause}",
             "tune on a device that can, leave --target out, or use `luthier compile`, which measures nothing",
         )
     return runnable

@@ -35,13 +35,13 @@ class Progress:
 
 
 class Observer:
-    """Override what is wanted. Calls come between measurements, on the tuning thread."""
+    """Override what is wanted. Calls come between batches, on the tuning thread."""
 
     def progress(self, progress: Progress) -> None:
         """After each batch, and when the phase changes."""
 
     def note(self, text: str) -> None:
-        """Something that the user should read. It may hold names from the model, and is given once."""
+        """Something that the user should read. It may hold names from the model, and come from any thread."""
 
     def trial(self, trial: Trial) -> None:
         """Each new trial, once it is in the records."""

@@ -40,6 +40,10 @@ class Runner:
         self._inputs: dict[Task, tuple[Input, ...]] = {}
         self._peak: tuple[float, float] | None = None
 
+    @property
+    def capacity(self) -> int:
+        return self._device.link.capacity
+
     def peak(self) -> tuple[float, float]:
         """FLOP/s and bytes/s."""
         self._peak = self._peak or self._device.peak(self._target.threads)
@@ -53,7 +57,7 @@ class Runner:
         """A result for each of one task's instances, in order."""
         task = instances[0].task
         *recipes, reference = self._recipes(instances)
-        outcomes = self._builder.build(_orders([*recipes, reference]))
+        outcomes = self._builder.build(_orders([*recipes, reference]), quiet=self._device.link.is_here)
         built = {order: outcome for order, outcome in outcomes.items() if isinstance(outcome, Built)}
         results: dict[int, Result] = {}
         for number, recipe in enumerate(recipes):

@@ -1,6 +1,5 @@
 """The search for one model on one target: a first look at every task, then batches wherever the model gains most."""
 
-import time
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -37,11 +36,12 @@ _FINISHING = 0.8  # of the budget
 _CONVERSION_SHARE = 0.08  # of the time
 _CONVERSION_NEIGHBOURS = 3
 _FINALISTS = 4
+_SHARED_SECONDS = 2.0  # for a batch on a device that others may be waiting for
 
 
 @dataclass(frozen=True)
 class Budget:
-    start: float  # readings of time.monotonic
+    start: float  # readings of the session's clock
     deadline: float
     trials: float  # may be infinite
 
@@ -94,36 +94,42 @@ class Search:
 
     @property
     def trials(self) -> int:
-        return sum(history.trials for history in self._tuned)
+        """Those under way included."""
+        return sum(history.trials for history in self._tuned) + self._batches.trials_under_way
 
     @property
     def unmeasured(self) -> list[int]:
         return [self._numbers[history.task] for history in self._tuned if not history.tried]
 
     def run(self, budget: Budget) -> None:
-        self._first_look(budget)
-        next_plan = 0.0
-        while active := [history for history in self._tuned if not history.stopped]:
-            if self.trials >= next_plan and self._room(active[0], budget):
-                self._measure_conversions(budget)
-                next_plan = max(self.trials + 6 * _BATCH, 1.3 * self.trials)
-            if not self._round(active, budget):
-                break
+        with self._batches.landing():
+            self._first_look(budget)
+            self._batches.land_all()
+            next_plan = 0.0
+            while active := [history for history in self._tuned if not history.stopped]:
+                if self.trials >= next_plan and self._room(active[0], budget):
+                    self._measure_conversions(budget)
+                    next_plan = max(self.trials + 6 * _BATCH, 1.3 * self.trials)
+                if not self._round(active, budget):
+                    break
         if self.trials:
-            self._measure_conversions(budget)
+            with self._batches.landing():
+                self._measure_conversions(budget)
+            self.replan()
 
     def retime_finalists(self, deadline: float) -> None:
         """Times each task's leaders and its default side by side, and for longer."""
-        for history in sorted(self._tuned, key=lambda each: -self._weights[each.task]):
-            if time.monotonic() + _BATCH * scheduler.trial_seconds(history) / 2 > deadline or not history.trials:
-                continue
-            layouts = self._wanted[history.task].most_common(1)[0][0]
-            ranked = history.in_layouts(layouts)
-            finalists = sorted(ranked, key=lambda each: each.score.seconds)[:_FINALISTS]
-            finalists += [each for each in ranked if each.is_default]
-            finalists += filter(None, map(history.best, self._other_layouts(history.task, layouts)))
-            if len({each.instance for each in finalists}) > 1:
-                self._batches.run(history, layouts, [], [each.instance for each in finalists], thorough=True)
+        with self._batches.landing():
+            for history in sorted(self._tuned, key=lambda each: -self._weights[each.task]):
+                if self._session.now() + _BATCH * scheduler.trial_seconds(history) / 2 > deadline or not history.trials:
+                    continue
+                layouts = self._wanted[history.task].most_common(1)[0][0]
+                ranked = history.in_layouts(layouts)
+                finalists = sorted(ranked, key=lambda each: each.score.seconds)[:_FINALISTS]
+                finalists += [each for each in ranked if each.is_default]
+                finalists += filter(None, map(history.best, self._other_layouts(history.task, layouts)))
+                if len({each.instance for each in finalists}) > 1:
+                    self._batches.start(history, layouts, [], [each.instance for each in finalists], thorough=True)
         self.replan()
 
     def replan(self) -> None:
@@ -202,9 +208,13 @@ class Search:
     def _round(self, active: Sequence[TaskHistory], budget: Budget) -> bool:
         """A batch for each of the few tasks with the most to gain. False once the budget is spent."""
         roofline = self._roofline()
-        priorities = {each: scheduler.priority(each, self._weights[each.task], roofline) for each in active}
+        # A task's next batch is worth less while it cannot learn from those under way.
+        priorities = {
+            each: scheduler.priority(each, self._weights[each.task], roofline) / (1 + self._batches.under_way(each))
+            for each in active
+        }
         chosen = sorted(active, key=lambda each: -priorities[each])[:_TASKS_IN_A_ROUND]
-        spent = (time.monotonic() - budget.start) / (budget.deadline - budget.start)
+        spent = (self._session.now() - budget.start) / (budget.deadline - budget.start)
         finishing = max(spent, self.trials / max(budget.trials, 1)) > _FINISHING
         proposals: list[_Proposal] = []
         for history in (each for each in chosen if priorities[each] >= priorities[chosen[0]] / 2):
@@ -226,10 +236,12 @@ class Search:
 
     def _room(self, history: TaskHistory, budget: Budget) -> int:
         """How many new candidates the task's next batch may hold."""
-        seconds = budget.deadline - time.monotonic()
+        seconds = budget.deadline - self._session.now()
         if seconds <= 0:
             return 0
         limits = [_BATCH, budget.trials - self.trials, max(1, seconds / scheduler.trial_seconds(history))]
+        if self._batches.runner.capacity > 1:
+            limits.append(max(2, _SHARED_SECONDS / scheduler.trial_seconds(history)))
         if patience := self._session.options.early_stopping:
             limits.append(max(1, patience - history.trials_without_gain))
         return int(min(limits))
@@ -255,8 +267,11 @@ class Search:
             for each in history.in_layouts(layouts)
             if incumbent and each.score.batches == 1 and each.score.seconds < incumbent.score.seconds
         ]
-        self._batches.run(history, layouts, new, challengers[:2])
-        history.stopped = scheduler.reason_to_stop(history, self._session.options.early_stopping, self._roofline())
+        self._batches.start(history, layouts, new, challengers[:2], then=lambda: self._review(history))
+
+    def _review(self, history: TaskHistory) -> None:
+        early_stopping = self._session.options.early_stopping
+        history.stopped = history.stopped or scheduler.reason_to_stop(history, early_stopping, self._roofline())
         self._session.report("searching", history.target.name, self.progress(), self._numbers[history.task])
 
     def _other_layouts(self, task: Task, layouts: Layouts) -> list[Layouts]:
@@ -273,17 +288,19 @@ class Search:
         before = self._conversion_seconds
         for selection in (plans.best, *plans.uniform):
             for launch, instance in scheduled_launches(self._partition, selection, plans.costs):
-                start = time.monotonic()
+                start = self._session.now()
                 if launch.group or start > budget.deadline or self._conversion_seconds > allowance:
                     continue
                 history, layouts = self._history(launch.task), instance.schedule.layouts
                 wanted = 1 + _CONVERSION_NEIGHBOURS if selection is plans.best else 1
                 missing = wanted - len(history.in_layouts(layouts))
                 if missing > 0 and launch.task not in self._numbers and not history.failures:
+                    if self._batches.under_way(history):
+                        continue
                     nearby = untried(neighbours(instance, history.target), history)
                     ranked = [instance, *sorted(nearby, key=lambda each: each.schedule.seconds)]
                     if new := list(islice(untried(iter(ranked), history), missing)):
-                        self._batches.run(history, layouts, new)
-                        self._conversion_seconds += time.monotonic() - start
+                        self._batches.start(history, layouts, new)
+                        self._conversion_seconds += self._session.now() - start
         if self._conversion_seconds > before:
             self.replan()

@@ -1,11 +1,13 @@
 """What all parts of one tuning run share: its clock, its counts, its records and its observer."""
 
 import os
+import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from luthier.devices import Device
 from luthier.errors import UsageError
 from luthier.records import Entry, Records, Trial, append_records, read_records
 from luthier.tuning.options import DEFAULT_SECONDS, TuneOptions
@@ -20,7 +22,9 @@ class Session:
         self.search_seconds = 0.0
         self.failures: Counter[str] = Counter()
         self.notes: list[str] = []
+        self.waited: Callable[[], float] = float  # seconds that the budget does not count
         self._path, self._observer = path, observer
+        self._noting = threading.Lock()
 
     @staticmethod
     def open(options: TuneOptions, records: Sequence[Path], observer: Observer, started: float) -> "Session":
@@ -31,9 +35,24 @@ class Session:
         append_records(records[0], [])
         return Session(options, records[0], earlier, observer, started)
 
+    def now(self) -> float:
+        """The budget's clock, which stands still during waits for a queue, for cooling or for a lost device."""
+        return time.monotonic() - self.waited()
+
+    def listen_to(self, device: Device) -> None:
+        before = device.link.waited
+        self.waited, device.link.note = lambda: device.link.waited - before, self.event
+        if device.hardware.emulated:
+            self.note("the device is emulated: answers are checked, but its times say nothing about real hardware")
+
     def note(self, text: str) -> None:
         if text not in self.notes:
-            self.notes.append(text)
+            self.event(text)
+
+    def event(self, text: str) -> None:
+        """A note that is given each time it happens, from any thread."""
+        with self._noting:
+            self.notes += [text] * (text not in self.notes)
             self._observer.note(text)
 
     def record(self, entries: Sequence[Entry]) -> None:
@@ -45,5 +64,5 @@ class Session:
             self._observer.trial(trial)
 
     def report(self, phase: Phase, target: str, tasks: Sequence[TaskProgress] = (), current: int | None = None) -> None:
-        left = max(0.0, self.deadline - time.monotonic())
+        left = max(0.0, self.deadline - self.now())
         self._observer.progress(Progress(phase, target, left, self.trials, dict(self.failures), tuple(tasks), current))

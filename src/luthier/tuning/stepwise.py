@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any, Literal
 from luthier.compiler.costs import Costs
 from luthier.compiler.lookup import look_up
 from luthier.compiler.pipeline import read_model
-from luthier.devices import Device, open_device
+from luthier.devices import Access, Device, open_device
 from luthier.errors import UsageError
 from luthier.frontend import Shapes
 from luthier.graph.fusion import Partition
 from luthier.records import Trial
 from luthier.records.ranking import typical
 from luthier.schedules.catalogue import is_tunable
-from luthier.target import parse_target
+from luthier.target import parse_target, stated_threads
 from luthier.tuning import builder as building
 from luthier.tuning import runner as running
 from luthier.tuning.batches import Batches
-from luthier.tuning.model import runnable_targets
+from luthier.tuning.model import for_device, runnable_targets
 from luthier.tuning.options import TuneOptions
 from luthier.tuning.progress import Observer
 from luthier.tuning.search import Budget, Search
@@ -43,6 +43,15 @@ _UNLIMITED_SECONDS = 1e9
 class _Source:
     partition: Partition
     defaults: Costs
+    names_target: bool  # or else it is the device's, and so are the threads unless they were named
+    threads: int | None
+
+    def on(self, device: Device) -> Costs:
+        target = device.target(self.threads)
+        if self.names_target:
+            (named,) = runnable_targets([self.defaults.target], device)
+            target = replace(device.hardware.processors.fit(named), threads=target.threads)
+        return self.defaults if target == self.defaults.target else Costs(target, self.defaults.allow_winograd)
 
 
 @dataclass(frozen=True)
@@ -96,11 +105,20 @@ class Runner:
     repeat: int | None = field(default=None, kw_only=True)
     min_repeat_ms: float | None = field(default=None, kw_only=True)
     cache: Literal["auto", "warm", "flush"] = field(default="auto", kw_only=True)
+    cores: Literal["fast", "all", "slow"] | None = field(default=None, kw_only=True)
+    tracker: str | None = field(default=None, kw_only=True)
+    credentials: str | os.PathLike[str] | None = field(default=None, kw_only=True)
+    priority: int | None = field(default=None, kw_only=True)
+    device_wait: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
             raise UsageError(f"the runner's device is {self.device!r}", 'give a name, such as "local"')
         self._options()
+        self._access()
+
+    def _access(self) -> Access:
+        return Access(self.cores, self.tracker, self.credentials, self.priority, self.device_wait)
 
     def _options(self) -> TuneOptions:
         return TuneOptions(
@@ -121,9 +139,10 @@ def extract_tasks(
     threads: int | None = None,
     no_winograd: bool = False,
 ) -> list[TuningTask]:
-    """The model's tunable tasks, each once, for this target (by default, this machine)."""
+    """The model's tunable tasks, each once, for this target. What is left out is taken from the runner's device."""
     defaults = Costs(parse_target(target, threads), not no_winograd)
-    source = _Source(read_model(model, shapes, consts), defaults)
+    threads = stated_threads([target]) if threads is None and target else threads
+    source = _Source(read_model(model, shapes, consts), defaults, target is not None, threads)
     return [
         TuningTask(number, task.summary, count, task.flops, source)
         for number, (task, count) in enumerate(source.partition.tasks.items())
@@ -146,7 +165,8 @@ def tune_tasks(
 ) -> TasksResult:
     """Measures candidates, appends them to the first of `records`, and passes each to the callbacks.
 
-    `trials` and `time` (seconds) are budgets for all the tasks together. With neither, it takes two minutes.
+    `trials` and `time` (seconds) are budgets for all the tasks together. With neither, it takes two minutes on
+    this machine, and ten on another device.
     """
     started, runner = monotonic(), runner or Runner()
     by_source = _by_source(tasks)
@@ -155,14 +175,19 @@ def tune_tasks(
     options = replace(options, early_stopping=early_stopping, build_timeout=(builder or Builder()).timeout)
     paths = [Path(each).expanduser() for each in ([records] if isinstance(records, str | os.PathLike) else records)]
     observer = _Calling([callbacks] if callable(callbacks) else list(callbacks))
-    session = Session.open(options, paths, observer, started)
-    with open_device(runner.device) as device, closing(building.Builder(options.build_timeout)) as pool:
-        for source in by_source:
-            runnable_targets([source.defaults.target], device)
+    first = next(iter(by_source), None)
+    platform = first.defaults.target.platform if first and first.names_target else None
+    with (
+        open_device(runner.device, runner._access(), platform, first.threads if first else None) as device,
+        closing(building.Builder(options.build_timeout)) as pool,
+    ):
+        defaults = {source: source.on(device) for source in by_source}
+        session = Session.open(for_device(options, device), paths, observer, started)
+        session.listen_to(device)
         for done, (source, chosen) in enumerate(by_source.items()):
             signatures = [task.signature for task in source.partition.tasks]
             observer.tasks = {signatures[task.number]: task for task in chosen}
-            _search(source, chosen, device, pool, session, len(by_source) - done)
+            _search(source.partition, defaults[source], chosen, device, pool, session, len(by_source) - done)
     return TasksResult(paths[0], session.trials, dict(session.failures), monotonic() - started, tuple(session.notes))
 
 
@@ -176,10 +201,15 @@ def _by_source(tasks: TuningTask | Iterable[TuningTask]) -> dict[_Source, list[T
 
 
 def _search(
-    source: _Source, tasks: Sequence[TuningTask], device: Device, pool: building.Builder, session: Session, shares: int
+    partition: Partition,
+    defaults: Costs,
+    tasks: Sequence[TuningTask],
+    device: Device,
+    pool: building.Builder,
+    session: Session,
+    shares: int,
 ) -> None:
     """Takes one of `shares` even parts of what is left of the budget."""
-    partition, defaults = source.partition, source.defaults
     target = defaults.target
     known = look_up(partition, target, session.earlier, defaults.allow_winograd, device.identity, defaults=defaults)
     for note in known.skipped:
@@ -188,7 +218,7 @@ def _search(
     numbers = {task.number for task in tasks}
     only = None if len(numbers) == len(known.statuses) else numbers
     search = Search(partition, defaults, known.costs, batches, session, only)
-    start, limit = monotonic(), session.options.trials
+    start, limit = session.now(), session.options.trials
     window = max(0.0, session.deadline - start) / shares
     trials = inf if limit is None else -(-(limit - session.trials) // shares)
     search.run(Budget(start, start + (1 - _FINALISTS_SHARE) * window, trials))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from luthier.cli.output import counted, printable, time_text
 from luthier.cli.reporting import plots
 from luthier.cli.reporting.studies import Study
-from luthier.target import x86
+from luthier.target import level_name
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2127; background: #fff; max-width: 60rem; margin: 2rem auto;
@@ -43,7 +43,7 @@ def page(title: str, studies: Sequence[Study]) -> str:
 
 def _section(study: Study) -> str:
     machine, plan = study.machine, study.plan
-    target = next((level.name for level in x86.LEVELS if level.features == machine.features), machine.platform)
+    target = level_name(machine.platform, machine.features)
     subject = f"Model {plan.model[:8]}" if plan else "Tasks"
     title = f"{subject} on {machine.device}: {target}, {counted(machine.threads, 'thread')}"
     if plan:

@@ -1,14 +1,10 @@
 /* The agent's main loop. It ends when its input does. */
 #include "agent.h"
 
-#include <signal.h>
-#include <sys/resource.h>
-
-static void answer_hello(const request *incoming) {
-    if (request_complete(incoming)) send_frame(FRAME_ANSWER);
-}
-
-int main(void) {
+int main(int count, char **arguments) {
+    /* With an argument, it only shows that it runs here. */
+    if (count > 1) return write(STDOUT_FILENO, "luthier agent\n", 14) < 0;
+    agent_path = arguments[0];
     /* Crashes are routine here, and must leave no core files. */
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
     /* If this is inherited as ignored, children vanish with their statuses. */
@@ -21,6 +17,9 @@ int main(void) {
         case FRAME_HELLO: answer_hello(&incoming); break;
         case FRAME_BATCH: answer_batch(&incoming); break;
         case FRAME_MODEL: answer_model(&incoming); break;
+        case FRAME_READ: answer_read(&incoming); break;
+        case FRAME_KEEP: answer_keep(&incoming); break;
+        case FRAME_RUN: answer_run(&incoming); break;
         case FRAME_PEAK: answer_peak(&incoming); break;
         default: refuse("unknown kind of request: %d", incoming.kind);
         }

@@ -3,12 +3,7 @@
 #ifndef LUTHIER_AGENT_H
 #define LUTHIER_AGENT_H
 
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE
-#endif
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "system.h"
 
 #define MESSAGE_SIZE 640
 #define CACHE_LINE 64
@@ -17,7 +12,10 @@
 
 /* agent_wire.c: frames, as luthier/devices/protocol.py describes them. */
 
-enum frame_kind { FRAME_HELLO = 1, FRAME_BATCH, FRAME_MODEL, FRAME_PEAK, FRAME_ANSWER, FRAME_REFUSAL, FRAME_BUSY };
+enum frame_kind {
+    FRAME_HELLO = 1, FRAME_BATCH, FRAME_MODEL, FRAME_PEAK, FRAME_ANSWER, FRAME_REFUSAL, FRAME_BUSY,
+    FRAME_READ, FRAME_KEEP, FRAME_RUN
+};
 
 typedef struct {
     const uint8_t *data;
@@ -48,6 +46,7 @@ const char *read_text(request *incoming);
 void write_integer(int64_t value);
 void write_real(double value);
 void write_reals(const double *values, size_t count);
+void write_bytes(span bytes);
 void write_text(const char *text);
 void send_frame(enum frame_kind kind);
 void refuse(const char *format, ...) PRINTF_LIKE(1);
@@ -71,7 +70,11 @@ void condemn(verdict *result, enum failure failure, const char *format, ...) PRI
 ending run_in_child(void (*work)(void *), void *argument);
 void child_begins(int64_t subject, const char *activity, double allowance);
 _Noreturn void child_fails(const char *format, ...) PRINTF_LIKE(1);
-void *child_load(span library);
+
+/* agent_loading.c */
+
+extern const char *agent_path; /* as it was started */
+void *child_load(const span *parts, size_t count);
 
 /* agent_memory.c */
 
@@ -112,6 +115,10 @@ void team_start(int threads, size_t scratch_size);
 int32_t team_run(kernel function, int64_t items, void *const *arguments);
 void team_each(share_of_work work, void *argument);
 
+/* agent_machine.c */
+
+uint64_t memory_size(void);
+
 /* agent_caches.c */
 
 typedef struct {
@@ -125,8 +132,12 @@ void caches_displace(size_t private_cache_size);
 
 /* The requests. Each reads its payload and sends one answer or refusal. */
 
+void answer_hello(request *incoming);
+void answer_read(request *incoming);
 void answer_batch(request *incoming);
+void answer_keep(request *incoming);
 void answer_model(request *incoming);
+void answer_run(request *incoming);
 void answer_peak(request *incoming);
 
 #endif

@@ -1,8 +1,6 @@
 /* Checks and times the jobs of a batch, in rounds of one sample each. */
 #include "agent_batch.h"
 
-#include <math.h>
-
 /* Seconds for set-up and checking, on top of the limit on the timed calls. */
 #define UNTIMED_ALLOWANCE 10.0
 /* A first run also pays for mapping its code, and may meet a stray delay. Alone, it condemns a job only if it is
@@ -165,7 +163,7 @@ static void run_rounds(void *argument) {
         state->records[index].sample_count = 0;
         if (work->jobs[index].scratch_size > scratch_size) scratch_size = work->jobs[index].scratch_size;
     }
-    void *library = child_load(work->library);
+    void *library = child_load(&work->library, 1);
     team_start(work->timing.threads, scratch_size);
     for (size_t turn = 0; turn < work->job_count; turn++) {
         size_t index = (state->first + turn) % work->job_count;

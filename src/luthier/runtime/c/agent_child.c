@@ -1,19 +1,6 @@
 /* Runs work in a forked child, and says how it ended. */
 #include "agent.h"
 
-#include <dlfcn.h>
-#include <errno.h>
-#include <signal.h>
-#include <stdarg.h>
-#include <stdatomic.h>
-#include <stdio.h>
-#include <string.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
-#include <time.h>
-#include <unistd.h>
-
 /* Seldom, because each look at the child takes a core from it for some microseconds. */
 #define WATCH_MILLISECONDS 50
 #define BUSY_SECONDS 1.0
@@ -58,21 +45,6 @@ void child_fails(const char *format, ...) {
     va_end(arguments);
     progress->verdict.failure = FAILURE_CRASHED;
     _exit(1);
-}
-
-/* Loads a library from memory, so that no file can be left behind. */
-void *child_load(span library) {
-    int file = (int)syscall(SYS_memfd_create, "luthier", 0);
-    for (size_t done = 0; done < library.size;) {
-        ssize_t count = write(file, library.data + done, library.size - done);
-        if (count < 0) child_fails("the library cannot be stored: %s", strerror(errno));
-        done += (size_t)count;
-    }
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
-    void *handle = dlopen(path, RTLD_NOW);
-    if (!handle) child_fails("the library does not load: %s", dlerror());
-    return handle;
 }
 
 static const char *signal_name(int number) {

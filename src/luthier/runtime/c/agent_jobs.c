@@ -1,10 +1,7 @@
 /* Reading a batch, and giving one of its jobs its code and memory. */
 #include "agent_batch.h"
 
-#include <dlfcn.h>
 #include <float.h>
-#include <stdlib.h>
-#include <string.h>
 
 #define MOST_LABELLED 64
 

@@ -1,9 +1,6 @@
 /* Zeroed buffers that are aligned to a cache line and end at a guard page. */
 #include "agent.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #define HUGE_PAGE ((size_t)2 << 20)
 /* From this size on, clearing a whole huge page is quicker than faulting in small ones. It is also how a
  * library's arena and weights are mapped. */
@@ -15,13 +12,13 @@ static size_t round_up(size_t value, size_t step) { return (value + step - 1) / 
 
 bool buffer_reserve(buffer *memory, size_t size) {
     bool huge = size >= SMALLEST_ON_HUGE_PAGES;
-    size_t page = huge ? HUGE_PAGE : (size_t)sysconf(_SC_PAGESIZE);
+    size_t page = huge ? HUGE_PAGE : system_page_size();
     size_t pages_size = round_up(size, page), mapping_size = pages_size + page + 2 * GUARD;
     uint8_t *mapping = mmap(NULL, mapping_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) return false;
     uint8_t *pages = (uint8_t *)round_up((uintptr_t)mapping + GUARD, page);
     *memory = (buffer){pages + pages_size - round_up(size, CACHE_LINE), size, pages, mapping, pages_size, mapping_size};
-    if (mprotect(pages, pages_size, PROT_READ | PROT_WRITE) != 0) {
+    if (pages_size && mprotect(pages, pages_size, PROT_READ | PROT_WRITE) != 0) {
         buffer_release(memory);
         return false;
     }
@@ -32,7 +29,7 @@ bool buffer_reserve(buffer *memory, size_t size) {
 /* Pages that were never written are all one page of zeros, which would always be in the cache. Threads that take
  * different shares, of whole huge pages, clear them side by side. */
 void buffer_populate(const buffer *memory, size_t share, size_t shares) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE), end = memory->pages_size;
+    size_t page = system_page_size(), end = memory->pages_size;
     for (size_t offset = end - round_up(memory->size, page); offset < end; offset += page)
         if (offset / HUGE_PAGE % shares == share % shares) ((volatile uint8_t *)memory->pages)[offset] = 0;
 }

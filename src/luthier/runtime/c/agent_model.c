@@ -1,13 +1,6 @@
 /* Times whole inferences of a library's variants, in turns. */
-#include "agent.h"
+#include "agent_library.h"
 
-#include <dlfcn.h>
-#include <stdlib.h>
-#include <string.h>
-
-#include "luthier.h"
-
-#define ALLOWANCE 600.0
 #define FEWEST_SAMPLES 3
 #define MOST_SAMPLES 20000
 /* Turns that each variant gets, if the time allows. */
@@ -16,7 +9,6 @@
  * refill. A run that is far longer hardly notices either. */
 #define SETTLING_SECONDS 1e-3
 #define LONG_RUN_SECONDS 40e-3
-#define MOST_RANK ((int64_t)(sizeof(luthier_tensor){0}.shape / sizeof(int64_t)))
 
 /* Shared with the child. */
 typedef struct {
@@ -37,44 +29,19 @@ typedef struct {
 } contender;
 
 typedef struct {
-    const char *path;
+    subject model;
     contender *variants;
-    luthier_tensor *inputs, *outputs, *first_outputs;
-    size_t variant_count, input_count, output_count;
-    int threads;
+    size_t variant_count;
+    luthier_tensor *first_outputs;
     double seconds;
     int64_t number;
     size_t repeat, capacity;
     report *report;
-    const luthier_table *table;
 } contest;
-
-static void *allocate(size_t size) {
-    buffer memory;
-    if (!buffer_create(&memory, size)) child_fails("there is no memory for %zu bytes", size);
-    return memory.data;
-}
-
-static void prepare_tensors(contest *all) {
-    for (luthier_tensor *input = all->inputs; input < all->inputs + all->input_count; input++)
-        input->data = memcpy(allocate(input->bytes), input->data, input->bytes);
-    const luthier_tensor *largest = all->table->outputs(&all->output_count);
-    all->outputs = allocate(all->output_count * sizeof *all->outputs);
-    for (size_t index = 0; index < all->output_count; index++) {
-        all->outputs[index] = largest[index];
-        all->outputs[index].data = allocate(largest[index].bytes);
-    }
-}
 
 static bool run(const contest *all, const contender *variant) {
     report *result = all->report;
-    child_begins(0, "an inference", ALLOWANCE);
-    if (variant->kernel_count)
-        result->status = all->table->profile(variant->context, all->inputs, all->input_count, all->outputs,
-                                             all->output_count, variant->latest, variant->kernel_count, &result->error);
-    else
-        result->status = all->table->run(variant->context, all->inputs, all->input_count, all->outputs,
-                                         all->output_count, &result->error);
+    result->status = subject_run(&all->model, variant->context, variant->latest, variant->kernel_count, &result->error);
     return result->status == LUTHIER_OK;
 }
 
@@ -112,13 +79,13 @@ static double median(double *values, size_t count) {
 
 /* Keeps the first variant's outputs, and compares each later one's with them. */
 static void compare_outputs(contest *all, const contender *variant) {
-    if (variant == all->variants) all->first_outputs = allocate(all->output_count * sizeof *all->outputs);
-    for (size_t index = 0; index < all->output_count; index++) {
-        const luthier_tensor *output = &all->outputs[index];
+    if (variant == all->variants) all->first_outputs = child_allocate(all->model.output_count * sizeof(luthier_tensor));
+    for (size_t index = 0; index < all->model.output_count; index++) {
+        const luthier_tensor *output = &all->model.outputs[index];
         luthier_tensor *first = &all->first_outputs[index];
         if (!is_floating(output->dtype)) continue;
         if (variant == all->variants) {
-            first->data = memcpy(allocate(output->bytes), output->data, output->bytes);
+            first->data = memcpy(child_allocate(output->bytes), output->data, output->bytes);
             first->bytes = output->bytes;
         }
         size_t count = (first->bytes < output->bytes ? first->bytes : output->bytes) / element_size(output->dtype);
@@ -131,12 +98,9 @@ static void compare_outputs(contest *all, const contender *variant) {
 static double open_variants(contest *all) {
     double total = 0;
     for (contender *variant = all->variants; variant < all->variants + all->variant_count; variant++) {
-        luthier_options options = {.size = sizeof options, .threads = all->threads};
-        if (*variant->name) options.variant = variant->name;
-        child_begins(0, "opening the model", ALLOWANCE);
-        all->report->status = all->table->open(&options, &variant->context, &all->report->error);
+        all->report->status = subject_open(&all->model, variant->name, &variant->context, &all->report->error);
         if (all->report->status != LUTHIER_OK) return -1;
-        variant->latest = allocate(variant->kernel_count * sizeof(double));
+        variant->latest = child_allocate(variant->kernel_count * sizeof(double));
         variant->kernel_samples = calloc(variant->kernel_count + 1, all->capacity * sizeof(double));
         if (!variant->kernel_samples) child_fails("there is no memory for the profile");
         double seconds = run_for(all, variant, 0);
@@ -150,11 +114,7 @@ static double open_variants(contest *all) {
 
 static void hold_contest(void *argument) {
     contest *all = argument;
-    void *library = dlopen(all->path, RTLD_NOW);
-    if (!library) child_fails("the library does not load: %s", dlerror());
-    all->table = dlsym(library, LUTHIER_TABLE_SYMBOL);
-    if (!all->table) child_fails("the library was not built by Luthier");
-    prepare_tensors(all);
+    subject_load(&all->model);
     double round_seconds = open_variants(all);
     if (round_seconds < 0) return;
 
@@ -187,18 +147,8 @@ static void hold_contest(void *argument) {
     all->report->sample_count = count;
 }
 
-static void read_tensor(request *incoming, luthier_tensor *tensor) {
-    tensor->name = read_text(incoming);
-    tensor->dtype = (int32_t)read_integer(incoming, 0, 255);
-    tensor->rank = (int32_t)read_integer(incoming, 0, MOST_RANK);
-    for (int axis = 0; axis < tensor->rank; axis++) tensor->shape[axis] = read_integer(incoming, 0, INT64_MAX);
-    span contents = read_bytes(incoming);
-    tensor->data = (void *)contents.data;
-    tensor->bytes = contents.size;
-}
-
 static void read_contest(request *incoming, contest *all) {
-    all->path = read_text(incoming);
+    read_subject(incoming, &all->model);
     all->variant_count = read_count(incoming);
     if (all->variant_count == 0) incoming->malformed = true;
     all->variants = request_allocate(incoming, all->variant_count, sizeof *all->variants);
@@ -206,10 +156,6 @@ static void read_contest(request *incoming, contest *all) {
         all->variants[index].name = read_text(incoming);
         all->variants[index].kernel_count = (size_t)read_integer(incoming, 0, 1 << 20);
     }
-    all->input_count = read_count(incoming);
-    all->inputs = request_allocate(incoming, all->input_count, sizeof *all->inputs);
-    for (size_t index = 0; index < all->input_count; index++) read_tensor(incoming, &all->inputs[index]);
-    all->threads = (int)read_integer(incoming, 0, MOST_THREADS);
     all->seconds = read_real(incoming, 0);
     all->number = read_integer(incoming, 0, INT64_MAX);
     all->repeat = (size_t)read_integer(incoming, 0, MOST_REPEATS);

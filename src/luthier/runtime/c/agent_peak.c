@@ -2,11 +2,13 @@
 #include "agent.h"
 
 #define TRIES 5
-#define STEPS 4000000
+#define FIRST_STEPS 10000
+#define TRY_SECONDS 8e-3
 #define ALLOWANCE 300.0
 #define STREAMS 4
 #define SMALLEST_READ ((size_t)128 << 20)
 #define LARGEST_READ ((size_t)1 << 30)
+#define SHARE_OF_MEMORY 8
 
 /* Enough independent sums to cover the latency of a multiply and an add, and few enough to stay in registers. */
 #if defined(__aarch64__)
@@ -17,20 +19,22 @@
 
 #if defined(__x86_64__)
 #define WITH(features) __attribute__((target(features), min_vector_width(512)))
+#define STEP(sum, factor) (sum * factor + factor)
 #else
 #define WITH(features)
+#define STEP(sum, factor) (sum + sum * -factor) /* ARM's instruction overwrites the addend */
 #endif
 
 /* The two loops at one vector width. Operands and results are volatile, so that nothing is folded away. */
 #define DEFINE_LOOPS(name, bytes, attributes)                                                                       \
     typedef float name##_vector __attribute__((vector_size(bytes)));                                                \
-    attributes static void name##_multiply(void *unused, int member, int members, void *scratch) {                  \
-        (void)unused, (void)member, (void)members, (void)scratch;                                                   \
+    attributes static void name##_multiply(void *steps, int member, int members, void *scratch) {                   \
+        (void)member, (void)members, (void)scratch;                                                                 \
         volatile name##_vector operand = (name##_vector){0} + 0.5f;                                                 \
         name##_vector factor = operand, sums[SUMS];                                                                 \
         _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) sums[sum] = operand;                                 \
-        for (int step = 0; step < STEPS; step++)                                                                    \
-            _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) sums[sum] = sums[sum] * factor + factor;         \
+        for (int step = *(int *)steps; step > 0; step--)                                                            \
+            _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) sums[sum] = STEP(sums[sum], factor);             \
         _Pragma("unroll") for (int sum = 0; sum < SUMS; sum++) operand = sums[sum];                                 \
     }                                                                                                               \
     attributes static void name##_read(void *source, int member, int members, void *scratch) {                      \
@@ -68,12 +72,15 @@ static void measure_peak(void *argument) {
     size_t bytes = job->vector_bytes;
     child_begins(0, "measuring the peak", ALLOWANCE);
     team_start(job->threads, 0);
-    double flops = 2.0 * STEPS * SUMS * (double)(bytes / sizeof(float)) * job->threads;
     share_of_work multiply = bytes == 64 ? wide_multiply : bytes == 32 ? medium_multiply : narrow_multiply;
-    job->results[0] = flops / shortest(multiply, NULL);
+    int steps = FIRST_STEPS;
+    while (steps < INT32_MAX / 4 && shortest(multiply, &steps) < TRY_SECONDS / 4) steps *= 4;
+    steps *= 2;
+    job->results[0] = 2.0 * steps * SUMS * (double)(bytes / sizeof(float)) * job->threads / shortest(multiply, &steps);
 
     size_t size = 8 * job->shared_cache_size;
     size = size < SMALLEST_READ ? SMALLEST_READ : size > LARGEST_READ ? LARGEST_READ : size;
+    if (size > memory_size() / SHARE_OF_MEMORY) size = (size_t)(memory_size() / SHARE_OF_MEMORY);
     buffer memory;
     if (!buffer_create(&memory, size)) child_fails("there is no memory for measuring the bandwidth");
     share_of_work read = bytes == 64 ? wide_read : bytes == 32 ? medium_read : narrow_read;

@@ -1,10 +1,6 @@
 /* Problems' inputs and reference results, kept so that a slow reference runs once. Children inherit them. */
 #include "agent_batch.h"
 
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
-
 #define MOST_SOLUTIONS 128
 #define MOST_BYTES ((uint64_t)1 << 30)
 #define SHARE_OF_MEMORY 8
@@ -22,7 +18,7 @@ static void forget(solution *known) {
 }
 
 static void make_room(size_t needed) {
-    uint64_t share = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / SHARE_OF_MEMORY;
+    uint64_t share = memory_size() / SHARE_OF_MEMORY;
     uint64_t budget = share < MOST_BYTES ? share : MOST_BYTES, total = needed;
     for (size_t index = 0; index < kept_count; index++) total += kept[index].bytes;
     while (kept_count == MOST_SOLUTIONS || (kept_count > 0 && total > budget)) {
@@ -62,7 +58,7 @@ typedef struct {
 static void run_reference(void *argument) {
     reference_run *run = argument;
     job *reference = &run->work->problem.reference;
-    void *library = child_load(run->work->library);
+    void *library = child_load(&run->work->library, 1);
     child_begins(0, "its run", REFERENCE_ALLOWANCE);
     team_start(run->work->timing.cores, reference->scratch_size);
     job_bind(reference, library, run->known);

@@ -1,9 +1,6 @@
 /* A child's threads: the pool that libraries ship with, held in mid-inference for as long as the child lives. */
 #include "agent.h"
 
-#include <sched.h>
-#include <stdatomic.h>
-
 #include "pool.h"
 
 /* A thread that has not come by then has no core, and another does its share. */
@@ -13,7 +10,7 @@ static luthier_pool *pool;
 static int size;
 
 void team_start(int threads, size_t scratch_size) {
-    pool = luthier_pool_create(threads, scratch_size);
+    pool = luthier_pool_create(threads, scratch_size, NULL);
     if (!pool) child_fails("cannot start %d threads with %zu bytes of scratch each", threads, scratch_size);
     size = threads;
     luthier_pool_enter(pool);
@@ -28,7 +25,7 @@ typedef struct {
     void *argument;
     double deadline;
     atomic_int arrived;
-    atomic_bool taken[CPU_SETSIZE];
+    _Atomic uint64_t taken[SYSTEM_CORE_WORDS];
 } gathering;
 
 /* The system often starts or wakes a thread on another's core, and parts them only after longer than a batch
@@ -36,14 +33,13 @@ typedef struct {
 static void take_a_core(gathering *all) {
     for (int attempt = 0; attempt < size; attempt++) {
         int core = sched_getcpu();
-        if (core < 0 || core >= CPU_SETSIZE || !atomic_exchange(&all->taken[core], true)) return;
-        cpu_set_t allowed, vacant;
-        if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-        vacant = allowed;
-        for (core = 0; core < CPU_SETSIZE; core++)
-            if (atomic_load(&all->taken[core])) CPU_CLR(core, &vacant);
-        if (sched_setaffinity(0, sizeof vacant, &vacant) != 0) return;
-        sched_setaffinity(0, sizeof allowed, &allowed);
+        if (core < 0 || core >= SYSTEM_MOST_CORES) return;
+        uint64_t bit = (uint64_t)1 << core % 64;
+        if (!(atomic_fetch_or(&all->taken[core / 64], bit) & bit)) return;
+        system_cores allowed = system_allowed_cores(), vacant = allowed;
+        for (size_t word = 0; word < SYSTEM_CORE_WORDS; word++) vacant.words[word] &= ~atomic_load(&all->taken[word]);
+        if (!system_confine_thread(&vacant)) return;
+        system_confine_thread(&allowed);
     }
 }
 

@@ -1,9 +1,6 @@
 /* Making and comparing elements of every type. */
 #include "agent.h"
 
-#include <math.h>
-#include <string.h>
-
 enum {
     FLOAT32 = 1, UINT8, INT8, UINT16, INT16, INT32, INT64,
     BOOL = 9, FLOAT16, FLOAT64, UINT32, UINT64,

@@ -1,17 +1,9 @@
 /* Reading requests and writing answers. Every supported processor is little-endian, as the frames are. */
 #include "agent.h"
 
-#include <errno.h>
-#include <poll.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
-
 #define PROTOCOL_VERSION 1
 #define MAGIC "LTHR"
-#define LARGEST_PAYLOAD ((uint64_t)LARGEST_BUFFER >> 7)
+#define LARGEST_PAYLOAD ((uint64_t)(SIZE_MAX > UINT32_MAX ? LARGEST_BUFFER >> 7 : LARGEST_BUFFER))
 #define IDLE_MILLISECONDS 500
 
 typedef struct {
@@ -34,7 +26,7 @@ static struct {
 
 static void *require_memory(void *memory) {
     if (memory) return memory;
-    fputs("the agent is out of memory\n", stderr);
+    perror("the agent is out of memory");
     _exit(1);
 }
 
@@ -176,10 +168,12 @@ void write_reals(const double *values, size_t count) {
     for (size_t index = 0; index < count; index++) write_real(values[index]);
 }
 
-void write_text(const char *text) {
-    write_integer((int64_t)strlen(text));
-    append(text, strlen(text));
+void write_bytes(span bytes) {
+    write_integer((int64_t)bytes.size);
+    append(bytes.data, bytes.size);
 }
+
+void write_text(const char *text) { write_bytes((span){(const uint8_t *)text, strlen(text)}); }
 
 /* Sends what has been written since the last frame. */
 void send_frame(enum frame_kind kind) {

@@ -1,8 +1,10 @@
 #include "system.h"
 
-#include <cpuid.h>
-
 #include "cpu.h"
+
+#if defined(__x86_64__)
+
+#include <cpuid.h>
 
 /* The CPUID results that hold feature bits. */
 enum { BASIC_ECX, BASIC_EDX, STRUCTURED_EBX, EXTENDED_ECX, WORD_COUNT };
@@ -54,59 +56,33 @@ luthier_cpu luthier_detect_cpu(void) {
     return cpu;
 }
 
+#else
+
+/* Bits of the kernel's HWCAP. */
+static const struct {
+    const char *name;
+    uint8_t bit;
+} FEATURES[] = {
+#if defined(__aarch64__)
+    {"dotprod", 20}, {"fp-armv8", 0}, {"fullfp16", 10}, {"neon", 1},
+#else
+    {"neon", 12}, {"vfp4", 16},
+#endif
+};
+enum { FEATURE_COUNT = sizeof FEATURES / sizeof *FEATURES };
+
+luthier_cpu luthier_detect_cpu(void) {
+    luthier_cpu cpu = {0};
+    for (int i = 0; i < FEATURE_COUNT; i++) cpu.features |= (uint64_t)(getauxval(AT_HWCAP) >> FEATURES[i].bit & 1) << i;
+    return cpu;
+}
+
+#endif
+
+const char *luthier_feature_name(int number) { return number < FEATURE_COUNT ? FEATURES[number].name : NULL; }
+
 bool luthier_cpu_has(luthier_cpu cpu, const char *feature) {
     for (int i = 0; i < FEATURE_COUNT; i++)
         if (strcmp(FEATURES[i].name, feature) == 0) return cpu.features >> i & 1;
     return false;
-}
-
-/* The number at the start of a field of a group's file. "max", "-1" and a missing file all give 0. */
-static int64_t group_number(const char *mount, const char *group, const char *file, bool second_field) {
-    char path[1024], text[64];
-    if (snprintf(path, sizeof path, "%s%s/%s", mount, group, file) >= (int)sizeof path) return 0;
-    system_read_text(path, text, sizeof text);
-    const char *digit = text;
-    if (second_field && (digit = strchr(text, ' '))) digit++;
-    int64_t number = 0;
-    for (; digit && *digit >= '0' && *digit <= '9' && number < INT64_MAX / 100; digit++)
-        number = number * 10 + (*digit - '0');
-    return number;
-}
-
-/* Walks up to the mount's root, which is where a container may see its own group. Consumes `group`. */
-static int64_t tightest_quota(const char *mount, char *group, bool unified, int64_t cores) {
-    for (;;) {
-        int64_t quota = group_number(mount, group, unified ? "cpu.max" : "cpu.cfs_quota_us", false);
-        int64_t period = group_number(mount, group, unified ? "cpu.max" : "cpu.cfs_period_us", unified);
-        if (quota && period && (quota + period - 1) / period < cores) cores = (quota + period - 1) / period;
-        char *slash = strrchr(group, '/');
-        if (!slash) return cores;
-        *slash = '\0';
-    }
-}
-
-int32_t luthier_quota_cores(const char *membership, const char *mount) {
-    char text[4096], cpu_mount[512];
-    system_read_text(membership, text, sizeof text);
-    snprintf(cpu_mount, sizeof cpu_mount, "%s/cpu", mount);
-    int64_t cores = INT32_MAX;
-    /* Each line is "number:controllers:group", with no controllers for the unified hierarchy. */
-    for (char *line = text, *end; (end = strchr(line, '\n')); line = end + 1) {
-        *end = '\0';
-        char *controllers = strchr(line, ':');
-        char *group = controllers ? strchr(controllers + 1, ':') : NULL;
-        if (!group) continue;
-        *group++ = '\0';
-        char listed[256];
-        snprintf(listed, sizeof listed, ",%.250s,", controllers + 1);
-        if (!controllers[1]) cores = tightest_quota(mount, group, true, cores);
-        if (strstr(listed, ",cpu,")) cores = tightest_quota(cpu_mount, group, false, cores);
-    }
-    return (int32_t)cores;
-}
-
-int32_t luthier_usable_cores(void) {
-    int32_t cores = system_allowed_cores(), quota = luthier_quota_cores("/proc/self/cgroup", "/sys/fs/cgroup");
-    if (quota < cores) cores = quota;
-    return cores;
 }

@@ -13,10 +13,7 @@ typedef struct {
 luthier_cpu luthier_detect_cpu(void);
 /* `feature` is LLVM's name. One that is not known here counts as missing. */
 bool luthier_cpu_has(luthier_cpu cpu, const char *feature);
-
-/* The cores that this thread may run on, held to the CPU quota of the process's control groups. */
-int32_t luthier_usable_cores(void);
-/* The tightest quota, in whole cores, on the groups that the file `membership` lists under `mount`; or INT32_MAX. */
-int32_t luthier_quota_cores(const char *membership, const char *mount);
+/* The features that are known here, numbered from 0. NULL after the last. */
+const char *luthier_feature_name(int number);
 
 #endif

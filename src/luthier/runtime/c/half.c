@@ -5,11 +5,6 @@
 #pragma GCC visibility push(hidden)
 
 typedef union {
-    _Float16 value;
-    uint16_t bits;
-} half_bits;
-
-typedef union {
     float value;
     uint32_t bits;
 } float_bits;
@@ -19,8 +14,8 @@ typedef union {
     uint64_t bits;
 } double_bits;
 
-float __extendhfsf2(_Float16 value) {
-    uint32_t bits = (half_bits){value}.bits, magnitude = bits & 0x7FFF;
+static inline float widen(uint32_t bits) {
+    uint32_t magnitude = bits & 0x7FFF;
     float_bits result;
     if (magnitude < 0x0400) /* subnormal */
         result.value = (float)magnitude * 0x1p-24f;
@@ -32,9 +27,7 @@ float __extendhfsf2(_Float16 value) {
     return result.value;
 }
 
-double __extendhfdf2(_Float16 value) { return __extendhfsf2(value); }
-
-_Float16 __truncdfhf2(double value) {
+static inline uint16_t narrow(double value) {
     double_bits magnitude = {__builtin_fabs(value)};
     uint64_t bits;
     if (value != value) {
@@ -49,9 +42,30 @@ _Float16 __truncdfhf2(double value) {
         uint64_t rounded = magnitude.bits + ((uint64_t)1 << 41) - 1 + (magnitude.bits >> 42 & 1);
         bits = (rounded >> 42) - ((1023 - 15) << 10);
     }
-    return (half_bits){.bits = (uint16_t)(bits | ((double_bits){value}.bits >> 48 & 0x8000))}.value;
+    return (uint16_t)(bits | ((double_bits){value}.bits >> 48 & 0x8000));
 }
 
-_Float16 __truncsfhf2(float value) { return __truncdfhf2(value); }
+#if defined(__arm__)
+
+/* These pass floats in integer registers on every platform. */
+#define HELPER __attribute__((pcs("aapcs")))
+
+HELPER float __gnu_h2f_ieee(uint16_t bits) { return widen(bits); }
+HELPER uint16_t __gnu_f2h_ieee(float value) { return narrow(value); }
+HELPER uint16_t __aeabi_d2h(double value) { return narrow(value); }
+
+#else
+
+typedef union {
+    _Float16 value;
+    uint16_t bits;
+} half_bits;
+
+float __extendhfsf2(_Float16 value) { return widen((half_bits){value}.bits); }
+double __extendhfdf2(_Float16 value) { return widen((half_bits){value}.bits); }
+_Float16 __truncdfhf2(double value) { return (half_bits){.bits = narrow(value)}.value; }
+_Float16 __truncsfhf2(float value) { return (half_bits){.bits = narrow(value)}.value; }
+
+#endif
 
 #pragma GCC visibility pop

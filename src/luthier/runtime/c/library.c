@@ -1,6 +1,7 @@
 /* A library's entry points: choosing a variant, and opening, running and closing contexts. */
 #include "system.h"
 
+#include "cores.h"
 #include "cpu.h"
 #include "error.h"
 #include "packing.h"
@@ -27,7 +28,7 @@ static const luthier_tensor *list_outputs(size_t *count) {
 
 static const char *describe(void) { return program->description; }
 
-/* What the environment asks for, or else the usable cores. */
+/* What the environment asks for, or 0. */
 static int default_threads(int32_t *threads, luthier_error *error) {
     static const char *const names[] = {"LUTHIER_NUM_THREADS", "TVM_NUM_THREADS"};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
@@ -43,8 +44,6 @@ static int default_threads(int32_t *threads, luthier_error *error) {
                                 LUTHIER_MOST_THREADS);
         if (*threads) return LUTHIER_OK;
     }
-    int32_t cores = luthier_usable_cores();
-    *threads = cores < LUTHIER_MOST_THREADS ? cores : LUTHIER_MOST_THREADS;
     return LUTHIER_OK;
 }
 
@@ -58,7 +57,8 @@ static int read_options(const luthier_options *given, luthier_options *options, 
             return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "options.size is %zu; set it to sizeof(luthier_options)",
                                 size);
         options->threads = given->threads;
-        if (size >= sizeof *options) options->variant = given->variant;
+        if (size >= offsetof(luthier_options, cores)) options->variant = given->variant;
+        if (size >= sizeof *options) options->cores = given->cores, options->pin = given->pin;
         for (size_t i = sizeof *options; i < size; i++)
             if (((const char *)given)[i])
                 return luthier_fail(error, LUTHIER_BAD_ARGUMENT,
@@ -67,6 +67,9 @@ static int read_options(const luthier_options *given, luthier_options *options, 
     if (options->threads < 0 || options->threads > LUTHIER_MOST_THREADS)
         return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "cannot run on %d threads; give 1 to %d, or 0 for the default",
                             (int)options->threads, LUTHIER_MOST_THREADS);
+    if (options->cores < LUTHIER_CORES_DEFAULT || options->cores > LUTHIER_CORES_SLOW)
+        return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "options.cores is %d; set it to one of LUTHIER_CORES_*",
+                            (int)options->cores);
     return options->threads ? LUTHIER_OK : default_threads(&options->threads, error);
 }
 
@@ -117,7 +120,7 @@ static void close_context(luthier_context *context) {
 }
 
 /* Gets all that runs will need. close_context undoes as much of it as was done. */
-static int equip(luthier_context *context, luthier_error *error) {
+static int equip(luthier_context *context, const luthier_cores *cores, luthier_error *error) {
     const luthier_variant *variant = context->variant;
     luthier_machine *machine = &context->machine;
     size_t tensors = program->input_count + program->output_count;
@@ -132,7 +135,7 @@ static int equip(luthier_context *context, luthier_error *error) {
     machine->bases[LUTHIER_ARENA] = system_map(variant->arena_size);
     if (!machine->bases[LUTHIER_ARENA])
         return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for %zu bytes of activations", variant->arena_size);
-    machine->pool = luthier_pool_create(context->threads, variant->scratch_size);
+    machine->pool = luthier_pool_create(context->threads, variant->scratch_size, cores);
     if (!machine->pool)
         return luthier_fail(error, LUTHIER_NO_RESOURCES, "cannot start %d thread(s) with %zu bytes of scratch each",
                             (int)context->threads, variant->scratch_size);
@@ -154,8 +157,11 @@ static int open_context(const luthier_options *given, luthier_context **result, 
     luthier_context *context = calloc(1, sizeof *context);
     if (!context) return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for a context");
     context->variant = variant;
-    context->threads = options.threads;
-    status = equip(context, error);
+    luthier_cores cores = luthier_choose_cores(options.cores, options.threads);
+    cores.pinned = options.pin != 0;
+    context->threads = options.threads ? options.threads : cores.usable;
+    if (context->threads > LUTHIER_MOST_THREADS) context->threads = LUTHIER_MOST_THREADS;
+    status = equip(context, &cores, error);
     if (status == LUTHIER_OK)
         *result = context;
     else

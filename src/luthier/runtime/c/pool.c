@@ -3,6 +3,7 @@
  * The caller waits for items and never for threads, so a worker that is asleep or descheduled holds nobody up. */
 #include "system.h"
 
+#include "cores.h"
 #include "pool.h"
 
 enum {
@@ -52,6 +53,7 @@ struct luthier_pool {
     _Atomic uint32_t alarm; /* sleepers wait for it to change */
     _Atomic bool sleepers, stopping;
     int32_t threads;
+    luthier_cores cores;
 
     _Alignas(LINE) _Atomic bool running;
 
@@ -61,6 +63,8 @@ struct luthier_pool {
     int32_t started; /* members with a thread in `process`, the caller included */
     char *scratch;
     size_t scratch_size;
+    system_cores own_cores; /* to go back to, if `has_moved` */
+    bool has_moved;
 
     member members[];
 };
@@ -181,9 +185,23 @@ static void await_items(luthier_pool *pool) {
     }
 }
 
+static bool is_placed(const luthier_pool *pool) { return pool->cores.confined || pool->cores.pinned; }
+
+/* Moves this thread to a member's cores. Pinning counts down from the last, which on phones is the fastest. */
+static bool take_place(const luthier_pool *pool, int32_t number) {
+    const system_cores *all = &pool->cores.set;
+    int32_t count = system_count_cores(all);
+    if (!pool->cores.pinned || !count) return system_confine_thread(all);
+    system_cores one = {{0}};
+    for (int core = SYSTEM_MOST_CORES - 1, skipped = 0; core >= 0; core--)
+        if (system_has_core(all, core) && skipped++ == number % count) system_add_core(&one, core);
+    return system_confine_thread(&one);
+}
+
 static void *worker(void *argument) {
     member *self = argument;
     call current = {0};
+    if (is_placed(self->pool)) take_place(self->pool, (int32_t)(self - self->pool->members));
     system_swap_float_mode(SYSTEM_KERNEL_FLOAT_MODE);
     while (await_call(self->pool, &current)) work(self->pool, &current, self);
     return NULL;
@@ -206,13 +224,14 @@ static bool start_workers(luthier_pool *pool) {
     return true;
 }
 
-luthier_pool *luthier_pool_create(int32_t threads, size_t scratch_size) {
+luthier_pool *luthier_pool_create(int32_t threads, size_t scratch_size, const luthier_cores *cores) {
     if (threads < 1 || threads > LUTHIER_MOST_THREADS) return NULL;
     luthier_pool *pool = system_map(pool_size(threads));
     if (!pool) return NULL;
     /* Whole pages, so that one core's prefetcher does not pull in another's lines. */
     size_t stride = system_round_up(scratch_size + SYSTEM_SPARE, SYSTEM_PAGE);
     pool->threads = threads;
+    if (cores) pool->cores = *cores;
     pool->scratch_size = stride * (size_t)threads;
     pool->scratch = system_map(pool->scratch_size);
     if (pool->scratch) {
@@ -245,6 +264,10 @@ void luthier_pool_enter(luthier_pool *pool) {
         if (pool->process != system_process()) start_workers(pool);
         wake_any_sleepers(pool);
     }
+    if (is_placed(pool)) {
+        pool->own_cores = system_allowed_cores();
+        pool->has_moved = take_place(pool, 0);
+    }
     pool->float_mode = system_swap_float_mode(SYSTEM_KERNEL_FLOAT_MODE);
 }
 
@@ -272,4 +295,5 @@ int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const
 void luthier_pool_leave(luthier_pool *pool) {
     atomic_store_explicit(&pool->running, false, memory_order_relaxed);
     system_swap_float_mode(pool->float_mode);
+    if (pool->has_moved) system_confine_thread(&pool->own_cores);
 }

@@ -18,15 +18,18 @@ typedef int32_t (*luthier_kernel)(void *const *arguments, int64_t begin, int64_t
 
 typedef struct luthier_pool luthier_pool;
 
-/* `threads` counts the caller. Each gets `scratch_size` bytes, aligned to 64. NULL if memory or threads run out. */
-luthier_pool *luthier_pool_create(int32_t threads, size_t scratch_size);
+struct luthier_cores;
+
+/* `threads` counts the caller. Each gets `scratch_size` bytes, aligned to 64, and keeps to `cores` unless that is NULL.
+ * NULL if memory or threads run out. */
+luthier_pool *luthier_pool_create(int32_t threads, size_t scratch_size, const struct luthier_cores *cores);
 void luthier_pool_destroy(luthier_pool *pool);
 
-/* Wakes the workers, and makes the calling thread flush denormals as they do. */
+/* Wakes the workers, and makes the calling thread flush denormals and keep to the cores as they do. */
 void luthier_pool_enter(luthier_pool *pool);
 /* Returns when all items are done: 0, or one of the errors that the kernel returned. */
 int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items);
-/* Restores the calling thread's floating-point mode. The workers fall asleep soon after. */
+/* Restores the calling thread's floating-point mode and cores. The workers fall asleep soon after. */
 void luthier_pool_leave(luthier_pool *pool);
 
 #endif

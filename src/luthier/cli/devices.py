@@ -1,0 +1,108 @@
+"""`luthier devices`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from luthier.cli import flags
+from luthier.cli.output import note, print_json, show, show_table
+from luthier.errors import DeviceError
+
+if TYPE_CHECKING:
+    from luthier.devices import Access
+
+
+def devices(
+    named: Annotated[
+        list[str] | None,
+        Option("--device", metavar="DEVICE", help="Check this one. Repeatable. Default: this machine and adb's."),
+    ] = None,
+    cores: flags.Cores = None,
+    tracker: flags.Tracker = None,
+    credentials: flags.Credentials = None,
+    as_json: flags.Json = False,
+) -> None:
+    """List and check devices, or a tracker's keys and queues.
+
+    A device is checked by starting the agent on it. The status is 3 if one that was named cannot be used.
+    """
+    from luthier.api.tuning import access_of
+
+    access = access_of(cores, tracker, credentials, None)
+    keys = _keys(access) if tracker or (os.environ.get("LUTHIER_TRACKER") and not named) else None
+    checked = [_check(spec, access) for spec in dict.fromkeys(named or ([] if tracker else _attached()))]
+    if as_json:
+        print_json({"devices": checked} | ({} if keys is None else {"keys": keys}))
+    else:
+        for each in checked:
+            _show_device(each)
+        if keys is not None:
+            _show_keys(keys)
+    if named and any("error" in each for each in checked):
+        raise Exit(DeviceError.exit_status)
+
+
+def _attached() -> list[str]:
+    from luthier.devices.adb import attached_phones, find_adb
+
+    try:
+        phones = attached_phones(adb) if (adb := find_adb()) else []
+    except DeviceError as error:
+        note(str(error))
+        phones = []
+    return ["local", *(f"adb:{serial}" for serial, _ in phones)]
+
+
+def _check(spec: str, access: Access) -> dict[str, Any]:
+    from luthier.devices import open_device
+
+    try:
+        with open_device(spec, access, note=note) as device:
+            return {"device": device.link.name, **device.hardware.summary()}
+    except DeviceError as error:
+        return {"device": spec, "error": error.message, "hint": error.hint}
+
+
+def _keys(access: Access) -> list[dict[str, Any]]:
+    from luthier.devices.farm.connection import Connection, Tracker
+
+    with closing(Connection(Tracker.of(access.tracker, access.credentials))) as connection:
+        census = connection.census()
+    rows: dict[str, dict[str, Any]] = {}
+    for offer, jobs in sorted(census.offers, key=lambda each: (each[0].key, each[0].device)):
+        empty = {"free": 0, "busy": 0, "queued": census.unassigned[offer.resource], "devices": []}
+        row = rows.setdefault(offer.resource, {"key": offer.key, **offer.hardware.summary(), **empty})
+        row["busy" if jobs else "free"] += 1
+        row["queued"] += max(0, jobs - 1)
+        row["devices"].append(offer.device)
+    return list(rows.values())
+
+
+def _show_device(device: Mapping[str, Any]) -> None:
+    if "error" in device:
+        show(f"{device['device']}: {device['error']}\n  hint: {device['hint']}")
+        return
+    show(f"{device['device']}: ready, as {device['target']}" + ", with meaningless times" * device["emulated"])
+    lines = {
+        "cores": device["hardware"],
+        "of": device["all_cores"] if device["all_cores"] != device["hardware"] else "",
+        "caches": ", ".join(f"{name} {size >> 10:,} KiB" for name, size in device["caches"].items()),
+        "features": " ".join(device["features"]),
+        "GPUs": ", ".join(device["gpus"]),
+    }
+    for name, text in lines.items():
+        if text:
+            show(f"  {name:9}{text}")
+
+
+def _show_keys(keys: Sequence[Mapping[str, Any]]) -> None:
+    columns = ("key", "hardware", "target", ">free", ">busy", ">queued")
+    if keys:
+        show_table(columns, ([key[name.lstrip(">")] for name in columns] for key in keys))
+    else:
+        show("the tracker has no devices; offer one with `luthier serve --device D --key NAME`")

@@ -1,0 +1,21 @@
+"""A library that runs on another device, with what the commands use of a loaded model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from luthier.devices.device import Device
+from luthier.runtime import describe
+from luthier.runtime.model import tensors_of
+
+
+class ModelElsewhere:
+    def __init__(self, device: Device, library: Path, variant: str, threads: int) -> None:
+        self._device, self._library = device, library
+        self.description, self.variant, self.threads = describe(library), variant, threads
+        self.inputs, self.outputs = (tensors_of(self.description[side]) for side in ("inputs", "outputs"))
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        return self._device.run_model(self._library, inputs, self.variant, self.threads)

@@ -1,0 +1,8 @@
+"""Devices shared through a tracker, which is a Dask scheduler under mutual TLS."""
+
+from importlib.util import find_spec
+
+from luthier.errors import ToolchainError
+
+if _missing := [name for name in ("distributed", "cryptography") if find_spec(name) is None]:
+    raise ToolchainError(f"the farm needs {' and '.join(_missing)}", "install it with: pip install 'luthier[farm]'")

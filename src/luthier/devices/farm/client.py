@@ -1,0 +1,187 @@
+"""The devices under one key, used as one."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import TYPE_CHECKING, Any
+
+from distributed import KilledWorker
+
+from luthier.devices.farm.connection import Connection, Tracker
+from luthier.devices.farm.offers import Census, Offer, Reply, check_key, do_job
+from luthier.devices.jobs import Batch, Outcome
+from luthier.devices.link import Link
+from luthier.devices.protocol import Kind
+from luthier.errors import DeviceError, DeviceLost, UsageError
+
+if TYPE_CHECKING:
+    from luthier.devices.opening import Access
+
+_LOOK_SECONDS = 0.5  # between looks at the tracker
+_JOINING_SECONDS = 2.0  # for a device that was started along with this client
+_MOST_LOSSES = 8  # under one job, which may itself be what brings devices down
+
+
+class FarmLink(Link):
+    def __init__(self, key: str, access: Access, note: Callable[[str], None]) -> None:
+        super().__init__(note)
+        self.name, self._key, self._access = f"key:{key}", check_key(key.strip()), access
+        self._tracker = Tracker.of(access.tracker, access.credentials)
+        self._connection: Connection | None = Connection(self._tracker)
+        self._changed = threading.Condition()  # guards the next two lines
+        self._devices = self._running = 0
+        self._gone: DeviceLost | None = None
+        self._closed = threading.Event()
+        try:
+            offers = self._first_offers(self._connection)
+        except BaseException:
+            self._connection.close()
+            raise
+        self.hardware, self._resource, self._devices = offers[0].hardware, offers[0].resource, len(offers)
+        self._watcher = threading.Thread(target=self._watch, name="luthier-farm", daemon=True)
+        self._watcher.start()
+
+    @property
+    def capacity(self) -> int:
+        """A batch for each device, and some being built."""
+        return self._devices + 1 + self._devices // 4
+
+    def measure(self, batch: Batch) -> list[Outcome]:
+        return self._call("measure", batch)  # type: ignore[no-any-return]
+
+    def ask(self, kind: Kind, payload: bytes, weights: bytes | None = None) -> bytes:
+        return self._call("ask", kind, payload, weights)  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        self._closed.set()
+        self._give_up(DeviceLost(f"device {self.name!r} is closed"))
+        if connection := self._connection:
+            connection.close()
+
+    def _first_offers(self, connection: Connection) -> list[Offer]:
+        deadline = time.monotonic() + _JOINING_SECONDS
+        while not (offers := (census := connection.census()).under(self._key)) and time.monotonic() < deadline:
+            time.sleep(_LOOK_SECONDS / 2)
+        if not offers:
+            keys = f"its keys are {', '.join(census.keys)}" if census.keys else "it has no devices at all"
+            raise DeviceError(
+                f"nobody serves the key {self._key!r} at the tracker {self._tracker}: {keys}",
+                "use one of its keys, or offer a device with `luthier serve --device D --key NAME`",
+            )
+        if len({offer.resource for offer in offers}) > 1:
+            makes = " and ".join(sorted({offer.hardware.identity for offer in offers}))
+            raise DeviceError(
+                f"the key {self._key!r} has devices of different makes: {makes}", "serve each under a key of its own"
+            )
+        if self._access.cores not in (None, offers[0].cores):
+            raise UsageError(
+                f"the key {self._key!r} offers its devices' {offers[0].cores} cores",
+                f"leave --cores out, or use a key that is served with --cores {self._access.cores}",
+            )
+        return offers
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        """Dask hands a job to a device at once and cannot take it back, so no more are sent than there are devices."""
+        request = pickle.dumps((method, arguments))
+        with self._changed:
+            self._changed.wait_for(lambda: self._gone or self._running < self._devices)
+            self._running += 1
+        try:
+            for _ in range(_MOST_LOSSES):
+                reply = self._attempt(request)
+                for text in reply.notes if reply else ():
+                    self.note(text)
+                if reply and not isinstance(reply.error, DeviceLost):
+                    if reply.error:
+                        raise reply.error
+                    return reply.value
+                if reply:
+                    self.note(f"{reply.device} went away; its work is tried again")
+                self._closed.wait(2 * _LOOK_SECONDS)
+            raise DeviceLost(
+                f"one job lost its device {_MOST_LOSSES} times under the key {self._key!r}",
+                "look at what `luthier serve` printed",
+            )
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def _attempt(self, request: bytes) -> Reply | None:
+        """None if the job was lost with a tracker or with several workers."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._gone or self._devices)
+            if self._gone:
+                raise self._gone
+            connection = self._connection
+        if connection is None:
+            return None
+        start, done = time.monotonic(), threading.Event()
+        try:
+            where = {"resources": {self._resource: 1}, "priority": self._access.priority or 0}
+            future = connection.client.submit(do_job, request, pure=False, **where)
+            future.add_done_callback(lambda _: done.set())
+            while not done.wait(_LOOK_SECONDS):
+                if self._gone:
+                    raise self._gone
+                if self._connection is not connection:
+                    return None
+            reply: Reply = future.result()
+        except (CancelledError, KilledWorker, OSError, RuntimeError):
+            return None
+        except Exception:
+            if connection.client.status == "running" and not self._gone:
+                raise
+            return None
+        with self._changed:
+            # Each device's queue holds up only its share of the work.
+            self.waited += max(0.0, time.monotonic() - start - reply.seconds) / max(1, self._devices)
+        return reply
+
+    def _watch(self) -> None:
+        """Counts the devices, reaches the tracker again, and gives up when there has been no device for too long."""
+        last_seen = time.monotonic()
+        while not self._closed.wait(_LOOK_SECONDS):
+            remedy: str | None = "look at what `luthier serve` printed, and start it again"
+            cause = f"nobody serves it at the tracker {self._tracker}"
+            try:
+                count = sum(offer.resource == self._resource for offer in self._census().under(self._key))
+                if count < self._devices:
+                    self.note(f"a device under {self.name} went away, leaving {count}; its work is tried again")
+                elif count > self._devices:
+                    self.note(f"a device joined {self.name}, which now has {count}")
+            except DeviceError as error:
+                count, cause, remedy = 0, error.message, error.hint
+            with self._changed:
+                self._devices = count
+                self._changed.notify_all()
+            if count:
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > self._access.wait:
+                wait = self._access.wait
+                self._give_up(DeviceLost(f"{self.name} went away, and was not back after {wait:g} s: {cause}", remedy))
+                return
+
+    def _census(self) -> Census:
+        try:
+            if self._connection is None:
+                self._connection = Connection(self._tracker)
+                if self._closed.is_set():
+                    self._connection.close()
+            return self._connection.census()
+        except DeviceError:
+            if (connection := self._connection) and not self._closed.is_set():
+                self.note(f"the tracker {self._tracker} went away; waiting up to {self._access.wait:g} s for it")
+                with self._changed:
+                    self._connection, self._devices = None, 0
+                connection.close()
+            raise
+
+    def _give_up(self, error: DeviceLost) -> None:
+        with self._changed:
+            self._gone = self._gone or error
+            self._changed.notify_all()

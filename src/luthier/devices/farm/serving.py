@@ -1,0 +1,140 @@
+"""Offers one device to a tracker, as a Dask worker with one thread, and does so again after either has been away."""
+
+import asyncio
+import pickle
+import socket
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any
+
+from distributed import Worker, WorkerPlugin
+
+from luthier.devices.farm.connection import CONNECT_SECONDS, NO_PAGES, Connection, Tracker
+from luthier.devices.farm.offers import FIELD, PLUGIN, Offer, check_key, versions
+from luthier.devices.link import Link
+from luthier.errors import DeviceError, DeviceLost, LuthierError
+
+_RETRY_SECONDS = 1.0
+_PARTING_SECONDS = 0.5  # for the last reply to be fetched
+
+
+class _Served(WorkerPlugin):
+    """Where a job finds its device."""
+
+    name = PLUGIN
+
+    def __init__(self, link: Link, offer: Offer, say: Callable[[str], None]) -> None:
+        self.link, self.offer = link, offer
+        self.is_lost = threading.Event()
+        self._notes: list[str] = []
+        self._say, link.note = say, self._note
+
+    def _note(self, text: str) -> None:
+        self._notes.append(text)
+        self._say(text)
+
+    def finish(self, error: LuthierError | None) -> tuple[str, ...]:
+        """Ends a job, and returns its notes."""
+        if isinstance(error, DeviceLost):
+            self.is_lost.set()
+        notes, self._notes = tuple(self._notes), []
+        return notes
+
+
+async def serve(
+    open_link: Callable[[], Link],
+    key: str,
+    tracker: Tracker,
+    say: Callable[[str], None],
+    cores: str | None = None,
+    host: str | None = None,
+) -> None:
+    """Runs until it is cancelled. `host` is this machine's address, by default the one that leads to the tracker.
+
+    What is wrong at the start is raised. Later on it is said, and waited out.
+    """
+    check_key(key)
+    has_joined, said = False, ""
+    while True:
+        try:
+            await asyncio.to_thread(tracker.knock)
+            with closing(await asyncio.to_thread(open_link)) as link:
+                offer = Offer(key, f"{link.name} on {socket.gethostname()}", link.hardware, cores or "fast")
+                served = _Served(link, offer, say)
+                worker = await _join(served, tracker, host)
+                has_joined, said = True, ""
+                say(f"serving {link.name} ({link.hardware.identity}) as key:{key} at the tracker {tracker}")
+                await _work(worker, served)
+            say(f"{'the device' if served.is_lost.is_set() else 'the tracker'} went away; waiting for it")
+        except DeviceError as error:
+            if not has_joined:
+                raise
+            if error.message != said:
+                say(said := error.message)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _join(served: _Served, tracker: Tracker, host: str | None) -> Any:
+    offer, connection = served.offer, await asyncio.to_thread(Connection, tracker)
+    worker: Any = None
+    try:
+        for other in (await asyncio.to_thread(connection.census)).under(offer.key):
+            if other.resource != offer.resource:
+                raise DeviceError(
+                    f"key {offer.key!r} is for {other.hardware.identity} ({other.hardware.target.name}), "
+                    f"and this device is {offer.hardware.identity} ({offer.hardware.target.name})",
+                    "give each make of device its own key: their times cannot be compared",
+                )
+        own_host = host or connection.own_host
+        try:
+            worker = _worker(served, tracker, own_host)
+            await worker
+            # The tracker fetches results, so it must be able to call back.
+            await asyncio.to_thread(connection.client.run, versions, workers=[worker.address])
+        except (OSError, RuntimeError, ValueError) as error:
+            cause = str(error.__cause__ or error)[:200]
+            raise DeviceError(
+                f"the tracker at {tracker} cannot reach this machine at {own_host}: {cause}",
+                "give an address that it can reach with --listen, and let its connections through the firewall",
+            ) from None
+    except BaseException:
+        if worker is not None:
+            await _leave(worker)
+        raise
+    finally:
+        await asyncio.to_thread(connection.close)
+    return worker
+
+
+def _worker(served: _Served, tracker: Tracker, host: str) -> Worker:
+    worker = Worker(
+        f"tls://{tracker}",
+        host=host,
+        protocol="tls",
+        security=tracker.security,
+        nthreads=1,
+        resources={served.offer.resource: 1},
+        startup_information={FIELD: lambda _: pickle.dumps(served.offer)},
+        memory_limit=0,
+        death_timeout=2 * CONNECT_SECONDS,
+        local_directory=tempfile.gettempdir(),
+        **NO_PAGES,
+    )
+    worker.plugins[PLUGIN] = served
+    return worker
+
+
+async def _work(worker: Any, served: _Served) -> None:
+    try:
+        while worker.status.name in ("running", "paused") and not served.is_lost.is_set():
+            await asyncio.sleep(_PARTING_SECONDS / 2)
+        await asyncio.sleep(_PARTING_SECONDS)
+    finally:
+        await _leave(worker)
+
+
+async def _leave(worker: Any) -> None:
+    with suppress(OSError):
+        await worker.close(timeout=CONNECT_SECONDS, executor_wait=False)

@@ -1,0 +1,78 @@
+/* Receiving, opening and running a whole library. */
+#include "agent_library.h"
+
+#define ALLOWANCE 600.0
+#define MOST_RANK ((int64_t)(sizeof(luthier_tensor){0}.shape / sizeof(int64_t)))
+
+/* The weights, which all the libraries of a model share, so that they cross the cable once. */
+static struct {
+    uint8_t *payload;
+    span bytes;
+} kept;
+
+void answer_keep(request *incoming) {
+    span bytes = read_bytes(incoming);
+    if (!request_complete(incoming)) return;
+    free(kept.payload);
+    kept.payload = incoming->payload;
+    kept.bytes = bytes;
+    incoming->payload = NULL;
+    send_frame(FRAME_ANSWER);
+}
+
+static void read_tensor(request *incoming, luthier_tensor *tensor) {
+    tensor->name = read_text(incoming);
+    tensor->dtype = (int32_t)read_integer(incoming, 0, 255);
+    tensor->rank = (int32_t)read_integer(incoming, 0, MOST_RANK);
+    for (int axis = 0; axis < tensor->rank; axis++) tensor->shape[axis] = read_integer(incoming, 0, INT64_MAX);
+    span contents = read_bytes(incoming);
+    tensor->data = (void *)contents.data;
+    tensor->bytes = contents.size;
+}
+
+void read_subject(request *incoming, subject *model) {
+    model->path = read_text(incoming);
+    model->parts[0] = read_bytes(incoming);
+    model->parts[1] = kept.bytes;
+    model->parts[2] = read_bytes(incoming);
+    model->threads = (int)read_integer(incoming, 0, MOST_THREADS);
+    model->input_count = read_count(incoming);
+    model->inputs = request_allocate(incoming, model->input_count, sizeof *model->inputs);
+    for (size_t index = 0; index < model->input_count; index++) read_tensor(incoming, &model->inputs[index]);
+}
+
+void *child_allocate(size_t size) {
+    buffer memory;
+    if (!buffer_create(&memory, size)) child_fails("there is no memory for %zu bytes", size);
+    return memory.data;
+}
+
+void subject_load(subject *model) {
+    void *library = *model->path ? dlopen(model->path, RTLD_NOW) : child_load(model->parts, 3);
+    if (!library) child_fails("the library does not load: %s", dlerror());
+    model->table = dlsym(library, LUTHIER_TABLE_SYMBOL);
+    if (!model->table) child_fails("the library was not built by Luthier");
+    for (luthier_tensor *input = model->inputs; input < model->inputs + model->input_count; input++)
+        input->data = memcpy(child_allocate(input->bytes), input->data, input->bytes);
+    const luthier_tensor *largest = model->table->outputs(&model->output_count);
+    model->outputs = child_allocate(model->output_count * sizeof *model->outputs);
+    for (size_t index = 0; index < model->output_count; index++) {
+        model->outputs[index] = largest[index];
+        model->outputs[index].data = child_allocate(largest[index].bytes);
+    }
+}
+
+int subject_open(const subject *model, const char *variant, luthier_context **context, luthier_error *error) {
+    luthier_options options = {.size = sizeof options, .threads = model->threads, .variant = *variant ? variant : NULL};
+    options.cores = LUTHIER_CORES_ALL; /* the agent keeps to the chosen ones already */
+    child_begins(0, "opening the model", ALLOWANCE);
+    return model->table->open(&options, context, error);
+}
+
+int subject_run(const subject *model, luthier_context *context, double *seconds, size_t capacity, luthier_error *error) {
+    child_begins(0, "an inference", ALLOWANCE);
+    if (capacity)
+        return model->table->profile(context, model->inputs, model->input_count, model->outputs, model->output_count,
+                                     seconds, capacity, error);
+    return model->table->run(context, model->inputs, model->input_count, model->outputs, model->output_count, error);
+}

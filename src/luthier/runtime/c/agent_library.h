@@ -1,0 +1,25 @@
+/* A whole library with inputs for it, as luthier/devices/models.py sends them. */
+#ifndef LUTHIER_AGENT_LIBRARY_H
+#define LUTHIER_AGENT_LIBRARY_H
+
+#include "agent.h"
+#include "luthier.h"
+
+typedef struct {
+    const char *path; /* if empty, the library is the parts */
+    span parts[3];    /* the middle one came earlier, and was kept */
+    int threads;
+    luthier_tensor *inputs, *outputs;
+    size_t input_count, output_count;
+    const luthier_table *table;
+} subject;
+
+void read_subject(request *incoming, subject *model);
+
+/* For a child. An empty name is the default variant. With a `capacity`, a run is profiled. */
+void *child_allocate(size_t size);
+void subject_load(subject *model);
+int subject_open(const subject *model, const char *variant, luthier_context **context, luthier_error *error);
+int subject_run(const subject *model, luthier_context *context, double *seconds, size_t capacity, luthier_error *error);
+
+#endif

@@ -1,0 +1,57 @@
+/* What the agent tells of its machine. The client makes sense of the files. */
+#include "agent.h"
+
+#include "cores.h"
+#include "cpu.h"
+#include "luthier_types.h"
+
+#define LARGEST_TEXT ((size_t)1 << 20)
+
+/* The physical memory, in bytes. */
+uint64_t memory_size(void) {
+    char text[128];
+    uint64_t kilobytes = 0;
+    system_read_text("/proc/meminfo", text, sizeof text);
+    for (const char *at = text; *at && *at != '\n'; at++)
+        if (*at >= '0' && *at <= '9') kilobytes = 10 * kilobytes + (uint64_t)(*at - '0');
+    return kilobytes ? kilobytes << 10 : (uint64_t)1 << 30;
+}
+
+static void write_cores(const system_cores *set) {
+    write_integer(system_count_cores(set));
+    for (int core = 0; core < SYSTEM_MOST_CORES; core++)
+        if (system_has_core(set, core)) write_integer(core);
+}
+
+/* Chooses cores by the rule that libraries follow, and keeps to them from now on, as its children do. */
+void answer_hello(request *incoming) {
+    int32_t wanted = (int32_t)read_integer(incoming, LUTHIER_CORES_DEFAULT, LUTHIER_CORES_SLOW);
+    int32_t threads = (int32_t)read_integer(incoming, 0, MOST_THREADS);
+    if (!request_complete(incoming)) return;
+    system_cores allowed = system_allowed_cores();
+    luthier_cores cores = luthier_choose_cores(wanted, threads);
+    if (cores.confined) system_confine_thread(&cores.set);
+
+    luthier_cpu cpu = luthier_detect_cpu();
+    write_integer(__builtin_popcountll(cpu.features));
+    for (int number = 0; luthier_feature_name(number); number++)
+        if (cpu.features >> number & 1) write_text(luthier_feature_name(number));
+    write_cores(&allowed);
+    write_cores(&cores.set);
+    write_integer(cores.usable);
+    send_frame(FRAME_ANSWER);
+}
+
+/* The start of each of some text files. One that cannot be read is empty. */
+void answer_read(request *incoming) {
+    size_t count = read_count(incoming);
+    const char **paths = request_allocate(incoming, count, sizeof *paths);
+    for (size_t index = 0; index < count; index++) paths[index] = read_text(incoming);
+    if (!request_complete(incoming)) return;
+    char *text = request_allocate(incoming, LARGEST_TEXT, 1);
+    for (size_t index = 0; index < count; index++) {
+        system_read_text(paths[index], text, LARGEST_TEXT);
+        write_text(text);
+    }
+    send_frame(FRAME_ANSWER);
+}

@@ -1,0 +1,92 @@
+#include "cores.h"
+
+#include "luthier_types.h"
+
+/* Larger machines have one kind of core. */
+enum { MOST_COMPARED = 256, MOST_OFFLINE = 8 };
+
+/* The number at the start of a field of a file. "max", "-1" and a missing file all give 0. */
+static int64_t file_number(const char *mount, const char *group, const char *file, bool second_field) {
+    char path[1024], text[64];
+    if (snprintf(path, sizeof path, "%s%s/%s", mount, group, file) >= (int)sizeof path) return 0;
+    system_read_text(path, text, sizeof text);
+    const char *digit = text;
+    if (second_field && (digit = strchr(text, ' '))) digit++;
+    int64_t number = 0;
+    for (; digit && *digit >= '0' && *digit <= '9' && number < INT64_MAX / 100; digit++)
+        number = number * 10 + (*digit - '0');
+    return number;
+}
+
+/* Walks up to the mount's root, which is where a container may see its own group. Consumes `group`. */
+static int64_t tightest_quota(const char *mount, char *group, bool unified, int64_t cores) {
+    for (;;) {
+        int64_t quota = file_number(mount, group, unified ? "cpu.max" : "cpu.cfs_quota_us", false);
+        int64_t period = file_number(mount, group, unified ? "cpu.max" : "cpu.cfs_period_us", unified);
+        if (quota && period && (quota + period - 1) / period < cores) cores = (quota + period - 1) / period;
+        char *slash = strrchr(group, '/');
+        if (!slash) return cores;
+        *slash = '\0';
+    }
+}
+
+int32_t luthier_quota_cores(const char *membership, const char *mount) {
+    char text[4096], cpu_mount[512];
+    system_read_text(membership, text, sizeof text);
+    snprintf(cpu_mount, sizeof cpu_mount, "%s/cpu", mount);
+    int64_t cores = INT32_MAX;
+    /* Each line is "number:controllers:group", with no controllers for the unified hierarchy. */
+    for (char *line = text, *end; (end = strchr(line, '\n')); line = end + 1) {
+        *end = '\0';
+        char *controllers = strchr(line, ':');
+        char *group = controllers ? strchr(controllers + 1, ':') : NULL;
+        if (!group) continue;
+        *group++ = '\0';
+        char listed[256];
+        snprintf(listed, sizeof listed, ",%.250s,", controllers + 1);
+        if (!controllers[1]) cores = tightest_quota(mount, group, true, cores);
+        if (strstr(listed, ",cpu,")) cores = tightest_quota(cpu_mount, group, false, cores);
+    }
+    return (int32_t)cores;
+}
+
+/* Cores of one kind differ by a few percent, so the slow kind ends at the first gap of over an eighth. */
+static system_cores slowest_kind(const char *folder, const char *file) {
+    int64_t speeds[MOST_COMPARED], limit = INT64_MAX, highest = 0;
+    int count = 0;
+    for (int last = 0; count < MOST_COMPARED && count <= last + MOST_OFFLINE; count++) {
+        char core[16];
+        snprintf(core, sizeof core, "/cpu%d", count);
+        int64_t speed = speeds[count] = file_number(folder, core, file, false);
+        if (speed) last = count;
+        if (speed && speed < limit) limit = speed;
+        if (speed > highest) highest = speed;
+    }
+    for (int core = 0; core < count; core++)
+        if (speeds[core] > limit && speeds[core] - limit <= limit / 8) limit = speeds[core], core = -1;
+    system_cores slow = {{0}};
+    for (int core = 0; core < count && limit < highest; core++)
+        if (speeds[core] && speeds[core] <= limit) system_add_core(&slow, core);
+    return slow;
+}
+
+system_cores luthier_slow_cores(const char *folder) {
+    /* The capacity also tells apart designs that run at one frequency. Older kernels lack it. */
+    system_cores slow = slowest_kind(folder, "cpu_capacity");
+    return system_count_cores(&slow) ? slow : slowest_kind(folder, "cpufreq/cpuinfo_max_freq");
+}
+
+luthier_cores luthier_choose_cores(int32_t wanted, int32_t threads) {
+    luthier_cores cores = {.set = system_allowed_cores()};
+    if (wanted != LUTHIER_CORES_ALL) {
+        system_cores slow = luthier_slow_cores("/sys/devices/system/cpu"), chosen = cores.set;
+        for (size_t i = 0; i < SYSTEM_CORE_WORDS; i++)
+            chosen.words[i] &= wanted == LUTHIER_CORES_SLOW ? slow.words[i] : ~slow.words[i];
+        int32_t count = system_count_cores(&chosen);
+        cores.confined = count && count < system_count_cores(&cores.set) && (wanted || count >= threads);
+        if (cores.confined) cores.set = chosen;
+    }
+    int32_t count = system_count_cores(&cores.set), quota = luthier_quota_cores("/proc/self/cgroup", "/sys/fs/cgroup");
+    cores.usable = quota < count ? quota : count ? count : 1;
+    return cores;
+}

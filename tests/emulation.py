@@ -1,0 +1,39 @@
+"""ARM programs under qemu, and the tools that tests of devices need."""
+
+import os
+import shutil
+import time
+
+import pytest
+
+from luthier.devices.qemu import qemu_transport
+from luthier.errors import DeviceError
+
+CPUS = {"cortex-a53": "aarch64-linux", "cortex-a76": "aarch64-linux", "cortex-a7": "armv7-linux"}
+
+
+def lacking(reason):
+    """CI installs everything, so there a missing tool is a failure."""
+    (pytest.fail if os.environ.get("LUTHIER_TEST_EVERYTHING") else pytest.skip)(reason)
+
+
+def program(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or lacking(f"{name} is not installed")
+
+
+def emulator(cpu):
+    """The start of a command that runs a program on this CPU."""
+    try:
+        return list(qemu_transport(f"qemu:{cpu}", None).command[:-1])
+    except DeviceError as error:
+        if "not installed" not in error.message:
+            raise
+        lacking(error.message)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
