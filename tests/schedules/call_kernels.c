@@ -13,7 +13,7 @@ static size_t number(void) {
 static char *fenced(size_t size, bool at_start) {
     size_t page = system_page_size(), pages = system_round_up(size, page);
     char *memory = mmap(NULL, pages + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED || mprotect(memory + page, pages, PROT_READ | PROT_WRITE) != 0) exit(3);
+    if (memory == MAP_FAILED || (pages && mprotect(memory + page, pages, PROT_READ | PROT_WRITE) != 0)) exit(3);
     return memory + page + (at_start ? 0 : pages - size);
 }
 

@@ -15,8 +15,12 @@ from luthier.target.hardware import Target
 _OPTIONS_LOCK = Lock()
 # Options, with our value and the usual one. The emitter steps its own pointers.
 _ALWAYS = {"disable-lsr": ("true", "false")}
-# A tile that multiplies by lane fills the registers and places its own loads. Moving them would make it spill.
-_AS_WRITTEN = {"enable-misched": ("false", "true"), "pre-RA-sched": ("source", "default")}
+# A tile that multiplies by lane fills the registers and places its own loads. Moving them would make it spill, and
+# pairing them would undo loading early.
+_AS_WRITTEN = {
+    **dict.fromkeys(("enable-misched", "enable-post-misched", "aarch64-enable-ldst-opt"), ("false", "true")),
+    "pre-RA-sched": ("source", "default"),
+}
 # On ARMv7, hoisted constants would push the sums into the half of the registers that lanes must come from.
 _FEW_REGISTERS = {"disable-machine-licm": ("true", "false"), "greedy-reverse-local-assignment": ("true", "false")}
 

@@ -48,7 +48,7 @@ def _load(file: LibraryFile) -> ctypes.CDLL:
     except OSError as error:
         raise UsageError(
             f"cannot load {file.path}: {str(error).removeprefix(f'{name}: ')}",
-            "check that it is whole, and that its file system is not mounted noexec",
+            "check that it was built for this platform, and that its file system is not mounted noexec",
         ) from None
 
 

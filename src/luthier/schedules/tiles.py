@@ -125,9 +125,7 @@ class Tile:
                 (values.get(left), totals) for left, totals in zip(lefts, self.totals, strict=True) if left is not None
             ]
             for number in range(len(rights)):
-                # Loads that are not early go in pairs, which are one instruction.
-                wanted = shape.ahead + 1 if shape.ahead or loaded else 2
-                while waiting and len(loaded) < wanted:
+                while waiting and len(loaded) <= shape.ahead:
                     loaded.append(builder.let(waiting.popleft()))
                 right = loaded.popleft()
                 for left, totals in rows:

@@ -26,7 +26,8 @@ def write_library(program: Program, path: str | os.PathLike[str], prefix: str | 
     with work_folder(path.parent) as folder:
         tables = compile_once(write_tables(program, prefix, folder), program.platform)
         (folder / "exports.txt").write_text(f"{{ global: {'; '.join(exports)}; local: *; }};\n")
-        options = [f"--soname={path.name}", "--version-script=exports.txt", "--no-undefined"]
+        # Without the kernels' names, which depend on who built them, `tune` and `compile` write the same bytes.
+        options = [f"--soname={path.name}", "--version-script=exports.txt", "--no-undefined", "--strip-all"]
         library = link_shared(folder, program.objects, [*options, tables.name, *runtime], program.platform)
         (folder / "header.h").write_text(header_text(prefix))
         (folder / "header.h").replace(path.with_suffix(".h"))
