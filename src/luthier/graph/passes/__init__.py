@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from luthier.graph.nodes import Graph
 from luthier.graph.passes.attention import recognise_attention
+from luthier.graph.passes.batches import split_batch
 from luthier.graph.passes.duplicates import merge_duplicates
 from luthier.graph.passes.gelu import recognise_gelu
 from luthier.graph.passes.layer_norm import recognise_layer_norm
@@ -35,4 +36,4 @@ def simplify(graph: Graph) -> Graph:
     ):
         graph = rewrite(graph, rule)
     graph = rewrite(merge_duplicates(graph), fold_scales)
-    return rewrite(narrow(graph), merge_views)
+    return split_batch(rewrite(narrow(graph), merge_views))
