@@ -55,7 +55,7 @@ class Simulated(Link):
         return [Outcome()] * len(batch.jobs)
 
     def ask(self, kind: Kind, payload: bytes, weights: bytes | None = None) -> bytes:
-        raise NotImplementedError("the search asks only for batches")
+        return b""  # the search sends only batches, so this is `serve` checking that it is there
 
     def close(self) -> None:
         """It holds nothing."""

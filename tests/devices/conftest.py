@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
 from luthier.devices import open_device
+from tests.devices.phone import Phone
 
 
 @pytest.fixture
@@ -17,3 +20,11 @@ def diary(tmp_path, monkeypatch):
 def device(diary):
     with open_device() as opened:
         yield opened
+
+
+@pytest.fixture
+def phone(tmp_path, monkeypatch):
+    made = Phone(tmp_path / "phone")
+    monkeypatch.setenv("PHONE_ROOT", str(made.root))
+    monkeypatch.setenv("PATH", f"{made.root}/host:{os.environ['PATH']}")
+    return made

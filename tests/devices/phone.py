@@ -63,8 +63,11 @@ class Phone:
 
     def unplug(self):
         self.attach({})
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(int(self.take("shells")[-1]), signal.SIGKILL)
+        for shell in map(int, self.take("shells")):
+            with contextlib.suppress(OSError):
+                # Most have ended, and their numbers may be another process's by now.
+                if os.fsencode(self.folder) in Path(f"/proc/{shell}/cmdline").read_bytes():
+                    os.killpg(shell, signal.SIGKILL)
 
     def set_properties(self, level, abis):
         self.write("properties/ro.build.version.sdk", level)

@@ -19,22 +19,18 @@ from luthier.toolchain import build_executable
 from tests.api.models import saved, small_net
 from tests.cli.commands import as_json, command, refusal, succeeds
 from tests.devices.batches import batch, failures
-from tests.devices.phone import CORES, FAST, SERIAL, ZONE, Phone
+from tests.devices.phone import CORES, FAST, SERIAL, ZONE
 from tests.emulation import wait_until
 from tests.frontend.models import assert_same, run_reference
 
 ANDROID = "aarch64-android"
 
 
-@pytest.fixture
-def phone(tmp_path, monkeypatch):
-    made = Phone(tmp_path / "phone")
-    monkeypatch.setenv("PHONE_ROOT", str(made.root))
-    monkeypatch.setenv("PATH", f"{made.root}/host:{os.environ['PATH']}")
+@pytest.fixture(autouse=True)
+def model_at_hand(tmp_path, monkeypatch):
     monkeypatch.setattr(thermal, "_SLOW", math.inf)  # emulated times drift as they please
     monkeypatch.chdir(tmp_path)
     saved(small_net().model, "model.onnx")
-    return made
 
 
 def pushes(phone):

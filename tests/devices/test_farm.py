@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import signal
 import socket
 import ssl
 import threading
@@ -18,7 +19,7 @@ from tests.api.models import saved, small_net
 from tests.cli.commands import as_json, refusal
 from tests.devices.batches import batch, failures, job
 from tests.devices.farm import Farm
-from tests.devices.phone import SERIAL, Phone
+from tests.devices.phone import SERIAL, ZONE
 from tests.emulation import wait_until
 from tests.frontend.models import assert_same, run_reference
 
@@ -85,11 +86,20 @@ def test_tuning_outlives_a_killed_worker_and_a_restarted_tracker(farm):
     assert second.wait(30) == 0
 
 
-def test_with_no_device_left_the_run_ends_with_the_best_library_so_far(farm):
+@pytest.mark.parametrize("mishap", ["worker", "credentials", pytest.param("frozen", marks=pytest.mark.slow)])
+def test_with_no_device_left_the_run_ends_with_the_best_library_so_far(farm, mishap):
     (worker,) = farm.serve("pc")
     tuning = start_tuning(farm, "--device-wait", 1)
-    worker.kill()
-    assert tuning.wait(60) == 3
+    if mishap == "frozen":
+        farm.tracker.send_signal(signal.SIGSTOP)
+    elif mishap == "credentials":
+        farm.credentials.unlink()
+        farm.tracker.kill()
+        farm.said(worker, "cannot read the credentials")
+    else:
+        worker.kill()
+    assert tuning.wait(90) == 3
+    assert "distributed" not in farm.said(tuning, ".*")[0]
     farm.said(tuning, "not back after 1 s.*m.so is built from the best schedules so far.*resume with")
     assert trials() and not any(trial.failure for trial in trials())
     check_library()
@@ -164,10 +174,39 @@ while True:
     wait_until(lambda: farm.state("pc") == (1, 0, 0))
 
 
-def test_a_phone_that_goes_away_rejoins_and_only_its_batch_is_retried(farm, tmp_path, monkeypatch):
-    phone, notes = Phone(tmp_path / "phone"), []
-    monkeypatch.setenv("PHONE_ROOT", str(phone.root))
-    monkeypatch.setenv("PATH", f"{phone.root}/host:{os.environ['PATH']}")
+def test_a_hot_phone_says_so_at_once_and_an_unplugged_one_leaves_its_key(phone, farm):
+    farm.serve("pixel", device="adb")
+    farm.said(farm.offer("other", f"adb:{SERIAL}"), "served already")
+    assert "too few cores" in refusal(
+        "tune", "m.onnx", "-o", "m.so", "--device", "key:pixel", "--threads", 8, *farm.flags
+    )
+    phone.write(f"{ZONE}/temp", "95000")
+    notes = []
+    # It cools only once the client has heard.
+    with use(farm, "pixel", lambda text: (notes.append(text), phone.write(f"{ZONE}/temp", "50000"))) as device:
+        assert failures(device.measure(batch("good", threads=1, platform="aarch64-linux"))) == [None]
+        assert ["95" in text for text in notes] == [True] and device.link.waited >= 6
+    phone.unplug()
+    wait_until(lambda: farm.state("pixel") == (0, 0, 0))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("tracker", "--listen", "127.0.0.1:9191"), "--port"),
+        (("tracker", "--port", 70000), "65535"),
+        (("serve", "--key", " ", "--tracker", "127.0.0.1:1"), "cannot be a key"),
+        (("devices", "--tracker", "lab:port"), "HOST:PORT"),
+        (("tune", "m.onnx", "-o", "m.so", "--device", "key:pc", "--priority", 10**30), "9 digits"),
+    ],
+)
+def test_mistyped_flags(words, message, diary):
+    create_credentials(Path("keys.pem"))
+    assert message in refusal(*words, "--credentials", "keys.pem")
+
+
+def test_a_phone_that_goes_away_rejoins_and_only_its_batch_is_retried(farm, phone):
+    notes = []
     (worker,) = farm.serve("pixel", device="adb")
 
     def plug_in_once_it_has_left():
@@ -182,5 +221,6 @@ def test_a_phone_that_goes_away_rejoins_and_only_its_batch_is_retried(farm, tmp_
         helper.start()
         assert failures(device.measure(batch("good", threads=1, platform="aarch64-linux"))) == [None]
         helper.join()
+        assert device.link.waited > 3
     assert any("went away; its work is tried again" in text for text in notes)
     assert farm.state("pixel") == (1, 0, 0)

@@ -90,7 +90,7 @@ def test_tune_run_and_bench_with_odd_names_everywhere(board):
 
 def test_a_board_that_lost_its_connection_and_its_agent_gets_both_again(board):
     with open_device(board.spec, note=lambda text: None) as device:
-        assert device.link.is_here, "builds must not overlap timing on one machine"
+        assert device.link.capacity == 1, "builds must not overlap timing on one machine"
         next(board.agents.iterdir()).unlink()
         device.link._agent.kill()
         assert failures(device.measure(batch("good", "aborts"))) == [None, "crashed"]

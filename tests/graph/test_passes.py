@@ -210,3 +210,12 @@ def test_the_transposes_around_channels_last_convolutions_cancel():
     found = operators(check(net.case()))
     assert [place for place, name in enumerate(found) if name == "transpose"] == [0, len(found) - 1]
     assert "pad" not in found
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_tied_embeddings_are_stored_once(transposed):
+    net = Net()
+    table = net.constant(net.normal(6, 6))
+    net.Gemm(net.Gather(table, net.feed([1, 4, 2])), net.Transpose(table), transB=transposed)
+    graph = check(net.case())
+    assert len({value for node in graph.nodes for value in node.inputs if value.shape == (6, 6)}) == 1

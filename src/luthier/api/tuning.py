@@ -139,7 +139,11 @@ def access_of(
         tracker,
         None if credentials is None else as_path(credentials, "--credentials"),
         None if priority is None else as_whole(priority, "--priority"),
-        None if device_wait is None else as_seconds(device_wait, "--device-wait"),
+        None
+        if device_wait is None
+        else 0
+        if device_wait in (0, "0", "0s")
+        else as_seconds(device_wait, "--device-wait"),
     )
 
 

@@ -11,7 +11,7 @@ from typer import Exit, Option
 
 from luthier.cli import flags
 from luthier.cli.output import note, print_json, show, show_table
-from luthier.errors import DeviceError
+from luthier.errors import DeviceError, LuthierError
 
 if TYPE_CHECKING:
     from luthier.devices import Access
@@ -34,7 +34,12 @@ def devices(
     from luthier.api.tuning import access_of
 
     access = access_of(cores, tracker, credentials, None)
-    keys = _keys(access) if tracker or (os.environ.get("LUTHIER_TRACKER") and not named) else None
+    keys = _keys(access) if tracker else None
+    if os.environ.get("LUTHIER_TRACKER") and not tracker and not named:
+        try:
+            keys = _keys(access)
+        except LuthierError as error:
+            note(str(error))
     checked = [_check(spec, access) for spec in dict.fromkeys(named or ([] if tracker else _attached()))]
     if as_json:
         print_json({"devices": checked} | ({} if keys is None else {"keys": keys}))

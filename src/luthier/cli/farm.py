@@ -73,12 +73,18 @@ def serve(
     if others or spec.strip().startswith("key:"):
         raise UsageError("`serve` offers one device of this machine's own", "start one for each device")
     access, address = Access(cores, device_wait=_DEVICE_WAIT), Tracker.of(tracker, credentials)
-    platform = parse_targets([target])[0].platform if target else None
+    wanted = parse_targets([target])[0] if target else None
     names: list[str] = []
 
     def open_link() -> Link:
         # Bare `adb` must mean the same phone when it comes back.
-        link = open_device(names[0] if names else spec, access, platform, note=tell).link
+        link = open_device(names[0] if names else spec, access, wanted.platform if wanted else None, note=tell).link
+        if wanted and wanted.name != link.hardware.target.name:
+            link.close()
+            raise UsageError(
+                f"--target chooses only the platform, and {link.name} offers {link.hardware.target.name}",
+                "leave it out: clients name their targets, and --device local:isa=v3 holds this machine to a level",
+            )
         if as_json and not names:
             print_json({"device": link.name, "key": key, "tracker": str(address), **link.hardware.summary()})
             sys.stdout.flush()

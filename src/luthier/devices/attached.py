@@ -4,15 +4,13 @@ import hashlib
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 from luthier.devices import protocol
 from luthier.devices.agent import Agent, Lost, Refused
-from luthier.devices.hardware import BOOT_FILE, read_hardware
+from luthier.devices.hardware import read_hardware
 from luthier.devices.jobs import Batch, Outcome
-from luthier.devices.link import DEFAULT_WAIT, Link
+from luthier.devices.link import DEFAULT_WAIT, Link, Resting
 from luthier.devices.protocol import Garbled, Kind, Reader
 from luthier.devices.thermal import Thermostat
 from luthier.devices.transport import Transport
@@ -44,29 +42,32 @@ class AttachedLink(Link):
         self._kept: bytes | None = None  # the digest of the weights that the agent holds
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._gone: DeviceLost | None = None
-        self._thermostat = Thermostat(self._read, self._pause, self._say_hot)
+        self._thermostat = Thermostat(self._read, self._pause, self._say_hot, self._yield_turn)
         try:
             self.hardware = self._persist(lambda: read_hardware(transport, self._start(), self._read))
-            self.is_here = not transport.restore or self.hardware.boot == _own_boot()
+            self._is_here = not transport.restore or self.hardware.is_here
         except BaseException:
             self.close()
             raise
 
     @property
     def capacity(self) -> int:
-        return 1 if self.is_here else 2
+        return 1 if self._is_here else 2
 
     def measure(self, batch: Batch) -> list[Outcome]:
         def attempt() -> list[Outcome]:
-            # Builds on this machine heat it and slow it too, and no pause would help.
-            return self._measure(batch) if self.is_here else self._thermostat.measure(batch, self._measure)
+            if not self._is_here:
+                return self._thermostat.measure(batch, self._measure)
+            # On this machine, other work slows the incumbent too, and no pause would help.
+            self._cool()
+            return self._measure(batch)
 
         return self._persist(attempt)
 
     def ask(self, kind: Kind, payload: bytes, weights: bytes | None = None) -> bytes:
         def attempt() -> bytes:
-            if not self.is_here and kind == Kind.MODEL:
-                self._thermostat.cool()
+            if kind == Kind.MODEL:
+                self._cool()
             if weights is not None and (digest := hashlib.sha256(weights).digest()) != self._kept:
                 self._exchange(Kind.KEEP, protocol.string(weights))
                 self._kept = digest
@@ -88,6 +89,15 @@ class AttachedLink(Link):
     def _read(self, paths: Sequence[str]) -> list[str]:
         answer = self._exchange(Kind.READ, protocol.listed(paths, protocol.string))
         return [answer.text() for _ in paths]
+
+    def _cool(self) -> None:
+        """Not where this process's own builds make the heat."""
+        if self.is_shared or not self._is_here:
+            self._thermostat.cool()
+
+    def _yield_turn(self) -> None:
+        if self.is_shared:
+            raise Resting(f"device {self.name!r} is pausing until it cools")
 
     def _say_hot(self, text: str) -> None:
         self.note(f"device {self.name!r} {text}")
@@ -171,9 +181,3 @@ class AttachedLink(Link):
         agent, self._agent, self._kept = self._agent, None, None
         if agent is not None:
             agent.close()
-
-
-def _own_boot() -> str | None:
-    with suppress(OSError):
-        return Path(BOOT_FILE).read_text().strip()
-    return None

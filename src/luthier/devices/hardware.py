@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from luthier.devices.protocol import Reader
 from luthier.devices.transport import Transport
@@ -11,8 +13,7 @@ from luthier.target import Target, arm
 from luthier.target.levels import best_level
 from luthier.target.processors import Processors, Read, read_processors
 
-BOOT_FILE = "/proc/sys/kernel/random/boot_id"
-
+_BOOT_FILE = "/proc/sys/kernel/random/boot_id"
 _ADRENO, _MALI = "/sys/class/kgsl/kgsl-3d0/gpu_model", "/sys/class/misc/mali0/device/gpuinfo"
 _CARDS = tuple(f"/sys/class/drm/card{number}/device/uevent" for number in range(8))
 _DRIVERS = {
@@ -40,6 +41,13 @@ class Hardware:
     emulated: bool = False  # so its times mean nothing
     boot: str = ""  # tells machines apart, where it is known
 
+    @property
+    def is_here(self) -> bool:
+        """Whether it runs on this machine's own cores."""
+        with suppress(OSError):
+            return self.boot == Path(_BOOT_FILE).read_text().strip()
+        return False
+
     def summary(self) -> dict[str, object]:
         """For listings."""
         return {
@@ -66,7 +74,7 @@ def read_hardware(transport: Transport, hello: Reader, read: Read) -> Hardware:
                 f"use isa={level.name.removeprefix('x86-64-')} or lower",
             )
         level, features = transport.level, transport.level.features
-    boot, *gpu_files = read([BOOT_FILE, _ADRENO, _MALI, *_CARDS])
+    boot, *gpu_files = read([_BOOT_FILE, _ADRENO, _MALI, *_CARDS])
     if cpu := transport.emulates:
         # The files are the host's.
         used = Processors((f"emulated {cpu}",) * threads, {}, arm.is_in_order(cpu))

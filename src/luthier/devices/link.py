@@ -5,9 +5,14 @@ from collections.abc import Callable
 
 from luthier.devices.hardware import Hardware
 from luthier.devices.jobs import Batch, Outcome
-from luthier.devices.protocol import Kind
+from luthier.devices.protocol import Kind, integers
+from luthier.errors import DeviceError
 
 DEFAULT_WAIT = 60.0  # seconds, for a device that has gone
+
+
+class Resting(DeviceError):
+    """A shared device is still cooling. The request should be made again."""
 
 
 class Link(ABC):
@@ -16,7 +21,7 @@ class Link(ABC):
     name: str
     hardware: Hardware
     is_local = False  # this machine itself, whose files the agent can open
-    is_here = False  # on this machine's cores, so builds must not run while it times
+    is_shared = False  # others may be waiting, so a pause for cooling raises Resting after each of its steps
     waited = 0.0  # seconds spent in queues, cooling and waiting for the device to come back
 
     def __init__(self, note: Callable[[str], None]) -> None:
@@ -25,7 +30,7 @@ class Link(ABC):
     @property
     @abstractmethod
     def capacity(self) -> int:
-        """How many batches are worth having under way at once."""
+        """How many batches are worth having under way at once. 1 if it is this machine, where builds must wait."""
 
     @abstractmethod
     def measure(self, batch: Batch) -> list[Outcome]: ...
@@ -33,6 +38,10 @@ class Link(ABC):
     @abstractmethod
     def ask(self, kind: Kind, payload: bytes, weights: bytes | None = None) -> bytes:
         """The answer's payload. The agent gets the `weights` first, unless it holds them already."""
+
+    def check(self) -> None:
+        """Raises DeviceLost if the device has gone."""
+        self.ask(Kind.READ, integers(0))
 
     @abstractmethod
     def close(self) -> None:

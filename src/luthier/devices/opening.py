@@ -41,8 +41,10 @@ class Access:
 
     def __post_init__(self) -> None:
         check_core_class(self.cores)
-        if not isinstance(self.priority, int | None):
-            raise UsageError(f"--priority is {self.priority!r}", "give a whole number; higher goes first")
+        if not isinstance(self.priority, int | None) or abs(self.priority or 0) >= 10**9:
+            raise UsageError(
+                f"--priority is {self.priority!r}", "give a whole number of up to 9 digits; higher goes first"
+            )
         if not isinstance(self.tracker, str | None):
             raise UsageError(f"--tracker is {self.tracker!r}", "write it as HOST:PORT")
         if not isinstance(self.credentials, str | os.PathLike | None):
@@ -72,7 +74,7 @@ def open_device(
     if kind == "key":
         from luthier.devices.farm.client import FarmLink
 
-        link = FarmLink(rest, access, note)
+        link = FarmLink(rest, access, note, threads)
         try:
             choose_platform(spec, [link.hardware.target.platform], platform)
         except BaseException:

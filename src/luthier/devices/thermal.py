@@ -24,10 +24,21 @@ _LOOK_EVERY, _STEP, _LONGEST_PAUSE, _AFTER_VAIN_PAUSE = 2.0, 3.0, 120.0, 600.0
 
 
 class Thermostat:
-    """`pause` sleeps, and `say` finishes a sentence that starts with the device's name."""
+    """`pause` sleeps, and `say` finishes a sentence that starts with the device's name.
 
-    def __init__(self, read: Read, pause: Callable[[float], None], say: Callable[[str], None]) -> None:
-        self._read, self._pause, self._say = read, pause, say
+    `between` is called between the steps of a pause. If it raises, the next use goes on with that pause.
+    """
+
+    def __init__(
+        self,
+        read: Read,
+        pause: Callable[[float], None],
+        say: Callable[[str], None],
+        between: Callable[[], object] = tuple,
+    ) -> None:
+        self._read, self._pause, self._say, self._between = read, pause, say, between
+        self._has_recovered: Callable[[], bool] = bool
+        self._steps_left = 0  # of the pause under way
         self._limits: dict[str, float] | None = None  # by zone
         self._earlier: dict[Hashable, float] = {}  # each incumbent's first time
         self._slow_batches = 0
@@ -48,6 +59,8 @@ class Thermostat:
 
     def cool(self) -> None:
         """Pauses if a thermal zone is at its limit."""
+        if self._steps_left:
+            self._rest()
         if time.monotonic() < max(self._next_look, self._next_pause):
             return
         self._next_look = time.monotonic() + _LOOK_EVERY
@@ -57,10 +70,18 @@ class Thermostat:
             self._wait(lambda: self._hottest()[0] <= -_COOLING)
 
     def _wait(self, has_recovered: Callable[[], bool]) -> bool:
-        for _ in range(int(_LONGEST_PAUSE / _STEP)):
+        self._has_recovered, self._steps_left = has_recovered, int(_LONGEST_PAUSE / _STEP)
+        return self._rest()
+
+    def _rest(self) -> bool:
+        while self._steps_left:
             self._pause(_STEP)
-            if has_recovered():
+            if self._has_recovered():
+                self._steps_left = 0
                 return True
+            self._steps_left -= 1
+            if self._steps_left:
+                self._between()
         self._say(
             f"did not recover in {_LONGEST_PAUSE:g} s; going on, with each candidate ranked against one beside it"
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,6 +49,7 @@ class GraphBuilder:
     def __init__(self) -> None:
         self.inputs: list[Value] = []
         self.producers: dict[Value, Node] = {}  # in the order in which the nodes run
+        self.transposed_from: WeakKeyDictionary[Value, Value] = WeakKeyDictionary()  # of constant matrices
 
     def input(self, name: str, shape: Shape, dtype: DType) -> Value:
         check_size(shape)
@@ -69,7 +71,10 @@ class GraphBuilder:
         except IndexError as error:
             raise ValueError(str(error)) from None
         if folded is not None:
-            return constant(name, folded)
+            value = constant(name, folded)
+            if operator == "transpose" and attributes["order"] == (1, 0):
+                self.transposed_from[value] = values[0]
+            return value
         return self.add(Node(name, operator, values, attributes, Value(name, result.shape, result.dtype)))
 
     def add(self, node: Node) -> Value:

@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Literal, Protocol
 
 from luthier.compiler.recorded import model_coldness
 from luthier.devices import Coldness, Timing
+from luthier.devices.background import in_background
 from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task
 from luthier.records import Incumbent, Machine, Trial
@@ -108,7 +108,7 @@ class Batches:
             self._record(flight, self.runner.measure(flight.instances, timing))
             return
         history.tried |= {each.candidate for each in new}
-        future = _in_background(lambda: self.runner.measure(flight.instances, timing))
+        future = in_background(lambda: self.runner.measure(flight.instances, timing))
         self._flights[future] = flight
         future.add_done_callback(self._landed.put)
         while len(self._flights) >= self.runner.capacity or not self._landed.empty():
@@ -217,20 +217,6 @@ class Batches:
                 f"stopped tuning {layer}, which keeps {kept}: {history.failures_in_a_row} candidates in a row failed, "
                 f"the last with {_cause(results[-1])}"
             )
-
-
-def _in_background(measure: Callable[[], list[Result]]) -> Future[list[Result]]:
-    """On a thread that cannot keep an interrupted program from ending."""
-    future: Future[list[Result]] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(measure())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, name="luthier-batch", daemon=True).start()
-    return future
 
 
 def _cause(result: Result) -> str:

@@ -89,7 +89,7 @@ def tune_model(
     if lost:
         raise DeviceLost(
             f"{lost.message}\n{output} is built from the best schedules so far, and {records[0]} has every trial",
-            f"{lost.hint}; then resume with: {command}",
+            f"{lost.hint or 'check the device'}; then resume with: {command}",
         )
 
     unmeasured = sorted({number for variant in variants if variant.search for number in variant.search.unmeasured})

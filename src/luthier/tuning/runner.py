@@ -57,7 +57,7 @@ class Runner:
         """A result for each of one task's instances, in order."""
         task = instances[0].task
         *recipes, reference = self._recipes(instances)
-        outcomes = self._builder.build(_orders([*recipes, reference]), quiet=self._device.link.is_here)
+        outcomes = self._builder.build(_orders([*recipes, reference]), quiet=self.capacity == 1)
         built = {order: outcome for order, outcome in outcomes.items() if isinstance(outcome, Built)}
         results: dict[int, Result] = {}
         for number, recipe in enumerate(recipes):

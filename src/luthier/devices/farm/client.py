@@ -6,17 +6,18 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future, wait
 from typing import TYPE_CHECKING, Any
 
 from distributed import KilledWorker
 
+from luthier.devices.background import in_background
 from luthier.devices.farm.connection import Connection, Tracker
 from luthier.devices.farm.offers import Census, Offer, Reply, check_key, do_job
 from luthier.devices.jobs import Batch, Outcome
-from luthier.devices.link import Link
+from luthier.devices.link import Link, Resting
 from luthier.devices.protocol import Kind
-from luthier.errors import DeviceError, DeviceLost, UsageError
+from luthier.errors import DeviceError, DeviceLost, LuthierError, UsageError
 
 if TYPE_CHECKING:
     from luthier.devices.opening import Access
@@ -27,28 +28,29 @@ _MOST_LOSSES = 8  # under one job, which may itself be what brings devices down
 
 
 class FarmLink(Link):
-    def __init__(self, key: str, access: Access, note: Callable[[str], None]) -> None:
+    def __init__(self, key: str, access: Access, note: Callable[[str], None], threads: int | None = None) -> None:
         super().__init__(note)
         self.name, self._key, self._access = f"key:{key}", check_key(key.strip()), access
         self._tracker = Tracker.of(access.tracker, access.credentials)
         self._connection: Connection | None = Connection(self._tracker)
-        self._changed = threading.Condition()  # guards the next two lines
+        self._changed = threading.Condition()  # guards the next three lines
         self._devices = self._running = 0
+        self._absence = 0.0  # seconds without any device
         self._gone: DeviceLost | None = None
         self._closed = threading.Event()
         try:
-            offers = self._first_offers(self._connection)
+            offers = self._first_offers(self._connection, threads)
         except BaseException:
             self._connection.close()
             raise
         self.hardware, self._resource, self._devices = offers[0].hardware, offers[0].resource, len(offers)
-        self._watcher = threading.Thread(target=self._watch, name="luthier-farm", daemon=True)
-        self._watcher.start()
+        self._is_here = all(offer.hardware.is_here for offer in offers)
+        in_background(self._watch).add_done_callback(self._end_watch)
 
     @property
     def capacity(self) -> int:
         """A batch for each device, and some being built."""
-        return self._devices + 1 + self._devices // 4
+        return 1 if self._is_here and self._devices <= 1 else self._devices + 1 + self._devices // 4
 
     def measure(self, batch: Batch) -> list[Outcome]:
         return self._call("measure", batch)  # type: ignore[no-any-return]
@@ -62,7 +64,7 @@ class FarmLink(Link):
         if connection := self._connection:
             connection.close()
 
-    def _first_offers(self, connection: Connection) -> list[Offer]:
+    def _first_offers(self, connection: Connection, threads: int | None) -> list[Offer]:
         deadline = time.monotonic() + _JOINING_SECONDS
         while not (offers := (census := connection.census()).under(self._key)) and time.monotonic() < deadline:
             time.sleep(_LOOK_SECONDS / 2)
@@ -82,6 +84,12 @@ class FarmLink(Link):
                 f"the key {self._key!r} offers its devices' {offers[0].cores} cores",
                 f"leave --cores out, or use a key that is served with --cores {self._access.cores}",
             )
+        hardware = offers[0].hardware
+        if isinstance(threads, int) and threads > hardware.target.threads and hardware.all_cores:
+            raise UsageError(
+                f"the key {self._key!r} offers {hardware.identity}, which is too few cores for {threads} threads",
+                "leave --threads out, or use a key that is served with --cores all",
+            )
         return offers
 
     def _call(self, method: str, *arguments: object) -> Any:
@@ -91,16 +99,23 @@ class FarmLink(Link):
             self._changed.wait_for(lambda: self._gone or self._running < self._devices)
             self._running += 1
         try:
-            for _ in range(_MOST_LOSSES):
+            losses, has_rested = 0, False
+            while losses < _MOST_LOSSES:
                 reply = self._attempt(request)
                 for text in reply.notes if reply else ():
                     self.note(text)
+                if reply and isinstance(reply.error, Resting):
+                    if not has_rested and not reply.notes:
+                        self.note(reply.error.message)
+                    has_rested = True
+                    continue
                 if reply and not isinstance(reply.error, DeviceLost):
                     if reply.error:
                         raise reply.error
                     return reply.value
                 if reply:
                     self.note(f"{reply.device} went away; its work is tried again")
+                losses += 1
                 self._closed.wait(2 * _LOOK_SECONDS)
             raise DeviceLost(
                 f"one job lost its device {_MOST_LOSSES} times under the key {self._key!r}",
@@ -120,16 +135,16 @@ class FarmLink(Link):
             connection = self._connection
         if connection is None:
             return None
-        start, done = time.monotonic(), threading.Event()
+        start, absence = time.monotonic(), self._absence
+        where = {"resources": {self._resource: 1}, "priority": self._access.priority or 0}
+        # Any call of Dask's can hang for as long as the tracker does.
+        future = in_background(lambda: connection.client.submit(do_job, request, pure=False, **where).result())
+        while not wait([future], _LOOK_SECONDS).done:
+            if self._gone:
+                raise self._gone
+            if self._connection is not connection:
+                return None
         try:
-            where = {"resources": {self._resource: 1}, "priority": self._access.priority or 0}
-            future = connection.client.submit(do_job, request, pure=False, **where)
-            future.add_done_callback(lambda _: done.set())
-            while not done.wait(_LOOK_SECONDS):
-                if self._gone:
-                    raise self._gone
-                if self._connection is not connection:
-                    return None
             reply: Reply = future.result()
         except (CancelledError, KilledWorker, OSError, RuntimeError):
             return None
@@ -139,12 +154,13 @@ class FarmLink(Link):
             return None
         with self._changed:
             # Each device's queue holds up only its share of the work.
-            self.waited += max(0.0, time.monotonic() - start - reply.seconds) / max(1, self._devices)
+            queued = time.monotonic() - start - reply.seconds - (self._absence - absence)
+            self.waited += max(0.0, queued) / max(1, self._devices)
         return reply
 
     def _watch(self) -> None:
         """Counts the devices, reaches the tracker again, and gives up when there has been no device for too long."""
-        last_seen = time.monotonic()
+        last_seen = last_look = time.monotonic()
         while not self._closed.wait(_LOOK_SECONDS):
             remedy: str | None = "look at what `luthier serve` printed, and start it again"
             cause = f"nobody serves it at the tracker {self._tracker}"
@@ -154,17 +170,21 @@ class FarmLink(Link):
                     self.note(f"a device under {self.name} went away, leaving {count}; its work is tried again")
                 elif count > self._devices:
                     self.note(f"a device joined {self.name}, which now has {count}")
-            except DeviceError as error:
+            except LuthierError as error:
                 count, cause, remedy = 0, error.message, error.hint
+            now = time.monotonic()
             with self._changed:
-                self._devices = count
+                absent = 0.0 if count and self._devices else now - last_look
+                self._devices, self._absence, self.waited = count, self._absence + absent, self.waited + absent
                 self._changed.notify_all()
-            if count:
-                last_seen = time.monotonic()
-            elif time.monotonic() - last_seen > self._access.wait:
-                wait = self._access.wait
-                self._give_up(DeviceLost(f"{self.name} went away, and was not back after {wait:g} s: {cause}", remedy))
-                return
+            last_look, last_seen = now, now if count else last_seen
+            if now - last_seen > (patience := self._access.wait):
+                raise DeviceLost(f"{self.name} went away, and was not back after {patience:g} s: {cause}", remedy)
+
+    def _end_watch(self, watch: Future[None]) -> None:
+        """However it ends, nobody is left waiting."""
+        error = watch.exception()
+        self._give_up(error if isinstance(error, DeviceLost) else DeviceLost(f"lost sight of {self.name}: {error!r}"))
 
     def _census(self) -> Census:
         try:

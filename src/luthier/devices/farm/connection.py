@@ -7,6 +7,7 @@ import socket
 import ssl
 import warnings
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ DEFAULT_PORT = 9190
 # Dask always opens a web server. It stays on loopback, and has no pages.
 NO_PAGES: dict[str, Any] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 CONNECT_SECONDS = 5
+_ANSWER_SECONDS = 15  # a tracker may be busy passing weights on
 _SETTINGS = {
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
@@ -38,7 +40,7 @@ Answer = TypeVar("Answer")
 def configure_dask() -> None:
     """What goes wrong is said in Luthier's words, so Dask's own log is silenced."""
     dask.config.set(_SETTINGS)
-    for name in ("distributed", "tornado.application", "tornado.general"):
+    for name in ("distributed", "distributed.client", "tornado.application", "tornado.general"):
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)
 
 
@@ -69,6 +71,7 @@ class Tracker:
 
     def knock(self) -> str:
         """This machine's address on the way there. Dask would try for long, and then give one message for all."""
+        load_credentials(self.credentials)  # it may have been removed or replaced
         context = self.security.get_connection_args("client")["ssl_context"]  # type: ignore[no-untyped-call]
         try:
             with socket.create_connection((self.host, self.port), CONNECT_SECONDS) as plain:
@@ -116,12 +119,12 @@ class Connection:
     def close(self) -> None:
         try:
             self.client.close(timeout=CONNECT_SECONDS)
-        except (OSError, RuntimeError):
+        except (OSError, RuntimeError, CancelledError):
             return  # it was broken already
 
     def _ask(self, function: Callable[..., Answer]) -> Answer:
         try:
-            return self.client.run_on_scheduler(function)  # type: ignore[no-any-return]
+            return self.client.run_on_scheduler(function, callback_timeout=_ANSWER_SECONDS)  # type: ignore[no-any-return]
         except Exception as error:
             raise self._lost(error) from None
 

@@ -5,6 +5,7 @@ import pickle
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
@@ -17,6 +18,7 @@ from luthier.devices.link import Link
 from luthier.errors import DeviceError, DeviceLost, LuthierError
 
 _RETRY_SECONDS = 1.0
+_CHECK_SECONDS = 3.0  # between looks at an idle device
 _PARTING_SECONDS = 0.5  # for the last reply to be fetched
 
 
@@ -29,11 +31,17 @@ class _Served(WorkerPlugin):
         self.link, self.offer = link, offer
         self.is_lost = threading.Event()
         self._notes: list[str] = []
-        self._say, link.note = say, self._note
+        self._say, link.note, link.is_shared = say, self._note, True
 
     def _note(self, text: str) -> None:
         self._notes.append(text)
         self._say(text)
+
+    def check(self) -> None:
+        try:
+            self.link.check()
+        except DeviceError as error:
+            self.finish(error)
 
     def finish(self, error: LuthierError | None) -> tuple[str, ...]:
         """Ends a job, and returns its notes."""
@@ -55,7 +63,7 @@ async def serve(
 
     What is wrong at the start is raised. Later on it is said, and waited out.
     """
-    check_key(key)
+    key = check_key(key.removeprefix("key:"))
     has_joined, said = False, ""
     while True:
         try:
@@ -68,7 +76,7 @@ async def serve(
                 say(f"serving {link.name} ({link.hardware.identity}) as key:{key} at the tracker {tracker}")
                 await _work(worker, served)
             say(f"{'the device' if served.is_lost.is_set() else 'the tracker'} went away; waiting for it")
-        except DeviceError as error:
+        except LuthierError as error:
             if not has_joined:
                 raise
             if error.message != said:
@@ -80,13 +88,8 @@ async def _join(served: _Served, tracker: Tracker, host: str | None) -> Any:
     offer, connection = served.offer, await asyncio.to_thread(Connection, tracker)
     worker: Any = None
     try:
-        for other in (await asyncio.to_thread(connection.census)).under(offer.key):
-            if other.resource != offer.resource:
-                raise DeviceError(
-                    f"key {offer.key!r} is for {other.hardware.identity} ({other.hardware.target.name}), "
-                    f"and this device is {offer.hardware.identity} ({offer.hardware.target.name})",
-                    "give each make of device its own key: their times cannot be compared",
-                )
+        for other, _ in (await asyncio.to_thread(connection.census)).offers:
+            _check_beside(offer, other)
         own_host = host or connection.own_host
         try:
             worker = _worker(served, tracker, own_host)
@@ -106,6 +109,22 @@ async def _join(served: _Served, tracker: Tracker, host: str | None) -> Any:
     finally:
         await asyncio.to_thread(connection.close)
     return worker
+
+
+def _check_beside(offer: Offer, other: Offer) -> None:
+    ours, theirs = offer.hardware, other.hardware
+    # This machine may be offered in parts, such as one thread at a time.
+    if not ours.is_here and (offer.device == other.device or (ours.boot and ours.boot == theirs.boot)):
+        raise DeviceError(
+            f"this device is served already, as {other.device} under key {other.key!r}",
+            "stop that `luthier serve` first: two would time their jobs on the same cores at once",
+        )
+    if other.key == offer.key and other.resource != offer.resource:
+        raise DeviceError(
+            f"key {offer.key!r} is for {theirs.identity} ({theirs.target.name}), "
+            f"and this device is {ours.identity} ({ours.target.name})",
+            "give each make of device its own key: their times cannot be compared",
+        )
 
 
 def _worker(served: _Served, tracker: Tracker, host: str) -> Worker:
@@ -128,8 +147,14 @@ def _worker(served: _Served, tracker: Tracker, host: str) -> Worker:
 
 async def _work(worker: Any, served: _Served) -> None:
     try:
+        next_check = time.monotonic() + _CHECK_SECONDS
         while worker.status.name in ("running", "paused") and not served.is_lost.is_set():
             await asyncio.sleep(_PARTING_SECONDS / 2)
+            if worker.state.executing_count:
+                next_check = time.monotonic() + _CHECK_SECONDS
+            elif time.monotonic() > next_check:
+                next_check = time.monotonic() + _CHECK_SECONDS
+                await asyncio.to_thread(served.check)
         await asyncio.sleep(_PARTING_SECONDS)
     finally:
         await _leave(worker)

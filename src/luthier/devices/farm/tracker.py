@@ -15,8 +15,8 @@ async def run_tracker(host: str, port: int, credentials: Path, ready: Callable[[
     """Runs until it is cancelled. `ready` gets the address, once it listens. Port 0 takes any that is free."""
     if not 0 <= port < 1 << 16:
         raise UsageError(f"--port is {port}", "give a number from 1 to 65535")
-    if not host.strip():
-        raise UsageError("--listen is empty", "give one of this machine's addresses")
+    if not host.strip() or host.count(":") == 1:
+        raise UsageError(f"--listen is {host!r}", "give one of this machine's addresses, and the port with --port")
     configure_dask()
     security = load_credentials(credentials)
     try:

@@ -14,6 +14,9 @@ def _product(call: Call, left: Value, right: Value, transposed: bool) -> Value:
     is_row, is_column = len(left.shape) == 1, len(right.shape) == 1
     left = call.reshape(left, (1, left.size)) if is_row else left
     right = call.reshape(right, (right.size, 1)) if is_column else right
+    # A language model's last layer reads its table of embeddings, which is then stored once.
+    if (original := call.builder.transposed_from.get(right)) is not None:
+        right, transposed = original, not transposed
     product = call.apply("matmul", left, right, transposed=transposed)
     *batch, rows, columns = product.shape
     return call.reshape(product, batch + [rows] * (not is_row) + [columns] * (not is_column))

@@ -46,16 +46,16 @@ def _leading_nodes(graph: Graph) -> Iterator[Node]:
     """As long as each image's result comes from that image alone."""
     for node in graph.nodes:
         shape = node.output.shape
-        shared = [value for value in node.inputs if not _has_images(value, node)]
-        if len(shape) < 3 or shape[0] != graph.nodes[0].output.shape[0] or len(shared) == len(node.inputs):
+        if len(shape) < 3 or shape[0] != graph.nodes[0].output.shape[0]:
             return
+        shared = [value for value in node.inputs if not _has_images(value, node)]
         if node.kind == "elementwise":
             is_separate = all(len(value.shape) < len(shape) or value.shape[0] == 1 for value in shared)
         elif node.operator == "concat":
             is_separate = node.attributes["axis"] > 0 and not shared
         else:
             is_separate = node.operator in ("conv", "max_pool", "average_pool") and shared == list(node.inputs[1:])
-        if not is_separate:
+        if not is_separate or len(shared) == len(node.inputs):
             return
         yield node
 
