@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from math import exp
 from pathlib import Path
 from queue import SimpleQueue
@@ -34,7 +35,7 @@ from luthier.tuning.runner import Result
 from luthier.tuning.search import Budget, Search
 from luthier.tuning.session import Session
 
-_TARGET = parse_target("aarch64-android")
+TARGET = parse_target("aarch64-android")
 _NO_JOB = Job((), 0, (), (), (), (), (), 0)
 _LIBRARY = bytes(200_000)  # about what a batch's kernels take
 
@@ -42,13 +43,12 @@ _LIBRARY = bytes(200_000)  # about what a batch's kernels take
 class Simulated(Link):
     """Takes the same time for every candidate."""
 
-    name = "simulated"
-    hardware = Hardware("simulated x4", _TARGET, _TARGET.features, Processors(("simulated",) * 4, {}, False))
+    hardware = Hardware("simulated x4", TARGET, TARGET.features, Processors(("simulated",) * 4, {}, False))
     capacity = 1
 
-    def __init__(self, latency: float) -> None:
+    def __init__(self, number: int, latency: float) -> None:
         super().__init__(print)
-        self._latency = latency
+        self.name, self._latency = f"simulated {number}", latency
 
     def measure(self, batch: Batch) -> list[Outcome]:
         time.sleep(self._latency * len(batch.jobs))
@@ -96,8 +96,8 @@ def farm(devices: int, latency: float, folder: Path) -> Iterator[Access]:
         news.put(await listening)
         tracker = Tracker.of(listening.result(), credentials)
         tasks += [
-            asyncio.create_task(serve(lambda: Simulated(latency), "simulated", tracker, news.put))
-            for _ in range(devices)
+            asyncio.create_task(serve(partial(Simulated, number, latency), "simulated", tracker, news.put))
+            for number in range(devices)
         ]
         await asyncio.to_thread(stop.wait)
         for task in reversed(tasks):
@@ -125,7 +125,7 @@ def trials_a_second(partition: Partition, costs: Costs, devices: int, latency: f
         options = TuneOptions(time=seconds, early_stopping=0)
         session = Session.open(options, [Path(folder) / "records"], Observer(), time.monotonic())
         search = Search(
-            partition, costs, costs, Batches.of(partition, _TARGET, device.identity, Unbuilt(device), session), session
+            partition, costs, costs, Batches.of(partition, TARGET, device.identity, Unbuilt(device), session), session
         )
         start = time.monotonic()
         search.run(Budget(start, start + seconds, float("inf")))
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("--latency", type=float, default=0.2, help="seconds for each candidate, ten to a batch")
     parser.add_argument("--time", type=duration, default="90s", help="of each search")
     flags = parser.parse_args()
-    partition, costs = read_model(model_path("resnet18"), input_shapes("resnet18")), Costs(_TARGET)
+    partition, costs = read_model(model_path("resnet18"), input_shapes("resnet18")), Costs(TARGET)
     one, many = (trials_a_second(partition, costs, count, flags.latency, flags.time) for count in (1, flags.devices))
     print(f"simulated devices: {one:.1f} trials a second on 1, {many:.1f} on {flags.devices} ({many / one:.1f}x)")
 

@@ -9,14 +9,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import compare
+from benchmarks import compare, farm
 from benchmarks.__main__ import main
 from benchmarks.engines import Setup, require_avx2
 from benchmarks.models import Unavailable, model_path
 from benchmarks.results import Ratio, Result, Row, merge, read_rows, write_rows
 from benchmarks.table import render_table
 from benchmarks.worker import Worker
+from luthier.compiler.costs import Costs
+from luthier.compiler.pipeline import read_model
 from tests.benchmarks import engines
+from tests.tuning.replay import products
 
 SETUP = Setup(Path(), {}, 1, "host")
 INPUTS = [{"x": np.arange(3.0)}, {"x": np.ones(3)}]
@@ -133,3 +136,8 @@ def test_a_whole_run_on_a_real_model(tmp_path):
     (measured,) = read_rows(tmp_path / "r.json")
     assert list(measured.results) == ["untuned", "onnxruntime"]
     assert measured.flops > 0 and measured.results["untuned"].error > 0
+
+
+def test_the_farm_s_benchmark_searches_on_simulated_devices():
+    partition = read_model(products().model)
+    assert farm.trials_a_second(partition, Costs(farm.TARGET), devices=2, latency=0.01, seconds=2) > 0
