@@ -65,7 +65,8 @@ def open_openvino(setup: Setup) -> Session:
     if find_spec("openvino_telemetry"):
         raise Unavailable("OpenVINO would report usage on import: pip uninstall openvino-telemetry")
     if setup.target == AVX2:
-        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+        # One is for oneDNN's kernels, and the other for OpenVINO's own.
+        os.environ.update(ONEDNN_MAX_CPU_ISA="AVX2", OV_CPU_MAX_ISA="AVX2")
     import openvino
 
     core = openvino.Core()
