@@ -18,7 +18,7 @@ IN_BIONIC = {
     getpid getppid kill madvise malloc memchr memcmp memcpy memmove memset mmap mprotect munmap nanosleep open perror
     pipe poll prctl pthread_create pthread_join qsort read realloc sched_getaffinity sched_getcpu sched_setaffinity
     sched_yield setrlimit signal snprintf strchr strcmp strerror strlen strrchr strsignal strstr syscall unlink
-    vsnprintf waitpid write""".split(),  # noqa: SIM905
+    vsnprintf waitpid write lseek rename strncmp""".split(),  # noqa: SIM905
     *(
         name + suffix
         for name in """acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor fma fmax

@@ -127,11 +127,22 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Core:
+    """A kind of core, as a library recognises it at open: by its brand on x86, and by its design on ARM."""
+
+    brand: str = ""  # with single spaces
+    design: int = 0  # the implementer's number << 12 | the part's
+    megahertz: int = 0  # the highest, to within 10; 0 for any
+
+
+@dataclass(frozen=True)
 class Variant:
     name: str
     features: frozenset[str]
     threads: int  # that it was planned for
     plans: tuple[Plan, ...]  # one per input shape
+    cores: tuple[Core, ...] = ()  # if any, it is for the devices whose cores in use include all these kinds
+    device: str = ""  # that it is for, as records name it
 
 
 @dataclass(frozen=True)

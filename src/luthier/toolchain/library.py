@@ -7,13 +7,12 @@ from pathlib import Path
 from luthier.errors import UsageError
 from luthier.runtime import abi
 from luthier.runtime.program import Program
+from luthier.runtime.sources import RUNTIME_SOURCES
 from luthier.toolchain.cache import work_folder
 from luthier.toolchain.compiling import RUNTIME_FOLDER, compile_once, object_file
 from luthier.toolchain.header import FUNCTIONS, HEADER_MARK, header_text
 from luthier.toolchain.linking import link_shared
 from luthier.toolchain.tables import write_tables
-
-RUNTIME_SOURCES = ("cores.c", "cpu.c", "library.c", "packing.c", "pool.c", "routine.c", "tensors.c")
 
 
 def write_library(program: Program, path: str | os.PathLike[str], prefix: str | None = None) -> None:

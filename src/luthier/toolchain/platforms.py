@@ -19,13 +19,14 @@ class Platform:
 
 
 # What the runtime calls, and what a compiler may turn plain loops and comparisons into.
-_LIBC = """calloc close free getenv getpid madvise memchr memcmp memmove memset mmap munmap nanosleep open
-    read sched_yield snprintf strchr strcmp strlen strrchr strstr syscall vsnprintf"""
+_LIBC = """calloc close free getenv getpid lseek madvise malloc memchr memcmp memmove memset mmap munmap nanosleep open
+    read rename sched_yield snprintf strchr strcmp strerror strlen strncmp strrchr strstr syscall unlink vsnprintf
+    write"""
 _AFFINITY = "sched_getaffinity sched_setaffinity"
 _THREADS = "pthread_create pthread_join"
 # What the agent adds.
-_AGENT = """__errno __libc_init _exit dup dup2 fork getppid kill malloc mprotect perror pipe poll prctl qsort realloc
-    sched_getcpu setrlimit signal strerror strsignal unlink waitpid write"""
+_AGENT = """__errno __libc_init _exit dup dup2 fork getppid kill mprotect perror pipe poll prctl qsort realloc
+    sched_getcpu setrlimit signal strsignal waitpid"""
 # What LLVM may lower a scalar operation to.
 _MATHS = """acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor fma fmax fmin
     fmod ldexp log log10 log1p log2 nearbyint pow remainder rint round sin sincos sinh sqrt tan tanh trunc"""
@@ -34,7 +35,7 @@ _LIBM = tuple(name + suffix for name in _MATHS.split() for suffix in ("", "f"))
 
 def _glibc(first: str, later: Mapping[str, str]) -> dict[str, dict[str, tuple[str, ...]]]:
     """glibc 2.17. `first` is the architecture's oldest version, and `later` has the functions that came after it."""
-    libc = dict.fromkeys(f"{_LIBC} {_AFFINITY} bcmp clock_gettime getauxval memcpy".split(), first)
+    libc = dict.fromkeys(f"{_LIBC} {_AFFINITY} __errno_location bcmp clock_gettime getauxval memcpy".split(), first)
     libc |= {name: version for version, names in later.items() for name in names.split()}
     return {
         "libc.so.6": {

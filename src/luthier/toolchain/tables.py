@@ -10,34 +10,12 @@ from luthier.errors import LuthierError, ModelError
 from luthier.runtime import abi
 from luthier.runtime.program import Address, Extent, Program, TensorInfo, Variant
 from luthier.toolchain.description import describe_program, dtype_name, largest_tensors
+from luthier.toolchain.embedding import embedding_assembly
 from luthier.toolchain.header import prefixed_functions
 from luthier.toolchain.routines import Instruction, flatten, preparation, used
 
 _ALIGNMENT = 64
 
-# The weights have whole pages to themselves, since the runtime releases them, and spare bytes after them as the arena
-# has. Their section is a large one, which the linker keeps from between the code and the data that it addresses.
-# The description is a note, so that it can be read from a library for another platform.
-_ASSEMBLY = f"""\
-.pushsection {abi.WEIGHTS_SECTION},"FLAGS",%progbits
-.balign 4096
-luthier_weights_file: .incbin "weights.bin"
-.zero 256
-.balign 4096
-.section .note.luthier,"a",%note
-.balign 4
-.long {len(abi.NOTE_OWNER) + 1}, 4, {abi.VERSION_NOTE}
-.asciz "{abi.NOTE_OWNER}"
-.balign 4
-.long {abi.FORMAT_VERSION}
-.long {len(abi.NOTE_OWNER) + 1}, 1f - luthier_description_file, {abi.DESCRIPTION_NOTE}
-.asciz "{abi.NOTE_OWNER}"
-.balign 4
-luthier_description_file: .incbin "description.json"
-.byte 0
-1: .balign 4
-.popsection
-"""
 _HIDDEN = '__attribute__((visibility("hidden")))'
 
 
@@ -100,10 +78,9 @@ class _Tables:
             weights_size=self._weights_size,
             description="luthier_description_file",
         )
-        assembly = _ASSEMBLY.replace("FLAGS", "al" if program.platform.startswith("x86") else "a")
         lines = [
             '#include "program.h"',
-            f"__asm__({c_string(assembly)});",
+            f"__asm__({c_string(embedding_assembly(program.platform))});",
             f"extern {_HIDDEN} const char luthier_weights_file[], luthier_description_file[];",
             *self._declarations,
             f"const luthier_program luthier_this_program = {root};",
