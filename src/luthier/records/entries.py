@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
-from luthier.target.hardware import Target
+from luthier.target.hardware import Target, architecture
 
 Choices = tuple[tuple[str, int | str | bool], ...]  # sorted by name
 
@@ -22,7 +22,8 @@ class Machine(NamedTuple):
         return Machine(target.platform, target.features, target.threads, device)
 
     def has_instructions_of(self, target: Target) -> bool:
-        return self.platform == target.platform and self.features == target.features
+        """The operating system does not count: a kernel's instructions are the same under each."""
+        return self.features == target.features and architecture(self.platform) == architecture(target.platform)
 
     def matches(self, target: Target) -> bool:
         return self.threads == target.threads and self.has_instructions_of(target)

@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 
 
+def architecture(platform: str) -> str:
+    """The platform without its operating system: "x86-64", "aarch64" or "armv7"."""
+    return platform.rpartition("-")[0] or platform
+
+
 @dataclass(frozen=True)
 class Target:
     name: str  # such as "x86-64-v3"; also the variant's name in a library

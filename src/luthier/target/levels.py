@@ -1,16 +1,28 @@
 """Every instruction set that code is generated for, by platform."""
 
 from collections.abc import Set
+from dataclasses import replace
 
-from luthier.errors import DeviceError
+from luthier.errors import DeviceError, UsageError
 from luthier.target import arm, x86
-from luthier.target.hardware import Target
+from luthier.target.hardware import Target, architecture
 
 # Each platform's baseline comes first.
 LEVELS: dict[str, tuple[Target, ...]] = {
-    x86.PLATFORM: x86.LEVELS,
+    **{
+        platform: tuple(replace(level, platform=platform, triple=triple) for level in x86.LEVELS)
+        for platform, triple in x86.TRIPLES.items()
+    },
     **{platform: (baseline,) for platform, baseline in arm.BASELINES.items()},
 }
+
+
+def for_platform(target: Target, platform: str) -> Target:
+    """The same instructions, caches and threads under another operating system."""
+    if platform not in LEVELS or architecture(platform) != architecture(target.platform):
+        raise UsageError(f"code for {target.name} cannot run on {platform}", f"use --target {platform}")
+    name = platform if target.name == target.platform else target.name
+    return replace(target, name=name, platform=platform, triple=LEVELS[platform][0].triple)
 
 
 def best_level(platform: str, features: Set[str], owner: str = "this CPU") -> Target:

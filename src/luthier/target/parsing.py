@@ -9,21 +9,24 @@ from dataclasses import replace
 
 from luthier.errors import UsageError
 from luthier.target import arm, x86
-from luthier.target.hardware import Target
+from luthier.target.hardware import Target, architecture
 from luthier.target.host import check_core_class, host_features, host_platform, host_processors, usable_cores
-from luthier.target.levels import LEVELS, best_level
+from luthier.target.levels import LEVELS, best_level, for_platform
 from luthier.target.tvm_strings import split_target
 
 MOST_THREADS = 1024  # the runtime's limit too
 
-_NAMED = {level.name: level for levels in LEVELS.values() for level in levels}
+# The platform that each name stands for.
+_NAMED = {level.name: x86.PLATFORM for level in x86.LEVELS} | {name: name for name in LEVELS if name != x86.PLATFORM}
 _NAMES = ("host", *_NAMED, "llvm")
 _CHOICES = f"use host, {', '.join(_NAMED)}, or a TVM string such as 'llvm -mcpu=core-avx2'"
 _GPUS = ("cuda", "metal", "nvptx", "opencl", "rocm", "vulkan", "webgpu")
-_OTHER_PLATFORMS = ("riscv", "wasm", "x86-64-android", "x86-64-windows")
+_OTHER_PLATFORMS = ("riscv", "wasm")
 _OPTIONS = ("device", "keys", "libs", "mattr", "mcpu", "mfloat-abi", "model", "mtriple", "num-cores", "tag", "target")
 _TRIPLES = {
     r"(x86_64|amd64)-(\w+-)?linux(-gnu)?": x86.PLATFORM,
+    r"(x86_64|amd64)-(\w+-)?linux-android\d*": "x86-64-android",
+    r"(x86_64|amd64)-(\w+-)?(windows(-gnu|-msvc[\d.]*)?|win32|mingw32)": "x86-64-windows",
     r"(aarch64|arm64)-(\w+-)?linux(-gnu)?": "aarch64-linux",
     r"(aarch64|arm64)-(\w+-)?linux-android\d*": "aarch64-android",
     r"(arm|armv7[al]?|armv8l|thumbv7a?)-(\w+-)?linux-gnueabihf": "armv7-linux",
@@ -49,16 +52,30 @@ def parse_target(text: str | None, threads: int | None = None, cores: str | None
 
 def parse_targets(texts: Iterable[str], threads: int | None = None, cores: str | None = None) -> tuple[Target, ...]:
     """The variants of one library, widest vectors first. "x86-64" is every level, and no text at all is the host."""
-    targets: dict[str, Target] = {}
+    targets: dict[tuple[str, str], Target] = {}
     for text in list(texts) or ["host"]:
-        for name in [level.name for level in x86.LEVELS] if text.strip() == "x86-64" else [text]:
-            target = parse_target(name, threads, cores)
-            targets.setdefault(target.name, target)
-    if len(platforms := dict.fromkeys(target.platform for target in targets.values())) > 1:
+        for target in _variants(text, threads, cores):
+            targets.setdefault((target.platform, target.name), target)
+    if len(platforms := dict.fromkeys(platform for platform, _ in targets)) > 1:
         raise UsageError(
             f"one library cannot be for both {' and '.join(platforms)}", "build a library for each platform"
         )
     return tuple(sorted(targets.values(), key=lambda target: -target.vector_bytes))
+
+
+def _variants(text: str, threads: int | None, cores: str | None) -> list[Target]:
+    if text.strip() == "x86-64":
+        return [_fitted(level, threads, cores) for level in x86.LEVELS]
+    target = parse_target(text, threads, cores)
+    if target.platform == x86.PLATFORM or target.platform not in x86.TRIPLES:
+        return [target]
+    kind, options = split_target(text)
+    levels = [_fitted(level, target.threads, cores) for level in LEVELS[target.platform]]
+    if _x86_cpu(kind, options) is None and not re.search(r"(^|,)[+\w]", options.get("mattr", "")):
+        forbidden = set(options.get("mattr", "").replace(",-", ",").removeprefix("-").split(","))
+        return [level for level in levels if not level.features & forbidden]
+    # An app cannot choose its devices, so it always gets the baseline too.
+    return [target, levels[0]] if target.platform.endswith("android") else [target]
 
 
 def stated_threads(texts: Iterable[str]) -> int | None:
@@ -91,12 +108,12 @@ def _level(text: str, kind: str, options: Mapping[str, str]) -> Target:
 
     platform = _platform(text, kind, options)
     attributes = [word for word in options.get("mattr", "").split(",") if word]
-    known = x86.FEATURES if platform == x86.PLATFORM else arm.FEATURES
+    known = x86.FEATURES if platform in x86.TRIPLES else arm.FEATURES
     for attribute in attributes:
         if attribute.lstrip("+-") not in known:
             raise _unknown("CPU feature", attribute.lstrip("+-"), known, f"{platform} has no such feature")
-    if platform == x86.PLATFORM:
-        return _x86_level(text, options.get("mcpu", kind if kind != "llvm" else None), attributes)
+    if platform in x86.TRIPLES:
+        return for_platform(_x86_level(text, platform, _x86_cpu(kind, options), attributes), platform)
     return _arm_level(text, platform, options, attributes)
 
 
@@ -105,11 +122,11 @@ def _platform(text: str, kind: str, options: Mapping[str, str]) -> str:
         found = next((platform for form, platform in _TRIPLES.items() if re.fullmatch(form, triple)), None)
         if found is None:
             raise _other_platform(text, triple)
-        if kind in _NAMED and _NAMED[kind].platform != found:
-            raise UsageError(f"target {text!r} names both {_NAMED[kind].platform} and {found}", "leave one out")
+        if _NAMED.get(kind, found) != found and not (kind in x86.CPUS and found in x86.TRIPLES):
+            raise UsageError(f"target {text!r} names both {_NAMED[kind]} and {found}", "leave one out")
         return found
     if kind in _NAMED:
-        return _NAMED[kind].platform
+        return _NAMED[kind]
     if options.get("model") in arm.MODELS:
         return arm.MODELS[options["model"]][0]
     attributes = {word.lstrip("+-") for word in options.get("mattr", "").split(",")}
@@ -122,9 +139,15 @@ def _platform(text: str, kind: str, options: Mapping[str, str]) -> str:
     return x86.PLATFORM if options.get("mcpu") in x86.CPUS else host_platform()
 
 
-def _x86_level(text: str, cpu: str | None, attributes: list[str]) -> Target:
+def _x86_cpu(kind: str, options: Mapping[str, str]) -> str | None:
+    return options.get("mcpu", None if kind in ("llvm", *x86.TRIPLES) else kind)
+
+
+def _x86_level(text: str, platform: str, cpu: str | None, attributes: list[str]) -> Target:
     wanted = [x86.FEATURES[word.lstrip("+")] for word in attributes if not word.startswith("-")]
-    if cpu in ("host", "native") or (cpu is None and not wanted):
+    if cpu is None and not wanted:
+        cpu = "host" if platform == x86.PLATFORM else "generic"
+    if cpu in ("host", "native"):
         wanted.append(_host_level() if host_platform() == x86.PLATFORM else x86.V2)
     elif cpu in x86.CPUS:
         wanted.append(x86.CPUS[cpu])
@@ -178,7 +201,8 @@ def default_threads(cores: str | None = None) -> int:
 def _fitted(level: Target, threads: int | None, cores: str | None) -> Target:
     """`level` with its thread count, and with this machine's caches if it can run here."""
     check_core_class(cores)
-    is_native = level.platform == host_platform()
+    # Every x86-64 platform is planned alike, so that what is tuned on Linux is what the others get.
+    is_native = host_platform() == (x86.PLATFORM if architecture(level.platform) == "x86-64" else level.platform)
     if threads is None:
         threads = default_threads(cores) if is_native else level.threads
     if not 1 <= threads <= MOST_THREADS:

@@ -3,7 +3,12 @@
 from luthier.target.hardware import Target
 
 PLATFORM = "x86-64-linux"
-_TRIPLE = "x86_64-unknown-linux-gnu"
+TRIPLES = {
+    PLATFORM: "x86_64-unknown-linux-gnu",
+    "x86-64-android": "x86_64-unknown-linux-android24",
+    "x86-64-windows": "x86_64-pc-windows-gnu",
+}
+_TRIPLE = TRIPLES[PLATFORM]
 
 _V2 = frozenset({"cx16", "popcnt", "sahf", "sse2", "sse3", "sse4.1", "sse4.2", "ssse3"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"}

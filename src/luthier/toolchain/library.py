@@ -15,7 +15,9 @@ from luthier.toolchain.linking import link_shared
 from luthier.toolchain.tables import write_tables
 
 
-def write_library(program: Program, path: str | os.PathLike[str], prefix: str | None = None) -> None:
+def write_library(
+    program: Program, path: str | os.PathLike[str], prefix: str | None = None, weights: str = "embed"
+) -> None:
     """Writes the library and its header. The files that were there stay until both new ones are whole."""
     prefix = check_output_path(path, prefix)
     path = Path(path)
@@ -33,7 +35,9 @@ def write_library(program: Program, path: str | os.PathLike[str], prefix: str | 
         library.replace(path)
 
 
-def check_output_path(path: str | os.PathLike[str], prefix: str | None = None) -> str:
+def check_output_path(
+    path: str | os.PathLike[str], prefix: str | None = None, platform: str | None = None, weights: str = "embed"
+) -> str:
     """Raises if a library cannot be written at `path` with this prefix. Returns the prefix that it would get."""
     path = Path(path)
     if path.suffix == ".a":
@@ -52,6 +56,15 @@ def check_output_path(path: str | os.PathLike[str], prefix: str | None = None) -
             f"the prefix {prefix!r} is not a C name", "use letters, digits and underscores, and no digit first"
         )
     return prefix
+
+
+def written_files(
+    path: str | os.PathLike[str], platform: str | None = None, weights: str = "embed"
+) -> tuple[Path, ...]:
+    """The library at `path`, and then the files that are written beside it."""
+    path = Path(path)
+    suffixes = [".lib"] * (path.suffix == ".dll") + [".h"] + [".json", ".params"] * (weights == "separate")
+    return (path, *map(path.with_suffix, suffixes))
 
 
 def _check_files(path: Path) -> None:
