@@ -8,11 +8,12 @@ from dataclasses import replace
 import pytest
 
 from luthier.compiler.costs import Costs
+from luthier.compiler.objects import Order
 from luthier.compiler.pipeline import read_model
 from luthier.devices import Timing, open_device
 from luthier.schedules.space import Candidate
 from luthier.toolchain import compile_c
-from luthier.tuning.builder import Builder, Order, build
+from luthier.tuning.builder import Builder, build
 from luthier.tuning.runner import Runner
 from luthier.tuning.tuners.moves import neighbours
 from luthier.tuning.workers import Workers

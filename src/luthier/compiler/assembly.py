@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from luthier.codegen import compile_functions
 from luthier.compiler.contents import Contents
 from luthier.compiler.costs import Costs
+from luthier.compiler.objects import Built, Order, build_kernel
 from luthier.compiler.planning import Lowered, PlanWriter
+from luthier.compiler.recognition import cores_of
 from luthier.compiler.selection import Selection
 from luthier.graph.actions import Launch, Placement
 from luthier.graph.fusion import Partition
@@ -15,13 +16,11 @@ from luthier.graph.layouts import View
 from luthier.graph.nodes import Graph
 from luthier.graph.placement import Request, place
 from luthier.graph.tasks import Task
-from luthier.ir.loops import Function
+from luthier.records import Machine
 from luthier.runtime.program import KernelInfo, Plan, Program, Variant
 from luthier.schedules.catalogue import is_tunable
-from luthier.schedules.kernel import Kernel
 from luthier.schedules.lowering import lower
-from luthier.schedules.space import Candidate, Instance
-from luthier.target.hardware import Target
+from luthier.schedules.space import Instance
 
 
 def scheduled_launches(partition: Partition, selection: Selection, costs: Costs) -> list[tuple[Launch, Instance]]:
@@ -57,6 +56,7 @@ class Choice:
     name: str
     selection: Selection
     costs: Costs
+    known: Machine | None = None  # the one kind of device that it is for
 
 
 class Assembler:
@@ -64,47 +64,56 @@ class Assembler:
 
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
-        self._kernels: dict[tuple[Target, Task, Candidate, tuple[View, ...]], Kernel] = {}
-        self._objects: dict[Kernel, bytes] = {}
-        self._symbols: dict[Function, str] = {}
+        self.built: dict[Order, Built] = {}
 
     def program(self, choices: Sequence[Choice], notes: Mapping[str, Any] | None = None) -> Program:
         contents = Contents()
         variants = []
         for choice in choices:
-            target = choice.selection.target
             plans = tuple(self._plan(graph, choice, contents) for graph in self._partition.graphs)
-            variants.append(Variant(choice.name, target.features, target.threads, plans))
+            variants.append(_variant(choice, plans))
+        code = {built.outline: built.code for built in self.built.values()}
         return Program(
             choices[0].selection.target.platform,
             tuple(variants),
             tuple(contents.weights),
             tuple(contents.packings),
-            tuple(self._objects[kernel] for kernel in contents.kernels),
+            tuple({code[kernel]: None for kernel in contents.kernels}),
             self._partition.graphs[0].folded_inputs,
             notes or {},
         )
 
-    def _kernel(self, target: Target, launch: Launch, instance: Instance) -> Kernel:
-        views = kernel_views(launch)
-        key = (target, launch.task, instance.candidate, views)
-        if key not in self._kernels:
-            kernel = lower(instance, views)
-            functions = kernel.prepare + kernel.phases
-            named = {f"kernel{len(self._kernels)}_{number}_{each.name}": each for number, each in enumerate(functions)}
-            self._objects[kernel] = compile_functions(named, target, hidden=True)
-            self._symbols |= {function: symbol for symbol, function in named.items()}
-            self._kernels[key] = kernel
-        return self._kernels[key]
+    def missing(self, choices: Sequence[Choice]) -> list[Order]:
+        """The kernels that no earlier program had."""
+        orders = (
+            _order(choice, *each)
+            for choice in choices
+            for each in scheduled_launches(self._partition, choice.selection, choice.costs)
+        )
+        return [order for order in dict.fromkeys(orders) if order not in self.built]
 
     def _plan(self, graph: Graph, choice: Choice, contents: Contents) -> Plan:
         numbers = {task: number for number, task in enumerate(self._partition.tasks)}
         placement, lowered = _placement(graph, choice.selection), {}
         for launch in placement.launches:
             instance = _schedule(launch, choice.selection, choice.costs)
-            kernel = self._kernel(choice.selection.target, launch, instance)
-            lowered[launch] = Lowered(kernel, self._symbols, _describe(launch, instance, numbers))
+            if (order := _order(choice, launch, instance)) not in self.built:
+                self.built[order] = build_kernel(lower(instance, order.views), order.target)
+            built = self.built[order]
+            lowered[launch] = Lowered(built.outline, built.symbols, _describe(launch, instance, numbers))
         return PlanWriter(graph, placement, lowered, contents).plan()
+
+
+def _order(choice: Choice, launch: Launch, instance: Instance) -> Order:
+    return Order(launch.task, choice.selection.target, instance.candidate, kernel_views(launch))
+
+
+def _variant(choice: Choice, plans: tuple[Plan, ...]) -> Variant:
+    target, known = choice.selection.target, choice.known
+    if known is None:
+        return Variant(choice.name, target.features, target.threads, plans)
+    cores = cores_of(known.device, target.platform)
+    return Variant(choice.name, known.features, known.threads, plans, cores, known.device)
 
 
 def _describe(launch: Launch, instance: Instance, numbers: Mapping[Task, int]) -> KernelInfo:

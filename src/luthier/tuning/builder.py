@@ -1,57 +1,20 @@
 """Builds kernels in parallel, by the same lowering that ships them, and keeps what it has built."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
-from functools import cached_property
 from threading import RLock
 
-from luthier.codegen import compile_functions
-from luthier.devices import Invocation
-from luthier.graph.layouts import View
-from luthier.graph.tasks import Task
-from luthier.ir.loops import Function
+from luthier.compiler.objects import Built, Order, build_kernel
 from luthier.schedules.catalogue import resolve
-from luthier.schedules.kernel import Kernel
 from luthier.schedules.lowering import lower, lower_plainly
-from luthier.schedules.space import Candidate, Rejected
-from luthier.target import Target, usable_cores
+from luthier.schedules.space import Rejected
+from luthier.target import usable_cores
 from luthier.tuning.workers import BuildFailure, Workers
 
 DEFAULT_TIMEOUT = 10.0
 _NEEDED_TIMEOUT = 120.0
 _MOST_WORKERS = 8
 _MOST_KEPT = 4096
-
-
-@dataclass(frozen=True)
-class Order:
-    task: Task
-    target: Target
-    candidate: Candidate | None  # None for the plain lowering
-    views: tuple[View, ...]
-
-    @cached_property
-    def name(self) -> str:
-        """Tells apart the kernels of one library."""
-        text = repr((self.task.signature, self.target.name, self.target.threads, self.candidate, self.views))
-        return "kernel_" + hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-@dataclass(frozen=True)
-class Built:
-    code: bytes  # an object file
-    outline: Kernel  # its functions have no bodies
-    symbols: Mapping[Function, str]
-
-    def invocations(self, functions: Sequence[Function]) -> list[Invocation]:
-        """On numbered buffers: the operands, then the packed ones, then the workspace."""
-        kernel = self.outline
-        buffers = [*(operand.buffer for operand in kernel.operands), *kernel.packed, *kernel.workspace]
-        return [
-            Invocation(self.symbols[each], each.items, tuple(map(buffers.index, each.parameters))) for each in functions
-        ]
 
 
 def build(order: Order) -> Built | BuildFailure:
@@ -62,15 +25,7 @@ def build(order: Order) -> Built | BuildFailure:
             kernel = lower(resolve(order.task, order.target, order.candidate), order.views)
     except Rejected as reason:
         return BuildFailure("invalid", str(reason))
-    named = {f"{order.name}_{number}_{each.name}": each for number, each in enumerate(kernel.prepare + kernel.phases)}
-    hollow = {function: replace(function, body=()) for function in named.values()}
-    outline = replace(
-        kernel,
-        prepare=tuple(hollow[each] for each in kernel.prepare),
-        phases=tuple(hollow[each] for each in kernel.phases),
-    )
-    symbols = {hollow[function]: symbol for symbol, function in named.items()}
-    return Built(compile_functions(named, order.target), outline, symbols)
+    return build_kernel(kernel, order.target)
 
 
 class Builder:

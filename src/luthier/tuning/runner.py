@@ -3,14 +3,16 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from luthier.compiler.objects import Built, Order
 from luthier.devices import Batch, Device, Input, Invocation, Job, Problem, Timing
 from luthier.graph.layouts import View
 from luthier.graph.tasks import Task, conversion_task
+from luthier.ir.loops import Function
 from luthier.schedules.lowering import preferred_views
 from luthier.schedules.space import Instance
 from luthier.target import Target
 from luthier.toolchain import link_objects
-from luthier.tuning.builder import Builder, Built, Order
+from luthier.tuning.builder import Builder
 from luthier.tuning.checking import seeded_inputs, tolerance
 from luthier.tuning.workers import BuildFailure
 
@@ -68,7 +70,7 @@ class Runner:
         if runnable := [number for number in range(len(recipes)) if number not in results]:
             labels: dict[Hashable, int] = {}
             batch = Batch(
-                link_objects([each.code for each in built.values()], self._target.platform),
+                link_objects([*{each.code: None for each in built.values()}], self._target.platform),
                 self._problem(task, _job(reference, built, {})),
                 tuple(_job(recipes[number], built, labels) for number in runnable),
                 replace(timing, keep=sum(number < timing.keep for number in runnable)),
@@ -106,6 +108,15 @@ def _orders(recipes: Sequence[_Recipe]) -> list[Order]:
     return [*(recipe.kernel for recipe in recipes), *(order for recipe in recipes for order in recipe.copies.values())]
 
 
+def _invocations(built: Built, functions: Sequence[Function]) -> list[Invocation]:
+    """On numbered buffers: the operands, then the packed ones, then the workspace."""
+    kernel = built.outline
+    buffers = [*(operand.buffer for operand in kernel.operands), *kernel.packed, *kernel.workspace]
+    return [
+        Invocation(built.symbols[each], each.items, tuple(map(buffers.index, each.parameters))) for each in functions
+    ]
+
+
 def _job(recipe: _Recipe, built: Mapping[Order, Built], labels: dict[Hashable, int]) -> Job:
     """`labels` numbers the roles of the buffers that a batch's jobs share: all but weights, which must stay cold."""
     task, views, kernel = recipe.kernel.task, recipe.kernel.views, built[recipe.kernel]
@@ -124,7 +135,7 @@ def _job(recipe: _Recipe, built: Mapping[Order, Built], labels: dict[Hashable, i
     def copy(operand: int, source: int, destination: int) -> list[Invocation]:
         copier = built[recipe.copies[operand]]
         workspace = [allocate(each.bytes) for each in copier.outline.workspace]
-        return bind(copier.invocations(copier.outline.phases), [source, destination, *workspace])
+        return bind(_invocations(copier, copier.outline.phases), [source, destination, *workspace])
 
     operands, setup, finish = list(range(count)), [], []
     for number, each in enumerate(task.inputs):
@@ -139,12 +150,12 @@ def _job(recipe: _Recipe, built: Mapping[Order, Built], labels: dict[Hashable, i
     packed = [allocate(each.bytes) for each in kernel.outline.packed]
     workspace = [allocate(each.bytes, ("workspace", number)) for number, each in enumerate(kernel.outline.workspace)]
     buffers = [*operands, output, *packed, *workspace]
-    timed = bind(kernel.invocations(kernel.outline.phases), buffers)
+    timed = bind(_invocations(kernel, kernel.outline.phases), buffers)
     weights = {*packed, *(buffer for buffer, each in zip(operands, task.inputs, strict=True) if each.constant)}
     return Job(
         tuple(sizes),
         max(built[order].outline.scratch_size for order in recipe.orders),
-        (*setup, *bind(kernel.invocations(kernel.outline.prepare), buffers)),
+        (*setup, *bind(_invocations(kernel, kernel.outline.prepare), buffers)),
         tuple(timed),
         tuple(finish),
         (output, *workspace),
