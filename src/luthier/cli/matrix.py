@@ -1,0 +1,38 @@
+"""A fleet's matrix of plans against devices, as a table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from luthier.cli.output import counted, show, show_table
+
+LEGEND = "Each cell is a plan's time over the fastest on that device. * marks the plan that the device gets."
+
+
+def matrix_table(matrix: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Headings and rows. Devices are lettered, so that the columns stay narrow."""
+    devices, rows = matrix["devices"], []
+    for number, plan in enumerate(matrix["plans"]):
+        cells = [
+            cell if isinstance(cell, str) else f"{'*' * (device['plan'] == number)}{cell:.2f}x"
+            for cell, device in zip(plan["slowdowns"], devices, strict=True)
+        ]
+        role = "portable" if number == matrix["portable"] else ""
+        rows.append([plan["name"], f"{plan['target']}, {counted(plan['threads'], 'thread')}", *cells, role])
+    return ["plan", "built for", *(f">{_letter(number)}" for number in range(len(devices))), ""], rows
+
+
+def device_lines(matrix: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{_letter(number)}: {each['device']} ({each['target']}, {counted(each['threads'], 'thread')})"
+        for number, each in enumerate(matrix["devices"])
+    ]
+
+
+def show_matrix(matrix: Mapping[str, Any]) -> None:
+    show("\n".join(device_lines(matrix)))
+    show_table(*matrix_table(matrix))
+    show(f"{LEGEND}\nUnknown devices get the portable one.")
+
+
+def _letter(number: int) -> str:
+    return chr(ord("A") + number) if number < 26 else str(number + 1)
