@@ -1,9 +1,13 @@
 /* A call's items are cut into one contiguous share per thread, so the same rows stay on the same core from layer to
  * layer. Shares are claimed in shrinking chunks, by their owner or by any thread that has run out of work.
- * The caller waits for items and never for threads, so a worker that is asleep or descheduled holds nobody up. */
+ * The caller waits for items and never for threads, so a worker that is asleep or descheduled holds nobody up.
+ *
+ * Threads that share a core only slow each other down. So the team is no larger than the number of cores that the
+ * threads may use between them, and the other workers are parked. The caller reviews this now and then. */
 #include "system.h"
 
 #include "cores.h"
+#include "placement.h"
 #include "pool.h"
 
 enum {
@@ -22,11 +26,14 @@ enum {
     SLEEP_BETWEEN_RUNS = 300000 /* bridges back-to-back inferences */
 };
 
+enum { REVIEW_EVERY = 25000000 }; /* nanoseconds; looked at when a run starts */
+
 typedef struct {
     uint64_t sequence;
     luthier_kernel kernel;
     void *const *arguments;
     int64_t items;
+    int32_t shares;
     int64_t done; /* each thread has its own copy: the end of its last chunk */
 } call;
 
@@ -39,6 +46,8 @@ typedef struct {
     _Alignas(LINE) luthier_pool *pool;
     void *scratch;
     system_thread thread;
+    uint32_t review;                           /* the last that this worker has answered */
+    _Atomic uint64_t cores[SYSTEM_CORE_WORDS]; /* its answer: those that it may use */
 } member;
 
 struct luthier_pool {
@@ -47,11 +56,15 @@ struct luthier_pool {
     _Atomic(luthier_kernel) kernel;
     _Atomic(void *const *) arguments;
     _Atomic int64_t items;
+    _Atomic int32_t shares;
 
     /* Seldom written. */
     _Alignas(LINE) _Atomic int32_t status;
-    _Atomic uint32_t alarm; /* sleepers wait for it to change */
+    _Atomic uint32_t alarm;  /* sleepers wait for it to change */
+    _Atomic uint32_t review; /* when it changes, workers look at their cores. Parked ones wait for that */
+    _Atomic int32_t team;    /* the first members, who get shares */
     _Atomic bool sleepers, stopping;
+    _Atomic bool cores_changed; /* a worker's, since the team was sized */
     int32_t threads;
     luthier_cores cores;
 
@@ -63,8 +76,8 @@ struct luthier_pool {
     int32_t started; /* members with a thread in `process`, the caller included */
     char *scratch;
     size_t scratch_size;
-    system_cores own_cores; /* to go back to, if `has_moved` */
-    bool has_moved;
+    int64_t next_review;
+    visit stay;
 
     member members[];
 };
@@ -73,7 +86,7 @@ static size_t pool_size(int32_t threads) { return sizeof(luthier_pool) + (size_t
 
 /* Does what is unclaimed of one thread's share. */
 static void drain_share(luthier_pool *pool, call *current, int32_t owner, member *self) {
-    int64_t even = current->items / pool->threads, extra = current->items % pool->threads;
+    int64_t even = current->items / current->shares, extra = current->items % current->shares;
     int64_t size = even + (owner < extra);
     if (size == 0) return;
     int64_t end = even * owner + (owner < extra ? owner : extra) + size;
@@ -102,10 +115,11 @@ static void drain_share(luthier_pool *pool, call *current, int32_t owner, member
 
 static void work(luthier_pool *pool, call *current, member *self) {
     int32_t owner = (int32_t)(self - pool->members);
-    for (int32_t visited = 0; visited < pool->threads; visited++) {
+    if (owner >= current->shares) return;
+    for (int32_t visited = 0; visited < current->shares; visited++) {
         drain_share(pool, current, owner, self);
         if (atomic_load_explicit(&pool->sequence, memory_order_relaxed) != current->sequence) return;
-        if (++owner == pool->threads) owner = 0;
+        if (++owner == current->shares) owner = 0;
     }
 }
 
@@ -116,6 +130,7 @@ static bool read_call(luthier_pool *pool, call *current) {
     next.kernel = atomic_load_explicit(&pool->kernel, memory_order_acquire);
     next.arguments = atomic_load_explicit(&pool->arguments, memory_order_acquire);
     next.items = atomic_load_explicit(&pool->items, memory_order_acquire);
+    next.shares = atomic_load_explicit(&pool->shares, memory_order_acquire);
     if (atomic_load_explicit(&pool->sequence, memory_order_relaxed) != next.sequence) return false;
     *current = next;
     return true;
@@ -138,10 +153,35 @@ static void wake_any_sleepers(luthier_pool *pool) {
     if (atomic_load_explicit(&pool->sleepers, memory_order_relaxed)) wake(pool);
 }
 
+static void report_cores(luthier_pool *pool, member *self) {
+    system_cores cores = settle(&pool->cores, (int32_t)(self - pool->members));
+    bool changed = false;
+    for (size_t i = 0; i < SYSTEM_CORE_WORDS; i++) {
+        if (atomic_load_explicit(&self->cores[i], memory_order_relaxed) == cores.words[i]) continue;
+        atomic_store_explicit(&self->cores[i], cores.words[i], memory_order_relaxed);
+        changed = true;
+    }
+    if (changed) atomic_store(&pool->cores_changed, true);
+}
+
+/* Answers reviews, and stays parked until this worker is in the team. False when the pool is stopping. */
+static bool await_team(luthier_pool *pool, member *self) {
+    for (;;) {
+        uint32_t review = atomic_load_explicit(&pool->review, memory_order_acquire);
+        if (atomic_load_explicit(&pool->stopping, memory_order_relaxed)) return false;
+        if (review != self->review) {
+            self->review = review;
+            report_cores(pool, self);
+        }
+        if (self - pool->members < atomic_load_explicit(&pool->team, memory_order_relaxed)) return true;
+        system_wait(&pool->review, review);
+    }
+}
+
 /* False when the pool is stopping. */
-static bool await_call(luthier_pool *pool, call *current) {
+static bool await_call(luthier_pool *pool, call *current, member *self) {
     int64_t since = 0, yielded = 0;
-    while (!atomic_load_explicit(&pool->stopping, memory_order_relaxed)) {
+    while (await_team(pool, self)) {
         for (int i = 0; i < PAUSES_PER_LOOK; i++) {
             if (read_call(pool, current)) return true;
             system_pause();
@@ -187,23 +227,44 @@ static void await_items(luthier_pool *pool) {
 
 static bool is_placed(const luthier_pool *pool) { return pool->cores.confined || pool->cores.pinned; }
 
-/* Moves this thread to a member's cores. Pinning counts down from the last, which on phones is the fastest. */
-static bool take_place(const luthier_pool *pool, int32_t number) {
-    const system_cores *all = &pool->cores.set;
-    int32_t count = system_count_cores(all);
-    if (!pool->cores.pinned || !count) return system_confine_thread(all);
-    system_cores one = {{0}};
-    for (int core = SYSTEM_MOST_CORES - 1, skipped = 0; core >= 0; core--)
-        if (system_has_core(all, core) && skipped++ == number % count) system_add_core(&one, core);
-    return system_confine_thread(&one);
+static void call_review(luthier_pool *pool, bool any_parked) {
+    atomic_fetch_add(&pool->review, 1);
+    if (any_parked) system_wake_all(&pool->review);
+}
+
+/* The workers count too, since a program may keep its own thread to fewer cores than they have. */
+static int32_t count_shared_cores(luthier_pool *pool, system_cores *cores) {
+    for (int32_t number = 1; number < pool->started; number++)
+        for (size_t i = 0; i < SYSTEM_CORE_WORDS; i++)
+            cores->words[i] |= atomic_load_explicit(&pool->members[number].cores[i], memory_order_relaxed);
+    return system_count_cores(cores);
+}
+
+/* `is_due`: also asks the workers to look at their cores, if those matter. A later run sees their answers. */
+static void size_team(luthier_pool *pool, bool is_due) {
+    atomic_exchange(&pool->cores_changed, false);
+    system_cores cores = system_allowed_cores();
+    if (is_placed(pool)) narrow_cores(&cores, &pool->cores.set);
+    int32_t count = system_count_cores(&cores), team = pool->threads;
+    bool is_short = count && count < pool->threads;
+    if (is_short && (count = count_shared_cores(pool, &cores)) < team) team = count;
+    int32_t before = atomic_exchange(&pool->team, team);
+    if (team > before || (is_due && (is_short || is_placed(pool)))) call_review(pool, before < pool->threads);
+}
+
+static void review_cores(luthier_pool *pool) {
+    int64_t now = system_nanoseconds();
+    bool is_due = now >= pool->next_review;
+    if (is_due) pool->next_review = now + REVIEW_EVERY, pool->stay.is_planned = false;
+    if (is_due || atomic_load_explicit(&pool->cores_changed, memory_order_relaxed)) size_team(pool, is_due);
 }
 
 static void *worker(void *argument) {
     member *self = argument;
     call current = {0};
-    if (is_placed(self->pool)) take_place(self->pool, (int32_t)(self - self->pool->members));
+    report_cores(self->pool, self);
     system_swap_float_mode(SYSTEM_KERNEL_FLOAT_MODE);
-    while (await_call(self->pool, &current)) work(self->pool, &current, self);
+    while (await_call(self->pool, &current, self)) work(self->pool, &current, self);
     return NULL;
 }
 
@@ -211,6 +272,8 @@ static void *worker(void *argument) {
 static bool start_workers(luthier_pool *pool) {
     pool->process = system_process();
     pool->issued = 0;
+    pool->next_review = 0;
+    atomic_store(&pool->team, pool->threads);
     atomic_store(&pool->sequence, 0);
     atomic_store(&pool->status, 0);
     for (int32_t i = 0; i < pool->threads; i++) {
@@ -251,6 +314,7 @@ void luthier_pool_destroy(luthier_pool *pool) {
     if (pool->process == system_process()) {
         atomic_store(&pool->stopping, true);
         wake(pool);
+        call_review(pool, true);
         for (int32_t i = 1; i < pool->started; i++) system_join_thread(pool->members[i].thread);
     }
     system_unmap(pool->scratch, pool->scratch_size);
@@ -262,24 +326,25 @@ void luthier_pool_enter(luthier_pool *pool) {
         atomic_store_explicit(&pool->running, true, memory_order_relaxed);
         /* A fork leaves the workers behind. If new ones cannot start, the caller does their shares. */
         if (pool->process != system_process()) start_workers(pool);
-        wake_any_sleepers(pool);
     }
-    if (is_placed(pool)) {
-        pool->own_cores = system_allowed_cores();
-        pool->has_moved = take_place(pool, 0);
-    }
+    if (pool->threads > 1 || is_placed(pool)) review_cores(pool);
+    wake_any_sleepers(pool);
+    if (is_placed(pool)) begin_visit(&pool->stay, &pool->cores);
     pool->float_mode = system_swap_float_mode(SYSTEM_KERNEL_FLOAT_MODE);
 }
 
 int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items) {
     if (items <= 0) return 0;
-    if (items == 1 || pool->threads == 1) return kernel(arguments, 0, items, pool->members[0].scratch, 0);
+    int32_t team = atomic_load_explicit(&pool->team, memory_order_relaxed);
+    if (items == 1 || team == 1) return kernel(arguments, 0, items, pool->members[0].scratch, 0);
 
-    call current = {atomic_load_explicit(&pool->sequence, memory_order_relaxed) + 2, kernel, arguments, items, 0};
+    uint64_t sequence = atomic_load_explicit(&pool->sequence, memory_order_relaxed) + 2;
+    call current = {sequence, kernel, arguments, items, team, 0};
     atomic_store_explicit(&pool->sequence, current.sequence - 1, memory_order_relaxed);
     atomic_store_explicit(&pool->kernel, kernel, memory_order_release);
     atomic_store_explicit(&pool->arguments, arguments, memory_order_release);
     atomic_store_explicit(&pool->items, items, memory_order_release);
+    atomic_store_explicit(&pool->shares, team, memory_order_release);
     atomic_store_explicit(&pool->sequence, current.sequence, memory_order_release);
     pool->issued += (uint64_t)items;
     wake_any_sleepers(pool);
@@ -295,5 +360,5 @@ int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const
 void luthier_pool_leave(luthier_pool *pool) {
     atomic_store_explicit(&pool->running, false, memory_order_relaxed);
     system_swap_float_mode(pool->float_mode);
-    if (pool->has_moved) system_confine_thread(&pool->own_cores);
+    end_visit(&pool->stay);
 }

@@ -25,7 +25,8 @@ struct luthier_cores;
 luthier_pool *luthier_pool_create(int32_t threads, size_t scratch_size, const struct luthier_cores *cores);
 void luthier_pool_destroy(luthier_pool *pool);
 
-/* Wakes the workers, and makes the calling thread flush denormals and keep to the cores as they do. */
+/* Wakes the workers, and makes the calling thread flush denormals and keep to the cores as they do.
+ * Workers for which there is no core stay asleep. */
 void luthier_pool_enter(luthier_pool *pool);
 /* Returns when all items are done: 0, or one of the errors that the kernel returned. */
 int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items);
