@@ -21,6 +21,8 @@ enum {
 enum {
     WORKER_YIELD_EVERY = 25000, /* on a shared core, the thread that we wait for may need ours */
     CALLER_YIELD_EVERY = 50000,
+    CROWDED_AFTER = 200000, /* a yield this long gave the core to a thread with real work */
+    CROWDED_FOR = 10000000, /* and for so long after it, a worker yields without spinning first */
     CALLER_NAP_AFTER = 1000000, /* an idle core draws over a worker that lost its own in mid-chunk */
     SLEEP_IN_RUN = 4000000,     /* outlasts serial steps, so that workers wake once per inference */
     SLEEP_BETWEEN_RUNS = 300000 /* bridges back-to-back inferences */
@@ -46,6 +48,7 @@ typedef struct {
     _Alignas(LINE) luthier_pool *pool;
     void *scratch;
     system_thread thread;
+    int64_t crowded_until;
     uint32_t review;                           /* the last that this worker has answered */
     _Atomic uint64_t cores[SYSTEM_CORE_WORDS]; /* its answer: those that it may use */
 } member;
@@ -192,9 +195,10 @@ static bool await_call(luthier_pool *pool, call *current, member *self) {
         if (now - since > (running ? SLEEP_IN_RUN : SLEEP_BETWEEN_RUNS)) {
             sleep_until_woken(pool, current->sequence);
             since = 0;
-        } else if (now - yielded > WORKER_YIELD_EVERY) {
+        } else if (now - yielded > WORKER_YIELD_EVERY || now < self->crowded_until) {
             system_yield();
-            yielded = now;
+            yielded = system_nanoseconds();
+            if (yielded - now > CROWDED_AFTER) self->crowded_until = yielded + CROWDED_FOR;
         }
     }
     return false;
