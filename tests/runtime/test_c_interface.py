@@ -9,6 +9,8 @@ import pytest
 import luthier
 from luthier.runtime.program import Address, Call
 from luthier.toolchain.compiling import RUNTIME_FOLDER
+from tests.deployment.programs import SOURCES, output_of
+from tests.deployment.sanitizers import gcc, run_sanitized
 from tests.frontend.models import Fed, single
 from tests.runtime.programs import X, Y, affine, floats, plan, program, write
 
@@ -47,10 +49,9 @@ def test_the_documented_example(tmp_path):
 
 
 def test_the_pool_has_no_data_race(tmp_path):
-    sources = [HERE / "pool_stress.c", RUNTIME_FOLDER / "pool.c"]
-    result = build_and_run("gcc", ["-O1", "-fsanitize=thread", "-I", RUNTIME_FOLDER, *sources, "-pthread"], tmp_path)
-    if "unexpected memory mapping" in result.stderr or (result.returncode < 0 and not result.stderr):
-        pytest.skip("the thread sanitizer cannot start with this kernel's address randomisation")
+    sources = [HERE / "pool_stress.c", RUNTIME_FOLDER / "pool.c", SOURCES / "eight_cores.c"]
+    output_of([*gcc("thread"), *sources, "-o", "stress"], tmp_path)
+    result = run_sanitized(["./stress"], tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
 
 

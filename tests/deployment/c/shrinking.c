@@ -1,0 +1,112 @@
+/* A pool of four threads on a simulated phone, whose cores are taken away and given back. */
+#include "system.h"
+
+#include "cores.h"
+#include "eight_cores.h"
+#include "pool.h"
+
+enum { THREADS = 4, ITEMS = 12, SLOW = 0x0F, FAST = 0xF0 };
+
+#define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _Exit(99)))
+
+/* The pool looks at its cores only now and then. */
+#define EVENTUALLY(condition)                                                                \
+    for (int64_t deadline = system_nanoseconds() + 30000000000; run(), !(condition); system_nap()) \
+    CHECK(system_nanoseconds() < deadline && #condition)
+
+static luthier_pool *pool;
+static int shares;          /* of the last run */
+static unsigned during_run; /* the caller's cores */
+static _Atomic int first_chunk;
+
+static unsigned own_cores(void) { return (unsigned)system_allowed_cores().words[0]; }
+
+static int32_t note_chunk(void *const *arguments, int64_t begin, int64_t end, void *scratch, int64_t done) {
+    (void)scratch, (void)done;
+    if (begin == 0) first_chunk = (int)end;
+    for (int64_t i = begin; i < end; i++) ((char *)arguments[0])[i]++;
+    return 0;
+}
+
+static void run(void) {
+    char counts[ITEMS] = {0};
+    luthier_pool_enter(pool);
+    during_run = own_cores();
+    CHECK(luthier_pool_call(pool, note_chunk, (void *[]){counts}, ITEMS) == 0);
+    luthier_pool_leave(pool);
+    for (int i = 0; i < ITEMS; i++) CHECK(counts[i] == 1);
+    /* A lone thread does all items at once. Otherwise the first chunk is half a share, rounded up. */
+    shares = first_chunk == ITEMS ? 1 : first_chunk == 3 ? 2 : first_chunk == 2 ? THREADS : 0;
+}
+
+static void start(bool confined, bool pinned) {
+    luthier_pool_destroy(pool);
+    limit_cores(ALL_CORES, true);
+    luthier_cores cores = {.set = {{confined ? FAST : ALL_CORES}}, .confined = confined, .pinned = pinned};
+    pool = luthier_pool_create(THREADS, 0, &cores);
+    unsigned last_worker = pinned ? 0x10 : confined ? FAST : ALL_CORES;
+    EVENTUALLY(shares == THREADS && threads_on(ALL_CORES) == (confined || pinned ? 1 : THREADS) &&
+               threads_on(last_worker) == (pinned ? 1 : confined ? THREADS - 1 : THREADS));
+}
+
+static void the_team_follows_the_cores(bool confined, bool pinned, bool forgets) {
+    start(confined, pinned);
+    unsigned usual = during_run;
+    CHECK(usual == (pinned ? 0x80 : confined ? FAST : ALL_CORES));
+    limit_cores(0x01, forgets);
+    EVENTUALLY(shares == 1);
+    limit_cores(0x03, forgets);
+    EVENTUALLY(shares == 2);
+    limit_cores(SLOW | 0x30, forgets);
+    EVENTUALLY(during_run == (confined ? 0x30 : SLOW | 0x30));
+    limit_cores(ALL_CORES, forgets);
+    CHECK(own_cores() == ALL_CORES);
+    EVENTUALLY(shares == THREADS && during_run == usual && threads_on(ALL_CORES) == (confined || pinned ? 1 : THREADS));
+}
+
+static void an_affinity_from_outside_stands(bool confined, bool pinned) {
+    start(confined, pinned);
+    EVENTUALLY((confine_all_threads(0x02), run(), shares == 1));
+    CHECK(during_run == 0x02 && threads_on(0x02) == THREADS);
+    confine_all_threads(ALL_CORES);
+    EVENTUALLY(shares == THREADS);
+
+    luthier_pool_enter(pool);
+    confine_all_threads(0x04);
+    luthier_pool_leave(pool);
+    CHECK(own_cores() == 0x04);
+}
+
+static void a_limit_that_comes_in_a_run_is_not_kept(unsigned limit, bool forgets) {
+    start(true, false);
+    luthier_pool_enter(pool);
+    limit_cores(limit, forgets);
+    luthier_pool_leave(pool);
+    CHECK(own_cores() == limit);
+    limit_cores(ALL_CORES, forgets);
+    CHECK(own_cores() == ALL_CORES);
+}
+
+static void a_caller_on_one_core_keeps_its_workers(void) {
+    start(false, false);
+    system_confine_thread(&(system_cores){{0x01}});
+    limit_cores(0x01, false);
+    EVENTUALLY(shares == 1);
+    limit_cores(ALL_CORES, false);
+    EVENTUALLY(shares == THREADS);
+    CHECK(during_run == 0x01);
+}
+
+int main(void) {
+    for (int kind = 0; kind < 4; kind++) {
+        for (int forgets = 0; forgets < 2; forgets++) the_team_follows_the_cores(kind & 1, kind & 2, forgets);
+        an_affinity_from_outside_stands(kind & 1, kind & 2);
+    }
+    for (int forgets = 0; forgets < 2; forgets++) {
+        a_limit_that_comes_in_a_run_is_not_kept(SLOW, forgets);
+        a_limit_that_comes_in_a_run_is_not_kept(SLOW | 0x10, forgets);
+    }
+    a_caller_on_one_core_keeps_its_workers();
+    luthier_pool_destroy(pool);
+    return 0;
+}
