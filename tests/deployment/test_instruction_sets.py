@@ -12,7 +12,9 @@ from tests.emulation import program
 
 def on_cpu(cpu, folder, *options, **variables):
     # `check=off`: otherwise qemu lists the features of the CPU that it does not emulate.
-    return run([program("qemu-x86_64"), "-cpu", f"{cpu},check=off", build("run", folder), *options], folder, **variables)
+    return run(
+        [program("qemu-x86_64"), "-cpu", f"{cpu},check=off", build("run", folder), *options], folder, **variables
+    )
 
 
 def test_r1_the_widest_variant_runs_natively(deployed):
