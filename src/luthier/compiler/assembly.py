@@ -67,7 +67,7 @@ class Assembler:
         self.built: dict[Order, Built] = {}
 
     def program(self, choices: Sequence[Choice], notes: Mapping[str, Any] | None = None) -> Program:
-        contents = Contents()
+        contents = Contents(self._partition.graphs)
         variants = []
         for choice in choices:
             plans = tuple(self._plan(graph, choice, contents) for graph in self._partition.graphs)
@@ -76,11 +76,12 @@ class Assembler:
         return Program(
             choices[0].selection.target.platform,
             tuple(variants),
-            tuple(contents.weights),
+            contents.weights,
             tuple(contents.packings),
             tuple({code[kernel]: None for kernel in contents.kernels}),
             self._partition.graphs[0].folded_inputs,
             notes or {},
+            contents.structure,
         )
 
     def missing(self, choices: Sequence[Choice]) -> list[Order]:

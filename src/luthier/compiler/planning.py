@@ -97,5 +97,5 @@ class PlanWriter:
         storage = place.storage
         offset = self._offsets.get(storage, 0) + (place.view.offset - before) * storage.value.dtype.bytes
         if storage.kind == "constant":
-            return Address("weight", self._contents.weight(storage.value, self._graph), offset)
+            return Address("weight", self._contents.weight(storage.value), offset)
         return Address(storage.kind, storage.number, offset)

@@ -16,6 +16,8 @@ CORE_CLASSES = (None, "fast", "all", "slow")  # as luthier_options numbers them
 
 UNSUPPORTED_CPU = 2
 NO_RESOURCES = 3
+BAD_WEIGHTS = 5
+WEIGHTS_HINT = "name the right file with --weights, or write one with: luthier weights MODEL.onnx --for LIB.so"
 
 # NumPy's name for each of ONNX's type numbers that an input or an output may have.
 DTYPE_NAMES = {
@@ -50,7 +52,19 @@ class CError(ctypes.Structure):
 
 
 class COptions(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("threads", c_int32), ("variant", c_char_p), ("cores", c_int32), ("pin", c_int32))
+    _fields_ = (
+        ("size", c_size_t),
+        ("threads", c_int32),
+        ("variant", c_char_p),
+        ("cores", c_int32),
+        ("pin", c_int32),
+        ("weights_path", c_char_p),
+        ("weights_data", c_void_p),
+        ("weights_size", c_size_t),
+        ("cache_dir", c_char_p),
+        ("calibration_path", c_char_p),
+        ("calibrate_ms", c_int64),
+    )
 
 
 class CTable(ctypes.Structure):

@@ -16,6 +16,7 @@ from luthier.errors import DeviceError, LuthierError, UsageError
 from luthier.runtime import abi
 from luthier.runtime.elf import library_file
 from luthier.runtime.library import Library, is_native
+from luthier.runtime.options import PathLike, Weights, set_calibration, set_weights, thread_options, weights_for
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,34 @@ class Tensor:
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, variant: str | None = None, *, cores: str | None = None
+    path: PathLike,
+    threads: int | None = None,
+    variant: str | None = None,
+    *,
+    cores: str | None = None,
+    pin: bool = False,
+    weights: Weights | None = None,
+    calibrate: float | None = None,
+    calibration_path: PathLike | None = None,
+    cache_dir: PathLike | None = None,
 ) -> "Model":
-    """Opens a library. By default it runs on all usable fast cores, with the first variant that this CPU supports.
+    """Opens a library. By default it runs on all usable fast cores, with the variant that best fits this CPU.
 
-    `cores` is "fast", "all" or "slow".
+    `cores` is "fast", "all" or "slow", and `pin` keeps each thread to one of them. `weights` is the path or the bytes
+    of a .params file. `calibrate` spends so many milliseconds on finding the fastest variant, and remembers it in the
+    file `calibration_path`, or else in the folder `cache_dir`.
     """
-    return Model(path, threads, variant, cores=cores)
+    return Model(
+        path,
+        threads,
+        variant,
+        cores=cores,
+        pin=pin,
+        weights=weights,
+        calibrate=calibrate,
+        calibration_path=calibration_path,
+        cache_dir=cache_dir,
+    )
 
 
 def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -60,8 +82,14 @@ class Model:
         variant: str | None = None,
         *,
         cores: str | None = None,
+        pin: bool = False,
+        weights: Weights | None = None,
+        calibrate: float | None = None,
+        calibration_path: PathLike | None = None,
+        cache_dir: PathLike | None = None,
     ) -> None:
-        options = _options(threads, variant, cores)
+        options = thread_options(threads, variant, cores, pin)
+        set_calibration(options, calibrate, calibration_path, cache_dir)
         library = Library(path)
         self._table = library.table
         self._error = abi.CError()
@@ -69,12 +97,17 @@ class Model:
         self._release = weakref.finalize(self, _release, library, self._context)
         self._release.atexit = False  # a daemon thread may still be in a run
         self._lock, self._process = threading.Lock(), os.getpid()
-        status = self._table.open(options, self._context, self._error)
-        if status:
-            self._release()
-            raise _open_error(status, f"cannot open {library.path}: {self._message()}")
-
         self.description: dict[str, Any] = library.description()
+        try:
+            borrowed = set_weights(options, weights_for(library.path, self.description, weights))
+            status = self._table.open(options, self._context, self._error)
+            del borrowed
+            if status:
+                raise _open_error(status, f"cannot open {library.path}: {self._message()}")
+        except LuthierError:
+            self._release()
+            raise
+
         self.inputs = tensors_of(self.description["inputs"])
         self.outputs = tensors_of(self.description["outputs"])
         self.variant: str = self._table.variant(self._context).decode()
@@ -228,20 +261,13 @@ def _address(array: NDArray[Any]) -> int:
         return array.ctypes.data
 
 
-def _options(threads: int | None, variant: str | None, cores: str | None) -> abi.COptions:
-    if cores not in abi.CORE_CLASSES:
-        raise UsageError(f"--cores is {cores!r}", "use one of fast, all, slow")
-    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= abi.MOST_THREADS):
-        raise UsageError(f"cannot run on {threads!r} threads", f"give a count from 1 to {abi.MOST_THREADS}")
-    name = None if variant is None else str(variant).encode(errors="replace")
-    return abi.COptions(ctypes.sizeof(abi.COptions), int(threads or 0), name, abi.CORE_CLASSES.index(cores))
-
-
 def _open_error(status: int, message: str) -> LuthierError:
     if status == abi.UNSUPPORTED_CPU:
         return DeviceError(message, "build the library for this machine, with --target host")
     if status == abi.NO_RESOURCES:
         return DeviceError(message, "free some memory, or use fewer threads")
+    if status == abi.BAD_WEIGHTS:
+        return UsageError(message, abi.WEIGHTS_HINT)
     return UsageError(message)
 
 

@@ -146,6 +146,15 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class Structure:
+    """What a model must be like for its weights to fit a library."""
+
+    operations: tuple[tuple[str, str], ...] = ()  # in words, and a digest of each one's attributes and wiring
+    uses: tuple[int, ...] = ()  # for each time that an operation reads a constant, which weight that is
+    names: tuple[str, ...] = ()  # of the weights, for listings only
+
+
+@dataclass(frozen=True)
 class Program:
     platform: str
     variants: tuple[Variant, ...]  # in order of preference
@@ -154,3 +163,4 @@ class Program:
     objects: tuple[bytes, ...]  # object files that define every symbol called
     folded_inputs: tuple[str, ...] = ()  # inputs of the model that became constants, so feeding one is refused
     notes: Mapping[str, Any] = field(default_factory=dict)  # more JSON for `describe`
+    structure: Structure = Structure()

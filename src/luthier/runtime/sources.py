@@ -1,3 +1,20 @@
 """The C files that go into every library."""
 
-RUNTIME_SOURCES = ("cores.c", "cpu.c", "library.c", "packing.c", "pool.c", "routine.c", "tensors.c")
+RUNTIME_SOURCES = (
+    "calibration.c",
+    "calibration_file.c",
+    "choice.c",
+    "context.c",
+    "cores.c",
+    "cpu.c",
+    "files.c",
+    "kinds.c",
+    "library.c",
+    "options.c",
+    "packing.c",
+    "pool.c",
+    "routine.c",
+    "sample.c",
+    "tensors.c",
+    "weights.c",
+)

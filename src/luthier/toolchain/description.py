@@ -11,9 +11,18 @@ from luthier.runtime import abi
 from luthier.runtime.program import Plan, Program, TensorInfo
 
 
-def describe_program(program: Program, prefix: str) -> str:
+def describe_program(program: Program, prefix: str, params_name: str | None = None) -> str:
+    """A library whose weights are in the file `params_name` also says what `luthier weights` needs to know."""
+    description, structure = description_of(program, prefix), program.structure
+    if params_name is not None:
+        description["weights_file"] = params_name
+        description["structure"] = {"operations": structure.operations, "uses": structure.uses}
+    return json.dumps(description, separators=(",", ":"), allow_nan=False)
+
+
+def description_of(program: Program, prefix: str) -> dict[str, Any]:
     inputs, outputs = largest_tensors(program)
-    description = {
+    return {
         "format": abi.FORMAT_VERSION,
         "platform": program.platform,
         "prefix": prefix,
@@ -26,13 +35,14 @@ def describe_program(program: Program, prefix: str) -> str:
                 "name": variant.name,
                 "features": sorted(variant.features),
                 "threads": variant.threads,
+                "device": variant.device,
+                "cores": [asdict(core) for core in variant.cores],
                 "plans": [_plan(plan) for plan in variant.plans],
             }
             for variant in program.variants
         ],
         "notes": dict(program.notes),
     }
-    return json.dumps(description, separators=(",", ":"), allow_nan=False)
 
 
 def largest_tensors(program: Program) -> tuple[list[TensorInfo], list[TensorInfo]]:

@@ -1,6 +1,6 @@
 """Nested steps to the flat routines, with jumps, that the runtime interprets (see program.h)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -62,12 +62,29 @@ def used(space: str, instructions: Iterable[Instruction]) -> list[int]:
     return list(dict.fromkeys(address.index for address in addresses if address.space == space))
 
 
-def preparation(program: Program, packings: Iterable[int]) -> list[Instruction]:
-    """Makes the packings, and lets go of each one's sources at once, so that the weights are never in memory twice."""
+def preparation(program: Program, packings: Iterable[int], copies: Mapping[int, int]) -> list[Instruction]:
+    """Makes the packings, and lets go of each one's sources at once, so that the weights are never in memory twice.
+
+    `copies` gives the further packing that each of some weights is copied into as it is.
+    """
+    jobs = [flatten(program.packings[index].calls) for index in packings]
+    for weight, index in copies.items():
+        jobs.append(
+            flatten([Copy(Address("weight", weight), Address("packed", index), program.weights[weight].nbytes)])
+        )
     routine: list[Instruction] = []
-    for index in packings:
-        calls = flatten(program.packings[index].calls)
-        routine += calls
-        for weight in used("weight", calls):
+    for job in jobs:
+        routine += job
+        for weight in used("weight", job):
             routine.append(Instruction("RELEASE", (Address("weight", weight),), program.weights[weight].nbytes))
     return routine
+
+
+def reading_copies(routine: Iterable[Instruction], copies: Mapping[int, int]) -> list[Instruction]:
+    """The routine with those packings in place of the weights."""
+
+    def moved(address: Address) -> Address:
+        is_copied = address.space == "weight" and address.index in copies
+        return Address("packed", copies[address.index], address.offset) if is_copied else address
+
+    return [replace(each, addresses=tuple(map(moved, each.addresses))) for each in routine]

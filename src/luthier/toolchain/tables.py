@@ -1,6 +1,7 @@
 """A program as C data (see program.h), with the weights and the description included from files beside it."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -8,35 +9,40 @@ import numpy as np
 
 from luthier.errors import LuthierError, ModelError
 from luthier.runtime import abi
-from luthier.runtime.program import Address, Extent, Program, TensorInfo, Variant
+from luthier.runtime.program import Address, Core, Extent, Program, TensorInfo, Variant
 from luthier.toolchain.description import describe_program, dtype_name, largest_tensors
 from luthier.toolchain.embedding import embedding_assembly
 from luthier.toolchain.header import prefixed_functions
-from luthier.toolchain.routines import Instruction, flatten, preparation, used
-
-_ALIGNMENT = 64
+from luthier.toolchain.routines import Instruction, flatten, preparation, reading_copies, used
+from luthier.toolchain.weights_file import ALIGNMENT, fingerprint, stored_pieces
 
 _HIDDEN = '__attribute__((visibility("hidden")))'
 
 
-def write_tables(program: Program, prefix: str, folder: Path) -> Path:
-    """Writes the C source, and the files that it includes, into `folder`."""
+def write_tables(program: Program, prefix: str, folder: Path, params_name: str | None = None) -> Path:
+    """Writes the C source, and the files that it includes, into `folder`.
+
+    With `params_name`, the library holds no weights, and looks for that file beside itself.
+    """
     if not program.variants or not all(variant.plans for variant in program.variants):
         raise LuthierError("a library needs a variant, and each variant a plan")
-    tables = _Tables(program)
+    tables = _Tables(program, params_name)
     source = folder / "model.c"
     source.write_text(tables.source() + prefixed_functions(prefix))
-    (folder / "description.json").write_text(describe_program(program, prefix))
+    (folder / "description.json").write_text(describe_program(program, prefix, params_name))
     with (folder / "weights.bin").open("wb") as file:
-        for weight in program.weights:
-            file.write(np.ascontiguousarray(weight).reshape(-1).view(np.uint8).data)
-            file.write(bytes(-weight.nbytes % _ALIGNMENT))
+        for piece in stored_pieces(program.weights if params_name is None else ()):
+            file.write(piece.data)
     return source
 
 
 def c_string(text: str) -> str:
-    """A literal for any text. `?` is escaped too, since it may start a trigraph."""
-    encoded = text.encode(errors="replace")
+    """A literal for any text."""
+    return c_bytes(text.encode(errors="replace"))
+
+
+def c_bytes(encoded: bytes) -> str:
+    """`?` is escaped too, since it may start a trigraph."""
     return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\?' else f"\\{b:03o}" for b in encoded) + '"'
 
 
@@ -45,7 +51,7 @@ def _lay_out(sizes: Iterable[tuple[int, int]]) -> tuple[dict[int, int], int]:
     offsets, end = {}, 0
     for index, size in sizes:
         offsets[index] = end
-        end += size + -size % _ALIGNMENT
+        end += size + -size % ALIGNMENT
     return offsets, end
 
 
@@ -56,8 +62,8 @@ def _fields(**values: object) -> str:
 class _Tables:
     """Methods return C initialisers, and collect the declarations that those refer to."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, params_name: str | None) -> None:
+        self._program, self._params_name = program, params_name
         self._inputs, self._outputs = largest_tensors(program)
         self._weights, self._weights_size = _lay_out(enumerate(weight.nbytes for weight in program.weights))
         self._declarations: list[str] = []
@@ -76,6 +82,8 @@ class _Tables:
             variant_count=len(program.variants),
             weights="luthier_weights_file",
             weights_size=self._weights_size,
+            weights_name="NULL" if self._params_name is None else c_bytes(os.fsencode(self._params_name)),
+            fingerprint="{" + ", ".join(map(str, fingerprint(program.weights, program.structure))) + "}",
             description="luthier_description_file",
         )
         lines = [
@@ -89,9 +97,16 @@ class _Tables:
 
     def _variant(self, variant: Variant) -> str:
         routines = [flatten(plan.steps) for plan in variant.plans]
-        packings = used("packed", (instruction for routine in routines for instruction in routine))
-        packed, packed_size = _lay_out((index, self._program.packings[index].size) for index in packings)
-        prepare = preparation(self._program, packings)
+        instructions = [instruction for routine in routines for instruction in routine]
+        packings = used("packed", instructions)
+        # Separate weights are only borrowed for the open, so those that plans read are copied among the packed ones.
+        in_place = [] if self._params_name is None else used("weight", instructions)
+        copies = {weight: len(self._program.packings) + weight for weight in in_place}
+        sizes = {index: self._program.packings[index].size for index in packings}
+        sizes |= {index: self._program.weights[weight].nbytes for weight, index in copies.items()}
+        packed, packed_size = _lay_out(sizes.items())
+        prepare = preparation(self._program, packings, copies)
+        routines = [reading_copies(routine, copies) for routine in routines]
         plans = [
             _fields(
                 inputs=self._tensors(plan.inputs),
@@ -106,10 +121,12 @@ class _Tables:
             name=c_string(variant.name),
             features=self._strings(sorted(variant.features)),
             feature_count=len(variant.features),
+            kinds=self._array("luthier_kind", [_kind(core) for core in variant.cores]),
+            kind_count=len(variant.cores),
+            threads=variant.threads,
             plans=self._array("luthier_plan", plans),
             plan_count=len(plans),
             prepare=self._routine(prepare, packed),
-            packed="&(luthier_packed){0}",
             packed_size=packed_size,
             arena_size=max(plan.arena_size for plan in variant.plans),
             scratch_size=max(plan.scratch_size for plan in variant.plans),
@@ -171,6 +188,10 @@ class _Tables:
         name = f"luthier_array_{len(self._declarations)}"
         self._declarations.append(f"static const {element_type} {name}[] = {{\n" + ",\n".join(elements) + "\n};")
         return name
+
+
+def _kind(core: Core) -> str:
+    return _fields(brand=c_string(core.brand), design=core.design, megahertz=core.megahertz)
 
 
 def _tensor(tensor: TensorInfo) -> str:

@@ -14,6 +14,7 @@ enum {
     LUTHIER_UNSUPPORTED_CPU = 2,
     LUTHIER_NO_RESOURCES = 3,
     LUTHIER_BAD_DATA = 4, /* a kernel refused its input's values, such as an index out of range */
+    LUTHIER_BAD_WEIGHTS = 5,
 };
 
 typedef struct luthier_context luthier_context;

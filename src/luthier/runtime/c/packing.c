@@ -3,8 +3,18 @@
 #include "error.h"
 #include "packing.h"
 
+struct luthier_packed {
+    luthier_packed *_Atomic next;
+    const luthier_variant *variant;
+    uint64_t checksum; /* of the weights that it was made from */
+    char *memory;
+    size_t users;
+};
+
+static luthier_packed *_Atomic first;
+
 /* The process that holds the lock, or 0. If that is another process, a fork left the holder behind and the lock is
- * free. What it guards is sound even then, since `memory` is set only while it is whole. */
+ * free. What it guards is sound even then, since an entry is in the list only while it is whole. */
 static _Atomic uint32_t holder;
 
 static void lock(void) {
@@ -17,36 +27,59 @@ static void unlock(void) {
     system_wake_all(&holder);
 }
 
-static int pack(const luthier_variant *variant, const luthier_machine *machine, luthier_error *error) {
+static int pack(const luthier_variant *variant, luthier_weights *weights, luthier_machine *machine,
+                luthier_packed **result, luthier_error *error) {
+    luthier_packed *packed = calloc(1, sizeof *packed);
     char *memory = machine->bases[LUTHIER_PACKED] = system_map(variant->packed_size);
-    if (!memory)
-        return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for %zu bytes of weights", variant->packed_size);
-    int status = luthier_execute(machine, &variant->prepare, NULL, 0, error);
-    /* Reading one weight maps its neighbours' pages too, some of which had been released already. */
-    if (variant->prepare.step_count) system_release(luthier_this_program.weights, luthier_this_program.weights_size);
-    if (status == LUTHIER_OK)
-        variant->packed->memory = memory;
-    else
+    int status;
+    if (packed && memory && luthier_align_weights(weights)) {
+        machine->bases[LUTHIER_WEIGHTS] = (char *)weights->data;
+        machine->may_release = weights->may_release;
+        status = luthier_execute(machine, &variant->prepare, NULL, 0, error);
+        /* Reading one weight maps its neighbours' pages too, some of which had been released already. */
+        if (weights->may_release && variant->prepare.step_count)
+            system_release(weights->data, luthier_this_program.weights_size);
+    } else {
+        status = LUTHIER_NO_RESOURCES;
+        luthier_fail(error, status, "no memory for %zu bytes of weights", variant->packed_size);
+    }
+    if (status != LUTHIER_OK) {
         system_unmap(memory, variant->packed_size);
-    return status;
+        free(packed);
+        return status;
+    }
+    packed->variant = variant;
+    packed->checksum = weights->checksum;
+    packed->memory = memory;
+    packed->next = first;
+    first = *result = packed;
+    return LUTHIER_OK;
 }
 
-int luthier_acquire_packed(const luthier_variant *variant, const luthier_machine *machine, luthier_error *error) {
+int luthier_acquire_packed(const luthier_variant *variant, luthier_weights *weights, luthier_machine *machine,
+                           luthier_packed **result, luthier_error *error) {
     lock();
-    int status = variant->packed->memory ? LUTHIER_OK : pack(variant, machine, error);
-    if (status == LUTHIER_OK) variant->packed->users++;
-    machine->bases[LUTHIER_PACKED] = variant->packed->memory;
+    luthier_packed *packed = first;
+    while (packed && (packed->variant != variant || packed->checksum != weights->checksum)) packed = packed->next;
+    int status = packed ? LUTHIER_OK : pack(variant, weights, machine, &packed, error);
+    if (packed) packed->users++;
     unlock();
+    machine->bases[LUTHIER_PACKED] = packed ? packed->memory : NULL;
+    *result = packed;
     return status;
 }
 
-void luthier_release_packed(const luthier_variant *variant) {
-    char *unused = NULL;
+void luthier_release_packed(luthier_packed *packed) {
+    if (!packed) return;
     lock();
-    if (--variant->packed->users == 0) {
-        unused = variant->packed->memory;
-        variant->packed->memory = NULL;
+    bool is_unused = --packed->users == 0;
+    if (is_unused) {
+        luthier_packed *_Atomic *link = &first;
+        while (*link != packed) link = &(*link)->next;
+        *link = packed->next;
     }
     unlock();
-    system_unmap(unused, variant->packed_size);
+    if (!is_unused) return;
+    system_unmap(packed->memory, packed->variant->packed_size);
+    free(packed);
 }

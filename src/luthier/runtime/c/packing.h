@@ -1,11 +1,15 @@
-/* Packed weights: made by a variant's first context, and freed by its last. */
+/* Packed weights: made by the first context with a variant and some weights, and freed by the last. */
 #ifndef LUTHIER_PACKING_H
 #define LUTHIER_PACKING_H
 
 #include "routine.h"
+#include "weights.h"
 
-/* Sets the machine's LUTHIER_PACKED base, which stays NULL on failure. */
-int luthier_acquire_packed(const luthier_variant *variant, const luthier_machine *machine, luthier_error *error);
-void luthier_release_packed(const luthier_variant *variant);
+typedef struct luthier_packed luthier_packed;
+
+/* Sets `packed`, which stays NULL on failure, and the machine's LUTHIER_PACKED base. */
+int luthier_acquire_packed(const luthier_variant *variant, luthier_weights *weights, luthier_machine *machine,
+                           luthier_packed **packed, luthier_error *error);
+void luthier_release_packed(luthier_packed *packed);
 
 #endif

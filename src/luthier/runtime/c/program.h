@@ -2,6 +2,7 @@
 #ifndef LUTHIER_PROGRAM_H
 #define LUTHIER_PROGRAM_H
 
+#include "kinds.h"
 #include "luthier.h"
 #include "pool.h"
 
@@ -55,20 +56,16 @@ typedef struct {
     size_t extent_count;
 } luthier_plan;
 
-/* A variant's packed weights, shared by its open contexts. */
-typedef struct {
-    char *memory;
-    size_t users;
-} luthier_packed;
-
 typedef struct {
     const char *name;
     const char *const *features;
     size_t feature_count;
+    const luthier_kind *kinds; /* if any, it is for the devices whose cores in use include them all */
+    size_t kind_count;
+    int32_t threads; /* that it was planned for */
     const luthier_plan *plans;
     size_t plan_count;
     luthier_routine prepare;
-    luthier_packed *packed;
     size_t packed_size;
     size_t arena_size, scratch_size, address_count, kernel_count; /* the most that any of its routines needs */
 } luthier_variant;
@@ -82,6 +79,9 @@ typedef struct {
     size_t variant_count;
     const char *weights;
     size_t weights_size;
+    /* If not NULL, the weights are in a file of this name with this fingerprint, and only `prepare` reads them. */
+    const char *weights_name;
+    uint8_t fingerprint[32];
     const char *description;
 } luthier_program;
 

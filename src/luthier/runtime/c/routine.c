@@ -38,6 +38,10 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
     luthier_pool_enter(machine->pool);
     resolve_addresses(machine, routine);
     for (size_t next = 0; next < routine->step_count && status == LUTHIER_OK;) {
+        if (machine->deadline && system_nanoseconds() > machine->deadline) {
+            status = LUTHIER_LATE;
+            break;
+        }
         const luthier_step *step = &routine->steps[next++];
         void *const *operands = machine->pointers + step->first_address;
         size_t amount = (size_t)step->amount;
@@ -52,7 +56,7 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
             if (amount) memmove((char *)operands[1] + (size_t)read_integer(operands[2]) * amount, operands[0], amount);
             break;
         case LUTHIER_RELEASE:
-            system_release(operands[0], amount);
+            if (machine->may_release) system_release(operands[0], amount);
             break;
         case LUTHIER_JUMP:
             next = amount;

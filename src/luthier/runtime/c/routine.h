@@ -9,7 +9,12 @@ typedef struct {
     luthier_pool *pool;
     char **bases;    /* by an address's `base` */
     void **pointers; /* room for any routine's addresses */
+    bool may_release; /* the pages of the weights come back from a file if they are dropped */
+    int64_t deadline; /* if not 0, no step starts once system_nanoseconds has passed it */
 } luthier_machine;
+
+/* What a routine ends with at its deadline. Only calibration sets one, so no caller sees this. */
+enum { LUTHIER_LATE = -1 };
 
 /* Adds each call's time to `seconds[kernel]`, for kernels below `capacity`. */
 int luthier_execute(const luthier_machine *machine, const luthier_routine *routine, double *seconds, size_t capacity,

@@ -1,0 +1,111 @@
+"""A model's weights in an order that no schedule or target changes, and the structure that other weights must fit."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+import numpy as np
+
+from luthier.errors import ModelError
+from luthier.graph.nodes import Graph, Value
+from luthier.ir.evaluate import Array
+from luthier.runtime.program import Structure
+
+_BUILD_AGAIN = "build a library for this model with luthier compile --weights separate"
+
+
+def gather_weights(graphs: Sequence[Graph]) -> tuple[tuple[Array, ...], Structure, dict[Value, int]]:
+    """The arrays to store, the structure, and each constant's place among the arrays.
+
+    The graphs of several shapes each have their own copy of a weight, and it is stored once. Copies are paired by name,
+    so that two weights of one graph never merge because they happen to be equal.
+    """
+    stored: list[Value] = []
+    numbers: dict[Value, int] = {}
+    namesakes: dict[tuple[object, ...], list[int]] = {}
+    for graph in graphs:
+        occurrences: Counter[tuple[object, ...]] = Counter()
+        for value in dict.fromkeys(_uses(graph)):
+            form = (value.name, value.shape, value.dtype)
+            occurrences[form] += 1
+            candidates = namesakes.setdefault((form, occurrences[form]), [])
+            numbers[value] = next((each for each in candidates if _same_bits(stored[each], value)), len(stored))
+            if numbers[value] == len(stored):
+                candidates.append(len(stored))
+                stored.append(value)
+    structure = Structure(
+        tuple(operation for graph in graphs for _, operation in _operations(graph)),
+        tuple(numbers[value] for graph in graphs for value in _uses(graph)),
+        tuple(value.name for value in stored),
+    )
+    return tuple(map(_array, stored)), structure, numbers
+
+
+def fit_weights(graphs: Sequence[Graph], structure: Structure) -> tuple[Array, ...]:
+    """The graphs' weights as a library of this structure stores them. Raises with the first thing that differs."""
+    found = [each for graph in graphs for each in _operations(graph)]
+    for own, expected in zip_longest(found, structure.operations):
+        where, operation = own or ("", None)
+        if operation != expected:
+            texts = (each[0] if each else "" for each in (operation, expected))
+            raise ModelError(_difference(where, *texts), _BUILD_AGAIN)
+    stored: dict[int, Value] = {}
+    for value, number in zip((value for graph in graphs for value in _uses(graph)), structure.uses, strict=True):
+        first = stored.setdefault(number, value)
+        if not _same_bits(first, value):
+            both = f'"{first.name}" and "{value.name}"' if first.name != value.name else f'the forms of "{value.name}"'
+            raise ModelError(
+                f"{both} differ, and the library stores them as one weight, because they were tied or equal in the "
+                "model that it was built from",
+                _BUILD_AGAIN,
+            )
+    return tuple(_array(stored[number]) for number in sorted(stored))
+
+
+def _difference(where: str, found: str, expected: str) -> str:
+    if not found or not expected:
+        return f"the library has nothing for {where}, {found}" if found else f"it lacks the library's {expected}"
+    if found == expected:
+        return f"{where}, {found}, has other attributes than in the library, or reads other tensors"
+    return f"{where} is {found}, where the library has {expected}"
+
+
+def _uses(whole: Graph) -> Iterator[Value]:
+    """A constant for each time that one is read."""
+    for graph, _ in whole.nested():
+        read = (*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values())
+        yield from (value for value in read if value.constant is not None)
+
+
+def _operations(whole: Graph) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Each as the user knows it, and as `Structure` holds it. Which constants are one and the same is left out."""
+    for graph, _ in whole.nested():
+        numbers = {value: n for n, value in enumerate((*graph.inputs, *(node.output for node in graph.nodes)))}
+        yield "the list of inputs", (_forms(graph.inputs), "")
+        for node in graph.nodes:
+            details = _digest([dict(node.attributes), [numbers.get(value) for value in node.inputs]])
+            yield f'node "{node.name}"', (f"{node.operator}{_forms(node.inputs)} -> {_form(node.output)}", details)
+        outputs = list(graph.outputs.values())
+        yield "the list of outputs", (_forms(outputs), _digest([numbers.get(value) for value in outputs]))
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _forms(values: Sequence[Value]) -> str:
+    return f"({', '.join(map(_form, values))})"
+
+
+def _form(value: Value) -> str:
+    return f"{'constant ' * (value.constant is not None)}{value.dtype.name}[{','.join(map(str, value.shape))}]"
+
+
+def _array(value: Value) -> Array:
+    return np.asarray(value.constant, order="C")
+
+
+def _same_bits(first: Value, second: Value) -> bool:
+    return first is second or np.array_equal(*(_array(each).reshape(-1).view(np.uint8) for each in (first, second)))

@@ -1,0 +1,68 @@
+#include "system.h"
+
+#include "context.h"
+#include "error.h"
+
+static const luthier_program *const program = &luthier_this_program;
+
+/* Gets all that runs will need. luthier_close_context undoes as much of it as was done. */
+static int equip(luthier_context *context, const luthier_cores *cores, luthier_weights *weights, luthier_error *error) {
+    const luthier_variant *variant = context->variant;
+    luthier_machine *machine = &context->machine;
+    size_t tensors = program->input_count + program->output_count;
+    /* One more than needed, since calloc may answer NULL for nothing. */
+    context->matched = calloc(tensors + 1, sizeof *context->matched);
+    machine->pointers = calloc(variant->address_count + 1, sizeof *machine->pointers);
+    machine->bases = calloc(LUTHIER_FIRST_TENSOR + tensors, sizeof *machine->bases);
+    if (!context->matched || !machine->pointers || !machine->bases)
+        return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for a context");
+
+    machine->bases[LUTHIER_ARENA] = system_map(variant->arena_size);
+    if (!machine->bases[LUTHIER_ARENA])
+        return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for %zu bytes of activations", variant->arena_size);
+    machine->pool = luthier_pool_create(context->threads, variant->scratch_size, cores);
+    if (!machine->pool)
+        return luthier_fail(error, LUTHIER_NO_RESOURCES, "cannot start %d thread(s) with %zu bytes of scratch each",
+                            (int)context->threads, variant->scratch_size);
+    int status = luthier_acquire_packed(variant, weights, machine, &context->packed, error);
+    machine->bases[LUTHIER_WEIGHTS] = (char *)program->weights; /* plans read only the library's own in place */
+    /* Last, when the source weights have left memory. */
+    if (status == LUTHIER_OK) system_touch(machine->bases[LUTHIER_ARENA], variant->arena_size);
+    return status;
+}
+
+int luthier_open_context(const luthier_variant *variant, const luthier_setting *setting, luthier_weights *weights,
+                         luthier_context **result, luthier_error *error) {
+    *result = NULL;
+    luthier_context *context = calloc(1, sizeof *context);
+    if (!context) return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for a context");
+    context->variant = variant;
+    context->threads = setting->threads;
+    int status = equip(context, &setting->cores, weights, error);
+    if (status == LUTHIER_OK)
+        *result = context;
+    else
+        luthier_close_context(context);
+    return status;
+}
+
+int luthier_run_context(luthier_context *context, const luthier_request *request, double *seconds, size_t capacity,
+                        luthier_error *error) {
+    const luthier_plan *plan = luthier_bind(context->variant, request, context->matched, context->machine.bases, error);
+    if (!plan) return LUTHIER_BAD_ARGUMENT;
+    for (size_t i = 0; i < capacity; i++) seconds[i] = 0;
+    int status = luthier_execute(&context->machine, &plan->routine, seconds, capacity, error);
+    if (status == LUTHIER_OK) luthier_trim(plan, request, context->matched, context->machine.bases);
+    return status;
+}
+
+void luthier_close_context(luthier_context *context) {
+    if (!context) return;
+    luthier_pool_destroy(context->machine.pool);
+    luthier_release_packed(context->packed);
+    if (context->machine.bases) system_unmap(context->machine.bases[LUTHIER_ARENA], context->variant->arena_size);
+    free(context->machine.bases);
+    free(context->machine.pointers);
+    free(context->matched);
+    free(context);
+}

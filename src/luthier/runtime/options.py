@@ -1,0 +1,86 @@
+"""The options of `open`, from Python's values."""
+
+import ctypes
+import math
+import mmap
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from luthier.errors import UsageError
+from luthier.runtime import abi
+
+PathLike = str | os.PathLike[str]
+Weights = PathLike | bytes | bytearray | memoryview | mmap.mmap
+
+_LONGEST_CALIBRATION = 2**31 - 1
+
+
+def thread_options(threads: int | None, variant: str | None, cores: str | None, pin: bool) -> abi.COptions:
+    if cores not in abi.CORE_CLASSES:
+        raise UsageError(f"--cores is {cores!r}", "use one of fast, all, slow")
+    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= abi.MOST_THREADS):
+        raise UsageError(f"cannot run on {threads!r} threads", f"give a count from 1 to {abi.MOST_THREADS}")
+    name = None if variant is None else str(variant).encode(errors="replace")
+    return abi.COptions(ctypes.sizeof(abi.COptions), int(threads or 0), name, abi.CORE_CLASSES.index(cores), bool(pin))
+
+
+def set_calibration(
+    options: abi.COptions, milliseconds: float | None, path: PathLike | None, cache_dir: PathLike | None
+) -> None:
+    options.calibrate_ms = calibration_budget(milliseconds)
+    options.calibration_path = None if path is None else _encoded(path, "calibration_path")
+    options.cache_dir = None if cache_dir is None else _encoded(cache_dir, "cache_dir")
+    if options.cache_dir and options.calibrate_ms and path is None:
+        with suppress(OSError):  # which only costs another calibration
+            os.makedirs(options.cache_dir, exist_ok=True)
+
+
+def calibration_budget(milliseconds: object) -> int:
+    if milliseconds is None:
+        return 0
+    if isinstance(milliseconds, bool) or not isinstance(milliseconds, Real) or not 0 <= float(milliseconds) < math.inf:
+        raise UsageError(f"--calibrate is {milliseconds!r}", "give the milliseconds to spend, such as 500")
+    return min(math.ceil(float(milliseconds)), _LONGEST_CALIBRATION)
+
+
+def set_weights(options: abi.COptions, weights: Weights | None) -> object:
+    """Returns what must be kept alive while the options are in use."""
+    if isinstance(weights, str | os.PathLike):
+        options.weights_path = _encoded(weights, "the weights' path")
+    elif weights is not None:
+        try:
+            data = np.frombuffer(weights, np.uint8)
+        except (TypeError, ValueError, BufferError):
+            raise UsageError(
+                f"weights is a {type(weights).__name__}", "give a .params file's path, or its bytes in one piece"
+            ) from None
+        options.weights_data, options.weights_size = data.ctypes.data, data.size
+        return data
+    return None
+
+
+def weights_for(library: PathLike, description: Mapping[str, Any], given: Weights | None) -> Weights | None:
+    """None for a library that holds its own. By default, where it would look itself, and beside a link to it."""
+    name = description.get("weights_file")
+    if name is None and given is not None:
+        raise UsageError(
+            f"{os.fspath(library)} holds its own weights, and takes no others", "build it with --weights separate"
+        )
+    if name is None or given is not None:
+        return given
+    paths = (Path(library), Path(os.path.realpath(library)))
+    places = [place for path in paths for place in (path.with_suffix(".params"), path.parent / name)]
+    return next((place for place in places if os.path.exists(place)), places[1])
+
+
+def _encoded(path: PathLike, what: str) -> bytes:
+    encoded = os.fsencode(path) if isinstance(path, str | os.PathLike) else b""
+    if not encoded or b"\0" in encoded:
+        raise UsageError(f"{what} is not a path: {path!r:.80}", "give a path")
+    return os.path.expanduser(encoded)
