@@ -1,0 +1,167 @@
+"""What deployment costs: several variants in one library, denormal weights, lost or shared cores, and long use."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from statistics import mean, median
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import luthier
+from benchmarks.compare import DISTINCT_INPUTS, TURN_SECONDS, relative_error
+from benchmarks.engines import Setup, open_luthier
+from benchmarks.models import MODELS, Arrays, Unavailable, input_shapes, make_inputs, model_path
+from benchmarks.options import positive
+from benchmarks.results import TOLERANCE
+from benchmarks.table import markdown, threads_title
+from benchmarks.worker import Worker
+from luthier.toolchain.compiling import RUNTIME_FOLDER
+
+LARGE_MODEL = "resnet50"
+BRISK_MODEL = "mobilenetv2"  # its short kernels make threads meet often
+THREADS = (1, 2)
+REPETITIONS = {"runs": 100_000, "opens": 1_000, "loads": 1_000}
+
+Groups = Mapping[str, Sequence[Worker]]  # the workers of a group run at the same time
+
+
+def convolution(channels: int, side: int, weight: float) -> onnx.ModelProto:
+    nodes = [helper.make_node("Conv", ["x", "w"], ["sum"], pads=[1] * 4), helper.make_node("Relu", ["sum"], ["y"])]
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, (1, channels, side, side)) for name in "xy")
+    weights = numpy_helper.from_array(np.full((channels, channels, 3, 3), weight, np.float32), "w")
+    graph = helper.make_graph(nodes, "convolution", [x], [y], [weights])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)])
+
+
+@contextmanager
+def started(inputs: Sequence[Arrays], groups: Mapping[str, Sequence[tuple[Path, int]]]) -> Iterator[Groups]:
+    """A process for each library and thread count."""
+    with ExitStack() as stack:
+
+        def start(library: Path, threads: int) -> Worker:
+            return stack.enter_context(closing(Worker(open_luthier, Setup(library, {}, threads, "host"), inputs)))
+
+        yield {name: [start(*member) for member in members] for name, members in groups.items()}
+
+
+def compare(title: str, groups: Groups, rounds: int, summary: Callable[[list[float]], float] = median) -> str:
+    """The first of two groups against the second. They alternate, and the ratio is taken round by round."""
+    times: dict[str, list[float]] = {name: [] for name in groups}
+    with ThreadPoolExecutor() as executor:
+        for number in range(rounds):
+            for name in list(groups)[:: -1 if number % 2 else 1]:
+                samples = executor.map(lambda worker: worker.time(TURN_SECONDS), groups[name])
+                times[name].append(mean(map(summary, samples)))
+    ratios = [first / second for first, second in zip(*times.values(), strict=True)]
+    latencies = ", ".join(f"{name} {1e3 * median(each):.3f} ms" for name, each in times.items())
+    return f"{title}: {latencies}, {median(ratios):.3f}x ({min(ratios):.3f}-{max(ratios):.3f})"
+
+
+def require_agreement(groups: Groups) -> None:
+    first, *others = (worker.outputs for workers in groups.values() for worker in workers)
+    if (difference := max(relative_error(other, first) for other in others)) > TOLERANCE:
+        raise Unavailable(f"the outputs of {' and '.join(groups)} differ by {difference:.0e} of the largest")
+
+
+def variants(folder: Path, options: argparse.Namespace) -> Iterator[str]:
+    inputs = [make_inputs(LARGE_MODEL, seed) for seed in range(DISTINCT_INPUTS)]
+    libraries = {target: folder / f"{target}.so" for target in ("x86-64", "host")}
+    source, shapes = model_path(LARGE_MODEL), input_shapes(LARGE_MODEL)
+    for threads in THREADS:
+        for target, path in libraries.items():
+            luthier.compile(source, path, targets=[target], shapes=shapes, threads=threads, records=options.records)
+        title = (
+            f"{MODELS[LARGE_MODEL].title}, {'from records' if options.records else 'untuned'}, {threads_title(threads)}"
+        )
+        with started(inputs, {target: [(path, threads)] for target, path in libraries.items()}) as groups:
+            require_agreement(groups)
+            yield compare(title, groups, options.rounds)
+        portable, host = (path.stat().st_size / 1e6 for path in libraries.values())
+        yield f"{title}: x86-64 {portable:.2f} MB, host {host:.2f} MB, {portable - host:+.2f} MB"
+
+
+def denormals(folder: Path, options: argparse.Namespace) -> Iterator[str]:
+    inputs = [{"x": np.random.default_rng(seed).random((1, 64, 56, 56), np.float32)} for seed in range(DISTINCT_INPUTS)]
+    libraries = {weight: folder / f"convolution{weight}.so" for weight in ("1e-40", "1e-2")}
+    for threads in THREADS:
+        for weight, path in libraries.items():
+            luthier.compile(convolution(64, 56, float(weight)), path, threads=threads)
+        with started(inputs, {f"weights {weight}": [(path, threads)] for weight, path in libraries.items()}) as groups:
+            yield compare(f"3x3 convolution, 56x56x64, {threads_title(threads)}", groups, options.rounds)
+
+
+def cores(folder: Path, options: argparse.Namespace) -> Iterator[str]:
+    """Both sides run one library, so only the threads differ. Means are compared, since a median would hide stalls."""
+    allowed = sorted(os.sched_getaffinity(0))
+    if len(allowed) < 2:
+        raise Unavailable("losing a core cannot be measured with only one")
+    inputs, library = [make_inputs(BRISK_MODEL, seed) for seed in range(DISTINCT_INPUTS)], folder / "brisk.so"
+    luthier.compile(model_path(BRISK_MODEL), library, shapes=input_shapes(BRISK_MODEL), threads=2)
+    for title, processes in (("cores shrunk to one after open", 1), ("two processes on two cores", 2)):
+        with started(inputs, {threads_title(count): [(library, count)] * processes for count in (2, 1)}) as groups:
+            require_agreement(groups)
+            for worker in (worker for workers in groups.values() for worker in workers):
+                for thread in os.listdir(f"/proc/{worker.pid}/task"):
+                    os.sched_setaffinity(int(thread), allowed[-processes:])
+            yield compare(f"{MODELS[BRISK_MODEL].title}, {title}", groups, options.rounds, mean)
+
+
+def build_endurance(folder: Path) -> Path:
+    source, program = Path(__file__).with_name("c") / "endurance.c", folder / "endurance"
+    _output_of(["cc", "-O2", "-Wall", "-Wextra", "-Werror", "-I", RUNTIME_FOLDER, source, "-ldl", "-o", program])
+    return program
+
+
+def holdings(program: Path, library: Path, kind: str, count: int) -> list[dict[str, int]]:
+    """What a C program holds before and after `count` repetitions."""
+    return list(json.loads(_output_of([program, library, kind, str(count)])))
+
+
+def _output_of(command: Sequence[str | Path]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise Unavailable(f"{command[0]} ended with status {done.returncode}: {done.stderr[-2000:]}")
+    return done.stdout
+
+
+def memory(folder: Path, options: argparse.Namespace) -> Iterator[str]:
+    program, library, lines = build_endurance(folder), folder / "small.so", []
+    luthier.compile(convolution(16, 14, 1e-2), library, threads=2)
+    for kind, count in REPETITIONS.items():
+        before, after = holdings(program, library, kind, count)
+        lines.append([f"{count:,} {kind}", *(f"{before[key]:,} ({after[key] - before[key]:+,})" for key in before)])
+    header = ["3x3 convolution, 14x14x16, 2 threads", *(key.replace("_", " ").capitalize() for key in before)]
+    yield f"\n{markdown(header, lines)}"
+
+
+PARTS = {part.__name__: part for part in (variants, denormals, cores, memory)}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.deployment", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--records", type=Path, action="append", help="ResNet-50's, for both of its libraries")
+    parser.add_argument("--rounds", type=positive, default=21, help="times that two sides alternate (default 21)")
+    options = parser.parse_args(arguments)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            for name in options.parts:
+                for line in PARTS[name](Path(folder), options):
+                    print(line, flush=True)
+    except (Unavailable, luthier.LuthierError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,42 @@
+"""The deployment benchmark runs from end to end, on a small stand-in for its models."""
+
+import os
+import re
+
+import onnx
+import pytest
+
+from benchmarks import deployment
+from benchmarks.models import IMAGE
+from tests.emulation import program
+from tests.frontend.models import Net
+
+RATIO = r"\d+\.\d+ ms, [\w -]+ \d+\.\d+ ms, \d+\.\d+x \(\d+\.\d+-\d+\.\d+\)"
+
+
+@pytest.fixture(autouse=True)
+def small_and_short(tmp_path, monkeypatch):
+    net = Net()
+    net.inputs["input"] = net.normal(*IMAGE)
+    net.Conv("input", net.normal(8, 3, 3, 3), strides=[8, 8])
+    onnx.save(net.case().model, tmp_path / "model.onnx")
+    monkeypatch.setattr(deployment, "model_path", lambda name: tmp_path / "model.onnx")
+    monkeypatch.setattr(deployment, "TURN_SECONDS", 0.01)
+    monkeypatch.setattr(deployment, "THREADS", (2,))
+    monkeypatch.setattr(deployment, "REPETITIONS", {"runs": 10, "opens": 10})
+
+
+def test_every_part_reports(capsys):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("this needs two cores")
+    program("cc")
+    assert deployment.main(["--rounds", "2"]) == 0
+    text = capsys.readouterr().out
+    assert len(re.findall(RATIO, text)) == 4
+    portable, host = map(float, re.search(r"x86-64 (\S+) MB, host (\S+) MB", text).groups())
+    assert portable > host and "| 10 opens" in text
+
+
+def test_missing_records_are_named(tmp_path, capsys):
+    assert deployment.main(["--parts", "variants", "--records", str(tmp_path / "absent.jsonl")]) == 2
+    assert "absent.jsonl" in capsys.readouterr().err
