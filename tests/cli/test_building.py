@@ -169,7 +169,7 @@ def test_bad_models(content, cause):
         ("tune MODEL -o m.so --only 9", "--only names task 9"),
         ("tune MODEL -o m.so --cache cold", "auto, warm, flush"),
         ("tune MODEL -o m.so --device phone", "unknown device"),
-        ("tune MODEL -o m.so --device local --device local:threads=1", "one device"),
+        ("compile MODEL -o m.so --weights apart", "embed or separate"),
         ("tune MODEL -o m.so --input none.npz", "cannot read none.npz"),
     ],
 )

@@ -57,7 +57,7 @@ def test_the_printed_command_resumes_a_run_that_left_tasks_unmeasured():
 def test_every_flag_reaches_the_tuner(tuned, monkeypatch):
     seen = []
 
-    def stop(partition, targets, device, output, records, options, observer, **keywords):
+    def stop(partition, wanted, stations, output, records, options, observer, **keywords):
         seen.extend(([path.name for path in records], replace(options, inputs=None), keywords))
         raise KeyboardInterrupt
 

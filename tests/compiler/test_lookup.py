@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from luthier.compiler.assembly import Assembler
 from luthier.compiler.lookup import look_up
 from luthier.compiler.pipeline import read_model
-from luthier.compiler.plans import conversion_settings, group_settings
+from luthier.compiler.plans import schedules_of
 from luthier.records import Plan, Records, read_records
 from luthier.runtime import load
 from luthier.target import host_target, parse_target
@@ -124,7 +124,7 @@ def test_winograd_records_are_not_used_when_it_is_barred(tmp_path):
 
 def test_a_plan_decides_until_a_task_is_measured_again(tuned):
     untuned, entries = look_up(PARTITION, TARGET, Records()), read_records([tuned.path]).entries
-    settings = (group_settings(PARTITION, untuned.choice), conversion_settings(PARTITION, untuned.choice))
+    settings = schedules_of(PARTITION, untuned.choice)[2:]
     plan = Plan(PARTITION.signature, entries[0].machine, True, *settings, 1.0, 1.0, entries[-1].date + timedelta(1))
     assert candidates(look_up(PARTITION, TARGET, Records((*entries, plan)))) == candidates(untuned)
     for spoilt in (replace(plan, date=entries[0].date), replace(plan, groups=plan.groups[1:])):

@@ -12,13 +12,15 @@ import pytest
 from luthier.compiler.assembly import Assembler
 from luthier.compiler.lookup import look_up
 from luthier.compiler.pipeline import read_model
+from luthier.compiler.variants import Wanted
 from luthier.devices import open_device
 from luthier.errors import DeviceError, UsageError
 from luthier.records import Trial, read_records
 from luthier.runtime import load
 from luthier.target import parse_target
 from luthier.toolchain import write_library
-from luthier.tuning import Observer, TuneOptions, tune_model
+from luthier.tuning import Observer, Station, TuneOptions, tune_model
+from luthier.tuning.model import runnable_targets
 from tests.frontend.models import Net, run_reference
 from tests.tuning.replay import MadeUp, Tuned, candidates, convolutions, products
 
@@ -37,8 +39,9 @@ def device():
 
 def tune(case, device, folder, observer=None, targets=None, **options):
     partition, targets = read_model(case.model), targets or [device.target()]
+    stations = [Station(device, runnable_targets(targets, device))]
     return tune_model(
-        partition, targets, device, folder / "m.so", [folder / "m.jsonl"], TuneOptions(**options), observer
+        partition, Wanted(targets), stations, folder / "m.so", [folder / "m.jsonl"], TuneOptions(**options), observer
     )
 
 
@@ -63,7 +66,7 @@ def test_tune_builds_what_compile_would_from_its_records(device, tmp_path):
     found = look_up(partition, device.target(), read_records([tmp_path / "m.jsonl"]))
     assert found.planned
     assert found.counts == {"tuned": 2, "transferred": 0, "default": 0}
-    assert candidates(found) == candidates(outcome.lookups[0])
+    assert candidates(found) == candidates(outcome.variants.lookups[0])
     write_library(Assembler(partition).program([found.choice]), tmp_path / "again.so")
     tuned, compiled = load(tmp_path / "m.so"), load(tmp_path / "again.so")
     assert tuned.description["variants"] == compiled.description["variants"]
@@ -87,7 +90,7 @@ def test_ctrl_c_keeps_the_records_and_builds_from_them(device, tmp_path):
     outcome = tune(CASE, device, tmp_path, Impatient())
     assert outcome.interrupted
     assert len(new_trials(tmp_path / "m.jsonl")) == outcome.trials > 2
-    assert outcome.lookups[0].counts["tuned"] == 2
+    assert outcome.variants.lookups[0].counts["tuned"] == 2
     assert_right(CASE, tmp_path / "m.so")
 
 
@@ -102,8 +105,8 @@ def test_a_variant_that_the_device_cannot_run_gets_transferred_schedules(tmp_pat
     with open_device("local:isa=v2") as old:
         wide, narrow = parse_target("x86-64-v3", 1), parse_target("x86-64-v2", 1)
         outcome = tune(products(), old, tmp_path, targets=[wide, narrow], trials=2)
-        assert [each.counts["tuned"] for each in outcome.lookups] == [0, 1]
-        assert outcome.lookups[0].counts["transferred"] == 1
+        assert [each.counts["tuned"] for each in outcome.variants.lookups] == [0, 1]
+        assert outcome.variants.lookups[0].counts["transferred"] == 1
         with pytest.raises(DeviceError, match="cannot run x86-64-v3"):
             tune(products(), old, tmp_path, targets=[wide])
 
@@ -199,6 +202,6 @@ def test_a_plan_that_loses_precision_on_the_real_weights_is_dropped(device, tmp_
             return [replace(first, quiet_kernel_seconds=(1e3,) * len(first.kernel_seconds)), *others]
 
     outcome = tune(case, FavoursChange(), tmp_path, trials=0)
-    assert ("strassen" in {each.space for each in candidates(outcome.lookups[0])}) != is_ill_scaled
+    assert ("strassen" in {each.space for each in candidates(outcome.variants.lookups[0])}) != is_ill_scaled
     assert any("moved the outputs" in note for note in outcome.notes) == is_ill_scaled
     assert_right(case, tmp_path / "m.so")

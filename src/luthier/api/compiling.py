@@ -7,19 +7,20 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from luthier.api.paths import PathLike
 from luthier.api.request import Request, Shapes
 from luthier.errors import UsageError
-from luthier.target import Target, host_platform, host_processors, parse_targets, stated_threads, usable_cores
+from luthier.target import Target, host_platform, host_processors, parse_targets, usable_cores
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
     from luthier.compiler.lookup import Lookup
+    from luthier.compiler.variants import Variants
     from luthier.graph.fusion import Partition
 
 LOG = logging.getLogger("luthier")
@@ -34,6 +35,8 @@ class CompileResult:
     tasks: Mapping[str, int]  # how many are "tuned", "transferred" and "default", over all variants
     seconds: float
     notes: tuple[str, ...]
+    files: tuple[Path, ...] = field(default=(), kw_only=True)  # all that were written, the library first
+    fleet: Mapping[str, Any] | None = field(default=None, kw_only=True)  # the matrix of plans against devices
 
 
 def compile(
@@ -49,13 +52,14 @@ def compile(
     no_winograd: bool = False,
     prefix: str | None = None,
     cores: Literal["fast", "all", "slow"] | None = None,
+    weights: Literal["embed", "separate"] = "embed",
 ) -> CompileResult:
     """Builds the library `output` and its header, from records where there are any and from defaults elsewhere.
 
     The keywords are the flags of `luthier compile`. Without `records`, OUT.records.jsonl is read if it exists.
     Notes go to the logger "luthier" as well as into the result.
     """
-    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores)
+    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores, weights)
     result = build(request, targets_without_device(request), strict)
     for note in result.notes:
         LOG.warning("%s", note)
@@ -65,7 +69,7 @@ def compile(
 def targets_without_device(request: Request) -> Sequence[Target]:
     """This machine's cores say nothing of another platform's, so there the latest record gives the threads."""
     targets = parse_targets(request.targets, request.threads, request.cores)
-    if targets[0].platform == host_platform() or request.threads or stated_threads(request.targets):
+    if targets[0].platform == host_platform() or request.stated_threads:
         return targets
     from luthier.records import read_records
 
@@ -84,29 +88,38 @@ def _records(request: Request) -> tuple[Path, ...]:
 def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileResult:
     started = time.monotonic()
     from luthier.compiler.assembly import Assembler
+    from luthier.compiler.variants import Chooser
+    from luthier.records import read_records
     from luthier.toolchain import write_library
 
-    request.check_library_path()
+    files = request.check_library_path(targets[0].platform)
     request = replace(request, records=_records(request) or request.records)
-    partition, lookups = choose_schedules(request, targets)
-    notes = lookup_notes(lookups, request.tune_command())
-    tasks = count_tasks(lookups)
-    if strict and (missed := tasks["transferred"] + tasks["default"]):
+    records, partition = read_records(request.records or ()), request.read_model()
+    command, device = request.tune_command(), local_identity(request.cores)
+    chooser = Chooser(partition, request.wanted(targets), command)
+    variants = chooser.choose(records, device)
+    notes = lookup_notes(variants.lookups, command)
+    # In a fleet's records, it is enough that what was asked for is tuned, if some other device is not.
+    if strict and _untuned(variants.lookups) and _untuned(chooser.for_targets(records, device).lookups):
         causes = [note.partition("\nto tune: ")[0] for note in notes] or ["there are no records"]
         raise UsageError(
-            "\n".join((f"--strict needs a record for every task, and {missed} lack one", *causes)),
-            f"leave --strict out, or run: {request.tune_command()}",
+            "\n".join((f"--strict needs a record for every task, and {_untuned(variants.lookups)} lack one", *causes)),
+            f"leave --strict out, or run: {command}",
         )
-    write_library(Assembler(partition).program([each.choice for each in lookups]), request.library, request.prefix)
-    return CompileResult(
-        request.library,
-        request.library.with_suffix(".h"),
-        tuple(target.name for target in targets),
-        targets[0].threads,
-        tasks,
-        time.monotonic() - started,
-        notes,
-    )
+    program = Assembler(partition).program(variants.choices, variants.library_notes)
+    write_library(program, request.library, request.prefix, request.weights)
+    return built(variants, files, time.monotonic() - started, (*notes, *variants.notes))
+
+
+def built(variants: Variants, files: tuple[Path, ...], seconds: float, notes: tuple[str, ...]) -> CompileResult:
+    names = tuple(choice.name for choice in variants.choices)
+    threads = next(choice for choice in variants.choices if not choice.known).selection.target.threads
+    header, tasks = files[0].with_suffix(".h"), count_tasks(variants.lookups)
+    return CompileResult(files[0], header, names, threads, tasks, seconds, notes, files=files, fleet=variants.fleet)
+
+
+def _untuned(lookups: Sequence[Lookup]) -> int:
+    return sum(lookup.counts["transferred"] + lookup.counts["default"] for lookup in lookups)
 
 
 def choose_schedules(request: Request, targets: Sequence[Target]) -> tuple[Partition, list[Lookup]]:

@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 from luthier.api.paths import PathLike, as_path, refuse_overwriting
 from luthier.api.values import as_whole, parse_extents
 from luthier.errors import UsageError
+from luthier.target import Target, stated_threads
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from luthier.compiler.variants import Wanted
     from luthier.graph.fusion import Partition
 
 Shape = Sequence[int] | str
@@ -35,6 +37,7 @@ class Request:
     no_winograd: bool
     prefix: str | None
     cores: str | None
+    weights: str  # "embed" or "separate"
 
     @staticmethod
     def of(
@@ -48,12 +51,15 @@ class Request:
         no_winograd: bool = False,
         prefix: str | None = None,
         cores: str | None = None,
+        weights: str | None = None,
     ) -> Request:
         """Takes a lone value where a list is expected."""
         if not isinstance(consts, Mapping | None):
             raise UsageError(f"consts is a {type(consts).__name__}", 'give a dict by name, such as {"rate": 16000}')
         if not isinstance(prefix, str | None):
             raise UsageError(f"the prefix is {prefix!r}", "give a C name")
+        if weights not in (None, "embed", "separate"):
+            raise UsageError(f"--weights is {weights!r:.80}", "use embed or separate")
         return Request(
             as_path(model, "the model") if isinstance(model, str | os.PathLike) else model,
             None if output is None else as_path(output, "the output"),
@@ -68,6 +74,7 @@ class Request:
             bool(no_winograd),
             prefix,
             cores,
+            weights or "embed",
         )
 
     @property
@@ -85,12 +92,23 @@ class Request:
         """The files that are only read."""
         return [each for each in (self.model, *self.consts.values()) if isinstance(each, Path)]
 
-    def check_library_path(self, *other_inputs: Path) -> None:
-        from luthier.toolchain import check_output_path
+    def check_library_path(self, platform: str | None, *other_inputs: Path) -> tuple[Path, ...]:
+        """Gives the files that will be written."""
+        from luthier.toolchain import check_output_path, written_files
 
-        check_output_path(self.library, self.prefix)
-        written = (self.library, self.library.with_suffix(".h"))
+        check_output_path(self.library, self.prefix, platform, self.weights)
+        written = written_files(self.library, platform, self.weights)
         refuse_overwriting(written, (*self.sources, *(self.records or ()), *other_inputs))
+        return written
+
+    def wanted(self, targets: Sequence[Target]) -> Wanted:
+        from luthier.compiler.variants import Wanted
+
+        return Wanted(targets, bool(self.targets), self.stated_threads, not self.no_winograd)
+
+    @property
+    def stated_threads(self) -> int | None:
+        return stated_threads(self.targets) if self.threads is None else self.threads
 
     def read_model(self) -> Partition:
         from luthier.compiler.pipeline import read_model
@@ -107,7 +125,9 @@ class Request:
             pairs.append(("--shape", f"{name}={extents}" if name else extents))
         pairs += [("--const", f"{name}={_constant_text(value)}") for name, value in self.consts.items()]
         pairs += [("--records", path) for path in self.records or ()]
-        pairs += {"--threads": self.threads, "--cores": self.cores, "--prefix": self.prefix, **(flags or {})}.items()
+        others = {"--threads": self.threads, "--cores": self.cores, "--prefix": self.prefix, **(flags or {})}
+        pairs += [(flag, value) for flag, values in others.items() for value in _listed(values)]
+        pairs += [("--weights", self.weights)] * (self.weights != "embed")
         words = ["luthier", "tune", _word(self.model) if isinstance(self.model, Path) else "MODEL.onnx"]
         words += [word for flag, value in pairs if value is not None for word in (flag, _word(value))]
         return " ".join(words + ["--no-winograd"] * self.no_winograd)

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
 
-from luthier.api.compiling import LOG, CompileResult, count_tasks, lookup_notes
+from luthier.api.compiling import LOG, CompileResult, built, lookup_notes
 from luthier.api.paths import PathLike, as_path, refuse_overwriting
 from luthier.api.request import Request, Shapes, as_texts
 from luthier.api.values import Duration, as_seconds, as_task_numbers, as_whole
-from luthier.errors import UsageError
-from luthier.target import Target, parse_targets, stated_threads
+from luthier.target import Target, for_platform, parse_targets
+from luthier.target.levels import LEVELS
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from onnx import ModelProto
 
     from luthier.devices import Access, Device
-    from luthier.tuning import Observer, TuneOptions
+    from luthier.tuning import Observer, Station
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class TuneResult(CompileResult):
     tuned_ms: float | None
     unmeasured: tuple[int, ...]  # the tasks that the budget did not reach
     interrupted: bool
-    device: str  # its hardware, as the records name it
+    device: str  # its hardware, as the records name it. In a fleet, this and the latencies are the first device's
     emulated: bool  # so the times say nothing about real hardware
 
 
@@ -98,6 +99,7 @@ def tune(
     credentials: PathLike | None = None,
     priority: int | None = None,
     device_wait: Duration | None = None,
+    weights: Literal["embed", "separate"] = "embed",
 ) -> TuneResult:
     """Searches for fast schedules, appends them to the records, and builds the library `output` and its header.
 
@@ -112,7 +114,7 @@ def tune(
         def note(self, text: str) -> None:
             LOG.warning("%s", text)
 
-    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores)
+    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores, weights)
     search = Search(
         time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
     )
@@ -148,7 +150,7 @@ def access_of(
 
 
 class Tuning:
-    """One run, with its options checked and its device open."""
+    """One run, with its options checked and its devices open."""
 
     def __init__(
         self,
@@ -159,83 +161,80 @@ class Tuning:
         access: Access | None = None,
     ) -> None:
         from luthier.devices import Access, open_device
-        from luthier.tuning import TuneOptions
+        from luthier.tuning import Station, TuneOptions
+        from luthier.tuning.model import runnable_targets
 
         self._request = request
         self._inputs = as_path(inputs, "--input") if isinstance(inputs, str | os.PathLike) else inputs
         self._given = search.checked()
         self._options: TuneOptions = TuneOptions(**self._given, allow_winograd=not request.no_winograd)
         input_files = [self._inputs] if isinstance(self._inputs, Path) else []
-        request.check_library_path(*input_files)
-        self._records = request.records or (request.default_records,)
-        refuse_overwriting(self._records[:1], (*request.sources, *input_files))
         self._specs = tuple(dict.fromkeys(as_texts(devices, "devices")))
-        if len(self._specs) > 1:
-            raise UsageError(f"tuning uses one device, and {len(self._specs)} are given", "give --device once")
         self._access = access or Access()
         named = parse_targets(request.targets, request.threads, request.cores) if request.targets else ()
-        threads = stated_threads(request.targets) if request.threads is None else request.threads
-        platform = named[0].platform if named else None
-        self.device = open_device(next(iter(self._specs), "local"), self._access, platform, threads)
-        try:
-            self.targets = _fitted(named, self.device, threads)
-        except BaseException:
-            self.device.close()
-            raise
+        request.check_library_path(named[0].platform if named else None, *input_files)
+        self._records = request.records or (request.default_records,)
+        refuse_overwriting(self._records[:1], (*request.sources, *input_files))
+        self.stations: list[Station] = []
+        with ExitStack() as stack:
+            platform = _measured_platform(named[0].platform, self._specs) if named else None
+            for spec in self._specs or ("local",):
+                device = stack.enter_context(open_device(spec, self._access, platform, request.stated_threads))
+                platform = device.hardware.target.platform
+                own = _fitted([for_platform(each, platform) for each in named], device, request.stated_threads)
+                self.stations.append(Station(device, runnable_targets(own, device)))
+            self.targets = _library_targets(named, self.stations)
+            self._files = request.check_library_path(self.targets[0].platform, *input_files)
+            self._devices = stack.pop_all()
 
     def __enter__(self) -> Tuning:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.device.close()
+        self._devices.close()
 
     def run(self, observer: Observer, started: float, command: str | None = None) -> TuneResult:
         """The budget counts from `started`, a reading of `time.monotonic`. `command` replaces the one that resumes."""
         from luthier.api.inputs import graph_inputs
         from luthier.tuning import tune_model
 
-        request, targets = self._request, self.targets
+        request, device = self._request, self.stations[0].device
         partition = request.read_model()
         options = replace(self._options, inputs=graph_inputs(partition.graphs, self._inputs))
         command = command or self._command()
         outcome = tune_model(
             partition,
-            targets,
-            self.device,
+            request.wanted(self.targets),
+            self.stations,
             request.library,
             self._records,
             options,
             observer,
             prefix=request.prefix,
+            weights=request.weights,
             command=command,
             started=started,
         )
         # The note on unmeasured tasks already ends with the command.
         late = [
             note.removesuffix(f"\nto tune: {command}")
-            for note in lookup_notes(outcome.lookups, command)
+            for note in lookup_notes(outcome.variants.lookups, command)
             if note not in outcome.notes
         ]
         for note in late:
             observer.note(note)
         return TuneResult(
-            request.library,
-            request.library.with_suffix(".h"),
-            tuple(target.name for target in targets),
-            targets[0].threads,
-            count_tasks(outcome.lookups),
-            outcome.seconds,
-            (*outcome.notes, *late),
-            self._records[0],
-            outcome.trials,
-            outcome.failures,
-            outcome.search_seconds,
-            outcome.untuned_ms,
-            outcome.tuned_ms,
-            outcome.unmeasured,
-            outcome.interrupted,
-            self.device.identity,
-            self.device.hardware.emulated,
+            **vars(built(outcome.variants, self._files, outcome.seconds, (*outcome.notes, *late))),
+            records=self._records[0],
+            trials=outcome.trials,
+            failures=outcome.failures,
+            search_seconds=outcome.search_seconds,
+            untuned_ms=outcome.untuned_ms,
+            tuned_ms=outcome.tuned_ms,
+            unmeasured=outcome.unmeasured,
+            interrupted=outcome.interrupted,
+            device=device.identity,
+            emulated=device.hardware.emulated,
         )
 
     def _command(self) -> str:
@@ -243,11 +242,30 @@ class Tuning:
             _flag(name): ",".join(map(str, value)) if name == "only" else value for name, value in self._given.items()
         }
         flags["--input"] = self._inputs if isinstance(self._inputs, Path) else None
-        flags["--device"] = next(iter(self._specs), None)
+        flags["--device"] = self._specs
         flags |= {
             _flag(name): getattr(self._access, name) for name in ("tracker", "credentials", "priority", "device_wait")
         }
         return self._request.tune_command(flags)
+
+
+def _measured_platform(platform: str, specs: Sequence[str]) -> str:
+    """Kernels for Windows, and for Android's emulator unless one is attached, are the ones that Linux measures."""
+    reaches_android = any(spec.strip().startswith(("adb", "key:")) for spec in specs)
+    is_borrowed = platform == "x86-64-windows" or (platform == "x86-64-android" and not reaches_android)
+    return "x86-64-linux" if is_borrowed else platform
+
+
+def _library_targets(named: Sequence[Target], stations: Sequence[Station]) -> list[Target]:
+    """Those that were named, or else the devices' own. Android and fleets always get the baseline too."""
+    own = {target.features: target for station in reversed(stations) for target in station.targets}
+    platform = (named or stations[0].targets)[0].platform
+    wanted = {target.features: target for target in named or own.values()}
+    if len(stations) > 1 or platform.endswith("android"):
+        wanted.setdefault(LEVELS[platform][0].features, LEVELS[platform][0])
+    threads = stations[0].targets[0].threads
+    targets = [for_platform(own.get(key) or replace(each, threads=threads), platform) for key, each in wanted.items()]
+    return sorted(targets, key=lambda target: -len(target.features))
 
 
 def _fitted(named: Sequence[Target], device: Device, threads: int | None) -> Sequence[Target]:

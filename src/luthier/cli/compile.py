@@ -8,6 +8,7 @@ from typer import Option
 from luthier.api.compiling import CompileResult, build, targets_without_device
 from luthier.api.request import Request
 from luthier.cli import flags
+from luthier.cli.matrix import show_matrix
 from luthier.cli.output import announce_targets, counted, counts_text, note, print_json, printable, show
 
 
@@ -23,6 +24,7 @@ def compile(
     strict: Annotated[bool, Option("--strict", help="Fail unless every task has a record of its own.")] = False,
     no_winograd: flags.NoWinograd = False,
     prefix: flags.Prefix = None,
+    weights: flags.Weights = "embed",
     as_json: flags.Json = False,
 ) -> None:
     """Build a library, without measuring anything.
@@ -30,7 +32,7 @@ def compile(
     Schedules come from the records where there are any, and from analytic defaults elsewhere.
     """
     named = flags.read_shapes(shapes), flags.read_consts(consts)
-    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix, cores)
+    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix, cores, weights)
     variants = targets_without_device(request)
     announce_targets(variants, detected=not targets)
     result = build(request, variants, strict)
@@ -43,8 +45,9 @@ def compile(
 
 
 def show_built(result: CompileResult) -> None:
+    if result.fleet:
+        show_matrix(result.fleet)
     show(f"tasks: {counts_text(result.tasks)}")
-    show(
-        f"wrote {printable(result.library)} and {printable(result.header)} "
-        f"for {', '.join(result.variants)} on {counted(result.threads, 'thread')} in {result.seconds:.1f} s"
-    )
+    *others, last = map(printable, result.files)
+    threads = "" if result.fleet else f" on {counted(result.threads, 'thread')}"
+    show(f"wrote {', '.join(others)} and {last} for {', '.join(result.variants)}{threads} in {result.seconds:.1f} s")

@@ -14,15 +14,16 @@ from luthier.errors import UsageError
 ModelPath = Annotated[str, Argument(metavar="MODEL.onnx", help="The model.")]
 LibraryPath = Annotated[str, Argument(metavar="LIB.so", help="A library that compile or tune wrote.")]
 LibraryOutput = Annotated[
-    str, Option("-o", "--output", metavar="OUT.so", help="The library. Its header, OUT.h, goes beside it.")
+    str, Option("-o", "--output", metavar="OUT.so", help="The library: .so, .a or .dll. OUT.h goes beside it.")
 ]
 Targets = Annotated[
     list[str] | None,
     Option(
         "--target",
         metavar="TARGET",
-        help="host, x86-64-v2, x86-64-v3, x86-64-v4, x86-64 (all three), aarch64-linux, aarch64-android, armv7-linux, "
-        "armv7-android or a TVM string. Repeat it to add variants. Default: what the device reports.",
+        help="host, x86-64-v2, x86-64-v3, x86-64-v4, x86-64 (all three), x86-64-windows, x86-64-android, "
+        "aarch64-linux, aarch64-android, armv7-linux, armv7-android or a TVM string. Repeat it to add variants. "
+        "Default: what the device reports.",
     ),
 ]
 Shapes = Annotated[
@@ -50,6 +51,10 @@ NoWinograd = Annotated[bool, Option("--no-winograd", help="Plain arithmetic only
 Prefix = Annotated[
     str | None, Option(metavar="NAME", help='Of the C functions. Default: the library\'s name without "lib".')
 ]
+Weights = Annotated[
+    str,
+    Option(metavar="WHERE", help="embed, or separate: in OUT.params, which `luthier weights` can replace."),
+]
 Input = Annotated[
     str | None,
     Option("--input", metavar="IN.npz", help="Inputs by name, or an .npy file for a single one. Default: seeded data."),
@@ -60,7 +65,7 @@ Devices = Annotated[
         "--device",
         metavar="DEVICE",
         help="local (the default), local:threads=1,isa=v3, adb[:SERIAL], ssh:[USER@]HOST[:PORT], qemu[:CPU] "
-        "or key:NAME.",
+        "or key:NAME. On tune, repeat it for a fleet.",
     ),
 ]
 Tracker = Annotated[

@@ -5,7 +5,10 @@ from typing import Any
 
 from luthier.cli.output import counted, show, show_table
 
-LEGEND = "Each cell is a plan's time over the fastest on that device. * marks the plan that the device gets."
+LEGEND = (
+    "A cell is the plan's time over the fastest on that device.\n"
+    "Each device gets the plan marked *, and unknown ones get the portable plan."
+)
 
 
 def matrix_table(matrix: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
@@ -31,7 +34,7 @@ def device_lines(matrix: Mapping[str, Any]) -> list[str]:
 def show_matrix(matrix: Mapping[str, Any]) -> None:
     show("\n".join(device_lines(matrix)))
     show_table(*matrix_table(matrix))
-    show(f"{LEGEND}\nUnknown devices get the portable one.")
+    show(LEGEND)
 
 
 def _letter(number: int) -> str:

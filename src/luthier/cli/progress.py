@@ -16,6 +16,7 @@ _PHASES = {
     "preparing": "timing the untuned model",
     "searching": "searching",
     "confirming": "comparing whole models",
+    "comparing": "timing the fleet's plans",
     "building": "building the library",
 }
 _QUIET_SECONDS = 10.0  # the longest that a log goes without a line while trials run

@@ -28,6 +28,7 @@ def report(
     from luthier.cli.reporting.page import page
     from luthier.cli.reporting.studies import studies
     from luthier.records import read_records
+    from luthier.records.fleet import all_fleets
 
     records = read_records(paths)
     found = studies(records)
@@ -37,7 +38,7 @@ def report(
         raise UsageError(
             f"there are no trials in {', '.join(map(str, paths))}", "give a records file that `luthier tune` wrote"
         )
-    text = page(", ".join(each.name for each in paths), found)
+    text = page(", ".join(each.name for each in paths), found, all_fleets(records))
     with replacing(path) as file:
         file.write(text.encode())
     if as_json:

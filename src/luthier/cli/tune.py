@@ -27,7 +27,7 @@ Time = Annotated[
     Option(
         "--time",
         metavar="TIME",
-        help="Budget with the final build included, such as 90s, 2m or 1h. Default: 2m, or 10m elsewhere.",
+        help="Budget, final build included, such as 90s, 2m or 1h. Default: 2m here, and 10m for each other device.",
     ),
 ]
 Trials = Annotated[int | None, Option(metavar="N", help="Budget in trials. The first budget reached ends the search.")]
@@ -59,6 +59,7 @@ def tune(
     records: flags.Records = None,
     no_winograd: flags.NoWinograd = False,
     prefix: flags.Prefix = None,
+    weights: flags.Weights = "embed",
     inputs: flags.Input = None,
     devices: flags.Devices = None,
     cores: flags.Cores = None,
@@ -86,15 +87,16 @@ def tune(
     from luthier.cli.progress import display
 
     named = flags.read_shapes(shapes), flags.read_consts(consts)
-    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix, cores)
+    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix, cores, weights)
     search = Search(
         time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
     )
     access = access_of(cores, tracker, credentials, priority, device_wait)
     with Tuning(request, search, inputs, devices, access) as tuning:
-        link = tuning.device.link
-        source = None if link.is_local else f"{link.name}: {tuning.device.identity}"
-        announce_targets(tuning.targets, detected=not targets, device=source)
+        for station in tuning.stations:
+            link, is_alone = station.device.link, len(tuning.stations) == 1
+            source = None if link.is_local and is_alone else f"{link.name}: {station.device.identity}"
+            announce_targets(tuning.targets if is_alone else station.targets, detected=not targets, device=source)
         with display() as observer:
             result = tuning.run(observer, started)
     if result.interrupted:
@@ -113,5 +115,6 @@ def _show_result(result: TuneResult) -> None:
     if result.untuned_ms and result.tuned_ms:
         untuned, tuned = time_text(result.untuned_ms / 1e3), time_text(result.tuned_ms / 1e3)
         caveat = ", under emulation, which says nothing about real hardware" if result.emulated else ""
-        show(f"latency: {untuned} untuned, {tuned} tuned ({result.untuned_ms / result.tuned_ms:.2f}x){caveat}")
+        where = f" on {result.device}" if result.fleet else ""
+        show(f"latency{where}: {untuned} untuned, {tuned} tuned ({result.untuned_ms / result.tuned_ms:.2f}x){caveat}")
     show_built(result)

@@ -127,7 +127,7 @@ def _planned(
     if any(trial.date > plan.date and trial.kind == "trial" and trial.machine == plan.machine for trial in trials):
         return None
     try:
-        return restore_plan(plan, partition, base)
+        return restore_plan(plan.schedules, partition, base)
     except Rejected as reason:
         skipped.append(f"skipped the plan at {plan.origin}: {reason}")
         return None

@@ -22,6 +22,11 @@ class Order:
     candidate: Candidate | None  # None for the plain lowering
     views: tuple[View, ...]
 
+    def __post_init__(self) -> None:
+        # Caches guide only estimates, so a kernel that was built for one device serves the next.
+        usual = {name: getattr(Target, name) for name in ("l1_bytes", "l2_bytes", "l3_bytes", "in_order")}
+        object.__setattr__(self, "target", replace(self.target, **usual))
+
 
 @dataclass(frozen=True)
 class Built:

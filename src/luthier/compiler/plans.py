@@ -6,19 +6,16 @@ from luthier.compiler.recorded import DerivedCosts, restore, setting_of
 from luthier.compiler.selection import Selection, running_groups
 from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task, conversion_task
-from luthier.records import Plan, Setting
+from luthier.records import Schedules
 from luthier.schedules.space import Rejected
 
 
-def group_settings(partition: Partition, choice: Choice) -> tuple[Setting | None, ...]:
-    instances = choice.selection.instances
-    return tuple(setting_of(instances[group]) if group in instances else None for group in partition.all_groups)
-
-
-def conversion_settings(partition: Partition, choice: Choice) -> tuple[tuple[str, Setting], ...]:
+def schedules_of(partition: Partition, choice: Choice) -> Schedules:
+    instances, target = choice.selection.instances, choice.selection.target
+    groups = tuple(setting_of(instances[group]) if group in instances else None for group in partition.all_groups)
     launches = scheduled_launches(partition, choice.selection, choice.costs)
     found = ((launch.task.signature, setting_of(instance)) for launch, instance in launches if launch.group is None)
-    return tuple(dict.fromkeys(found))
+    return Schedules(target.features, target.threads, groups, tuple(dict.fromkeys(found)))
 
 
 def conversion_tasks(partition: Partition) -> dict[str, Task]:
@@ -28,7 +25,7 @@ def conversion_tasks(partition: Partition) -> dict[str, Task]:
     return {task.signature: task for task in (conversion_task(*form) for form in forms)}
 
 
-def restore_plan(plan: Plan, partition: Partition, base: Costs) -> Choice:
+def restore_plan(plan: Schedules, partition: Partition, base: Costs) -> Choice:
     """Raises Rejected, with the reason, if the plan cannot be built as it was stored."""
     target = base.target
     if len(plan.groups) != len(partition.all_groups):
@@ -45,4 +42,4 @@ def restore_plan(plan: Plan, partition: Partition, base: Costs) -> Choice:
             raise Rejected("it converts a tensor that the model does not have")
         instance = restore(known[signature], target, setting)
         conversions.setdefault(instance.task, []).append(Option(instance, instance.schedule.seconds))
-    return Choice(target.name, Selection(target, instances, plan.tuned_seconds), DerivedCosts(base, conversions))
+    return Choice(target.name, Selection(target, instances), DerivedCosts(base, conversions))

@@ -1,15 +1,29 @@
 """What tuning has measured: the format, its files, and ranking."""
 
-from luthier.records.entries import Entry, Hint, Incumbent, Machine, Plan, Setting, Trial
+from luthier.records.entries import (
+    Comparison,
+    Contender,
+    Entry,
+    Hint,
+    Incumbent,
+    Machine,
+    Plan,
+    Schedules,
+    Setting,
+    Trial,
+)
 from luthier.records.storage import Records, append_records, read_records
 
 __all__ = [
+    "Comparison",
+    "Contender",
     "Entry",
     "Hint",
     "Incumbent",
     "Machine",
     "Plan",
     "Records",
+    "Schedules",
     "Setting",
     "Trial",
     "append_records",

@@ -6,7 +6,18 @@ from datetime import datetime
 from math import inf
 from typing import Any, Literal, TypeVar
 
-from luthier.records.entries import Entry, Hint, Incumbent, Machine, Plan, Setting, Trial
+from luthier.records.entries import (
+    Comparison,
+    Contender,
+    Entry,
+    Hint,
+    Incumbent,
+    Machine,
+    Plan,
+    Schedules,
+    Setting,
+    Trial,
+)
 
 VERSION = 1
 LINE_START = '{"version":'
@@ -34,6 +45,8 @@ def encode(entry: Entry) -> str:
         fields = _trial_fields(entry)
     elif isinstance(entry, Plan):
         fields = _plan_fields(entry)
+    elif isinstance(entry, Comparison):
+        fields = _comparison_fields(entry)
     else:
         fields = {"kind": "hint", "task": entry.task, **_setting_fields(entry.setting)}
     return json.dumps({"version": VERSION, **fields, "date": entry.date.isoformat()}, separators=(",", ":"))
@@ -72,13 +85,34 @@ def _plan_fields(plan: Plan) -> dict[str, Any]:
         "model": plan.model,
         **_machine_fields(plan.machine),
         "winograd": plan.winograd,
-        "groups": [_setting_fields(setting) if setting else None for setting in plan.groups],
-        "conversions": [{"task": task, **_setting_fields(setting)} for task, setting in plan.conversions],
+        **_kernel_fields(plan.schedules),
         "untuned_seconds": plan.untuned_seconds,
         "tuned_seconds": plan.tuned_seconds,
         "layers": plan.layers,
         "peak": plan.peak,
     }
+
+
+def _kernel_fields(schedules: Schedules) -> dict[str, Any]:
+    return {
+        "groups": [_setting_fields(setting) if setting else None for setting in schedules.groups],
+        "conversions": [{"task": task, **_setting_fields(setting)} for task, setting in schedules.conversions],
+    }
+
+
+def _comparison_fields(comparison: Comparison) -> dict[str, Any]:
+    plans = [
+        {
+            "features": sorted(each.schedules.features),
+            "threads": each.schedules.threads,
+            "seconds": each.seconds,
+            "compromise": each.is_compromise,
+            **_kernel_fields(each.schedules),
+        }
+        for each in comparison.contenders
+    ]
+    fields = {"kind": "comparison", "model": comparison.model, **_machine_fields(comparison.machine)}
+    return fields | {"winograd": comparison.winograd, "plans": plans}
 
 
 class Decoder:
@@ -159,8 +193,7 @@ class Decoder:
                 _typed(fields, "model", str),
                 self._machine(fields),
                 _typed(fields, "winograd", bool),
-                tuple(None if each is None else _setting(each) for each in fields["groups"]),
-                tuple((self._task(each), _setting(each)) for each in fields["conversions"]),
+                *self._kernels(fields),
                 untuned,
                 tuned,
                 date,
@@ -168,9 +201,21 @@ class Decoder:
                 _pair(peak) if peak else None,
                 origin,
             )
+        if kind == "comparison":
+            contenders = tuple(map(self._contender, _typed(fields, "plans", list)))
+            model, winograd = _typed(fields, "model", str), _typed(fields, "winograd", bool)
+            return Comparison(model, self._machine(fields), winograd, contenders, date, origin)
         if kind == "hint":
             return Hint(self._task(fields), _setting(fields), date, origin)
         raise Unusable(f"its kind {kind!r} is unknown")
+
+    def _kernels(self, fields: dict[str, Any]) -> tuple[tuple[Setting | None, ...], tuple[tuple[str, Setting], ...]]:
+        groups = tuple(None if each is None else _setting(each) for each in fields["groups"])
+        return groups, tuple((self._task(each), _setting(each)) for each in fields["conversions"])
+
+    def _contender(self, fields: dict[str, Any]) -> Contender:
+        schedules = Schedules(*_instructions_and_threads(fields), *self._kernels(fields))
+        return Contender(schedules, _times([fields["seconds"]])[0], _typed(fields, "compromise", bool))
 
     def _task(self, fields: dict[str, Any]) -> str:
         task = _typed(fields, "task", str)
@@ -180,12 +225,15 @@ class Decoder:
         target = fields["target"]
         key = (target["platform"], target["threads"], fields["device"], *target["features"])
         if key not in self._machines:
-            features = frozenset(map(str, _typed(target, "features", list)))
-            platform, threads = _typed(target, "platform", str), _typed(target, "threads", int)
-            if threads < 1:
-                raise Unusable('its "threads" is below 1')
-            self._machines[key] = Machine(platform, features, threads, _typed(fields, "device", str))
+            platform, device = _typed(target, "platform", str), _typed(fields, "device", str)
+            self._machines[key] = Machine(platform, *_instructions_and_threads(target), device)
         return self._machines[key]
+
+
+def _instructions_and_threads(fields: dict[str, Any]) -> tuple[frozenset[str], int]:
+    if (threads := _typed(fields, "threads", int)) < 1:
+        raise Unusable('its "threads" is below 1')
+    return frozenset(map(str, _typed(fields, "features", list))), threads
 
 
 def _trial(

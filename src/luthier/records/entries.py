@@ -64,6 +64,15 @@ class Trial:
     origin: str = field(default="", compare=False)  # file and line
 
 
+class Schedules(NamedTuple):
+    """All that decides a whole model's code."""
+
+    features: frozenset[str]
+    threads: int
+    groups: tuple[Setting | None, ...]
+    conversions: tuple[tuple[str, Setting], ...]
+
+
 @dataclass(frozen=True)
 class Plan:
     """The schedules that won on a whole model."""
@@ -81,6 +90,28 @@ class Plan:
     peak: tuple[float, float] | None = None
     origin: str = field(default="", compare=False)
 
+    @property
+    def schedules(self) -> Schedules:
+        return Schedules(self.machine.features, self.machine.threads, self.groups, self.conversions)
+
+
+class Contender(NamedTuple):
+    schedules: Schedules
+    seconds: float
+    is_compromise: bool = False  # made of several plans' kernels, to suit a whole fleet
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A fleet's plans for one model, timed side by side on one of its devices."""
+
+    model: str
+    machine: Machine
+    winograd: bool
+    contenders: tuple[Contender, ...]
+    date: datetime
+    origin: str = field(default="", compare=False)
+
 
 @dataclass(frozen=True)
 class Hint:
@@ -92,7 +123,7 @@ class Hint:
     origin: str = field(default="", compare=False)
 
 
-Entry = Trial | Plan | Hint
+Entry = Trial | Plan | Comparison | Hint
 
 
 def now() -> datetime:

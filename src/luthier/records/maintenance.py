@@ -10,7 +10,7 @@ from pathlib import Path
 from luthier.errors import UsageError
 from luthier.graph.tasks import Task
 from luthier.records.encoding import encode
-from luthier.records.entries import Entry, Machine, Plan, Setting, Trial
+from luthier.records.entries import Comparison, Entry, Machine, Plan, Setting, Trial
 from luthier.records.ranking import FATAL_FAILURES, Score, rank
 from luthier.records.storage import Records, append_records, read_records, replace_records
 from luthier.target import level_name
@@ -74,10 +74,12 @@ def write_best(paths: Paths, output: str | os.PathLike[str]) -> Written:
         present = read_records([output])
         if present.hints or any(each.samples and not each.error for some in present.trials.values() for each in some):
             raise UsageError(f"{output} holds records that would be lost", "give the output another name, or remove it")
-    plans: dict[tuple[object, ...], Plan] = {
-        (plan.model, plan.machine, plan.winograd): plan for plan in sorted(records.plans, key=lambda plan: plan.date)
+    wholes: list[Plan | Comparison] = [*records.plans, *records.comparisons]
+    latest = {
+        (type(each), each.model, each.machine, each.winograd): each
+        for each in sorted(wholes, key=lambda each: each.date)
     }
-    kept: list[Entry] = [*(trial for series in _series(records) for trial in _distil(series)), *plans.values()]
+    kept: list[Entry] = [*(trial for series in _series(records) for trial in _distil(series)), *latest.values()]
     replace_records(output, kept)
     return Written(len(records.entries), len(kept), records.notes)
 

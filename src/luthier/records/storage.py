@@ -13,7 +13,7 @@ from pathlib import Path
 
 from luthier.errors import UsageError
 from luthier.records.encoding import LINE_START, VERSION, Decoder, Newer, Unusable, encode
-from luthier.records.entries import Entry, Hint, Plan, Trial
+from luthier.records.entries import Comparison, Entry, Hint, Plan, Trial
 
 _MOST_NAMED = 10
 
@@ -35,6 +35,10 @@ class Records:
     @cached_property
     def plans(self) -> list[Plan]:
         return [entry for entry in self.entries if isinstance(entry, Plan)]
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        return [entry for entry in self.entries if isinstance(entry, Comparison)]
 
     @cached_property
     def hints(self) -> list[Hint]:

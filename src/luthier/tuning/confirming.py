@@ -1,21 +1,17 @@
-"""Times whole plans side by side. In the model, activations are colder than a kernel timed alone finds them."""
+"""Chooses among whole plans. In the model, activations are colder than a kernel timed alone finds them."""
 
-import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import inf
-from pathlib import Path
 from statistics import median
-from typing import Any
 
-from luthier.compiler.assembly import Choice, scheduled_launches
-from luthier.compiler.plans import conversion_settings, group_settings
+from luthier.compiler.assembly import Choice
+from luthier.compiler.plans import schedules_of
 from luthier.devices import Device, ModelTiming
 from luthier.graph.fusion import Partition
-from luthier.schedules.catalogue import SPACES
-from luthier.toolchain import write_library
+from luthier.records import Schedules
 from luthier.tuning.assembling import PooledAssembler
-from luthier.tuning.mixing import Profile, mix
+from luthier.tuning.mixing import mix, profile_of
+from luthier.tuning.plan_timing import deviation_allowed, most_plans_at_once, quiet_seconds, time_plans
 from luthier.tuning.session import Session
 
 _RUNS = 30  # of each plan in a round, if there is time
@@ -23,11 +19,6 @@ _FAIR_RUNS, _FAIR_SECONDS = 7, 0.4  # no further plan is built at the cost of th
 _LEAST_RUNS = 4
 _LEAST_SECONDS = 0.08
 _LEAST_LEAD = 0.997
-# How far a plan that saves multiplications may move the outputs. Checks of single kernels use random weights, and so
-# miss what badly scaled ones do. A space that is never a default gets less room.
-_MOST_DEVIATION, _MOST_DEVIATION_IF_OPTIONAL = 1e-4, 5e-5
-_MOST_PLANS = 7
-_MOST_OPEN_BYTES = 1 << 30  # of weights, of which each open plan holds a packed copy
 
 
 @dataclass(frozen=True)
@@ -51,8 +42,7 @@ class Confirmer:
         program = assembler.program([untuned])
         self.kernel_seconds = self._now() - start  # to generate one plan's code
         self.write_seconds = self._open_seconds = self.untuned_seconds = 0.0
-        weights = sum(each.nbytes for each in program.weights)
-        self._most_plans = min(_MOST_PLANS, max(3, _MOST_OPEN_BYTES // (weights + 1)))
+        self._most_plans = most_plans_at_once(program)
 
     def time_untuned(self) -> None:
         (timing,) = self._time([self._untuned], _LEAST_SECONDS)
@@ -79,14 +69,14 @@ class Confirmer:
         last_round = self._round_seconds(3, _LEAST_RUNS) + self.kernel_seconds / 4
         if self._now() + self._round_seconds(len(choices), _LEAST_RUNS) + last_round < deadline:
             timed = self._contest(choices, deadline, len(choices) / (len(choices) + 3))
-            leader, *others = (self._profile(choice, timing) for choice, timing in timed)
+            leader, *others = (profile_of(self._partition, choice, timing) for choice, timing in timed)
             choices = [timed[0][0], replace(timed[0][0], selection=mix(self._partition, leader, others))]
         has_fallen_back = bool(self._refused)
         timed = self._contest([*choices, fallback()] if has_fallen_back else choices, deadline, 1.0)
         if self._refused and not has_fallen_back and len(timed) == 1:
             timed = self._contest([fallback()], deadline, 1.0)
         (winner, timing), baseline = timed[0], next(timing for choice, timing in timed if choice is self._untuned)
-        ratio, untuned = _seconds(timing) / _seconds(baseline), median(baseline.samples)
+        ratio, untuned = quiet_seconds(timing) / quiet_seconds(baseline), median(baseline.samples)
         # A small lead is enough, since the kernels have won alone as well.
         if ratio > _LEAST_LEAD:
             return Verdict(self._untuned, untuned, untuned, self._refused)
@@ -98,11 +88,11 @@ class Confirmer:
         self._assembler.program(choices)
         timings = self._time(choices, self._timing_seconds(len(choices), deadline, share))
         for choice, timing in zip(choices, timings, strict=True):
-            if timing.deviation > _deviation_allowed(choice):
+            if timing.deviation > deviation_allowed(choice):
                 self._refused = max(self._refused, timing.deviation)
             else:
                 kept.append((choice, timing))
-        return sorted(kept, key=lambda each: _seconds(each[1]))
+        return sorted(kept, key=lambda each: quiet_seconds(each[1]))
 
     def _build(self, plans: Iterable[Choice], deadline: float) -> list[Choice]:
         choices = [self._untuned]
@@ -117,11 +107,9 @@ class Confirmer:
         return choices
 
     def _distinct(self, choices: Sequence[Choice]) -> list[Choice]:
-        found: dict[object, Choice] = {}
+        found: dict[Schedules, Choice] = {}
         for choice in choices:
-            found.setdefault(
-                (group_settings(self._partition, choice), conversion_settings(self._partition, choice)), choice
-            )
+            found.setdefault(schedules_of(self._partition, choice), choice)
         return list(found.values())
 
     def _round_seconds(self, plans: int, runs: int) -> float:
@@ -132,46 +120,10 @@ class Confirmer:
         return max(plans * _LEAST_SECONDS, min(left, plans * max(_FAIR_SECONDS / 2, 2 * _RUNS * self.untuned_seconds)))
 
     def _time(self, choices: Sequence[Choice], seconds: float) -> list[ModelTiming]:
-        named = [replace(choice, name=f"plan{number}") for number, choice in enumerate(choices)]
-        with tempfile.TemporaryDirectory(prefix="luthier-") as folder:
-            path, start = Path(folder) / "plans.so", self._now()
-            write_library(self._assembler.program(named), path)
-            self.write_seconds = self._now() - start
-            names, threads = [choice.name for choice in named], self._untuned.selection.target.threads
-            shapes: list[Mapping[str, Any] | None] = [*(self._options.inputs or ())] or [None]
-            by_shape = [
-                self._device.time_model(path, names, threads, inputs, seconds / len(shapes), profile=True)
-                for inputs in shapes
-            ]
-        timings = [_together(each) for each in zip(*by_shape, strict=True)]
+        start, threads = self._now(), self._untuned.selection.target.threads
+        timings, self.write_seconds = time_plans(
+            self._assembler, self._device, choices, threads, self._options.inputs, seconds
+        )
         timed = max(seconds, sum(sum(timing.samples) for timing in timings))
         self._open_seconds = max(0.0, self._now() - start - self.write_seconds - timed) / len(choices)
         return timings
-
-    def _profile(self, choice: Choice, timing: ModelTiming) -> Profile:
-        launches = scheduled_launches(self._partition, choice.selection, choice.costs)
-        times = zip(launches, timing.quiet_kernel_seconds, strict=True)
-        return Profile(choice.selection, {launch.group: seconds for (launch, _), seconds in times if launch.group})
-
-
-def _deviation_allowed(choice: Choice) -> float:
-    """Plain arithmetic in another order is as right as the untuned model is."""
-    spaces = [SPACES[instance.candidate.space] for instance in choice.selection.instances.values()]
-    if any(space.needs_tuning for space in spaces):
-        return _MOST_DEVIATION_IF_OPTIONAL
-    return _MOST_DEVIATION if any(space.rounds_more for space in spaces) else inf
-
-
-def _seconds(timing: ModelTiming) -> float:
-    """Of an inference, kernel by kernel: on a busy machine few whole runs go undisturbed."""
-    return sum(timing.quiet_kernel_seconds) or median(timing.samples)
-
-
-def _together(timings: Sequence[ModelTiming]) -> ModelTiming:
-    """One inference for each of a library's shapes, as if they were one."""
-    return ModelTiming(
-        tuple(map(sum, zip(*(each.samples for each in timings), strict=False))),
-        tuple(seconds for each in timings for seconds in each.kernel_seconds),
-        tuple(seconds for each in timings for seconds in each.quiet_kernel_seconds),
-        max(each.deviation for each in timings),
-    )

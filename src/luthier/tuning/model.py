@@ -1,107 +1,112 @@
-"""Tuning a model, top to bottom: search, confirm on the whole model, and build what `compile` would."""
+"""Tuning a model, top to bottom: tune on each device, compare across the fleet, and build what `compile` would."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
-from datetime import timedelta
-from math import inf
+from dataclasses import dataclass, replace
+from math import ceil, inf
 from pathlib import Path
 
 from luthier.compiler.assembly import Choice
-from luthier.compiler.costs import Costs
-from luthier.compiler.lookup import TUNE_COMMAND, look_up
-from luthier.compiler.plans import conversion_settings, group_settings
-from luthier.compiler.selection import select
-from luthier.devices import Device
+from luthier.compiler.lookup import TUNE_COMMAND
+from luthier.compiler.variants import Chooser, Wanted
+from luthier.devices import Device, ModelTiming
 from luthier.errors import DeviceError, DeviceLost, UsageError
 from luthier.graph.fusion import Partition
-from luthier.records import Machine, Plan, read_records
-from luthier.records.entries import now
-from luthier.target import Target
-from luthier.toolchain import check_output_path, write_library
+from luthier.records import Machine, Records, read_records
+from luthier.target import Target, for_platform
+from luthier.toolchain import check_output_path, write_library, written_files
 from luthier.tuning.assembling import PooledAssembler
-from luthier.tuning.batches import Batches
 from luthier.tuning.builder import Builder
-from luthier.tuning.confirming import Confirmer, Verdict
-from luthier.tuning.mixing import runners_up
-from luthier.tuning.options import DEFAULT_SECONDS_ELSEWHERE, TuneOptions
+from luthier.tuning.fleet import FleetTuner
+from luthier.tuning.options import DEFAULT_SECONDS, DEFAULT_SECONDS_ELSEWHERE, TuneOptions
+from luthier.tuning.plan_timing import most_plans_at_once, time_plans
 from luthier.tuning.progress import Observer, TuneOutcome
-from luthier.tuning.runner import Runner
-from luthier.tuning.search import Budget, Search
 from luthier.tuning.session import Session
+from luthier.tuning.variant import VariantTuner
 
-# The most that these steps take of a variant's time.
-_CONFIRMING_SHARE = 0.13
-_FINALISTS_SHARE = 0.05
+# Of the time, for timing plans across a fleet: with one of its devices attached, and with several.
+_FLEET_SHARE_ALONE, _FLEET_SHARE = 0.1, 0.22
+_LEAST_PLAN_SECONDS, _MOST_PLAN_SECONDS, _MOST_RUNS = 0.08, 0.4, 100
+
+
+@dataclass(frozen=True)
+class Station:
+    """A device, and the targets that are tuned on it, widest first."""
+
+    device: Device
+    targets: Sequence[Target]
+
+    @property
+    def machine(self) -> Machine:
+        return Machine.of(self.targets[0], self.device.identity)
 
 
 def tune_model(
     partition: Partition,
-    targets: Sequence[Target],
-    device: Device,
+    wanted: Wanted,
+    stations: Sequence[Station],
     output: Path,
     records: Sequence[Path],
     options: TuneOptions,
     observer: Observer | None = None,
     *,
     prefix: str | None = None,
+    weights: str = "embed",
     command: str = TUNE_COMMAND,
     started: float | None = None,
 ) -> TuneOutcome:
-    """Tunes the targets that the device can run, and writes a library with a variant for every target.
+    """Tunes on one device after another, and writes a library with the variants that the records then give.
 
     Trials are appended to the first of `records`, which is created if need be; the others must exist. `command` is
     what notes tell the user to run to resume. The time budget counts from `started`, a reading of `time.monotonic`.
     Ctrl-C ends the search: the library is built from the records so far, and the outcome says `interrupted`.
     A device that stays away ends it too: the library is built likewise, and then DeviceLost is raised.
-    The caller closes the device.
+    The caller closes the devices.
     """
     started = time.monotonic() if started is None else started
-    _check_request(partition, output, records, options, prefix)
-    runnable = runnable_targets(targets, device)
-    session = Session.open(for_device(options, device), records, observer or Observer(), started)
-    session.listen_to(device)
-    for target in targets:
-        if target not in runnable:
-            session.note(f"the device cannot run {target.name}, so that variant is built without measuring")
-    defaults = {target: Costs(target, options.allow_winograd) for target in targets}
+    check_output_path(output, prefix, wanted.platform, weights)
+    _check_request(partition, written_files(output, wanted.platform, weights), records, options)
+    devices = [station.device for station in stations]
+    session = Session.open(for_devices(options, *devices), records, observer or Observer(), started)
+    session.listen_to(*devices)
+    measured = {target.features for station in stations for target in station.targets}
+    for target in (each for each in wanted.targets if each.features not in measured):
+        subject = "the device cannot" if len(stations) == 1 else "no device can"
+        if wanted.are_named:
+            session.note(f"{subject} run {target.name}, so that variant is built without measuring")
+    chooser = Chooser(partition, wanted, command)
     interrupted, lost = False, None
     with closing(Builder(options.build_timeout)) as builder:
-        assembler = PooledAssembler(partition, builder)
-        variants = [_Variant(partition, defaults[target], device, assembler, session) for target in runnable]
+        run = _Run(partition, chooser, stations, records, builder, session)
         try:
-            for number, variant in enumerate(variants):
-                variant.tune(builder, len(variants) - number, len(targets) - len(runnable))
+            run.tune()
+            run.compare()
         except KeyboardInterrupt:
             interrupted = True
         except DeviceLost as error:
             lost = error
 
-        session.report("building", targets[0].name)
-        final = read_records(records)
-        lookups = [
-            look_up(partition, target, final, options.allow_winograd, device.identity, command, defaults[target])
-            for target in targets
-        ]
-        program = assembler.program([lookup.choice for lookup in lookups])
-    write_library(program, output, prefix)
+        session.place = ""
+        session.report("building", wanted.targets[0].name)
+        variants = chooser.choose(read_records(records), devices[0].identity)
+        program = run.assembler.program(variants.choices, variants.library_notes)
+    write_library(program, output, prefix, weights)
     if lost:
         raise DeviceLost(
             f"{lost.message}\n{output} is built from the best schedules so far, and {records[0]} has every trial",
             f"{lost.hint or 'check the device'}; then resume with: {command}",
         )
 
-    unmeasured = sorted({number for variant in variants if variant.search for number in variant.search.unmeasured})
-    for lookup in lookups:
-        for note in lookup.skipped:
-            session.note(note)
+    unmeasured = sorted({number for tuner in run.tuners if tuner.search for number in tuner.search.unmeasured})
+    for note in (*(note for lookup in variants.lookups for note in lookup.skipped), *variants.notes):
+        session.note(note)
     if unmeasured:
         count = "1 task" if len(unmeasured) == 1 else f"{len(unmeasured)} tasks"
         session.note(f"tuning ended with {count} unmeasured\nto resume: {command}")
-    verdict = variants[0].verdict
+    verdict = run.tuners[0].verdict if run.tuners else None
     return TuneOutcome(
-        tuple(lookups),
+        variants,
         session.trials,
         dict(session.failures),
         time.monotonic() - started,
@@ -114,91 +119,85 @@ def tune_model(
     )
 
 
-class _Variant:
-    """The tuning of one target."""
-
+class _Run:
     def __init__(
-        self, partition: Partition, defaults: Costs, device: Device, assembler: PooledAssembler, session: Session
+        self,
+        partition: Partition,
+        chooser: Chooser,
+        stations: Sequence[Station],
+        paths: Sequence[Path],
+        builder: Builder,
+        session: Session,
     ) -> None:
-        self._partition, self._defaults, self._device = partition, defaults, device
-        self._assembler, self._session = assembler, session
-        self._machine = Machine.of(defaults.target, device.identity)
-        self.search: Search | None = None
-        self.verdict: Verdict | None = None
+        self._partition, self._chooser, self._stations, self._paths = partition, chooser, stations, paths
+        self._builder, self._session = builder, session
+        self._attached = {station.machine: station.device for station in stations}
+        self.assembler = PooledAssembler(partition, builder)
+        self.tuners: list[VariantTuner] = []
 
-    def tune(self, builder: Builder, variants_left: int, unmeasured_variants: int) -> None:
-        """Takes an even share of the time and the trials that are left."""
-        partition, defaults, session, device = self._partition, self._defaults, self._session, self._device
-        options, target, start = session.options, defaults.target, session.now()
-        session.report("preparing", target.name)
-        known = look_up(partition, target, session.earlier, options.allow_winograd, device.identity, defaults=defaults)
-        for note in known.skipped:
-            session.note(note)
-        untuned = Choice(target.name, select(partition, defaults), defaults)
-        confirmer = Confirmer(partition, self._assembler, device, session, untuned)
-        preparation = session.now() - start
-        confirmer.time_untuned()
-
-        final_build = 1.2 * confirmer.write_seconds + 0.1 * preparation + unmeasured_variants * preparation
-        window = max(0.0, session.deadline - final_build - start) / variants_left
-        confirming = max(confirmer.least_seconds, min(confirmer.most_seconds, _CONFIRMING_SHARE * window))
-        finalists_end = start + window - confirming
-        trials = inf if options.trials is None else -(-(options.trials - session.trials) // variants_left)
-
-        batches = Batches.of(partition, target, device.identity, Runner(device, builder, target), session)
-        searching = session.now()
-        try:
-            self.search = search = Search(partition, defaults, known.costs, batches, session, options.only)
-            session.report("searching", target.name, search.progress())
-            finalists = min(_FINALISTS_SHARE * window, 0.15 * len(partition.tasks) + 100 * confirmer.untuned_seconds)
-            search.run(Budget(searching, finalists_end - finalists, trials))
-            search.retime_finalists(finalists_end)
-        finally:
-            session.search_seconds += session.now() - searching
-
-        session.report("confirming", target.name, search.progress())
-        self.verdict = confirmer.confirm(self._plans(search, known.choice), search.cautious_plan, start + window)
-        if self.verdict.refused:
-            session.note(
-                f"a plan that saves multiplications moved the outputs by {self.verdict.refused:.1g} of their largest "
-                "value, so a more precise one is used. With --no-winograd, tuning spends no time on such kernels"
+    def tune(self) -> None:
+        """Devices share the budget as their default times do, and a device's targets share its part evenly."""
+        session, wanted = self._session, self._chooser.wanted
+        turns = [(station, target) for station in self._stations for target in station.targets]
+        claims = [_default_seconds(station.device) / len(station.targets) for station, _ in turns]
+        in_fleet = len(self._attached) > 1 or self._chooser.fleet(session.earlier, self._attached)
+        reserve = (_FLEET_SHARE if len(self._attached) > 1 else _FLEET_SHARE_ALONE) if in_fleet else 0.0
+        deadline = session.deadline - reserve * (session.deadline - session.started)
+        # Those that only the final build makes.
+        own = {target for _, target in turns}
+        others = 0 if in_fleet else sum(target not in own for target in wanted.targets)
+        for number, (station, target) in enumerate(turns):
+            if number and station is not turns[number - 1][0]:
+                session.earlier = self._records()  # so that one device's findings seed the next one's search
+            self._enter(station.device)
+            share, limit = claims[number] / sum(claims[number:]), session.options.trials
+            trials = inf if limit is None else ceil((limit - session.trials) / (len(turns) - number))
+            tuner = VariantTuner(
+                self._partition, self._chooser.defaults(target), station.device, self.assembler, session
             )
-        session.record([self._plan_record(self.verdict, batches.runner.peak())])
+            self.tuners.append(tuner)
+            tuner.tune(self._builder, deadline, share, trials, others)
 
-    def _plans(self, search: Search, previous: Choice) -> Iterator[Choice]:
-        """The most promising first. The plan that the records gave before this run makes sure that none is lost."""
-        plans = search.plans
-        rivals = [runners_up(plans.best, search.histories, place) for place in range(2)]
-        uniform = sorted(plans.uniform, key=lambda each: each.seconds)
-        close = [each for each in uniform if each.seconds < 1.15 * plans.best.seconds]
-        yield Choice(previous.name, plans.best, plans.costs)
-        yield previous
-        for selection in (*close[:1], plans.other_blocks, rivals[0], *close[1:], rivals[1]):
-            yield Choice(previous.name, selection, plans.costs)
+    def compare(self) -> None:
+        session, wanted = self._session, self._chooser.wanted
+        if len(self._attached) == 1 and not self._chooser.fleet(session.earlier, self._attached):
+            return
+        # In the platform that the devices run, which may not be the library's.
+        platform = self._stations[0].targets[0].platform
+        own = replace(wanted, targets=[for_platform(target, platform) for target in wanted.targets])
+        chooser = self._chooser if platform == wanted.platform else Chooser(self._partition, own, TUNE_COMMAND)
+        records = self._records()
+        if not (fleet := chooser.fleet(records, self._attached)):
+            return
+        # Building the library's kernels now leaves little for after the deadline.
+        most = most_plans_at_once(self.assembler.program(self._chooser.choose(records, None).choices))
+        tuner = FleetTuner(self._partition, chooser, records, fleet, list(self._attached), self._time, most)
+        # The rest is for opening the plans, and for the final build.
+        for comparison in tuner.compare(lambda: 0.4 * (session.deadline - session.now()), session.latest_date):
+            session.record([comparison])
 
-    def _plan_record(self, verdict: Verdict, peak: tuple[float, float]) -> Plan:
-        # Later than every record, even those from a machine whose clock is ahead.
-        latest = max((entry.date for entry in self._session.earlier.entries), default=now())
-        return Plan(
-            self._partition.signature,
-            self._machine,
-            self._defaults.allow_winograd,
-            group_settings(self._partition, verdict.choice),
-            conversion_settings(self._partition, verdict.choice),
-            verdict.untuned_seconds,
-            verdict.tuned_seconds,
-            max(now(), latest + timedelta(microseconds=1)),
-            tuple((group.name, group.task.signature) for group in self._partition.all_groups),
-            peak,
-        )
+    def _time(self, member: Machine, choices: Sequence[Choice], seconds: float) -> Sequence[ModelTiming]:
+        device, session = self._attached[member], self._session
+        self._enter(device)
+        session.report("comparing", self._chooser.level(member.features, member.threads).name)
+        slowest = max(tuner.verdict.untuned_seconds for tuner in self.tuners if tuner.verdict)
+        each = max(_LEAST_PLAN_SECONDS, min(seconds / len(choices), max(_MOST_PLAN_SECONDS, _MOST_RUNS * slowest)))
+        return time_plans(self.assembler, device, choices, member.threads, session.options.inputs, each * len(choices))[
+            0
+        ]
+
+    def _enter(self, device: Device) -> None:
+        self._session.place = f" on {device.link.name}" if len(self._stations) > 1 else ""
+
+    def _records(self) -> Records:
+        return read_records(self._paths)
 
 
 def _check_request(
-    partition: Partition, output: Path, records: Sequence[Path], options: TuneOptions, prefix: str | None
+    partition: Partition, written: Sequence[Path], records: Sequence[Path], options: TuneOptions
 ) -> None:
     """Whatever would spoil the end of a long run is refused at its start."""
-    check_output_path(output, prefix)
-    if records and records[0].resolve() in (output.resolve(), output.with_suffix(".h").resolve()):
+    if records and records[0].resolve() in map(Path.resolve, written):
         raise UsageError(f"the library would replace the records {records[0]}", "give --records another name")
     for number in options.only or ():
         if number not in range(len(partition.tasks)):
@@ -208,8 +207,12 @@ def _check_request(
             )
 
 
-def for_device(options: TuneOptions, device: Device) -> TuneOptions:
-    return options if options.time or device.link.is_local else replace(options, time=DEFAULT_SECONDS_ELSEWHERE)
+def _default_seconds(device: Device) -> float:
+    return DEFAULT_SECONDS if device.link.is_local else DEFAULT_SECONDS_ELSEWHERE
+
+
+def for_devices(options: TuneOptions, *devices: Device) -> TuneOptions:
+    return options if options.time else replace(options, time=sum(map(_default_seconds, devices)))
 
 
 def runnable_targets(targets: Sequence[Target], device: Device) -> list[Target]:

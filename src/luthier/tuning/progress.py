@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from luthier.compiler.lookup import Lookup
+from luthier.compiler.variants import Variants
 from luthier.records import Trial
 
-Phase = Literal["preparing", "searching", "confirming", "building"]
+Phase = Literal["preparing", "searching", "confirming", "comparing", "building"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class TaskProgress:
 @dataclass(frozen=True)
 class Progress:
     phase: Phase
-    target: str  # the variant's name
+    target: str  # the variant's name; in a fleet, with the device's
     seconds_left: float
     trials: int  # in this run, of all variants
     failures: Mapping[str, int]
@@ -49,7 +49,7 @@ class Observer:
 
 @dataclass(frozen=True)
 class TuneOutcome:
-    lookups: tuple[Lookup, ...]  # for each target: what was built, with the tasks' statuses
+    variants: Variants  # that were built
     trials: int  # new candidates measured in this run
     failures: Mapping[str, int]  # by kind
     seconds: float

@@ -5,11 +5,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from luthier.devices import Device
 from luthier.errors import UsageError
 from luthier.records import Entry, Records, Trial, append_records, read_records
+from luthier.records.entries import now
 from luthier.tuning.options import DEFAULT_SECONDS, TuneOptions
 from luthier.tuning.progress import Observer, Phase, Progress, TaskProgress
 
@@ -22,6 +24,7 @@ class Session:
         self.search_seconds = 0.0
         self.failures: Counter[str] = Counter()
         self.notes: list[str] = []
+        self.place = ""  # follows the target's name in progress, where there are several devices
         self.waited: Callable[[], float] = float  # seconds that the budget does not count
         self._path, self._observer = path, observer
         self._noting = threading.Lock()
@@ -39,11 +42,18 @@ class Session:
         """The budget's clock, which stands still during waits for a queue, for cooling or for a lost device."""
         return time.monotonic() - self.waited()
 
-    def listen_to(self, device: Device) -> None:
-        before = device.link.waited
-        self.waited, device.link.note = lambda: device.link.waited - before, self.event
-        if device.hardware.emulated:
-            self.note("the device is emulated: answers are checked, but its times say nothing about real hardware")
+    def latest_date(self) -> datetime:
+        """Later than every earlier record, even those from a machine whose clock is ahead."""
+        latest = max((entry.date for entry in self.earlier.entries), default=now())
+        return max(now(), latest + timedelta(microseconds=1))
+
+    def listen_to(self, *devices: Device) -> None:
+        before = sum(device.link.waited for device in devices)
+        self.waited = lambda: sum(device.link.waited for device in devices) - before
+        for device in devices:
+            device.link.note = self.event
+            if device.hardware.emulated:
+                self.note("the device is emulated: answers are checked, but its times say nothing about real hardware")
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -65,4 +75,6 @@ class Session:
 
     def report(self, phase: Phase, target: str, tasks: Sequence[TaskProgress] = (), current: int | None = None) -> None:
         left = max(0.0, self.deadline - self.now())
-        self._observer.progress(Progress(phase, target, left, self.trials, dict(self.failures), tuple(tasks), current))
+        self._observer.progress(
+            Progress(phase, target + self.place, left, self.trials, dict(self.failures), tuple(tasks), current)
+        )

@@ -26,7 +26,7 @@ from luthier.target import parse_target, stated_threads
 from luthier.tuning import builder as building
 from luthier.tuning import runner as running
 from luthier.tuning.batches import Batches
-from luthier.tuning.model import for_device, runnable_targets
+from luthier.tuning.model import for_devices, runnable_targets
 from luthier.tuning.options import TuneOptions
 from luthier.tuning.progress import Observer
 from luthier.tuning.search import Budget, Search
@@ -182,7 +182,7 @@ def tune_tasks(
         closing(building.Builder(options.build_timeout)) as pool,
     ):
         defaults = {source: source.on(device) for source in by_source}
-        session = Session.open(for_device(options, device), paths, observer, started)
+        session = Session.open(for_devices(options, device), paths, observer, started)
         session.listen_to(device)
         for done, (source, chosen) in enumerate(by_source.items()):
             signatures = [task.signature for task in source.partition.tasks]

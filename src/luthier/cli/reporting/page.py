@@ -4,9 +4,11 @@ import html
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from luthier.cli.matrix import LEGEND, device_lines, matrix_table
 from luthier.cli.output import counted, printable, time_text
 from luthier.cli.reporting import plots
 from luthier.cli.reporting.studies import Study
+from luthier.records.fleet import Fleet
 from luthier.target import level_name
 
 _STYLE = """
@@ -22,7 +24,7 @@ th, td { padding: .2rem .5rem; border-bottom: 1px solid #e6e8eb; text-align: lef
 """
 
 
-def page(title: str, studies: Sequence[Study]) -> str:
+def page(title: str, studies: Sequence[Study], fleets: Iterable[tuple[str, Fleet]] = ()) -> str:
     heading = _text(f"Tuning report: {title}")
     return f"""<!DOCTYPE html>
 <html lang="en">
@@ -35,10 +37,17 @@ def page(title: str, studies: Sequence[Study]) -> str:
 </head>
 <body>
 <h1>{heading}</h1>
-{"".join(map(_section, studies))}
+{"".join(_fleet(*each) for each in fleets)}{"".join(map(_section, studies))}
 </body>
 </html>
 """
+
+
+def _fleet(model: str, fleet: Fleet) -> str:
+    matrix = fleet.matrix()
+    devices = "".join(f"<li>{_text(line)}</li>" for line in device_lines(matrix))
+    heading = f"<h2>Model {_text(model[:8])} on a fleet of {counted(len(fleet.members), 'device')}</h2>"
+    return f"{heading}\n<p>{LEGEND}</p>\n<ul>{devices}</ul>\n{_table(*matrix_table(matrix))}\n"
 
 
 def _section(study: Study) -> str:

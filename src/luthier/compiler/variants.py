@@ -1,0 +1,151 @@
+"""A library's variants: one for each target, or for a fleet, a plan for each known device and a portable one."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from luthier.compiler.assembly import Choice
+from luthier.compiler.costs import Costs
+from luthier.compiler.lookup import Lookup, look_up
+from luthier.compiler.plans import restore_plan
+from luthier.compiler.recognition import cores_of
+from luthier.graph.fusion import Partition
+from luthier.records import Machine, Records, Schedules
+from luthier.records.fleet import Fleet, find_fleet
+from luthier.schedules.space import Rejected
+from luthier.target import Target, level_name
+from luthier.target.levels import LEVELS, best_level
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a library is asked to be for."""
+
+    targets: Sequence[Target]  # widest first
+    are_named: bool = True  # and not merely what a device reported
+    threads: int | None = None  # if they were stated
+    allow_winograd: bool = True
+
+    @property
+    def platform(self) -> str:
+        return self.targets[0].platform
+
+
+@dataclass(frozen=True)
+class Variants:
+    choices: Sequence[Choice]  # in order of preference
+    lookups: Sequence[Lookup]  # of each target, or of each device of a fleet
+    notes: tuple[str, ...] = ()
+    fleet: Mapping[str, Any] | None = None  # its matrix
+
+    @property
+    def library_notes(self) -> dict[str, Any]:
+        return {"fleet": self.fleet} if self.fleet else {}
+
+
+class Chooser:
+    """Builds up what it knows of each target, so one object serves a whole run."""
+
+    def __init__(self, partition: Partition, wanted: Wanted, command: str) -> None:
+        self._partition, self.wanted, self._command = partition, wanted, command
+        self.defaults: Callable[[Target], Costs] = cache(lambda target: Costs(target, wanted.allow_winograd))
+        self._restored: dict[Schedules, Choice | None] = {}
+
+    def choose(self, records: Records, device: str | None) -> Variants:
+        """Outside a fleet, the records of `device`, an identity, are preferred."""
+        fleet = self.fleet(records)
+        return self._for_fleet(fleet, records) if fleet else self.for_targets(records, device)
+
+    def for_targets(self, records: Records, device: str | None) -> Variants:
+        lookups = [self.look_up(target, records, device) for target in self.wanted.targets]
+        return Variants([lookup.choice for lookup in lookups], lookups)
+
+    def look_up(self, target: Target, records: Records, device: str | None) -> Lookup:
+        winograd = self.wanted.allow_winograd
+        return look_up(self._partition, target, records, winograd, device, self._command, self.defaults(target))
+
+    def fleet(self, records: Records, attached: Collection[Machine] = ()) -> Fleet | None:
+        wanted, model = self.wanted, self._partition.signature
+        return find_fleet(
+            records,
+            model,
+            wanted.allow_winograd,
+            wanted.platform,
+            wanted.threads,
+            lambda schedules: self.restore(schedules) is not None,
+            attached,
+        )
+
+    def level(self, features: frozenset[str], threads: int) -> Target:
+        """Caches guide only estimates, so the usual ones will do for a plan that is already made."""
+        return replace(best_level(self.wanted.platform, features), threads=threads)
+
+    def allows(self, features: frozenset[str]) -> bool:
+        levels = self.wanted.targets if self.wanted.are_named else LEVELS[self.wanted.platform]
+        return any(each.features == features for each in levels)
+
+    def restore(self, schedules: Schedules) -> Choice | None:
+        """None if the library may not hold that plan, or it can no longer be built."""
+        if schedules not in self._restored:
+            self._restored[schedules] = None
+            if self.allows(schedules.features):
+                with suppress(Rejected):
+                    defaults = self.defaults(self.level(schedules.features, schedules.threads))
+                    self._restored[schedules] = restore_plan(schedules, self._partition, defaults)
+        return self._restored[schedules]
+
+    def _for_fleet(self, fleet: Fleet, records: Records) -> Variants:
+        platform, portable = self.wanted.platform, fleet.portable
+        choices, lookups, notes = [], [], []
+        for member, name in _names(fleet.members).items():
+            if (row := fleet.best_for(member)) and (choice := self.restore(row.schedules)):
+                features = member.features if self.allows(member.features) else row.schedules.features
+                lookups.append(self.look_up(self.level(features, member.threads), records, member.device))
+                if cores_of(member.device, platform):
+                    choices.append(replace(choice, name=name, known=member))
+                else:
+                    notes.append(f"a library cannot recognise {member.device}, which gets the portable plan")
+        named = {each.features: each for each in self.wanted.targets if self.wanted.are_named}
+        threads = portable.schedules.threads if portable else self.wanted.targets[0].threads
+        for level in reversed(LEVELS[platform]):
+            is_portable = portable is not None and portable.schedules.features == level.features
+            if not (is_portable or level.features in named or level is LEVELS[platform][0]):
+                continue
+            row = portable if is_portable else fleet.portable_at(level.features)
+            if row and (choice := self.restore(row.schedules)):
+                choices.append(choice)
+            else:
+                lookup = self.look_up(replace(level, threads=threads), records, None)
+                choices.append(lookup.choice)
+                lookups += [lookup] * (level.features in named)
+        behind = [
+            member.device
+            for member in fleet.members
+            if any(row.runs_on(member) and member not in row.slowdowns for row in fleet.rows)
+        ]
+        if behind:
+            notes.append(
+                f"some plans are unmeasured on {', '.join(dict.fromkeys(behind))}. "
+                "Tune there again with these records, however briefly, to time them"
+            )
+        return Variants(choices, lookups, tuple(notes), fleet.matrix())
+
+
+def _names(members: Sequence[Machine]) -> dict[Machine, str]:
+    """Such as x86-64-v4@amd-epyc-x2. Where that is not enough, the threads follow, and then a number."""
+    stems = {member: f"{level_name(member.platform, member.features)}@{_slug(member.device)}" for member in members}
+    repeats, seen = Counter(stems.values()), Counter[str]()
+    names = {}
+    for member, stem in stems.items():
+        name = f"{stem}-{member.threads}t" if repeats[stem] > 1 else stem
+        seen[name] += 1
+        names[member] = name if seen[name] == 1 else f"{name}-{seen[name]}"
+    return names
+
+
+def _slug(identity: str) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\((r|tm)\)", "", identity.lower())).strip("-")

@@ -1,0 +1,185 @@
+"""What the records say of one model on several devices: the matrix of plans against devices, and who gets which."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from luthier.records.entries import Comparison, Machine, Plan, Schedules
+from luthier.records.storage import Records
+from luthier.target import architecture, level_name
+
+COMPROMISE, EARLIER = "compromise", "earlier plan"
+UNMEASURED, CANNOT_RUN = "unmeasured", "cannot run"
+# A device keeps its own plan unless another is faster by more than noise.
+_LEAST_LEAD = 0.99
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    name: str
+    schedules: Schedules
+    slowdowns: Mapping[Machine, float]  # over the fastest plan on that device, where it was measured
+    owners: tuple[Machine, ...] = ()  # that it was tuned on
+
+    def runs_on(self, member: Machine) -> bool:
+        return self.schedules.features <= member.features
+
+
+@dataclass(frozen=True)
+class Fleet:
+    members: tuple[Machine, ...]  # the widest instructions first, and then the most threads
+    rows: tuple[Row, ...]
+
+    def best_for(self, member: Machine) -> Row | None:
+        measured = (row for row in self.rows if member in row.slowdowns)
+        return min(
+            measured, key=lambda row: row.slowdowns[member] * (_LEAST_LEAD if member in row.owners else 1), default=None
+        )
+
+    @property
+    def portable(self) -> Row | None:
+        """Among the plans that every device can run, the one whose worst slowdown is least."""
+        return _minimax([row for row in self.rows if all(map(row.runs_on, self.members))], self.members)
+
+    def portable_at(self, features: frozenset[str]) -> Row | None:
+        """The same for one instruction set, over the devices that have it."""
+        rows = [row for row in self.rows if row.schedules.features == features]
+        return _minimax(rows, [member for member in self.members if features <= member.features])
+
+    def matrix(self) -> dict[str, Any]:
+        """As JSON. A cell is a slowdown, "unmeasured" or "cannot run"."""
+        platform, portable = self.members[0].platform, self.portable
+
+        def cell(row: Row, member: Machine) -> float | str:
+            if member in row.slowdowns:
+                return round(row.slowdowns[member], 3)
+            return UNMEASURED if row.runs_on(member) else CANNOT_RUN
+
+        return {
+            "devices": [
+                {
+                    "device": member.device,
+                    "target": level_name(platform, member.features),
+                    "threads": member.threads,
+                    "plan": self.rows.index(row) if (row := self.best_for(member)) else None,
+                }
+                for member in self.members
+            ],
+            "plans": [
+                {
+                    "name": row.name,
+                    "target": level_name(platform, row.schedules.features),
+                    "threads": row.schedules.threads,
+                    "slowdowns": [cell(row, member) for member in self.members],
+                }
+                for row in self.rows
+            ],
+            "portable": self.rows.index(portable) if portable else None,
+        }
+
+
+def _minimax(rows: Sequence[Row], members: Sequence[Machine]) -> Row | None:
+    """A slowdown that was not measured may be any, so the plans that were measured most widely come first."""
+
+    def risk(row: Row) -> tuple[int, list[float]]:
+        known = sorted((row.slowdowns[member] for member in members if member in row.slowdowns), reverse=True)
+        return -len(known), known
+
+    return min(rows, key=risk, default=None)
+
+
+def find_fleet(
+    records: Records,
+    model: str,
+    winograd: bool,
+    platform: str,
+    threads: int | None = None,
+    usable: Callable[[Schedules], bool] = lambda schedules: True,
+    attached: Collection[Machine] = (),
+) -> Fleet | None:
+    """None unless the model was tuned on several devices: on so many `threads`, if those are given.
+
+    `attached` devices count whatever the records say, since one CPU under two limits may look like one device.
+    """
+
+    def concerns(entry: Plan | Comparison) -> bool:
+        same = (entry.model, entry.winograd) == (model, winograd) and threads in (None, entry.machine.threads)
+        return same and architecture(entry.machine.platform) == architecture(platform)
+
+    def here(machine: Machine) -> Machine:
+        return machine._replace(platform=platform)
+
+    plans = {here(each.machine): each for each in sorted(filter(concerns, records.plans), key=_age)}
+    compared = {here(each.machine): each for each in sorted(filter(concerns, records.comparisons), key=_age)}
+    known = {*compared, *map(here, attached)}
+    if len(_members(plans, known)) < 2:
+        return None
+    plans = {machine: plan for machine, plan in plans.items() if usable(plan.schedules)}
+    if len(members := _members(plans, known)) < 2:
+        return None
+    own = {member: plans[member].schedules for member in members if member in plans}
+    columns = {member: _column(plans.get(member), compared.get(member), usable) for member in members}
+    names: dict[Schedules, str] = {}
+    for machine in (*own, *plans):
+        if machine in own or any(plans[machine].schedules in times for times in columns.values()):
+            names.setdefault(plans[machine].schedules, f"tuned on {machine.device}")
+    for comparison in sorted((compared[member] for member in members if member in compared), key=_age, reverse=True):
+        for each in comparison.contenders:
+            if usable(each.schedules):
+                names.setdefault(each.schedules, COMPROMISE if each.is_compromise else EARLIER)
+    rows = [
+        Row(
+            name,
+            schedules,
+            {member: times[schedules] / min(times.values()) for member, times in columns.items() if schedules in times},
+            tuple(member for member in own if own[member] == schedules),
+        )
+        for schedules, name in names.items()
+    ]
+    return _pruned(Fleet(members, tuple(rows))) if rows else None
+
+
+def _age(entry: Plan | Comparison) -> tuple[object, ...]:
+    """The order of the lines must not matter."""
+    return entry.date, entry.machine.device, entry.machine.threads, len(entry.machine.features)
+
+
+def _members(plans: Mapping[Machine, Plan], given: set[Machine]) -> tuple[Machine, ...]:
+    """A device may have plans for several variants and thread counts. Its widest, on its latest threads, counts."""
+    known = set(given)
+    for device in {machine.device for machine in plans}:
+        own = [machine for machine in plans if machine.device == device]
+        threads = max(own, key=lambda machine: _age(plans[machine])).threads
+        if not any((machine.device, machine.threads) == (device, threads) for machine in known):
+            known.add(max((each for each in own if each.threads == threads), key=lambda each: len(each.features)))
+    # Times under emulation would only distort a choice for real devices.
+    real = [machine for machine in known if not machine.device.startswith("emulated ")]
+    return tuple(sorted(real or known, key=lambda each: (-len(each.features), -each.threads, each.device)))
+
+
+def _column(
+    plan: Plan | None, comparison: Comparison | None, usable: Callable[[Schedules], bool]
+) -> dict[Schedules, float]:
+    """Times on one device, all from one batch. A comparison that its latest plan missed is out of date."""
+    times = {each.schedules: each.seconds for each in comparison.contenders} if comparison else {}
+    if plan and plan.schedules not in times and (comparison is None or comparison.date < plan.date):
+        times = {plan.schedules: plan.tuned_seconds}
+    return {schedules: seconds for schedules, seconds in times.items() if usable(schedules)}
+
+
+def _pruned(fleet: Fleet) -> Fleet:
+    """Without the plans that nobody gets, but for the latest compromise, which may yet be measured more widely."""
+    kept: list[Row | None] = [*map(fleet.best_for, fleet.members), fleet.portable]
+    for features in {row.schedules.features for row in fleet.rows}:
+        compromises = (row for row in fleet.rows if row.name == COMPROMISE and row.schedules.features == features)
+        kept += [fleet.portable_at(features), next(compromises, None)]
+    return Fleet(fleet.members, tuple(row for row in fleet.rows if row.owners or row in kept))
+
+
+def all_fleets(records: Records) -> Iterable[tuple[str, Fleet]]:
+    """Each with its model's signature."""
+    platforms = {architecture(plan.machine.platform): plan.machine.platform for plan in records.plans}
+    subjects = dict.fromkeys(
+        (plan.model, plan.winograd, platforms[architecture(plan.machine.platform)]) for plan in records.plans
+    )
+    return [(subject[0], fleet) for subject in subjects if (fleet := find_fleet(records, *subject))]

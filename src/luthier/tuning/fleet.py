@@ -1,0 +1,183 @@
+"""Times each device's finalists on the others, and makes from their kernels the plan that suits all of them best."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from itertools import islice
+from statistics import median
+
+import numpy as np
+
+from luthier.compiler.assembly import Choice
+from luthier.compiler.plans import schedules_of
+from luthier.compiler.recorded import Restorer, restore, setting_of
+from luthier.compiler.selection import select
+from luthier.compiler.variants import Chooser
+from luthier.devices import ModelTiming
+from luthier.graph.fusion import Partition
+from luthier.graph.tasks import Group
+from luthier.records import Comparison, Contender, Machine, Records, Schedules, Trial
+from luthier.records.fleet import COMPROMISE, Fleet
+from luthier.records.ranking import rank
+from luthier.schedules.space import Instance, Rejected
+from luthier.tuning.minimax import Shares, minimax
+from luthier.tuning.mixing import Profile, Unit, forms, joined, profile_of, running, units
+from luthier.tuning.plan_timing import deviation_allowed, quiet_seconds
+
+RUNNERS_UP = 2
+_FINALISTS_SHARE = 0.6  # of the time
+
+# Times plans side by side on a device, for about so many seconds.
+Timer = Callable[[Machine, Sequence[Choice], float], Sequence[ModelTiming]]
+Plans = dict[Schedules, Choice]
+
+
+class FleetTuner:
+    """`attached` are the members that `timer` can reach. `most_plans` may be open at once."""
+
+    def __init__(
+        self,
+        partition: Partition,
+        chooser: Chooser,
+        records: Records,
+        fleet: Fleet,
+        attached: Sequence[Machine],
+        timer: Timer,
+        most_plans: int,
+    ) -> None:
+        self._partition, self._chooser, self._records, self._fleet = partition, chooser, records, fleet
+        self._attached = [member for member in fleet.members if member in attached]
+        self._timer, self._most_plans = timer, most_plans
+        # Every device can run it. The others' outputs are checked against its own.
+        narrowest = min((row.schedules for row in fleet.rows), key=lambda each: len(each.features))
+        target = chooser.level(narrowest.features, narrowest.threads)
+        self._untuned = Choice(target.name, select(partition, chooser.defaults(target)), chooser.defaults(target))
+
+    def compare(self, seconds: Callable[[], float], date: Callable[[], datetime]) -> Iterator[Comparison]:
+        """One for each attached device. `seconds` gives the time that is left."""
+        rows = self._fleet.rows
+        plans = self._restored([row.schedules for row in rows]) | self._restored(self._other_levels())
+        compromises = {row.schedules for row in rows if row.name == COMPROMISE}
+        if len(self._attached) > 1:
+            made = self._compromises(self.finalists() | plans, lambda: _FINALISTS_SHARE * seconds())
+            compromises |= made.keys() - plans.keys()
+            plans = made | plans
+        for number, member in enumerate(self._attached):
+            timed = self._time(member, plans, seconds() / (len(self._attached) - number))
+            contenders = tuple(Contender(key, total, key in compromises) for key, (total, _) in timed.items())
+            yield Comparison(self._partition.signature, member, self._chooser.wanted.allow_winograd, contenders, date())
+
+    def finalists(self) -> Plans:
+        """Each device's plan and its runners-up, from the records, so that the device need not be attached."""
+        found = [self._untuned]
+        for row in self._fleet.rows:
+            for owner in row.owners:
+                if plan := self._chooser.restore(row.schedules):
+                    found += [plan, *self._runners_up(plan, owner)]
+        return {schedules_of(self._partition, each): each for each in found}
+
+    def _other_levels(self) -> list[Schedules]:
+        """The latest plans for the variants that devices were tuned for besides their widest."""
+        wanted, devices = self._chooser.wanted, {(each.device, each.threads) for each in self._fleet.members}
+        latest = {
+            plan.machine: plan.schedules
+            for plan in sorted(self._records.plans, key=lambda plan: plan.date)
+            if (plan.model, plan.winograd) == (self._partition.signature, wanted.allow_winograd)
+            and (plan.machine.device, plan.machine.threads) in devices
+        }
+        return list(latest.values()) if wanted.are_named else []
+
+    def _restored(self, all_schedules: Sequence[Schedules]) -> Plans:
+        return {each: plan for each in all_schedules if (plan := self._chooser.restore(each))}
+
+    def _runners_up(self, plan: Choice, owner: Machine) -> Iterator[Choice]:
+        instances, target = plan.selection.instances, plan.selection.target
+
+        def rivals(own: Instance) -> list[Instance]:
+            by_cache: dict[str, list[Trial]] = {}
+            for trial in self._records.trials.get(own.task.signature, ()):
+                if trial.machine.device == owner.device and trial.machine.matches(target):
+                    by_cache.setdefault(trial.cache, []).append(trial)
+            longest: list[Trial] = max(by_cache.values(), key=len, default=[])
+            scores = rank(longest)
+            others = (each for each in map(Restorer(own.task, target).get, scores) if each)
+            alike = (each for each in others if each.schedule.layouts == own.schedule.layouts)
+            return list(islice((each for each in alike if each.candidate != own.candidate), RUNNERS_UP))
+
+        distinct = {(each.task, each.candidate): each for each in instances.values()}
+        listed = {key: rivals(own) + [own] * RUNNERS_UP for key, own in distinct.items()}
+        for place in range(RUNNERS_UP):
+            changed = {group: listed[own.task, own.candidate][place] for group, own in instances.items()}
+            yield replace(plan, selection=replace(plan.selection, instances=changed))
+
+    def _compromises(self, finalists: Plans, seconds: Callable[[], float]) -> Plans:
+        """The best for each instruction set that unknown devices may get."""
+        allowance = seconds() / len(self._attached)
+        timed = {member: self._time(member, finalists, allowance) for member in self._attached}
+        fastest = {member: min(total for total, _ in times.values()) for member, times in timed.items()}
+        wanted, made = self._chooser.wanted, {}
+        shared = max(
+            (key.features for key in finalists if all(key.features <= each.features for each in self._fleet.members)),
+            key=len,
+        )
+        for features in dict.fromkeys([shared, *(each.features for each in wanted.targets if wanted.are_named)]):
+            members = [member for member in self._attached if features <= member.features]
+            keys = [key for key in finalists if key.features == features and all(key in timed[m] for m in members)]
+            if len(members) < 2 or not keys:
+                continue
+            profiles = [[timed[member][key][1] for member in members] for key in keys]
+            totals = np.array([[timed[member][key][0] for member in members] for key in keys])
+            scale = np.array([fastest[member] for member in members])
+            found = (self._compromise(finalists[key], profiles, totals[n], n, scale) for n, key in enumerate(keys))
+            best = min(found, key=lambda each: each[1])[0]
+            made[schedules_of(self._partition, best)] = best
+        return made
+
+    def _compromise(
+        self, base: Choice, profiles: Sequence[Sequence[Profile]], totals: Shares, number: int, scale: Shares
+    ) -> tuple[Choice, float]:
+        """The best in the layouts of `base`, which is finalist `number`, and its worst slowdown.
+
+        `profiles` are by finalist and then by device. `scale` is each device's fastest time.
+        """
+        selections, target = [each[0].selection for each in profiles], base.selection.target
+        parts, kernels, fixed = [], [], totals / scale
+
+        def shares(unit: Unit, holders: Sequence[int]) -> Shares:
+            columns = zip(*(profiles[holder] for holder in holders), strict=True)
+            return np.array([median(each.seconds_in(unit) for each in column) for column in columns]) / scale
+
+        for unit in units(self._partition, base.selection):
+            options: list[tuple[Mapping[Group, Instance], Shares]] = []
+            for holders in forms(unit, base.selection, selections):
+                # A finalist may be for another number of threads.
+                with suppress(Rejected):
+                    theirs = running(unit, selections[holders[0]])
+                    ours = {group: restore(group.task, target, setting_of(each)) for group, each in theirs.items()}
+                    options.append((ours, shares(unit, holders)))
+            kernels.append([each[0] for each in options])
+            parts.append(np.array([each[1] for each in options]))
+            fixed = fixed - shares(unit, [number])
+        picks, worst = minimax(parts, fixed)
+        chosen = [options[pick] for options, pick in zip(kernels, picks, strict=True)]
+        return replace(base, selection=joined(self._partition, target, chosen)), worst
+
+    def _time(self, member: Machine, plans: Plans, seconds: float) -> dict[Schedules, tuple[float, Profile]]:
+        """Of those that run there and keep the outputs. Each batch has the untuned plan, so that drift cancels."""
+        keys = [key for key in plans if key.features <= member.features]
+        count = -(-len(keys) // (self._most_plans - 1))
+        found, first = {}, None
+        for batch in (keys[start::count] for start in range(count)):
+            anchor, *timings = self._timer(member, [self._untuned, *(plans[key] for key in batch)], seconds / count)
+            first = first or quiet_seconds(anchor)
+            scale = first / quiet_seconds(anchor)
+            for key, timing in zip(batch, timings, strict=True):
+                if timing.deviation <= deviation_allowed(plans[key]) or self._is_confirmed(key):
+                    profile = profile_of(self._partition, plans[key], timing, scale)
+                    found[key] = (float(f"{scale * quiet_seconds(timing):.5g}"), profile)
+        return found
+
+    def _is_confirmed(self, schedules: Schedules) -> bool:
+        """A device's own plan has had its outputs checked there."""
+        return any(row.owners and row.schedules == schedules for row in self._fleet.rows)

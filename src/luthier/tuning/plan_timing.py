@@ -1,0 +1,71 @@
+"""Times whole plans side by side on a device, and says which of them may be trusted."""
+
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from luthier.compiler.assembly import Assembler, Choice
+from luthier.devices import Device, ModelTiming
+from luthier.runtime.program import Program
+from luthier.schedules.catalogue import SPACES
+from luthier.toolchain import write_library
+
+# How far a plan that saves multiplications may move the outputs. Checks of single kernels use random weights, and so
+# miss what badly scaled ones do. A space that is never a default gets less room.
+_MOST_DEVIATION, _MOST_DEVIATION_IF_OPTIONAL = 1e-4, 5e-5
+_MOST_PLANS = 7
+_MOST_OPEN_BYTES = 1 << 30  # of weights, of which each open plan holds a packed copy
+
+
+def most_plans_at_once(program: Program) -> int:
+    return min(_MOST_PLANS, max(3, _MOST_OPEN_BYTES // (sum(each.nbytes for each in program.weights) + 1)))
+
+
+def time_plans(
+    assembler: Assembler,
+    device: Device,
+    choices: Sequence[Choice],
+    threads: int,
+    inputs: Sequence[Mapping[str, Any]] | None,
+    seconds: float,
+) -> tuple[list[ModelTiming], float]:
+    """Their profiles, with `inputs` for each of the model's shapes, and the seconds that building the library took."""
+    named = [replace(choice, name=f"plan{number}") for number, choice in enumerate(choices)]
+    with tempfile.TemporaryDirectory(prefix="luthier-") as folder:
+        path, start = Path(folder) / "plans.so", time.monotonic()
+        write_library(assembler.program(named), path)
+        write_seconds = time.monotonic() - start
+        names = [choice.name for choice in named]
+        shapes: list[Mapping[str, Any] | None] = [*(inputs or ())] or [None]
+        by_shape = [
+            device.time_model(path, names, threads, each, seconds / len(shapes), profile=True) for each in shapes
+        ]
+    return [_together(each) for each in zip(*by_shape, strict=True)], write_seconds
+
+
+def deviation_allowed(choice: Choice) -> float:
+    """Plain arithmetic in another order is as right as the untuned model is."""
+    spaces = [SPACES[instance.candidate.space] for instance in choice.selection.instances.values()]
+    if any(space.needs_tuning for space in spaces):
+        return _MOST_DEVIATION_IF_OPTIONAL
+    return _MOST_DEVIATION if any(space.rounds_more for space in spaces) else inf
+
+
+def quiet_seconds(timing: ModelTiming) -> float:
+    """Of an inference, kernel by kernel: on a busy machine few whole runs go undisturbed."""
+    return sum(timing.quiet_kernel_seconds) or median(timing.samples)
+
+
+def _together(timings: Sequence[ModelTiming]) -> ModelTiming:
+    """One inference for each of a library's shapes, as if they were one."""
+    return ModelTiming(
+        tuple(map(sum, zip(*(each.samples for each in timings), strict=False))),
+        tuple(seconds for each in timings for seconds in each.kernel_seconds),
+        tuple(seconds for each in timings for seconds in each.quiet_kernel_seconds),
+        max(each.deviation for each in timings),
+    )

@@ -1,0 +1,99 @@
+"""Tuning one target on one device: search, and then confirm on the whole model."""
+
+from collections.abc import Iterator
+
+from luthier.compiler.assembly import Choice
+from luthier.compiler.costs import Costs
+from luthier.compiler.lookup import look_up
+from luthier.compiler.plans import schedules_of
+from luthier.compiler.selection import select
+from luthier.devices import Device
+from luthier.graph.fusion import Partition
+from luthier.records import Machine, Plan
+from luthier.tuning.assembling import PooledAssembler
+from luthier.tuning.batches import Batches
+from luthier.tuning.builder import Builder
+from luthier.tuning.confirming import Confirmer, Verdict
+from luthier.tuning.mixing import runners_up
+from luthier.tuning.runner import Runner
+from luthier.tuning.search import Budget, Search
+from luthier.tuning.session import Session
+
+# The most that these steps take of a variant's time.
+_CONFIRMING_SHARE = 0.13
+_FINALISTS_SHARE = 0.05
+
+
+class VariantTuner:
+    def __init__(
+        self, partition: Partition, defaults: Costs, device: Device, assembler: PooledAssembler, session: Session
+    ) -> None:
+        self._partition, self._defaults, self._device = partition, defaults, device
+        self._assembler, self._session = assembler, session
+        self._machine = Machine.of(defaults.target, device.identity)
+        self.search: Search | None = None
+        self.verdict: Verdict | None = None
+
+    def tune(self, builder: Builder, deadline: float, share: float, trials: float, other_variants: int) -> None:
+        """Takes a share of the time until `deadline`, less what building this and other variants will need."""
+        partition, defaults, session, device = self._partition, self._defaults, self._session, self._device
+        options, target, start = session.options, defaults.target, session.now()
+        session.report("preparing", target.name)
+        known = look_up(partition, target, session.earlier, options.allow_winograd, device.identity, defaults=defaults)
+        for note in known.skipped:
+            session.note(note)
+        untuned = Choice(target.name, select(partition, defaults), defaults)
+        confirmer = Confirmer(partition, self._assembler, device, session, untuned)
+        preparation = session.now() - start
+        confirmer.time_untuned()
+
+        final_build = 1.2 * confirmer.write_seconds + 0.1 * preparation + other_variants * preparation
+        window = share * max(0.0, deadline - final_build - start)
+        confirming = max(confirmer.least_seconds, min(confirmer.most_seconds, _CONFIRMING_SHARE * window))
+        finalists_end = start + window - confirming
+
+        batches = Batches.of(partition, target, device.identity, Runner(device, builder, target), session)
+        searching = session.now()
+        try:
+            self.search = search = Search(partition, defaults, known.costs, batches, session, options.only)
+            session.report("searching", target.name, search.progress())
+            finalists = min(_FINALISTS_SHARE * window, 0.15 * len(partition.tasks) + 100 * confirmer.untuned_seconds)
+            search.run(Budget(searching, finalists_end - finalists, trials))
+            search.retime_finalists(finalists_end)
+        finally:
+            session.search_seconds += session.now() - searching
+
+        session.report("confirming", target.name, search.progress())
+        self.verdict = confirmer.confirm(self._plans(search, known.choice), search.cautious_plan, start + window)
+        if self.verdict.refused:
+            session.note(
+                f"a plan that saves multiplications moved the outputs by {self.verdict.refused:.1g} of their largest "
+                "value, so a more precise one is used. With --no-winograd, tuning spends no time on such kernels"
+            )
+        session.record([self._plan_record(self.verdict, batches.runner.peak())])
+
+    def _plans(self, search: Search, previous: Choice) -> Iterator[Choice]:
+        """The most promising first. The plan that the records gave before this run makes sure that none is lost."""
+        plans = search.plans
+        rivals = [runners_up(plans.best, search.histories, place) for place in range(2)]
+        uniform = sorted(plans.uniform, key=lambda each: each.seconds)
+        close = [each for each in uniform if each.seconds < 1.15 * plans.best.seconds]
+        yield Choice(previous.name, plans.best, plans.costs)
+        yield previous
+        for selection in (*close[:1], plans.other_blocks, rivals[0], *close[1:], rivals[1]):
+            yield Choice(previous.name, selection, plans.costs)
+
+    def _plan_record(self, verdict: Verdict, peak: tuple[float, float]) -> Plan:
+        schedules = schedules_of(self._partition, verdict.choice)
+        return Plan(
+            self._partition.signature,
+            self._machine,
+            self._defaults.allow_winograd,
+            schedules.groups,
+            schedules.conversions,
+            verdict.untuned_seconds,
+            verdict.tuned_seconds,
+            self._session.latest_date(),
+            tuple((group.name, group.task.signature) for group in self._partition.all_groups),
+            peak,
+        )
