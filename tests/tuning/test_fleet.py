@@ -92,12 +92,13 @@ def test_the_portable_plan_is_the_brute_force_minimax(tmp_path, seed):
             fastest = sorted((each.instance for each in history.measured), key=lambda each: seconds_on(device, each))
             assert set(candidates(fastest[:RUNNERS_UP])) <= set(layer)
 
-    fastest = {device: min(total(device, kernels(each)) for each in finalists.values()) for device in devices}
+    plans = list(itertools.product(*(layer.values() for layer in by_layer)))
+    fastest = {device: min(total(device, plan) for plan in plans) for device in devices}
 
     def worst(plan):
         return max(total(device, plan) / fastest[device] for device in devices)
 
-    expected = min(itertools.product(*(layer.values() for layer in by_layer)), key=worst)
+    expected = min(plans, key=worst)
     variants = lab.variants()
     chosen = {choice.name: choice for choice in variants.choices}
     assert candidates(kernels(chosen["x86-64-v3"])) == candidates(expected)
@@ -110,7 +111,9 @@ def test_the_portable_plan_is_the_brute_force_minimax(tmp_path, seed):
     for device, choice in zip(devices, variants.choices, strict=False):
         assert total(device, kernels(choice)) <= 1.011 * fastest[device]
     portable = variants.fleet["plans"][variants.fleet["portable"]]
-    assert portable["slowdowns"] == pytest.approx([total(each, expected) / fastest[each] for each in devices], rel=0.02)
+    assert portable["slowdowns"] == pytest.approx(
+        [total(each, expected) / fastest[each] for each in devices], rel=0.002
+    )
 
 
 def cells(variants):

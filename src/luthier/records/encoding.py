@@ -106,7 +106,7 @@ def _comparison_fields(comparison: Comparison) -> dict[str, Any]:
             "features": sorted(each.schedules.features),
             "threads": each.schedules.threads,
             "seconds": each.seconds,
-            "compromise": each.is_compromise,
+            "label": each.label,
             **_kernel_fields(each.schedules),
         }
         for each in comparison.contenders
@@ -215,7 +215,7 @@ class Decoder:
 
     def _contender(self, fields: dict[str, Any]) -> Contender:
         schedules = Schedules(*_instructions_and_threads(fields), *self._kernels(fields))
-        return Contender(schedules, _times([fields["seconds"]])[0], _typed(fields, "compromise", bool))
+        return Contender(schedules, _times([fields["seconds"]])[0], _typed(fields, "label", str))
 
     def _task(self, fields: dict[str, Any]) -> str:
         task = _typed(fields, "task", str)

@@ -98,7 +98,7 @@ class Plan:
 class Contender(NamedTuple):
     schedules: Schedules
     seconds: float
-    is_compromise: bool = False  # made of several plans' kernels, to suit a whole fleet
+    label: str = ""  # of one that is made of several plans' kernels
 
 
 @dataclass(frozen=True)

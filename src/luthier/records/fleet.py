@@ -8,7 +8,7 @@ from luthier.records.entries import Comparison, Machine, Plan, Schedules
 from luthier.records.storage import Records
 from luthier.target import architecture, level_name
 
-COMPROMISE, EARLIER = "compromise", "earlier plan"
+COMPROMISE, EARLIER, _TUNED = "compromise", "earlier plan", "tuned on"
 UNMEASURED, CANNOT_RUN = "unmeasured", "cannot run"
 # A device keeps its own plan unless another is faster by more than noise.
 _LEAST_LEAD = 0.99
@@ -20,6 +20,10 @@ class Row:
     schedules: Schedules
     slowdowns: Mapping[Machine, float]  # over the fastest plan on that device, where it was measured
     owners: tuple[Machine, ...] = ()  # that it was tuned on
+
+    @property
+    def is_mixed(self) -> bool:
+        return not self.name.startswith((_TUNED, EARLIER))
 
     def runs_on(self, member: Machine) -> bool:
         return self.schedules.features <= member.features
@@ -122,11 +126,11 @@ def find_fleet(
     names: dict[Schedules, str] = {}
     for machine in (*own, *plans):
         if machine in own or any(plans[machine].schedules in times for times in columns.values()):
-            names.setdefault(plans[machine].schedules, f"tuned on {machine.device}")
+            names.setdefault(plans[machine].schedules, f"{_TUNED} {machine.device}")
     for comparison in sorted((compared[member] for member in members if member in compared), key=_age, reverse=True):
         for each in comparison.contenders:
             if usable(each.schedules):
-                names.setdefault(each.schedules, COMPROMISE if each.is_compromise else EARLIER)
+                names.setdefault(each.schedules, each.label or EARLIER)
     rows = [
         Row(
             name,

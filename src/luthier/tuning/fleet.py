@@ -58,14 +58,14 @@ class FleetTuner:
         """One for each attached device. `seconds` gives the time that is left."""
         rows = self._fleet.rows
         plans = self._restored([row.schedules for row in rows]) | self._restored(self._other_levels())
-        compromises = {row.schedules for row in rows if row.name == COMPROMISE}
+        labels = {row.schedules: row.name for row in rows if row.is_mixed}
         if len(self._attached) > 1:
-            made = self._compromises(self.finalists() | plans, lambda: _FINALISTS_SHARE * seconds())
-            compromises |= made.keys() - plans.keys()
-            plans = made | plans
+            for label, plan in self._mixtures(self.finalists() | plans, _FINALISTS_SHARE * seconds()):
+                if (key := schedules_of(self._partition, plan)) not in plans:
+                    plans[key], labels[key] = plan, label
         for number, member in enumerate(self._attached):
             timed = self._time(member, plans, seconds() / (len(self._attached) - number))
-            contenders = tuple(Contender(key, total, key in compromises) for key, (total, _) in timed.items())
+            contenders = tuple(Contender(key, total, labels.get(key, "")) for key, (total, _) in timed.items())
             yield Comparison(self._partition.signature, member, self._chooser.wanted.allow_winograd, contenders, date())
 
     def finalists(self) -> Plans:
@@ -111,30 +111,31 @@ class FleetTuner:
             changed = {group: listed[own.task, own.candidate][place] for group, own in instances.items()}
             yield replace(plan, selection=replace(plan.selection, instances=changed))
 
-    def _compromises(self, finalists: Plans, seconds: Callable[[], float]) -> Plans:
-        """The best for each instruction set that unknown devices may get."""
-        allowance = seconds() / len(self._attached)
-        timed = {member: self._time(member, finalists, allowance) for member in self._attached}
-        fastest = {member: min(total for total, _ in times.values()) for member, times in timed.items()}
-        wanted, made = self._chooser.wanted, {}
-        shared = max(
-            (key.features for key in finalists if all(key.features <= each.features for each in self._fleet.members)),
-            key=len,
-        )
-        for features in dict.fromkeys([shared, *(each.features for each in wanted.targets if wanted.are_named)]):
-            members = [member for member in self._attached if features <= member.features]
-            keys = [key for key in finalists if key.features == features and all(key in timed[m] for m in members)]
-            if len(members) < 2 or not keys:
-                continue
-            profiles = [[timed[member][key][1] for member in members] for key in keys]
-            totals = np.array([[timed[member][key][0] for member in members] for key in keys])
-            scale = np.array([fastest[member] for member in members])
-            found = (self._compromise(finalists[key], profiles, totals[n], n, scale) for n, key in enumerate(keys))
-            best = min(found, key=lambda each: each[1])[0]
-            made[schedules_of(self._partition, best)] = best
-        return made
+    def _mixtures(self, finalists: Plans, seconds: float) -> Iterator[tuple[str, Choice]]:
+        """From all finalists' kernels: each device's fastest plan, and the best for those that are unknown."""
+        timed = {member: self._time(member, finalists, seconds / len(self._attached)) for member in self._attached}
 
-    def _compromise(
+        def best(features: frozenset[str], scale: Mapping[Machine, float]) -> tuple[Choice, float] | None:
+            keys = [key for key in finalists if key.features == features and all(key in timed[each] for each in scale)]
+            profiles = [[timed[member][key][1] for member in scale] for key in keys]
+            totals = np.array([[timed[member][key][0] for member in scale] for key in keys])
+            fastest = np.array(list(scale.values()))
+            found = (self._minimax(finalists[key], profiles, totals[n], n, fastest) for n, key in enumerate(keys))
+            return min(found, key=lambda each: each[1], default=None)
+
+        fastest = {}
+        for member, times in timed.items():
+            leader = min(times, key=lambda key: times[key][0])
+            plan, fastest[member] = best(leader.features, {member: 1.0}) or (finalists[leader], times[leader][0])
+            yield f"mixed for {member.device}", plan
+        wanted, members = self._chooser.wanted, self._fleet.members
+        shared = max((key.features for key in finalists if all(key.features <= m.features for m in members)), key=len)
+        for features in dict.fromkeys([shared, *(each.features for each in wanted.targets if wanted.are_named)]):
+            scale = {member: seconds for member, seconds in fastest.items() if features <= member.features}
+            if len(scale) > 1 and (found := best(features, scale)):
+                yield COMPROMISE, found[0]
+
+    def _minimax(
         self, base: Choice, profiles: Sequence[Sequence[Profile]], totals: Shares, number: int, scale: Shares
     ) -> tuple[Choice, float]:
         """The best in the layouts of `base`, which is finalist `number`, and its worst slowdown.
@@ -146,7 +147,8 @@ class FleetTuner:
 
         def shares(unit: Unit, holders: Sequence[int]) -> Shares:
             columns = zip(*(profiles[holder] for holder in holders), strict=True)
-            return np.array([median(each.seconds_in(unit) for each in column) for column in columns]) / scale
+            seconds: Shares = np.array([median(each.seconds_in(unit) for each in column) for column in columns])
+            return seconds / scale
 
         for unit in units(self._partition, base.selection):
             options: list[tuple[Mapping[Group, Instance], Shares]] = []
