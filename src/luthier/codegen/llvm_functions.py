@@ -26,7 +26,9 @@ def emit_module(functions: Mapping[str, loops.Function], target: Target, hidden:
         parts.append(f"define {visibility}i32 @{symbol}({_PARAMETERS}) #0 {{")
         parts += [*_body(function, target, declarations), "}"]
     width = 8 * target.vector_bytes
-    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
+    # Windows walks a stack by tables alone, and demands them of every function that has a frame.
+    unwinding = "nounwind uwtable" if "windows" in target.triple else "nounwind"
+    attributes = f'attributes #0 = {{ {unwinding} "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
     return "\n".join([*parts, *declarations, attributes, ""])
 
 

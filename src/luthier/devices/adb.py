@@ -12,7 +12,7 @@ from luthier.errors import DeviceError
 
 _FOLDER = "/data/local/tmp/luthier"  # the shell's own, on every phone and without root
 _OLDEST_API = 24
-_PLATFORMS = {"arm64-v8a": "aarch64-android", "armeabi-v7a": "armv7-android"}
+_PLATFORMS = {"arm64-v8a": "aarch64-android", "armeabi-v7a": "armv7-android", "x86_64": "x86-64-android"}
 _PLUG_IN = "plug it in with a data cable, and turn on USB debugging in its developer options"
 _ADVICE = {
     "unauthorized": "unlock it, and allow USB debugging from this computer in the dialog that it shows",
@@ -49,13 +49,14 @@ def adb_transport(spec: str, wanted: str | None) -> Transport:
     level, *abis = re.split(r"[\s,]+", said.strip())
     if level.isdecimal() and int(level) < _OLDEST_API:
         raise DeviceError(f"device {shell.name!r} has Android's API {level}", "use one with Android 7.0 or later")
-    # An emulator on a PC lists ARM too, and would translate it.
     if not abis or abis[0] not in _PLATFORMS:
         raise DeviceError(
             f"device {shell.name!r} can run no target: its architecture is {' '.join(abis[:1]) or 'unknown'}",
-            "use a device with an ARM processor",
+            "use a device with an ARM or x86-64 processor",
         )
-    offered = list(dict.fromkeys(_PLATFORMS[abi] for abi in abis if abi in _PLATFORMS))
+    # An emulator on a PC lists ARM too, and would translate it.
+    native = abis[:1] if abis[0] == "x86_64" else abis
+    offered = list(dict.fromkeys(_PLATFORMS[abi] for abi in native if abi in _PLATFORMS))
 
     def push(agent: Path, path: str) -> None:
         if (done := run_program([adb, "-s", serial, "push", str(agent), path])).returncode:

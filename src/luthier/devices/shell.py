@@ -10,6 +10,7 @@ from shlex import quote
 
 from luthier.devices.transport import Transport, build_agent
 from luthier.errors import DeviceError
+from luthier.runtime.library import WINDOWS_REMEDY
 
 _SECONDS = 30.0
 _GREETING = "luthier-starts"  # start-up files may print what they like before it
@@ -80,6 +81,8 @@ class Shell:
 
 
 def choose_platform(name: str, offered: Sequence[str], wanted: str | None) -> str:
+    if wanted == "x86-64-windows":
+        raise DeviceError(f"device {name!r} cannot run code for {wanted}: it runs {offered[0]}", WINDOWS_REMEDY)
     if wanted not in (None, *offered):
         target = offered[0].replace("x86-64-linux", "x86-64")
         fitting = "--device adb" if str(wanted).endswith("android") else "--device ssh:HOST"

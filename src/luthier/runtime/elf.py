@@ -9,16 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from luthier.errors import UsageError
-from luthier.runtime import abi
+from luthier.runtime import abi, sections
 
-_MAGIC = b"\x7fELF"
-# By the bytes that say 32 or 64 bits, little-endian: the fields that matter here, of the file's header, of a segment's
-# and of a section's.
-_LAYOUTS = {
-    b"\x01\x01": (struct.Struct("<28xII8xHHHH"), struct.Struct("<II8xI12x"), struct.Struct("<I12xII16x")),
-    b"\x02\x01": (struct.Struct("<32xQQ8xHHHH"), struct.Struct("<I4xQ16xQ16x"), struct.Struct("<I20xQQ24x")),
-}
-_NOTE_SEGMENT = 4
 _NOTE = struct.Struct("<III")
 
 _BUILD = "build one with: luthier compile MODEL.onnx -o OUT.so"
@@ -32,16 +24,18 @@ class LibraryFile:
         if not stat.S_ISREG(self.status.st_mode):
             raise UsageError(f"{path} is not a file", "give the path of the library itself")
         start = os.pread(descriptor, 64, 0)
-        if not start.startswith(_MAGIC) or start[4:6] not in _LAYOUTS:
+        self.is_static = start.startswith(sections.ARCHIVE_MAGIC)
+        try:
+            contents = sections.find_contents(start, self.read, self.status.st_size)
+        except (ValueError, struct.error):
+            raise UsageError(f"{path} is damaged: its headers cannot be read", "build it again") from None
+        if contents is None:
             raise UsageError(f"{path} is not a Luthier library: {_guess_contents(start, path)}", _BUILD)
-        header, segment, section = _LAYOUTS[start[4:6]]
-        segments_at, sections_at, segments, _, sections, self._names_at = header.unpack(self.read(0, header.size))
-        self._sections = list(section.iter_unpack(self.read(sections_at, sections * section.size)))
-        notes: dict[int, bytes] = {}
-        for kind, offset, length in segment.iter_unpack(self.read(segments_at, segments * segment.size)):
-            self._require(offset + length)
-            if kind == _NOTE_SEGMENT:
-                notes |= _own_notes(self.read(offset, length))
+        self._require(contents.end)
+        self._weights = contents.weights
+        notes = {kind: note for span in contents.notes for kind, note in _own_notes(self.read(*span)).items()}
+        if abi.VERSION_NOTE not in notes and contents.imports:
+            raise UsageError(f"{path} is an import library, which holds no model", "give the path of its .dll")
         if abi.VERSION_NOTE not in notes:
             raise UsageError(f"{path} is not a Luthier library: it is a binary built by something else", _BUILD)
         if (version := int.from_bytes(notes[abi.VERSION_NOTE], "little")) > abi.FORMAT_VERSION:
@@ -62,11 +56,16 @@ class LibraryFile:
 
     def parts(self) -> tuple[bytes, bytes, bytes]:
         """What comes before the weights, the weights, and the rest. Without a table of sections, all is the rest."""
-        start = size = 0
-        if self._names_at < len(self._sections):
-            names, wanted = self.read(*self._sections[self._names_at][1:]), abi.WEIGHTS_SECTION.encode() + b"\0"
-            start, size = next((each[1:] for each in self._sections if names.startswith(wanted, each[0])), (0, 0))
+        self.require_shared()
+        start, size = self._weights
         return self.read(0, start), self.read(start, size), self.read(start + size, self.status.st_size - start - size)
+
+    def require_shared(self) -> None:
+        if self.is_static:
+            raise UsageError(
+                f"cannot run {self.path}: it is a static library",
+                "link it into a program; to run it with Luthier, build a shared one with -o OUT.so",
+            )
 
     def _require(self, end: int) -> None:
         if end > self.status.st_size:

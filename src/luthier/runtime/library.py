@@ -9,9 +9,13 @@ from luthier.errors import DeviceError, UsageError
 from luthier.runtime import abi
 from luthier.runtime.elf import LibraryFile, library_file
 
+WINDOWS_REMEDY = "call it from a program on Windows; to run the same kernels here, build a .so with --target x86-64"
+
 
 def is_native(file: LibraryFile) -> bool:
-    return bool(file.description["platform"] == f"{platform.machine().replace('_', '-')}-{platform.system().lower()}")
+    """Whether this process could load it."""
+    own = f"{platform.machine().replace('_', '-')}-{platform.system().lower()}"
+    return not file.is_static and bool(file.description["platform"] == own)
 
 
 class Library:
@@ -25,7 +29,10 @@ class Library:
             self.table = abi.CTable.from_buffer_copy(abi.CTable.in_dll(self._handle, abi.TABLE_SYMBOL))
         except ValueError:
             self.unload()
-            raise UsageError(f"{self.path} is damaged: its function table is missing", "build it again") from None
+            raise UsageError(
+                f"{self.path} has no function table: it is damaged, or only links a static library of Luthier's",
+                "give the file that Luthier wrote, or build it again",
+            ) from None
 
     def description(self) -> dict[str, Any]:
         selected = self.table.selected()
@@ -36,12 +43,12 @@ class Library:
 
 
 def _load(file: LibraryFile) -> ctypes.CDLL:
+    file.require_shared()
     if not is_native(file):
         built_for = file.description["platform"]
         devices = "--device adb" if built_for.endswith("android") else "--device ssh:HOST, or --device qemu"
-        raise DeviceError(
-            f"this machine cannot run {file.path}: it is built for {built_for}", f"use `luthier run` with {devices}"
-        )
+        remedy = WINDOWS_REMEDY if built_for.endswith("windows") else f"use `luthier run` with {devices}"
+        raise DeviceError(f"this machine cannot run {file.path}: it is built for {built_for}", remedy)
     name = _loader_name(file.descriptor, file.status, file.path)
     try:
         return ctypes.CDLL(name)

@@ -1,17 +1,19 @@
 """Puts the files weights.bin and description.json into an object."""
 
 from luthier.runtime import abi
+from luthier.runtime.sections import COFF_NOTES, ELF_NOTES
+from luthier.toolchain.platforms import find_platform
 
 # The weights have whole pages to themselves, since the runtime releases them, and spare bytes after them as the arena
 # has. Their section is a large one, which the linker keeps from between the code and the data that it addresses.
 # The description is a note, so that it can be read from a library for another platform.
 _ASSEMBLY = f"""\
-.pushsection {abi.WEIGHTS_SECTION},"FLAGS",%progbits
+.pushsection {abi.WEIGHTS_SECTION},WEIGHTS_KIND
 .balign 4096
 luthier_weights_file: .incbin "weights.bin"
 .zero 256
 .balign 4096
-.section .note.luthier,"a",%note
+.section NOTES
 .balign 4
 .long {len(abi.NOTE_OWNER) + 1}, 4, {abi.VERSION_NOTE}
 .asciz "{abi.NOTE_OWNER}"
@@ -29,4 +31,8 @@ luthier_description_file: .incbin "description.json"
 
 def embedding_assembly(platform: str) -> str:
     """Defines luthier_weights_file and luthier_description_file."""
-    return _ASSEMBLY.replace("FLAGS", "al" if platform.startswith("x86") else "a")
+    if find_platform(platform).is_windows:
+        weights, notes = '"dr"', f'{COFF_NOTES},"dr"'
+    else:
+        weights, notes = f'"{"al" if platform.startswith("x86") else "a"}",%progbits', f'{ELF_NOTES},"a",%note'
+    return _ASSEMBLY.replace("WEIGHTS_KIND", weights).replace("NOTES", notes)

@@ -19,12 +19,22 @@ def link_objects(objects: Sequence[bytes], platform: str) -> bytes:
 
 def link_shared(folder: Path, objects: Sequence[bytes], arguments: Sequence[str | Path], platform: str) -> Path:
     """Links `objects`, any files among `arguments` and the system's libraries, working in `folder`."""
+    listed = write_objects(folder, objects)
+    run_zig([*_LINK, "-shared", *arguments, listed, *_system(platform), "-o", "linked.so"], folder)
+    return folder / "linked.so"
+
+
+def write_objects(folder: Path, objects: Sequence[bytes]) -> str:
+    """Returns the argument that names them all to a linker that works in `folder`."""
     names = [f"kernels{index}.o" for index in range(len(objects))]
     for name, contents in zip(names, objects, strict=True):
         (folder / name).write_bytes(contents)
     (folder / "objects.txt").write_text("\n".join(names))
-    run_zig([*_LINK, "-shared", *arguments, "@objects.txt", *_system(platform), "-o", "linked.so"], folder)
-    return folder / "linked.so"
+    return "@objects.txt"
+
+
+def helper_objects(platform: str) -> list[str]:
+    return [str(object_file(RUNTIME_FOLDER / name, platform)) for name in find_platform(platform).helpers]
 
 
 def build_executable(names: Sequence[str], platform: str) -> Path:
@@ -46,7 +56,7 @@ def build_executable(names: Sequence[str], platform: str) -> Path:
 def _system(platform: str) -> list[str]:
     """What ends every link: the helpers that are needed, and stand-ins for the system's libraries."""
     system = find_platform(platform)
-    helpers = [str(object_file(RUNTIME_FOLDER / name, platform)) for name in system.helpers]
+    helpers = helper_objects(platform)
     stubs = [str(_stub(soname, versions, platform)) for soname, versions in system.imports.items()]
     return [f"-zmax-page-size={system.page_size}", "--start-lib", *helpers, "--end-lib", "--as-needed", *stubs]
 

@@ -1,7 +1,7 @@
 """What compiling and linking need to know about each platform."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from luthier.errors import UsageError
 
@@ -16,6 +16,18 @@ class Platform:
     loader: str | None = None  # of programs, where zig does not link them
     flags: tuple[str, ...] = ()  # of the C compiler
     helpers: tuple[str, ...] = ("half.c",)  # what compiled code may call, and the C library lacks
+    # The files that take the place of some of the runtime's own.
+    substitutes: Mapping[str, str] = field(default_factory=dict)
+    shared_suffix: str = ".so"
+    static_suffixes: tuple[str, ...] = (".a",)
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
+    def imported_names(self) -> frozenset[str]:
+        return frozenset(name for versions in self.imports.values() for names in versions.values() for name in names)
 
 
 # What the runtime calls, and what a compiler may turn plain loops and comparisons into.
@@ -51,6 +63,19 @@ _BIONIC: Mapping[str, Mapping[str, tuple[str, ...]]] = {
     "libdl.so": {"": ("dlerror", "dlopen", "dlsym")},
     "libm.so": {"": _LIBM},
 }
+# Windows 10 and later have all three. windows_helpers.c has the functions that the C library lacks.
+_KERNEL32 = """CloseHandle CreateFileMappingW CreateFileW CreateThread DeleteFileW GetCurrentProcessId GetCurrentThread
+    GetCurrentThreadId GetEnvironmentVariableW GetFileSizeEx GetLastError GetLogicalProcessorInformationEx
+    GetModuleFileNameW GetModuleHandleExW GetThreadGroupAffinity MapViewOfFile MoveFileExW MultiByteToWideChar
+    QueryPerformanceCounter QueryPerformanceFrequency SetThreadGroupAffinity SwitchToThread UnmapViewOfFile
+    VirtualAlloc VirtualFree VirtualUnlock WaitForSingleObject WideCharToMultiByte WriteFile"""
+_UCRT = """__stdio_common_vsprintf calloc free malloc memchr memcmp memcpy memmove memset strchr strcmp strlen strncmp
+    strrchr strstr"""
+_WINDOWS: Mapping[str, Mapping[str, tuple[str, ...]]] = {
+    "kernel32.dll": {"": tuple(_KERNEL32.split())},
+    "api-ms-win-core-synch-l1-2-0.dll": {"": ("WaitOnAddress", "WakeByAddressAll")},
+    "ucrtbase.dll": {"": (*_UCRT.split(), *(name for name in _LIBM if name not in ("ldexpf", "sincos", "sincosf")))},
+}
 _RECENT = {"2.16": "getauxval", "2.17": "clock_gettime"}
 _AARCH64 = ("-mno-outline-atomics",)
 # The runtime says so if NEON is missing, and so must not use it itself. Nothing here unwinds.
@@ -63,6 +88,16 @@ _PLATFORMS = {
         _glibc("2.2.5", {"2.3.4": _AFFINITY, "2.14": "memcpy", **_RECENT}),
         4 << 10,
         zig_target="x86_64-linux-gnu.2.17",
+    ),
+    "x86-64-android": Platform("x86_64-unknown-linux-android24", _BIONIC, 16 << 10, loader="/system/bin/linker64"),
+    "x86-64-windows": Platform(
+        "x86_64-pc-windows-gnu",
+        _WINDOWS,
+        4 << 10,
+        helpers=("half.c", "windows_helpers.c", "windows_system.c"),
+        substitutes={"files.c": "windows_files.c"},
+        shared_suffix=".dll",
+        static_suffixes=(".lib", ".a"),
     ),
     "aarch64-linux": Platform(
         "aarch64-unknown-linux-gnu", _glibc("2.17", {}), 64 << 10, zig_target="aarch64-linux-gnu.2.17", flags=_AARCH64

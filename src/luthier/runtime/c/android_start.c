@@ -10,6 +10,8 @@ __attribute__((used)) static void begin(void *stack) {
 
 #if defined(__aarch64__)
 __asm__(".globl _start\n.type _start, %function\n_start: mov x29, #0\nmov x30, #0\nmov x0, sp\nb begin");
+#elif defined(__x86_64__)
+__asm__(".globl _start\n.type _start, @function\n_start: xor %ebp, %ebp\nmov %rsp, %rdi\nand $-16, %rsp\ncall begin");
 #else
 __asm__(".globl _start\n.type _start, %function\n_start: mov fp, #0\nmov lr, #0\nmov r0, sp\nb begin");
 #endif

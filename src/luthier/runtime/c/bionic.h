@@ -1,5 +1,5 @@
 /* The part of Android's C library that Luthier uses, so that building needs no NDK. All of it is there at API 24.
- * It holds for 32-bit and 64-bit ARM. Constants are the kernel's, except where marked. */
+ * It holds for x86-64, and for 32-bit and 64-bit ARM. Constants are the kernel's, except where marked. */
 #ifndef LUTHIER_BIONIC_H
 #define LUTHIER_BIONIC_H
 
@@ -38,6 +38,9 @@ enum { SIGILL = 4, SIGTRAP = 5, SIGABRT = 6, SIGBUS = 7, SIGFPE = 8, SIGKILL = 9
 enum { STDIN_FILENO = 0, STDOUT_FILENO = 1, STDERR_FILENO = 2 };
 #if defined(__aarch64__)
 enum { SYS_futex = 98, SYS_memfd_create = 279 };
+enum { RTLD_NOW = 2 };
+#elif defined(__x86_64__)
+enum { SYS_futex = 202, SYS_memfd_create = 319 };
 enum { RTLD_NOW = 2 };
 #else
 enum { SYS_futex = 240, SYS_memfd_create = 385 };

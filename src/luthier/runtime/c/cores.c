@@ -2,6 +2,13 @@
 
 #include "luthier_types.h"
 
+#if defined(_WIN32)
+
+static system_cores slow_cores(void) { return luthier_least_class(); }
+static int32_t quota_cores(void) { return INT32_MAX; }
+
+#else
+
 /* Larger machines have one kind of core. */
 enum { MOST_COMPARED = 256, MOST_OFFLINE = 8 };
 
@@ -76,17 +83,22 @@ system_cores luthier_slow_cores(const char *folder) {
     return system_count_cores(&slow) ? slow : slowest_kind(folder, "cpufreq/cpuinfo_max_freq");
 }
 
+static system_cores slow_cores(void) { return luthier_slow_cores("/sys/devices/system/cpu"); }
+static int32_t quota_cores(void) { return luthier_quota_cores("/proc/self/cgroup", "/sys/fs/cgroup"); }
+
+#endif
+
 luthier_cores luthier_choose_cores(int32_t wanted, int32_t threads) {
     luthier_cores cores = {.set = system_allowed_cores()};
     if (wanted != LUTHIER_CORES_ALL) {
-        system_cores slow = luthier_slow_cores("/sys/devices/system/cpu"), chosen = cores.set;
+        system_cores slow = slow_cores(), chosen = cores.set;
         for (size_t i = 0; i < SYSTEM_CORE_WORDS; i++)
             chosen.words[i] &= wanted == LUTHIER_CORES_SLOW ? slow.words[i] : ~slow.words[i];
         int32_t count = system_count_cores(&chosen);
         cores.confined = count && count < system_count_cores(&cores.set) && (wanted || count >= threads);
         if (cores.confined) cores.set = chosen;
     }
-    int32_t count = system_count_cores(&cores.set), quota = luthier_quota_cores("/proc/self/cgroup", "/sys/fs/cgroup");
+    int32_t count = system_count_cores(&cores.set), quota = quota_cores();
     cores.usable = quota < count ? quota : count ? count : 1;
     return cores;
 }

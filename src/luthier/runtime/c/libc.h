@@ -1,4 +1,4 @@
-/* The C library. A function that is called must also be in bionic.h and in toolchain/platforms.py. */
+/* The C library. A function that is called must also be in bionic.h, win32.h and toolchain/platforms.py. */
 #ifndef LUTHIER_LIBC_H
 #define LUTHIER_LIBC_H
 
@@ -14,6 +14,8 @@
 
 #if defined(__ANDROID__)
 #include "bionic.h"
+#elif defined(_WIN32)
+#include "win32.h"
 #else
 #include <dlfcn.h>
 #include <errno.h>

@@ -1,0 +1,91 @@
+/* The part of system.h that is for Windows. system_linux.h says what each function does. */
+#ifndef LUTHIER_SYSTEM_WINDOWS_H
+#define LUTHIER_SYSTEM_WINDOWS_H
+
+/* Time */
+
+static inline int64_t system_nanoseconds(void) {
+    int64_t count, per_second;
+    QueryPerformanceCounter(&count);
+    QueryPerformanceFrequency(&per_second);
+    return count / per_second * 1000000000 + count % per_second * 1000000000 / per_second;
+}
+
+/* Memory. Large pages need a privilege that programs seldom have. */
+
+static inline size_t system_page_size(void) { return SYSTEM_PAGE; }
+
+static inline void *system_map(size_t size) {
+    return VirtualAlloc(NULL, size + SYSTEM_SPARE, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+}
+
+static inline void system_unmap(void *memory, size_t size) {
+    (void)size;
+    if (memory) VirtualFree(memory, 0, MEM_RELEASE);
+}
+
+/* Unlocking pages that are not locked takes them out of the working set. */
+static inline void system_release(const void *memory, size_t size) {
+    if (size) VirtualUnlock((void *)memory, size);
+}
+
+/* Threads */
+
+typedef struct {
+    HANDLE handle;
+    void *(*function)(void *), *argument;
+} system_thread;
+
+static inline DWORD system_thread_main(void *given) {
+    system_thread *thread = given;
+    thread->function(thread->argument);
+    return 0;
+}
+
+/* `thread` must stay where it is until it is joined. */
+static inline bool system_start_thread(system_thread *thread, void *(*function)(void *), void *argument) {
+    *thread = (system_thread){.function = function, .argument = argument};
+    thread->handle = CreateThread(NULL, 0, system_thread_main, thread, 0, NULL);
+    return thread->handle != NULL;
+}
+
+static inline void system_join_thread(system_thread thread) {
+    WaitForSingleObject(thread.handle, INFINITE);
+    CloseHandle(thread.handle);
+}
+
+static inline uint32_t system_process(void) { return GetCurrentProcessId(); }
+static inline void system_yield(void) { SwitchToThread(); }
+/* The shortest sleep lasts a tick of the clock, which may be 16 ms. */
+static inline void system_nap(void) { SwitchToThread(); }
+
+static inline void system_wait(_Atomic uint32_t *word, uint32_t value) {
+    WaitOnAddress((void *)word, &value, sizeof value, INFINITE);
+}
+
+static inline void system_wake_all(_Atomic uint32_t *word) { WakeByAddressAll((void *)word); }
+
+/* Cores. Each word of a set is a processor group, and a thread's affinity lies within one. */
+
+static inline system_cores system_allowed_cores(void) {
+    system_cores set = {{0}};
+    GROUP_AFFINITY affinity;
+    if (GetThreadGroupAffinity(GetCurrentThread(), &affinity) && affinity.Group < SYSTEM_CORE_WORDS)
+        set.words[affinity.Group] = affinity.Mask;
+    return set;
+}
+
+static inline bool system_confine_thread(const system_cores *set) {
+    for (uint16_t group = 0; group < SYSTEM_CORE_WORDS; group++) {
+        GROUP_AFFINITY affinity = {.Mask = set->words[group], .Group = group};
+        if (affinity.Mask) return SetThreadGroupAffinity(GetCurrentThread(), &affinity, NULL);
+    }
+    return false;
+}
+
+/* The cores of the lowest efficiency class, which is the slowest. None if there is only one class. */
+system_cores luthier_least_class(void);
+/* The same, of what GetLogicalProcessorInformationEx says about cores. */
+system_cores luthier_least_class_of(const void *entries, size_t size);
+
+#endif
