@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 import sys
@@ -11,7 +12,7 @@ from luthier.target import host_platform
 from luthier.toolchain import compile_c, link_objects
 from luthier.toolchain.cache import cached
 from luthier.toolchain.zig import run_zig
-from tests.emulation import emulator
+from tests.emulation import emulator, program
 
 HERE = Path(__file__).parent
 SERIAL = "R5CT20"
@@ -21,29 +22,37 @@ FAST = "Cortex-X1 3.00 GHz x1 + Cortex-A78 2.40 GHz x3"
 ZONE = "sys/class/thermal/thermal_zone3"
 
 
-def _libc():
+def _libc(machine):
     source = HERE / "phone_libc.c"
-    command = ["cc", "-target", "aarch64-linux-gnu.2.17", "-O2", "-shared", "-Wl,-soname,libc.so", source, "-o"]
-    return cached("libc.so", [source.read_bytes()], lambda output: run_zig([*command, output], output.parent))
+    command = ["cc", "-target", f"{machine}-linux-gnu.2.17", "-O2", "-shared", "-Wl,-soname,libc.so", source, "-o"]
+    return cached("libc.so", [machine, source.read_bytes()], lambda output: run_zig([*command, output], output.parent))
 
 
 class Phone:
-    def __init__(self, root):
+    def __init__(self, root, machine="aarch64"):
+        """With the machine x86_64, it is Android's emulator on a PC that has AVX2."""
         self.root, self.folder = root, root / "data/local/tmp"
-        program, _, glibc, *cpu = emulator("cortex-a76")
+        if machine == "aarch64":
+            qemu, _, glibc, *cpu = emulator("cortex-a76")
+            libraries, abis = list(Path(glibc, "lib").glob("*.so.*")), "arm64-v8a,armeabi-v7a,armeabi"
+        else:
+            qemu, cpu = program("qemu-x86_64"), ["-cpu", "Haswell,check=off", "-E", f"LD_LIBRARY_PATH={root}/lib"]
+            glibc = Path(re.search(r"/\S+/libc\.so\.6", Path("/proc/self/maps").read_text())[0]).parent
+            libraries = [glibc / name for name in ("libm.so.6", "libdl.so.2", "ld-linux-x86-64.so.2")]
+            abis = "x86_64,arm64-v8a"
         self.folder.mkdir(parents=True)
-        for library in Path(glibc, "lib").glob("*.so.*"):
+        for library in libraries:
             self._link(f"lib/{library.name}", library)
-        self._link("lib/libc.so", _libc())
+        self._link("lib/libc.so", _libc(machine))
         self._link("lib/libm.so", "libm.so.6")
         self._link("lib/libdl.so", "libdl.so.2")
-        self._link("system/bin/linker64", Path(glibc, "lib/ld-linux-aarch64.so.1"))
+        self._link("system/bin/linker64", next(each for each in libraries if each.name.startswith("ld-linux")))
         preloaded = link_objects(compile_c([HERE / "phone_emulate.c"], host_platform()), host_platform())
         (root / "emulate.so").write_bytes(preloaded)
-        self._script("emulator", f'exec {shlex.join([program, "-U", "LD_PRELOAD", "-L", str(root), *cpu])} "$@"')
+        self._script("emulator", f'exec {shlex.join([qemu, "-U", "LD_PRELOAD", "-L", str(root), *cpu])} "$@"')
         self._script("host/adb", f'exec {shlex.join([sys.executable, "-IS", str(HERE / "adb.py")])} "$@"')
         self._script("bin/getprop", 'cat "$PHONE_ROOT/properties/$1" 2>/dev/null; echo')
-        self.set_properties("34", "arm64-v8a,armeabi-v7a,armeabi")
+        self.set_properties("34", abis)
         self.set_cores(CORES)
         self.attach({SERIAL: "device"})
         self.write("proc/sys/kernel/random/boot_id", "another machine")

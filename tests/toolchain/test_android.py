@@ -29,7 +29,7 @@ IN_BIONIC = {
 }
 
 
-@pytest.mark.parametrize("platform", ["aarch64-android", "armv7-android"])
+@pytest.mark.parametrize("platform", ["aarch64-android", "armv7-android", "x86-64-android"])
 def test_the_loader_s_rules(platform, tmp_path):
     net = Net()
     x, whole = net.Conv(net.input(1, 8, 9, 9), net.normal(8, 8, 3, 3)), net.feed([5, -7])
@@ -50,13 +50,12 @@ def test_the_loader_s_rules(platform, tmp_path):
     assert {name for each in find_platform(platform).imports.values() for name in each[""]} <= IN_BIONIC
 
 
-@pytest.mark.parametrize(("platform", "other"), [("aarch64-linux", "armv7"), ("armv7-linux", "aarch64")])
-def test_the_kernel_s_constants_are_those_of_the_system_s_headers(platform, other, tmp_path):
+@pytest.mark.parametrize(("platform", "branch"), [("aarch64-linux", 0), ("x86-64-linux", 1), ("armv7-linux", 2)])
+def test_the_kernel_s_constants_are_those_of_the_system_s_headers(platform, branch, tmp_path):
     header = (RUNTIME_FOLDER / "bionic.h").read_text()
     common, own = re.split(r"#if defined\(__aarch64__\)", header)
-    own = dict(zip(("aarch64", "armv7"), own.split("#else"), strict=True))
-    del own[other]
-    constants = [each for each in re.findall(r"(\w+) = (\w+)", common + "".join(own.values())) if each[0] != "RTLD_NOW"]
+    own = re.split(r"#elif|#else", own)[branch]
+    constants = [each for each in re.findall(r"(\w+) = (\w+)", common + own) if each[0] != "RTLD_NOW"]
     assert len(constants) > 30
     checks = "".join(f'_Static_assert({name} == {value}, "{name}");\n' for name, value in constants)
     (tmp_path / "constants.c").write_text(f'#include "libc.h"\n{checks}')

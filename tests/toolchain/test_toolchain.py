@@ -126,7 +126,8 @@ def test_default_prefix(tmp_path, name, prefix):
     ("name", "prefix", "message"),
     [
         ("model.onnx", None, "ends in .so"),
-        ("model.a", None, "static libraries"),
+        ("caf\xe9.dll", None, "Windows cannot load"),
+        ("a:b.dll", None, "Windows cannot load"),
         ("missing/model.so", None, "no folder"),
         ("folder.so", None, "not a file"),
         ("mine.so", None, "Luthier did not write"),
@@ -139,3 +140,17 @@ def test_bad_outputs_are_refused(tmp_path, name, prefix, message):
     (tmp_path / "mine.h").write_text("int mine(void);\n")
     with pytest.raises(UsageError, match=message):
         check_output_path(tmp_path / name, prefix)
+
+
+@pytest.mark.parametrize(
+    ("name", "platform", "remedy"),
+    [
+        ("model.so", "x86-64-windows", "ends in .dll, or in .lib"),
+        ("model.dll", "x86-64-linux", ".dll is for --target x86-64-windows"),
+        ("model.lib", "aarch64-android", "ends in .so, or in .a"),
+    ],
+)
+def test_a_suffix_must_suit_the_platform(tmp_path, name, platform, remedy):
+    with pytest.raises(UsageError, match=platform) as refused:
+        check_output_path(tmp_path / name, None, platform)
+    assert remedy in refused.value.hint
