@@ -11,7 +11,7 @@ import pytest
 from luthier.errors import LuthierError, ModelError, ToolchainError, UsageError
 from luthier.runtime import describe, load
 from luthier.runtime.program import Address, Copy, TensorInfo
-from luthier.toolchain import build_executable, check_output_path, compile_c, link_objects, write_library
+from luthier.toolchain import build_executable, check_output_path, compile_c, link_objects, write_library, written_files
 from luthier.toolchain.cache import cache_folder, cached
 from tests.runtime.programs import PLATFORM, Y, affine, floats, plan, program, write
 
@@ -154,3 +154,22 @@ def test_a_suffix_must_suit_the_platform(tmp_path, name, platform, remedy):
     with pytest.raises(UsageError, match=platform) as refused:
         check_output_path(tmp_path / name, None, platform)
     assert remedy in refused.value.hint
+
+
+@pytest.mark.parametrize("name", ["model.so", "model.a"])
+def test_separate_weights_go_beside_the_library(tmp_path, name):
+    weight = np.random.default_rng(0).random(100, np.float32)
+    for _ in range(2):
+        write_library(affine(weight), tmp_path / name, weights="separate")
+    assert set(tmp_path.iterdir()) == set(written_files(tmp_path / name, PLATFORM, "separate"))
+    assert [file.name for file in tmp_path.iterdir() if weight.tobytes() in file.read_bytes()] == ["model.params"]
+
+
+@pytest.mark.parametrize("name", ["model.json", "model.params"])
+def test_separate_weights_replace_no_one_else_s_file(tmp_path, name):
+    (tmp_path / name).write_text('{"nodes": []}')
+    assert check_output_path(tmp_path / "model.so") == "model"
+    with pytest.raises(UsageError, match=f"{name}, which Luthier did not write"):
+        write_library(affine([1]), tmp_path / "model.so", weights="separate")
+    with pytest.raises(UsageError, match="--weights is 'apart'"):
+        check_output_path(tmp_path / "model.so", weights="apart")

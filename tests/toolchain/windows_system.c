@@ -13,12 +13,14 @@ static void files(void) {
     char folder[1024], path[1100];
     const char *reason = NULL;
     size_t size = 0;
-    CHECK(!luthier_own_folder(folder, 4) && luthier_own_folder(folder, sizeof folder));
-    CHECK(strcmp(strstr(folder, "\\猫"), "\\猫 é\\") == 0);
+    CHECK(!luthier_own_path(folder, 4) && luthier_own_path(folder, sizeof folder));
+    CHECK(strcmp(strstr(folder, "\\猫"), "\\猫 é\\main.exe") == 0);
+    *strstr(folder, "main.exe") = '\0';
     snprintf(path, sizeof path, "%s犬.bin", folder);
-    CHECK(!luthier_map_file(path, &size, &reason) && strstr(reason, "No such file"));
+    CHECK(!luthier_map_file(path, &size, &reason) && strstr(reason, "No such file") && luthier_is_vacant(path));
     CHECK(luthier_replace_file(path, "", 0) && !luthier_map_file(path, &size, &reason) && strstr(reason, "empty"));
-    CHECK(luthier_replace_file(path, "weights", 7));
+    CHECK(luthier_is_vacant(path) && !luthier_is_vacant("folder") && !luthier_is_vacant("NUL"));
+    CHECK(luthier_replace_file(path, "weights", 7) && !luthier_is_vacant(path));
     const char *memory = luthier_map_file(path, &size, &reason);
     CHECK(memory && size == 7);
     system_release(memory, size);

@@ -39,7 +39,7 @@ def wine(folder):
 
 def main_object(source, folder):
     """The entry is `start`: with a `main`, the compiler would call on the start-up code."""
-    (folder / "main.c").write_text(f'#define main start\n#include "{source}"\n')
+    (folder / "main.c").write_text(f"#define main start\n{source.read_text()}")
     return compile_once(folder / "main.c", WINDOWS)
 
 

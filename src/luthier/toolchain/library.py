@@ -15,6 +15,7 @@ from luthier.toolchain.outputs import check_output_path
 from luthier.toolchain.platforms import find_platform
 from luthier.toolchain.static import link_static
 from luthier.toolchain.tables import write_tables
+from luthier.toolchain.weights_file import write_separate
 from luthier.toolchain.windows import check_image_size, link_dll
 
 
@@ -31,9 +32,12 @@ def write_library(
     runtime = [object_file(source, program.platform) for source in sources]
     # Beside the output, so that a rename puts the files in place, and running programs keep the library that they have.
     with work_folder(path.parent) as folder:
-        tables = compile_once(write_tables(program, prefix, folder), program.platform)
+        params_name = path.with_suffix(".params").name if weights == "separate" else None
+        tables = compile_once(write_tables(program, prefix, folder, params_name), program.platform)
         (folder / "header.h").write_text(header_text(prefix))
         finished = {".h": folder / "header.h"}
+        if params_name:
+            finished |= write_separate(program, prefix, folder)
         finished |= _link(program, [tables, *runtime], path, prefix, folder)
         for suffix, file in finished.items():
             file.replace(path.with_suffix(suffix))

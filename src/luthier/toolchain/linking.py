@@ -33,8 +33,8 @@ def write_objects(folder: Path, objects: Sequence[bytes]) -> str:
     return "@objects.txt"
 
 
-def helper_objects(platform: str) -> list[str]:
-    return [str(object_file(RUNTIME_FOLDER / name, platform)) for name in find_platform(platform).helpers]
+def helper_objects(platform: str) -> list[Path]:
+    return [object_file(RUNTIME_FOLDER / name, platform) for name in find_platform(platform).helpers]
 
 
 def build_executable(names: Sequence[str], platform: str) -> Path:
@@ -56,7 +56,7 @@ def build_executable(names: Sequence[str], platform: str) -> Path:
 def _system(platform: str) -> list[str]:
     """What ends every link: the helpers that are needed, and stand-ins for the system's libraries."""
     system = find_platform(platform)
-    helpers = helper_objects(platform)
+    helpers = map(str, helper_objects(platform))
     stubs = [str(_stub(soname, versions, platform)) for soname, versions in system.imports.items()]
     return [f"-zmax-page-size={system.page_size}", "--start-lib", *helpers, "--end-lib", "--as-needed", *stubs]
 

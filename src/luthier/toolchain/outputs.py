@@ -8,8 +8,8 @@ from pathlib import Path
 from luthier.errors import UsageError
 from luthier.toolchain.header import HEADER_MARK
 from luthier.toolchain.platforms import find_platform
+from luthier.toolchain.weights_file import MAGIC, SEPARATE_SUFFIXES
 
-SEPARATE_SUFFIXES = (".json", ".params")
 _SUFFIXES = (".so", ".a", ".dll", ".lib")
 # Programs name a DLL in the machine's own code page, which only ASCII is the same in.
 _DLL_NAME = re.compile(r'[^\0-\x1f\x7f-\U0010ffff<>:"\\|?*]+')
@@ -110,7 +110,7 @@ def _is_description(file: Path) -> bool:
 
 
 def _is_weights(file: Path) -> bool:
-    return True
+    return _start(file).startswith(MAGIC)
 
 
 _COMPANIONS = {

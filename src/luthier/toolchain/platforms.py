@@ -65,7 +65,7 @@ _BIONIC: Mapping[str, Mapping[str, tuple[str, ...]]] = {
 }
 # Windows 10 and later have all three. windows_helpers.c has the functions that the C library lacks.
 _KERNEL32 = """CloseHandle CreateFileMappingW CreateFileW CreateThread DeleteFileW GetCurrentProcessId GetCurrentThread
-    GetCurrentThreadId GetEnvironmentVariableW GetFileSizeEx GetLastError GetLogicalProcessorInformationEx
+    GetCurrentThreadId GetEnvironmentVariableW GetFileSizeEx GetFileType GetLastError GetLogicalProcessorInformationEx
     GetModuleFileNameW GetModuleHandleExW GetThreadGroupAffinity MapViewOfFile MoveFileExW MultiByteToWideChar
     QueryPerformanceCounter QueryPerformanceFrequency SetThreadGroupAffinity SwitchToThread UnmapViewOfFile
     VirtualAlloc VirtualFree VirtualUnlock WaitForSingleObject WideCharToMultiByte WriteFile"""

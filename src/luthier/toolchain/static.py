@@ -23,10 +23,10 @@ def link_static(
     # One name for all the rest: the kernels' own depend on who built them, and `tune` and `compile` must agree.
     private = f"{prefix}_private"
     if system.is_windows:
-        own = [Path(file).read_bytes() for file in (*files, *helpers)]
+        own = [file.read_bytes() for file in (*files, *helpers)]
         needed = coff_objects.merge([*own, *objects], member, exports, private)
     else:
-        inputs = [*files, write_objects(folder, objects), "--start-lib", *helpers, "--end-lib"]
+        inputs: list[str | Path] = [*files, write_objects(folder, objects), "--start-lib", *helpers, "--end-lib"]
         run_zig(["ld.lld", "-r", "--strip-debug", *inputs, "-o", "merged.o"], folder)
         needed = elf_objects.localise(folder / "merged.o", member, exports, private)
     if missing := needed - system.imported_names - {"_GLOBAL_OFFSET_TABLE_"}:

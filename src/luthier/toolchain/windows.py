@@ -32,8 +32,10 @@ def link_dll(
     (folder / "dll").mkdir()
     # The table has one name in every DLL, so it is for GetProcAddress alone.
     exported = [f"/export:{each}" for each in (*exports, f"{abi.TABLE_SYMBOL},DATA,PRIVATE")]
-    inputs = [*files, write_objects(folder, objects), *helper_objects(platform), *system_libraries(platform)]
-    run_zig([*_LINK, f"/out:dll/{name}", "/implib:imports.lib", *exported, *inputs], folder)
+    inputs = [*files, *helper_objects(platform), *system_libraries(platform)]
+    run_zig(
+        [*_LINK, f"/out:dll/{name}", "/implib:imports.lib", *exported, write_objects(folder, objects), *inputs], folder
+    )
     return folder / "dll" / name, folder / "imports.lib"
 
 

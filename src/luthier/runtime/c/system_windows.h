@@ -88,4 +88,12 @@ system_cores luthier_least_class(void);
 /* The same, of what GetLogicalProcessorInformationEx says about cores. */
 system_cores luthier_least_class_of(const void *entries, size_t size);
 
+/* Files */
+
+/* Its callers read /proc and /sys, and on Windows those paths are folders that anyone may fill. */
+static inline void system_read_text(const char *path, char *text, size_t capacity) {
+    (void)path, (void)capacity;
+    *text = '\0';
+}
+
 #endif

@@ -3,7 +3,7 @@
 
 #include "files.h"
 
-enum { LONGEST_PATH = 32768, LARGEST_WRITE = 1 << 30 };
+enum { LARGEST_WRITE = 1 << 30 };
 
 /* To be freed. NULL if the path is not UTF-8, or memory ran out. */
 static wchar_t *widen(const char *path) {
@@ -11,6 +11,11 @@ static wchar_t *widen(const char *path) {
     wchar_t *wide = length ? calloc((size_t)length, sizeof *wide) : NULL;
     if (wide) MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, length);
     return wide;
+}
+
+static HANDLE open_to_read(const wchar_t *path) {
+    DWORD sharing = FILE_SHARE_READ | FILE_SHARE_DELETE;
+    return CreateFileW(path, GENERIC_READ, sharing, NULL, OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, NULL);
 }
 
 static const char *last_reason(void) {
@@ -29,7 +34,8 @@ static const char *last_reason(void) {
 
 static const char *map_whole(HANDLE file, size_t *size, const char **reason) {
     int64_t length;
-    if (!GetFileSizeEx(file, &length)) return *reason = "it is not a regular file", NULL;
+    if (GetFileType(file) != FILE_TYPE_DISK || !GetFileSizeEx(file, &length))
+        return *reason = "it is not a regular file", NULL;
     if (!length) return *reason = "it is empty", NULL;
     HANDLE mapping = CreateFileMappingW(file, NULL, PAGE_READONLY, 0, 0, NULL);
     const char *memory = mapping ? MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0) : NULL;
@@ -43,10 +49,10 @@ static const char *map_whole(HANDLE file, size_t *size, const char **reason) {
 
 const char *luthier_map_file(const char *path, size_t *size, const char **reason) {
     wchar_t *wide = widen(path);
+    *size = 0;
     if (!wide) return *reason = "its path is not UTF-8", NULL;
     const char *memory = NULL;
-    HANDLE file = CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING,
-                              FILE_ATTRIBUTE_NORMAL, NULL);
+    HANDLE file = open_to_read(wide);
     if (file == INVALID_HANDLE_VALUE) {
         *reason = last_reason();
     } else {
@@ -60,6 +66,22 @@ const char *luthier_map_file(const char *path, size_t *size, const char **reason
 void luthier_unmap_file(const char *memory, size_t size) {
     (void)size;
     if (memory) UnmapViewOfFile(memory);
+}
+
+bool luthier_is_vacant(const char *path) {
+    wchar_t *wide = widen(path);
+    if (!wide) return false;
+    HANDLE file = open_to_read(wide);
+    bool is_vacant;
+    if (file == INVALID_HANDLE_VALUE) {
+        is_vacant = GetLastError() == ERROR_FILE_NOT_FOUND || GetLastError() == ERROR_PATH_NOT_FOUND;
+    } else {
+        int64_t length;
+        is_vacant = GetFileType(file) == FILE_TYPE_DISK && GetFileSizeEx(file, &length) && !length;
+        CloseHandle(file);
+    }
+    free(wide);
+    return is_vacant;
 }
 
 static bool write_whole(const wchar_t *path, const char *data, size_t size) {
@@ -86,15 +108,12 @@ bool luthier_replace_file(const char *path, const void *data, size_t size) {
     return done;
 }
 
-bool luthier_own_folder(char *folder, size_t capacity) {
+bool luthier_own_path(char *path, size_t capacity) {
     static const char here = 0;
     DWORD flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT;
     HANDLE module;
-    wchar_t *path = calloc(LONGEST_PATH, sizeof *path);
-    DWORD length = path && GetModuleHandleExW(flags, &here, &module) ? GetModuleFileNameW(module, path, LONGEST_PATH) : 0;
-    while (length && path[length - 1] != L'\\') path[--length] = L'\0';
-    int room = capacity < INT32_MAX ? (int)capacity : INT32_MAX;
-    bool found = length && room && WideCharToMultiByte(CP_UTF8, 0, path, -1, folder, room, NULL, NULL);
-    free(path);
-    return found;
+    wchar_t wide[LUTHIER_LONGEST_PATH];
+    DWORD length = GetModuleHandleExW(flags, &here, &module) ? GetModuleFileNameW(module, wide, LUTHIER_LONGEST_PATH) : 0;
+    if (!length || length == LUTHIER_LONGEST_PATH || !capacity) return false;
+    return WideCharToMultiByte(CP_UTF8, 0, wide, -1, path, capacity < INT32_MAX ? (int)capacity : INT32_MAX, NULL, NULL);
 }
