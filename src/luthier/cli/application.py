@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import luthier
-from luthier.cli import bench, compile, demo, devices, farm, inspect, records, report, run, tasks, tune
+from luthier.cli import bench, compile, demo, devices, farm, inspect, records, report, run, tasks, tune, weights
 from luthier.cli.output import INTERRUPTED, note, print_json, tell
 from luthier.errors import DeviceError, LuthierError, UsageError
 
@@ -40,7 +40,7 @@ def application() -> typer.Typer:
     )
     for command in (demo.demo, compile.compile, tune.tune, run.run, bench.bench, tasks.tasks, inspect.inspect):
         app.command()(command)
-    for other in (report.report, devices.devices, farm.tracker, farm.serve):
+    for other in (weights.weights, report.report, devices.devices, farm.tracker, farm.serve):
         app.command()(other)
     app.add_typer(records.application(), name="records")
     return app

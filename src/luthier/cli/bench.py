@@ -1,6 +1,7 @@
 """`luthier bench`."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import ceil, inf
 from statistics import median, quantiles
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from luthier.api.paths import as_path
-from luthier.cli import flags
+from luthier.cli import flags, run_flags
 from luthier.cli.output import counted, note, print_json, show, show_table, time_text
 from luthier.errors import UsageError
 
@@ -24,6 +25,8 @@ def bench(
     inputs: flags.Input = None,
     threads: flags.Threads = None,
     variant: flags.Variant = None,
+    calibrate: run_flags.Calibrate = None,
+    weights: run_flags.WeightsFile = None,
     devices: flags.Devices = None,
     cores: flags.Cores = None,
     tracker: flags.Tracker = None,
@@ -47,21 +50,23 @@ def bench(
         if value is not None and not least <= value < inf:
             raise UsageError(f"{flag} is {value}", f"give a number of {least} or more")
     path, access = as_path(library, "the library"), access_of(cores, tracker, credentials, priority)
+    params = None if weights is None else as_path(weights, "--weights")
     with open_for(path, devices, access, threads) as device:
-        with load_on(device, path, threads, variant, cores) as model:
+        with load_on(device, path, threads, variant, cores, params, calibrate) as model:
             arrays = model_inputs(model, None if inputs is None else as_path(inputs, "--input"))
             if device.link.is_local:
                 model.run(arrays)  # says best what is wrong with the inputs, if anything is
         setup = (path, [model.variant], model.threads, arrays)
         if min_repeat_ms:
-            (first,) = device.time_model(*setup, 0.0)
+            (first,) = device.time_model(*setup, 0.0, weights=params)
             number = max(number or 1, ceil(min(min_repeat_ms / 1e3 / min(first.samples), MOST_REPEATS)))
-        (timing,) = device.time_model(*setup, _SECONDS, number=number or 0, repeat=repeat or 0)
+        time_model = partial(device.time_model, *setup, number=number or 0, repeat=repeat or 0, weights=params)
+        (timing,) = time_model(_SECONDS)
         result: dict[str, Any] = {"variant": model.variant, "threads": model.threads, "device": device.identity}
         result |= {"emulated": device.hardware.emulated, **_spread(timing.samples)}
         if profile:
             # In runs of its own, because reading the clock between kernels slows a small model.
-            (timing,) = device.time_model(*setup, _PROFILE_SECONDS, True, number=number or 0, repeat=repeat or 0)
+            (timing,) = time_model(_PROFILE_SECONDS, True)
             peak = device.peak(model.threads)[0]
             plans = next(each for each in model.description["variants"] if each["name"] == model.variant)["plans"]
             plan = next(

@@ -5,6 +5,7 @@ from typing import Any
 
 from luthier.api.paths import as_path
 from luthier.cli import flags
+from luthier.cli.matrix import show_matrix
 from luthier.cli.output import counted, print_json, printable, show, show_table, tensor_text
 
 
@@ -16,14 +17,18 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
     if as_json:
         print_json(description)
         return
-    weights = _size(description["weight_bytes"])
-    show(f"{printable(library)}: {description['platform']}, C prefix {description['prefix']}, {weights} of weights\n")
+    weights = f"{_size(description['weight_bytes'])} of weights"
+    if "weights_file" in description:
+        weights += f" in {printable(description['weights_file'])}"
+    show(f"{printable(library)}: {description['platform']}, C prefix {description['prefix']}, {weights}\n")
     tensors = [(role, each["name"], _tensor(each)) for role in ("input", "output") for each in description[f"{role}s"]]
     show_table(("tensor", "name", "type"), tensors)
+    has_known = any(variant.get("cores") for variant in description["variants"])
     for variant in description["variants"]:
+        name = printable(variant["name"]) + _purpose(variant, has_known)
         for plan in variant["plans"]:
             threads, arena = counted(variant["threads"], "thread"), _size(plan["arena_size"])
-            show(f"\nvariant {variant['name']}: planned for {threads}, {arena} of working memory")
+            show(f"\nvariant {name}: planned for {threads}, {arena} of working memory")
             if len(variant["plans"]) > 1:
                 show(f"for inputs {', '.join(map(_tensor, plan['inputs']))}")
             rows = [
@@ -37,7 +42,16 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
                 for kernel in plan["kernels"]
             ]
             show_table((">task", "layer", "kernel", "algorithm", "layouts"), rows)
-    show(f"\nthis machine would run {description['selected'] or 'none of the variants'}")
+    if "fleet" in description["notes"]:
+        show()
+        show_matrix(description["notes"]["fleet"])
+    show(f"\nthis machine would run {printable(description['selected'] or 'none of the variants')}")
+
+
+def _purpose(variant: Mapping[str, Any], has_known: bool) -> str:
+    if variant.get("cores"):
+        return f" (for {printable(variant['device'] or 'known cores')})"
+    return " (portable, for any other device)" if has_known else ""
 
 
 def _tensor(tensor: Mapping[str, Any]) -> str:

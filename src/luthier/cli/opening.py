@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 
 from luthier.cli.output import note
 from luthier.devices import Access, Device, open_device
+from luthier.devices.choice import find_variant, named_variants, runnable_variants
 from luthier.devices.elsewhere import ModelElsewhere
-from luthier.devices.models import find_variant, named_variants
 from luthier.errors import UsageError
 from luthier.runtime import Model, describe, load
+from luthier.runtime.options import calibration_budget
+from luthier.target import host_target
 
 
 def open_for(library: Path, specs: Sequence[str] | None, access: Access, threads: int | None) -> Device:
@@ -21,16 +24,43 @@ def open_for(library: Path, specs: Sequence[str] | None, access: Access, threads
 
 @contextmanager
 def load_on(
-    device: Device | None, library: Path, threads: int | None, variant: str | None, cores: str | None
+    device: Device | None,
+    library: Path,
+    threads: int | None,
+    variant: str | None,
+    cores: str | None,
+    weights: Path | None = None,
+    calibrate: float | None = None,
 ) -> Iterator[Model | ModelElsewhere]:
     """Without a device, the library chooses for itself."""
-    description = describe(library)
+    description, budget = describe(library), calibration_budget(calibrate)
     named_variants(description, variant, library)
+    if budget and variant is not None:
+        note("--variant decides, so --calibrate does nothing")
+    if variant is not None or len(description["variants"]) == 1:
+        budget = 0
     if device:
         threads = device.target(threads).threads
-        variant = str(find_variant(description, variant, device.hardware, library)["name"])
-        if not device.link.is_local:
-            yield ModelElsewhere(device, library, variant, threads)
+        variant = str(find_variant(description, variant, device.hardware, library, threads)["name"])
+        if budget and device.link.is_local and device.hardware.target.name == host_target().name:
+            variant = None
+        elif budget:
+            variant, budget = _fastest(device, library, variant, threads, weights, budget), 0
+        if variant is not None and not device.link.is_local:
+            yield ModelElsewhere(device, library, variant, threads, weights)
             return
-    with load(library, threads, variant, cores=cores) as model:
+    with load(library, threads, variant, cores=cores, weights=weights, calibrate=budget) as model:
         yield model
+
+
+def _fastest(device: Device, library: Path, usual: str, threads: int, weights: Path | None, budget: int) -> str:
+    """The agent times the variants, since a library knows nothing of a device's limits, and the agent forces one."""
+    names = [str(each["name"]) for each in runnable_variants(describe(library), None, device.hardware, library)]
+    if len(names) == 1:
+        return usual
+    try:
+        timings = device.time_model(library, names, threads, seconds=budget / 1e3, weights=weights)
+    except UsageError as error:
+        note(f"cannot calibrate: {error.message}")
+        return usual
+    return min(zip((median(timing.samples) for timing in timings), names, strict=True))[1]

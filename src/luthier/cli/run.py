@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from luthier.api.paths import as_path, refuse_overwriting
-from luthier.cli import flags
+from luthier.cli import flags, run_flags
 from luthier.cli.output import print_json, printable, show, show_table, tell, tensor_text
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ def run(
     ] = None,
     threads: flags.Threads = None,
     variant: flags.Variant = None,
+    calibrate: run_flags.Calibrate = None,
+    weights: run_flags.WeightsFile = None,
     devices: flags.Devices = None,
     cores: flags.Cores = None,
     tracker: flags.Tracker = None,
@@ -38,14 +40,15 @@ def run(
     from luthier.cli.opening import load_on, open_for
 
     path, access = as_path(library, "the library"), access_of(cores, tracker, credentials, priority)
+    params = None if weights is None else as_path(weights, "--weights")
     source = None if inputs is None else as_path(inputs, "--input")
     destination = None if output is None else as_path(output, "--output")
     with (
         open_for(path, devices, access, threads) if devices else nullcontext() as device,
-        load_on(device, path, threads, variant, cores) as model,
+        load_on(device, path, threads, variant, cores, params, calibrate) as model,
     ):
         if destination:
-            refuse_overwriting([destination], filter(None, (path, source)))
+            refuse_overwriting([destination], filter(None, (path, source, params)))
             check_arrays_path(destination, len(model.outputs))
         if source is None and model.inputs:
             tell("running on seeded inputs; --input gives real ones")

@@ -108,4 +108,5 @@ def _array(value: Value) -> Array:
 
 
 def _same_bits(first: Value, second: Value) -> bool:
-    return first is second or np.array_equal(*(_array(each).reshape(-1).view(np.uint8) for each in (first, second)))
+    one, other = (_array(each).reshape(-1).view(np.uint8) for each in (first, second))
+    return first is second or np.array_equal(one, other)

@@ -68,25 +68,32 @@ class Device:
         *,
         number: int = 0,
         repeat: int = 0,
+        weights: Path | None = None,
     ) -> list[ModelTiming]:
         """Times whole inferences of the named variants, interleaved. None is the variant that `open` picks.
 
         All get the same number of samples: `repeat`, or as many as fit in `seconds` and three at least.
         A sample is the mean of `number` runs; with 0 that is one run, or more for a model of microseconds.
+        `weights` is a .params file in place of the one beside the library.
         """
         _require("the time to measure for", seconds, 0)
         _require("--number", number, 0, MOST_REPEATS)
         _require("--repeat", repeat, 0, MOST_REPEATS)
         if not variants:
             return []
-        subject = self._subject(library, variants, threads, inputs)
+        subject = self._subject(library, variants, threads, inputs, weights)
         payload = subject.timing_request(profile) + protocol.reals(seconds) + protocol.integers(number, repeat)
         return self._ask(Kind.MODEL, payload, subject.decode_timings, subject.weights)
 
     def run_model(
-        self, library: Path | str, inputs: Arrays, variant: str | None = None, threads: int | None = None
+        self,
+        library: Path | str,
+        inputs: Arrays,
+        variant: str | None = None,
+        threads: int | None = None,
+        weights: Path | None = None,
     ) -> dict[str, NDArray[Any]]:
-        subject = self._subject(library, [variant], threads, inputs)
+        subject = self._subject(library, [variant], threads, inputs, weights)
         return self._ask(Kind.RUN, subject.run_request(), subject.decode_outputs, subject.weights)
 
     def peak(self, threads: int | None = None) -> tuple[float, float]:
@@ -105,10 +112,15 @@ class Device:
         self.close()
 
     def _subject(
-        self, library: Path | str, variants: Sequence[str | None], threads: int | None, inputs: Arrays | None
+        self,
+        library: Path | str,
+        variants: Sequence[str | None],
+        threads: int | None,
+        inputs: Arrays | None,
+        weights: Path | None,
     ) -> models.Subject:
         return models.Subject(
-            Path(library), variants, inputs, self.hardware, self.target(threads).threads, self.link.is_local
+            Path(library), variants, inputs, self.hardware, self.target(threads).threads, self.link.is_local, weights
         )
 
     def _ask(

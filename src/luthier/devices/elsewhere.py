@@ -12,10 +12,10 @@ from luthier.runtime.model import tensors_of
 
 
 class ModelElsewhere:
-    def __init__(self, device: Device, library: Path, variant: str, threads: int) -> None:
-        self._device, self._library = device, library
+    def __init__(self, device: Device, library: Path, variant: str, threads: int, weights: Path | None = None) -> None:
+        self._device, self._library, self._weights = device, library, weights
         self.description, self.variant, self.threads = describe(library), variant, threads
         self.inputs, self.outputs = (tensors_of(self.description[side]) for side in ("inputs", "outputs"))
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        return self._device.run_model(self._library, inputs, self.variant, self.threads)
+        return self._device.run_model(self._library, inputs, self.variant, self.threads, self._weights)

@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from luthier.devices.choice import Description, find_variant
 from luthier.devices.hardware import Hardware
 from luthier.devices.jobs import ModelTiming
 from luthier.devices.protocol import Garbled, Reader, integers, listed, string
 from luthier.errors import DeviceError, UsageError
 from luthier.runtime import abi
 from luthier.runtime.elf import library_file
-
-Description = Mapping[str, Any]
+from luthier.runtime.options import require_separate, weights_beside
 
 
 class Subject:
     """A library, some of its variants, and inputs. The library itself judges the inputs' names, types and shapes.
 
     Unless the device can open the file `in_place`, it is sent, with the weights apart because they seldom change.
+    A library with separate weights is always sent, as a head with no tail, which tells the agent what the weights are.
     """
 
     def __init__(
@@ -32,12 +33,23 @@ class Subject:
         hardware: Hardware,
         threads: int,
         in_place: bool,
+        weights: Path | None = None,
     ) -> None:
         self.weights: bytes | None
         with library_file(library) as file:
             self._outputs = file.description["outputs"]
-            self._variants = [find_variant(file.description, name, hardware, library) for name in names]
-            head, self.weights, tail = (b"", None, b"") if in_place else file.parts()
+            self._variants = [find_variant(file.description, name, hardware, library, threads) for name in names]
+            if weights is not None:
+                require_separate(library, file.description)
+            if source := weights or weights_beside(library, file.description):
+                head, self.weights, tail, in_place = (
+                    file.read(0, file.status.st_size),
+                    _read_weights(source),
+                    b"",
+                    False,
+                )
+            else:
+                head, self.weights, tail = (b"", None, b"") if in_place else file.parts()
         if inputs is None:
             inputs = seeded_inputs(self._variants[0]["plans"][0]["inputs"])
         self._arrays = {name: np.asarray(value) for name, value in inputs.items()}
@@ -73,6 +85,8 @@ def _check_status(answer: Reader) -> None:
     status, message = answer.integer(), answer.text()
     if status in (abi.UNSUPPORTED_CPU, abi.NO_RESOURCES):
         raise DeviceError(f"the device cannot open the library: {message}")
+    if status == abi.BAD_WEIGHTS:
+        raise UsageError(f"the device cannot open the library: {message}", abi.WEIGHTS_HINT)
     if status:
         raise UsageError(message, "pass inputs that are valid for the model with --input")
 
@@ -87,27 +101,13 @@ def seeded_inputs(tensors: Sequence[Description]) -> dict[str, NDArray[Any]]:
     return {tensor["name"]: draw(tensor["shape"], np.dtype(tensor["dtype"])) for tensor in tensors}
 
 
-def named_variants(description: Description, name: str | None, library: Path) -> list[Description]:
-    variants: list[Description] = description["variants"]
-    if not (named := [variant for variant in variants if name in (None, variant["name"])]):
-        known = ", ".join(variant["name"] for variant in variants)
-        raise UsageError(f"{library} has no variant {name!r}", f"its variants are {known}")
-    return named
-
-
-def find_variant(description: Description, name: str | None, hardware: Hardware, library: Path) -> Description:
-    """Without a name, the first that the device can run: the library knows nothing of a limit on its instructions."""
-    named, remedy = (
-        named_variants(description, name, library),
-        f"build the library with --target {hardware.target.name}",
-    )
-    if description["platform"] != hardware.target.platform:
-        raise DeviceError(f"the device cannot run {library}: it is built for {description['platform']}", remedy)
-    for variant in named:
-        if hardware.features.issuperset(variant["features"]):
-            return variant
-    missing = ", ".join(sorted(set(named[-1]["features"]) - hardware.features))
-    raise DeviceError(f"the device cannot run variant {named[-1]['name']} of {library}: it lacks {missing}", remedy)
+def _read_weights(path: Path) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"cannot read the weights in {path}: it is not a file", abi.WEIGHTS_HINT)
+        return path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read the weights in {path}: {error.strerror}", abi.WEIGHTS_HINT) from None
 
 
 def _kernel_count(variant: Description, arrays: Mapping[str, NDArray[Any]]) -> int:

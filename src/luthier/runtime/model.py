@@ -16,7 +16,15 @@ from luthier.errors import DeviceError, LuthierError, UsageError
 from luthier.runtime import abi
 from luthier.runtime.elf import library_file
 from luthier.runtime.library import Library, is_native
-from luthier.runtime.options import PathLike, Weights, set_calibration, set_weights, thread_options, weights_for
+from luthier.runtime.options import (
+    PathLike,
+    Weights,
+    require_separate,
+    set_calibration,
+    set_weights,
+    thread_options,
+    weights_beside,
+)
 
 
 @dataclass(frozen=True)
@@ -99,7 +107,11 @@ class Model:
         self._lock, self._process = threading.Lock(), os.getpid()
         self.description: dict[str, Any] = library.description()
         try:
-            borrowed = set_weights(options, weights_for(library.path, self.description, weights))
+            if weights is None:
+                weights = weights_beside(library.path, self.description)
+            else:
+                require_separate(library.path, self.description)
+            borrowed = set_weights(options, weights)
             status = self._table.open(options, self._context, self._error)
             del borrowed
             if status:

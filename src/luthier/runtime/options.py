@@ -65,17 +65,19 @@ def set_weights(options: abi.COptions, weights: Weights | None) -> object:
     return None
 
 
-def weights_for(library: PathLike, description: Mapping[str, Any], given: Weights | None) -> Weights | None:
-    """None for a library that holds its own. By default, where it would look itself, and beside a link to it."""
-    name = description.get("weights_file")
-    if name is None and given is not None:
+def require_separate(library: PathLike, description: Mapping[str, Any]) -> None:
+    if "weights_file" not in description:
         raise UsageError(
             f"{os.fspath(library)} holds its own weights, and takes no others", "build it with --weights separate"
         )
-    if name is None or given is not None:
-        return given
+
+
+def weights_beside(library: PathLike, description: Mapping[str, Any]) -> Path | None:
+    """Where the library would look itself, but first beside a link to it. None if it holds its own."""
+    if (name := description.get("weights_file")) is None:
+        return None
     paths = (Path(library), Path(os.path.realpath(library)))
-    places = [place for path in paths for place in (path.with_suffix(".params"), path.parent / name)]
+    places = [place for path in paths for place in (path.with_suffix(".params"), path.with_name(name))]
     return next((place for place in places if os.path.exists(place)), places[1])
 
 

@@ -1,5 +1,6 @@
 """A program as C data (see program.h), with the weights and the description included from files beside it."""
 
+import hashlib
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,8 +29,9 @@ def write_tables(program: Program, prefix: str, folder: Path, params_name: str |
         raise LuthierError("a library needs a variant, and each variant a plan")
     tables = _Tables(program, params_name)
     source = folder / "model.c"
-    source.write_text(tables.source() + prefixed_functions(prefix))
-    (folder / "description.json").write_text(describe_program(program, prefix, params_name))
+    description = describe_program(program, prefix, params_name)
+    source.write_text(tables.source(description) + prefixed_functions(prefix))
+    (folder / "description.json").write_text(description)
     with (folder / "weights.bin").open("wb") as file:
         for piece in stored_pieces(program.weights if params_name is None else ()):
             file.write(piece.data)
@@ -69,8 +71,11 @@ class _Tables:
         self._declarations: list[str] = []
         self._functions: dict[str, str] = {}
 
-    def source(self) -> str:
+    def source(self, description: str) -> str:
         program = self._program
+        variants = self._array("luthier_variant", [self._variant(variant) for variant in program.variants])
+        # The declarations hold every step, and each kernel's symbol is a digest of its code.
+        identity = hashlib.sha256("\n".join([description, *self._declarations]).encode()).hexdigest()[:16]
         root = _fields(
             inputs=self._tensors(self._inputs),
             outputs=self._tensors(self._outputs),
@@ -78,13 +83,14 @@ class _Tables:
             output_count=len(self._outputs),
             folded_inputs=self._strings(program.folded_inputs),
             folded_count=len(program.folded_inputs),
-            variants=self._array("luthier_variant", [self._variant(variant) for variant in program.variants]),
+            variants=variants,
             variant_count=len(program.variants),
             weights="luthier_weights_file",
             weights_size=self._weights_size,
             weights_name="NULL" if self._params_name is None else c_bytes(os.fsencode(self._params_name)),
             fingerprint="{" + ", ".join(map(str, fingerprint(program.weights, program.structure))) + "}",
             description="luthier_description_file",
+            identity=f"0x{identity}ULL",
         )
         lines = [
             '#include "program.h"',

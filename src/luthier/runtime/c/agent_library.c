@@ -35,6 +35,11 @@ void read_subject(request *incoming, subject *model) {
     model->parts[0] = read_bytes(incoming);
     model->parts[1] = kept.bytes;
     model->parts[2] = read_bytes(incoming);
+    /* A head with no tail is a whole library, and what was kept is its weights file. */
+    if (model->parts[0].size && !model->parts[2].size) {
+        model->weights = kept.bytes;
+        model->parts[1].size = 0;
+    }
     model->threads = (int)read_integer(incoming, 0, MOST_THREADS);
     model->input_count = read_count(incoming);
     model->inputs = request_allocate(incoming, model->input_count, sizeof *model->inputs);
@@ -65,6 +70,8 @@ void subject_load(subject *model) {
 int subject_open(const subject *model, const char *variant, luthier_context **context, luthier_error *error) {
     luthier_options options = {.size = sizeof options, .threads = model->threads, .variant = *variant ? variant : NULL};
     options.cores = LUTHIER_CORES_ALL; /* the agent keeps to the chosen ones already */
+    options.weights_data = model->weights.data;
+    options.weights_size = model->weights.size;
     child_begins(0, "opening the model", ALLOWANCE);
     return model->table->open(&options, context, error);
 }

@@ -25,26 +25,8 @@ static const header HEADER = {{'L', 'U', 'T', 'H', 'I', 'E', 'R', 'C'}, VERSION,
 
 static uint64_t with(uint64_t key, uint64_t fact) { return luthier_scramble(key + 1) + fact; }
 
-/* Other schedules may have the same description, but their kernels then lie at other distances from each other. */
-static uint64_t library_key(void) {
-    const luthier_program *program = &luthier_this_program;
-    uint64_t key = luthier_checksum(program->description, strlen(program->description));
-    uintptr_t origin = 0;
-    for (size_t v = 0; v < program->variant_count; v++)
-        for (size_t p = 0; p < program->variants[v].plan_count; p++) {
-            const luthier_routine *routine = &program->variants[v].plans[p].routine;
-            for (const luthier_step *step = routine->steps; routine->steps && step < routine->steps + routine->step_count;
-                 step++) {
-                uintptr_t code = (uintptr_t)step->function;
-                if (!origin) origin = code;
-                key = with(with(key, (uint64_t)step->amount), code ? code - origin : 0);
-            }
-        }
-    return key;
-}
-
 uint64_t luthier_calibration_key(const luthier_setting *setting) {
-    uint64_t key = with(library_key(), setting->cpu.features);
+    uint64_t key = with(luthier_this_program.identity, setting->cpu.features);
     key = with(key, luthier_checksum(setting->kinds.brand, sizeof setting->kinds.brand));
     key = with(key, luthier_checksum(setting->kinds.designs, sizeof setting->kinds.designs));
     key = with(key, luthier_checksum(&setting->cores.set, sizeof setting->cores.set));

@@ -83,6 +83,7 @@ typedef struct {
     const char *weights_name;
     uint8_t fingerprint[32];
     const char *description;
+    uint64_t identity; /* changes with the plans and their kernels, but not with the weights' values */
 } luthier_program;
 
 extern const luthier_program luthier_this_program;

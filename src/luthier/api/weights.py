@@ -1,0 +1,111 @@
+"""`luthier.weights`: new weights for a library that has been shipped, with no code generated."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from luthier.api.paths import PathLike, as_path, refuse_overwriting, replacing
+from luthier.api.request import Request
+from luthier.errors import ModelError, UsageError
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from luthier.graph.nodes import Graph
+
+_BUILD = "build it with: luthier compile MODEL.onnx -o OUT.so --weights separate"
+
+
+@dataclass(frozen=True)
+class WeightsResult:
+    output: Path
+    library: Path
+    tensors: int
+    weight_bytes: int
+    checksum: str
+    seconds: float
+
+
+def weights(
+    model: PathLike | ModelProto, library: PathLike, output: PathLike, *, consts: Mapping[str, Any] | None = None
+) -> WeightsResult:
+    """Writes the model's weights to `output`, for a `library` that was built with separate ones.
+
+    The shapes are the library's. `consts` gives again the inputs that were made constants when it was built.
+    """
+    started = time.monotonic()
+    from luthier.compiler.weights import fit_weights
+    from luthier.runtime.elf import library_file
+    from luthier.runtime.program import Structure
+    from luthier.toolchain.weights_file import write_params
+
+    request = Request.of(model, consts=consts)
+    path, destination = as_path(library, "the library"), as_path(output, "the output")
+    with library_file(path) as file:
+        description = file.description
+    if "structure" not in description:
+        raise UsageError(f"{path} holds its own weights, and takes no others", _BUILD)
+    refuse_overwriting([destination], [path, *request.sources])
+    _check_destination(destination)
+    operations, uses = (description["structure"][key] for key in ("operations", "uses"))
+    structure = Structure(tuple(map(tuple, operations)), tuple(uses))
+    graphs = _graphs(request, description, path)
+    try:
+        arrays = fit_weights(graphs, structure)
+    except ModelError as error:
+        raise ModelError(f"{_name(request)} does not fit {path}: {error.message}", error.hint) from None
+    with replacing(destination) as draft:
+        checksum = write_params(draft, arrays, structure)
+    size = sum(array.nbytes for array in arrays)
+    return WeightsResult(destination, path, len(arrays), size, f"{checksum:016x}", time.monotonic() - started)
+
+
+def _name(request: Request) -> str:
+    return str(request.model) if isinstance(request.model, Path) else "the model"
+
+
+def _check_destination(path: Path) -> None:
+    """A file of another name is replaced only if it holds weights, since an app may call its asset anything."""
+    from luthier.toolchain.weights_file import MAGIC
+
+    if path.suffix == ".params" or not os.path.isfile(path):
+        return
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(MAGIC))
+    except OSError as error:
+        raise UsageError(f"cannot replace {path}: {error.strerror}", "choose another name") from None
+    if start not in (b"", MAGIC):
+        raise UsageError(f"the weights would replace {path}, which is no weights file", "end the name in .params")
+
+
+def _graphs(request: Request, description: Mapping[str, Any], library: Path) -> list[Graph]:
+    """The model at each of the library's shapes."""
+    names = _input_names(request, description, library)
+    graphs: list[Graph] = []
+    for plan in description["variants"][0]["plans"]:
+        shapes = {name: [tuple(each["shape"])] for name, each in zip(names, plan["inputs"], strict=True)}
+        graphs += replace(request, shapes=shapes).read_model().graphs
+    return graphs
+
+
+def _input_names(request: Request, description: Mapping[str, Any], library: Path) -> list[str]:
+    """The model's name for each of the library's inputs. They go by position, since an export may rename them."""
+    from luthier.frontend.free_inputs import free_inputs
+
+    names = [name for name in free_inputs(request.model) if name not in request.consts]
+    expected = [each["name"] for each in description["inputs"]]
+    if len(names) == len(expected) and (names == expected or set(names) != set(expected)):
+        return names
+    listed, own = (", ".join(f'"{name}"' for name in each) or "none" for each in (names, expected))
+    cause = f"{_name(request)} does not fit {library}: its inputs are {listed}, and the library's are {own}"
+    if folded := [name for name in names if name in description["folded_inputs"]]:
+        flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in folded)
+        raise ModelError(cause, f"give the constants that the library was built with: {flags}")
+    raise ModelError(cause, "export the model as before, with the same --const flags, or build a library for it")

@@ -1,0 +1,68 @@
+"""The variant that a library would choose on a device. runtime/c/choice.c follows the same rule.
+
+The library knows nothing of a limit on a device's instructions, so the choice is made here and then forced.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from luthier.devices.hardware import Hardware
+from luthier.errors import DeviceError, UsageError
+from luthier.runtime.program import Core
+from luthier.toolchain.kinds import core_of
+
+Description = Mapping[str, Any]
+
+_TOLERANCE_MEGAHERTZ = 10
+
+
+def named_variants(description: Description, name: str | None, library: Path) -> list[Description]:
+    """The variant of that name, or else those that have it before their "@". None names all."""
+    variants: list[Description] = description["variants"]
+    named = [each for each in variants if name in (None, each["name"])]
+    named = named or [each for each in variants if each["name"].partition("@")[0] == name]
+    if not named:
+        known = ", ".join(variant["name"] for variant in variants)
+        raise UsageError(f"{library} has no variant {name!r}", f"its variants are {known}")
+    return named
+
+
+def runnable_variants(
+    description: Description, name: str | None, hardware: Hardware, library: Path
+) -> list[Description]:
+    """Raises if there is none."""
+    named = named_variants(description, name, library)
+    remedy = f"build the library with --target {hardware.target.name}"
+    if description["platform"] != hardware.target.platform:
+        raise DeviceError(f"the device cannot run {library}: it is built for {description['platform']}", remedy)
+    if runnable := [each for each in named if hardware.features.issuperset(each["features"])]:
+        return runnable
+    missing = ", ".join(sorted(set(named[-1]["features"]) - hardware.features))
+    raise DeviceError(f"the device cannot run variant {named[-1]['name']} of {library}: it lacks {missing}", remedy)
+
+
+def find_variant(
+    description: Description, name: str | None, hardware: Hardware, library: Path, threads: int | None = None
+) -> Description:
+    runnable = runnable_variants(description, name, hardware, library)
+    threads = threads or hardware.target.threads
+    present = [core for kind in hardware.processors.kinds if (core := core_of(kind, hardware.target.platform))]
+    known = [each for each in runnable if each.get("cores") and all(_has(present, core) for core in each["cores"])]
+    # Wider vectors are worth more than a thread count that is only nearer.
+    finalists = [
+        each
+        for each in known
+        if each["threads"] == threads or not any(set(each["features"]) < set(other["features"]) for other in known)
+    ]
+    if finalists:
+        return min(finalists, key=lambda each: (abs(each["threads"] - threads), -len(each["cores"])))
+    return next((each for each in runnable if not each.get("cores")), runnable[0])
+
+
+def _has(present: Sequence[Core], wanted: Description) -> bool:
+    return any(
+        (core.brand, core.design) == (wanted["brand"], wanted["design"])
+        and (not wanted["megahertz"] or abs(core.megahertz - wanted["megahertz"]) <= _TOLERANCE_MEGAHERTZ)
+        for core in present
+    )
