@@ -1,5 +1,6 @@
 """Programs in which gcc's sanitizers watch the runtime and a model's tables. Generated kernels are not instrumented."""
 
+import shutil
 from unittest import mock
 
 import luthier
@@ -7,6 +8,7 @@ from luthier.runtime.sources import RUNTIME_SOURCES
 from luthier.toolchain import write_library
 from luthier.toolchain.compiling import RUNTIME_FOLDER
 from luthier.toolchain.tables import write_tables
+from luthier.toolchain.weights_file import write_params
 from tests.deployment.programs import SOURCES, WARNINGS, output_of, run
 from tests.emulation import program
 
@@ -16,14 +18,18 @@ SETTINGS = {"ASAN_OPTIONS": "detect_leaks=1:detect_stack_use_after_return=1", "T
 
 
 def compile_keeping_parts(model, folder, **keywords):
-    """Builds libdet.so, and leaves its kernels and tables in parts/."""
+    """Builds libdet.so, and leaves its kernels and tables in parts/. In separate/ are those for separate weights."""
     with mock.patch("luthier.toolchain.write_library", wraps=write_library) as writing:
         luthier.compile(model, folder / "libdet.so", **keywords)
-    compiled, parts = writing.call_args.args[0], folder / "parts"
-    parts.mkdir()
-    for number, contents in enumerate(compiled.objects):
-        (parts / f"kernels{number}.o").write_bytes(contents)
-    write_tables(compiled, "det", parts)
+    compiled, separate = writing.call_args.args[0], folder / "separate"
+    for parts, params_name in ((folder / "parts", None), (separate / "parts", "libdet.params")):
+        parts.mkdir(parents=True)
+        for number, contents in enumerate(compiled.objects):
+            (parts / f"kernels{number}.o").write_bytes(contents)
+        write_tables(compiled, "det", parts, params_name)
+    shutil.copy(folder / "libdet.h", separate)
+    with open(separate / "libdet.params", "wb") as file:
+        write_params(file, compiled.weights, compiled.structure)
 
 
 def gcc(sanitizer):

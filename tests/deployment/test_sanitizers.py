@@ -23,8 +23,8 @@ def sanitized(runtimes, deployed):
     return run
 
 
-def assert_clean(result, status=0):
-    assert (result.returncode, result.stderr) == (status, ""), result.stdout + result.stderr
+def assert_clean(result):
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout + result.stderr
 
 
 @each_sanitizer
@@ -41,6 +41,17 @@ def test_every_variant_shape_and_branch(sanitized, deployed, sanitizer):
 @pytest.mark.parametrize("name", ["contexts", "misuse"])
 def test_scenario(sanitized, sanitizer, name):
     assert_clean(sanitized(sanitizer, name))
+
+
+@each_sanitizer
+def test_separate_weights(sanitized, deployed, sanitizer):
+    assert_clean(sanitized(sanitizer, "weights", folder=deployed / "separate"))
+
+
+@each_sanitizer
+def test_calibration(sanitized, deployed, sanitizer):
+    assert_clean(sanitized(sanitizer, "calibrating"))
+    assert_clean(sanitized(sanitizer, "calibrating", "libdet.params", folder=deployed / "separate"))
 
 
 @each_sanitizer
