@@ -93,3 +93,15 @@ KERNEL(narrow_double) {
     EACH_ITEM((_Float16 *)arguments[1])[i] = (_Float16)((double *)arguments[0])[i];
     return 0;
 }
+
+/* Takes time in proportion to the int64 that it is given. */
+KERNEL(dawdle) {
+    EACH_ITEM for (volatile int64_t step = 0; step < INTEGERS(0)[0]; step++) {}
+    return 0;
+}
+
+/* Accepts only the index 0. */
+KERNEL(one_row) {
+    EACH_ITEM if (INTEGERS(0)[i]) return 1;
+    return 0;
+}

@@ -40,6 +40,6 @@ def affine(weight, name="input.1", **more):
     return program(only, weights=[weight], packings=[packing], **more)
 
 
-def write(folder, contents, name="model.so"):
-    write_library(contents, folder / name)
+def write(folder, contents, name="model.so", **more):
+    write_library(contents, folder / name, **more)
     return folder / name
