@@ -96,7 +96,8 @@ static holdings measure(long threads) {
 }
 
 static void print(const char *before, holdings held, const char *after) {
-    printf("%s{\"resident_bytes\": %ld, \"heap_bytes\": %ld, \"mappings\": %ld, \"threads\": %ld, \"descriptors\": %ld}%s",
+    printf("%s{\"resident_bytes\": %ld, \"heap_bytes\": %ld, \"mappings\": %ld, "
+           "\"threads\": %ld, \"descriptors\": %ld}%s",
            before, held.resident_bytes, held.heap_bytes, held.mappings, held.threads, held.descriptors, after);
 }
 

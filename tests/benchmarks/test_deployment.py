@@ -26,15 +26,20 @@ def small_and_short(tmp_path, monkeypatch):
     monkeypatch.setattr(deployment, "REPETITIONS", {"runs": 10, "opens": 10})
 
 
-def test_every_part_reports(capsys):
+def test_variants_and_memory_are_reported(capsys):
+    program("cc")
+    assert deployment.main(["--rounds", "2", "--parts", "variants", "memory"]) == 0
+    text = capsys.readouterr().out
+    portable, host = map(float, re.search(r"x86-64 (\S+) MB, host (\S+) MB", text).groups())
+    assert re.search(RATIO, text) and portable > host and "| 10 opens" in text
+
+
+@pytest.mark.slow
+def test_denormals_and_cores_are_reported(capsys):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("this needs two cores")
-    program("cc")
-    assert deployment.main(["--rounds", "2"]) == 0
-    text = capsys.readouterr().out
-    assert len(re.findall(RATIO, text)) == 4
-    portable, host = map(float, re.search(r"x86-64 (\S+) MB, host (\S+) MB", text).groups())
-    assert portable > host and "| 10 opens" in text
+    assert deployment.main(["--rounds", "2", "--parts", "denormals", "cores"]) == 0
+    assert len(re.findall(RATIO, capsys.readouterr().out)) == 3
 
 
 def test_missing_records_are_named(tmp_path, capsys):

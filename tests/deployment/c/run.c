@@ -32,7 +32,8 @@ int main(int count, char **arguments) {
     do {
         run_cases(context);
         const luthier_context *opened = (luthier_context *)context;
-        printf("variant=%s threads=%d\n", luthier_function_table.variant(opened), luthier_function_table.threads(opened));
+        const luthier_table *table = &luthier_function_table;
+        printf("variant=%s threads=%d\n", table->variant(opened), table->threads(opened));
         fflush(stdout);
     } while (getchar() == '\n');
     det_close(context);

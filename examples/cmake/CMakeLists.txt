@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.18)
+project(classify LANGUAGES CXX)
+
+set(MODEL_LIBRARY "" CACHE FILEPATH "libmodel.so or libmodel.a, with libmodel.h beside it")
+if(NOT EXISTS "${MODEL_LIBRARY}")
+    message(FATAL_ERROR "Pass -DMODEL_LIBRARY=/path/to/libmodel.so, which `luthier compile` writes")
+endif()
+get_filename_component(MODEL_FOLDER "${MODEL_LIBRARY}" DIRECTORY)
+
+if(MODEL_LIBRARY MATCHES "\\.a$")
+    add_library(model STATIC IMPORTED)
+    find_package(Threads REQUIRED)
+    target_link_libraries(model INTERFACE Threads::Threads m ${CMAKE_DL_LIBS})
+else()
+    add_library(model SHARED IMPORTED)
+endif()
+set_target_properties(model PROPERTIES IMPORTED_LOCATION "${MODEL_LIBRARY}")
+target_include_directories(model INTERFACE "${MODEL_FOLDER}")
+
+add_executable(classify main.cpp)
+target_compile_features(classify PRIVATE cxx_std_11)
+target_link_libraries(classify PRIVATE model)
