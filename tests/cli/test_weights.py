@@ -195,3 +195,15 @@ def test_nothing_else_is_overwritten(shipped, tuned):
     assert "--weights separate" in refusal("weights", model, "--for", tuned.library, "-o", "m.params")
     for _ in range(2):
         as_json("weights", model, "--for", shipped, "-o", "asset.bin")
+
+
+def test_a_constant_that_was_equal_at_all_shapes_only_by_chance_is_a_tie():
+    net = Net()
+    x = net.input(3)
+    net.Add(x, net.Mul(net.normal(1), net.Cast(net.Size(x), to=1)))
+    model = net.case(declared={x: ["n"]}).model
+    with pytest.raises(ModelError, match="stores them as one weight"):
+        weights(model, build(retrained(model, np.zeros_like), "m.so", {x: [(3,), (5,)]}), "out.params")
+    library = build(model, "m.so", {x: [(3,), (5,)]})
+    weights(retrained(model, np.zeros_like), library, "m.params")
+    assert luthier.load(library).run({x: np.ones(5, np.float32)})["Add3_0"].tolist() == [1] * 5

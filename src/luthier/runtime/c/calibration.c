@@ -127,7 +127,8 @@ static const luthier_variant *remembered(const luthier_options *options, const l
     luthier_verdict verdict = {.key = key};
     if (!luthier_recall_verdict(options, &verdict) || verdict.budget < (uint64_t)options->calibrate_ms) return NULL;
     if (verdict.variant >= program->variant_count) return NULL;
-    return luthier_can_run(&program->variants[verdict.variant], setting, NULL) ? &program->variants[verdict.variant] : NULL;
+    const luthier_variant *variant = &program->variants[verdict.variant];
+    return luthier_can_run(variant, setting, NULL) ? variant : NULL;
 }
 
 int luthier_open_fastest(const luthier_variant *usual, const luthier_setting *setting, luthier_weights *weights,

@@ -53,7 +53,8 @@ static bool is_for_this_device(const luthier_variant *variant, const char *name,
 static bool is_narrower(const luthier_variant *variant, const luthier_variant *other) {
     size_t shared = 0;
     for (size_t i = 0; i < variant->feature_count; i++)
-        for (size_t k = 0; k < other->feature_count; k++) shared += strcmp(variant->features[i], other->features[k]) == 0;
+        for (size_t k = 0; k < other->feature_count; k++)
+            shared += strcmp(variant->features[i], other->features[k]) == 0;
     return shared == variant->feature_count && shared < other->feature_count;
 }
 
@@ -64,7 +65,9 @@ static const luthier_variant *best_known(const char *name, const luthier_setting
         /* Wider vectors are worth more than a thread count that is only nearer. */
         int32_t gap = luthier_thread_gap(variant, setting);
         bool is_outdone = false;
-        EACH_VARIANT(other) is_outdone |= gap && is_narrower(variant, other) && is_for_this_device(other, name, setting);
+        EACH_VARIANT(other) {
+            is_outdone |= gap && is_narrower(variant, other) && is_for_this_device(other, name, setting);
+        }
         if (is_outdone) continue;
         int32_t best_gap = best ? luthier_thread_gap(best, setting) : 0;
         if (!best || gap < best_gap || (gap == best_gap && variant->kind_count > best->kind_count)) best = variant;
@@ -91,7 +94,9 @@ static int refuse(const char *name, const luthier_setting *setting, luthier_erro
     }
     if (exists || !name) return LUTHIER_UNSUPPORTED_CPU;
     luthier_fail(error, LUTHIER_BAD_ARGUMENT, "there is no variant \"%s\"; the library has:", name);
-    EACH_VARIANT(variant) luthier_explain(error, "%s %s", variant == luthier_this_program.variants ? "" : ",", variant->name);
+    EACH_VARIANT(variant) {
+        luthier_explain(error, "%s %s", variant == luthier_this_program.variants ? "" : ",", variant->name);
+    }
     return LUTHIER_BAD_ARGUMENT;
 }
 

@@ -36,7 +36,8 @@ static int copy_known(const luthier_options *given, luthier_options *options, lu
     /* Every version of the options has `threads`, so a size left at zero is safe to read that far. */
     size_t size = given->size ? given->size : END_OF(threads), whole = 0;
     if (size < END_OF(threads) || size > SYSTEM_PAGE)
-        return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "options.size is %zu; set it to sizeof(luthier_options)", size);
+        return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "options.size is %zu; set it to sizeof(luthier_options)",
+                            size);
     for (size_t i = 0; i < sizeof ENDS / sizeof *ENDS && ENDS[i] <= size; i++) whole = ENDS[i];
     memcpy(options, given, whole);
     for (size_t i = sizeof *options; i < size; i++)
