@@ -1,5 +1,5 @@
 /* A program with two models in it, both open at once. For each it reads NAME.in and writes NAME.out, which hold the
- * tensors one after another. THREADS, VARIANT and PIN in the environment are options.
+ * tensors one after another. The options come from the environment.
  * It declares what it needs of the C library, so that it builds for Windows without one. */
 #include "one.h"
 #include "two.h"
@@ -43,8 +43,8 @@ int run_models(void) {
     static tensors inputs[2], outputs[2];
     allocate(&inputs[0], one_inputs), allocate(&outputs[0], one_outputs), transfer(&inputs[0], "one.in", "rb");
     allocate(&inputs[1], two_inputs), allocate(&outputs[1], two_outputs), transfer(&inputs[1], "two.in", "rb");
-    luthier_options options = {
-        .size = sizeof options, .threads = number("THREADS"), .variant = getenv("VARIANT"), .pin = number("PIN")};
+    luthier_options options = {.size = sizeof options, .threads = number("THREADS"), .pin = number("PIN")};
+    options.variant = getenv("VARIANT"), options.cache_dir = getenv("CACHE"), options.calibrate_ms = number("CALIBRATE");
     /* The second time, the weights are packed from pages that the first time let go of. */
     for (int opened = 0; opened < 2; opened++) {
         one_context *one;

@@ -64,6 +64,14 @@ def test_static_libraries_go_into_a_shared_one(built, linker):
         luthier.load(built / "libwrapper.so")
 
 
+def test_separate_weights_lie_beside_the_program(tmp_path):
+    deployed.build(tmp_path, ".a", "x86-64-v2", weights="separate")
+    link(tmp_path, SOURCE, "one.a", "two.a", "-o", "both")
+    deployed.check(["./both"], tmp_path)
+    (tmp_path / "two.params").unlink()
+    assert "two.params" in deployed.run(["./both"], tmp_path).stdout
+
+
 def test_only_the_prefixed_functions_are_global(built):
     names = output(program("nm"), "-gj", "--defined-only", built / "one.a").split()
     assert set(names) - {"one.o:"} == {f"one_{name}" for name in FUNCTIONS}

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import luthier
@@ -20,7 +21,7 @@ from luthier.toolchain.header import FUNCTIONS
 from luthier.toolchain.linking import helper_objects
 from luthier.toolchain.platforms import find_platform
 from luthier.toolchain.zig import run_zig, zig_folder
-from tests.cli.commands import as_json, refusal
+from tests.cli.commands import as_json, refusal, succeeds
 from tests.emulation import program
 from tests.runtime.programs import affine
 from tests.toolchain import deployed
@@ -141,11 +142,28 @@ def test_errors_and_the_environment(wine, dlls):
 
 
 @pytest.mark.slow
+def test_separate_weights_and_calibration(wine, tmp_path):
+    folder = tmp_path / "\u732b \xe9"
+    (folder / "cache").mkdir(parents=True)
+    deployed.build(folder, ".dll", WINDOWS, weights="separate")
+    command = [*wine, link_program(SOURCE, folder, "one.lib", "two.lib")]
+    deployed.check(command, folder, CACHE="cache", CALIBRATE=2000)
+    remembered = {file: file.stat().st_ino for file in (folder / "cache").iterdir()}
+    deployed.check(command, folder, CACHE="cache", CALIBRATE=2000)
+    assert remembered and {file: file.stat().st_ino for file in (folder / "cache").iterdir()} == remembered
+
+    (folder / "one.params").unlink()
+    assert "one.params" in deployed.run(command, folder).stdout
+    onnx.save(deployed.cases()["one"].model, tmp_path / "one.onnx")
+    succeeds("weights", tmp_path / "one.onnx", "--for", folder / "one.dll", "-o", folder / "one.params")
+    deployed.check(command, folder)
+
+
+@pytest.mark.slow
 def test_gnu_ld_links_one_of_each(wine, dlls, archives):
-    if "i386pep" not in output(program("ld"), "-V"):
-        pytest.skip("this ld cannot link for Windows")
+    linker = program("x86_64-w64-mingw32-ld")
     inputs = [windows.main_object(SOURCE, dlls), "-L.", "-lone", archives / "two.lib", *windows.c_library()]
-    output("ld", "-m", "i386pep", "-e", "start", *inputs, "-o", "gnu.exe", folder=dlls)
+    output(linker, "-e", "start", *inputs, "-o", "gnu.exe", folder=dlls)
     deployed.check([*wine, "gnu.exe"], dlls, THREADS=2)
 
 

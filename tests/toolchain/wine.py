@@ -5,7 +5,8 @@ import subprocess
 from contextlib import contextmanager
 
 from luthier.toolchain.compiling import compile_once
-from luthier.toolchain.windows import import_library, system_libraries
+from luthier.toolchain.platforms import find_platform
+from luthier.toolchain.windows import import_library
 from luthier.toolchain.zig import run_zig
 from tests.emulation import program
 
@@ -44,8 +45,9 @@ def main_object(source, folder):
 
 
 def c_library():
-    more = import_library("ucrtbase.dll", ["atoi", "exit", "fclose", "fopen", "fread", "fwrite", "getenv", "puts"])
-    return [*system_libraries(WINDOWS), more]
+    """GNU ld binds only one import library for each DLL, so the tests' functions join the runtime's."""
+    more = {"ucrtbase.dll": ("atoi", "exit", "fclose", "fopen", "fread", "fwrite", "getenv", "puts")}
+    return [import_library(dll, names[""] + more.get(dll, ())) for dll, names in find_platform(WINDOWS).imports.items()]
 
 
 def link_program(source, folder, *inputs):

@@ -32,15 +32,12 @@ def link_dll(
     (folder / "dll").mkdir()
     # The table has one name in every DLL, so it is for GetProcAddress alone.
     exported = [f"/export:{each}" for each in (*exports, f"{abi.TABLE_SYMBOL},DATA,PRIVATE")]
-    inputs = [*files, *helper_objects(platform), *system_libraries(platform)]
+    system = [import_library(dll, versions[""]) for dll, versions in find_platform(platform).imports.items()]
+    inputs = [*files, *helper_objects(platform), *system]
     run_zig(
         [*_LINK, f"/out:dll/{name}", "/implib:imports.lib", *exported, write_objects(folder, objects), *inputs], folder
     )
     return folder / "dll" / name, folder / "imports.lib"
-
-
-def system_libraries(platform: str) -> list[Path]:
-    return [import_library(name, versions[""]) for name, versions in find_platform(platform).imports.items()]
 
 
 def import_library(dll: str, functions: Sequence[str]) -> Path:
