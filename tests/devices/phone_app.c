@@ -6,7 +6,8 @@
 int main(int count, char **arguments) {
     const luthier_table *table = dlsym(dlopen(arguments[count - 1], RTLD_NOW), LUTHIER_TABLE_SYMBOL);
     const char *digits = getenv("OPTIONS");
-    luthier_options options = {sizeof options, digits[0] - '0', NULL, digits[1] - '0', digits[2] - '0'};
+    luthier_options options = {
+        .size = sizeof options, .threads = digits[0] - '0', .cores = digits[1] - '0', .pin = digits[2] - '0'};
     luthier_context *context;
     if (table->open(&options, &context, NULL) != 0) return 100;
     int threads = table->threads(context);

@@ -32,7 +32,8 @@ static void allocate(tensors *list, const luthier_tensor *(*listed)(size_t *)) {
 static void transfer(tensors *list, const char *path, const char *mode) {
     void *file = fopen(path, mode);
     for (luthier_tensor *each = list->items; each < list->items + list->count; each++)
-        if (!file || !(*mode == 'r' ? fread(each->data, each->bytes, 1, file) : fwrite(each->data, each->bytes, 1, file)))
+        if (!file || !(*mode == 'r' ? fread(each->data, each->bytes, 1, file)
+                                    : fwrite(each->data, each->bytes, 1, file)))
             exit(100);
     fclose(file);
 }
@@ -44,7 +45,8 @@ int run_models(void) {
     allocate(&inputs[0], one_inputs), allocate(&outputs[0], one_outputs), transfer(&inputs[0], "one.in", "rb");
     allocate(&inputs[1], two_inputs), allocate(&outputs[1], two_outputs), transfer(&inputs[1], "two.in", "rb");
     luthier_options options = {.size = sizeof options, .threads = number("THREADS"), .pin = number("PIN")};
-    options.variant = getenv("VARIANT"), options.cache_dir = getenv("CACHE"), options.calibrate_ms = number("CALIBRATE");
+    options.variant = getenv("VARIANT");
+    options.cache_dir = getenv("CACHE"), options.calibrate_ms = number("CALIBRATE");
     /* The second time, the weights are packed from pages that the first time let go of. */
     for (int opened = 0; opened < 2; opened++) {
         one_context *one;

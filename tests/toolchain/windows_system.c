@@ -40,8 +40,10 @@ static void texts(void) {
 static void cores(void) {
     SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX kinds[4];
     for (int i = 0; i < 4; i++)
-        kinds[i] = (__typeof__(*kinds)){0, sizeof *kinds, {.EfficiencyClass = i < 2, .GroupMask = {{3u << 2 * i, i / 3}}}};
-    system_cores slow = luthier_least_class_of(kinds, sizeof kinds), none = luthier_least_class_of(kinds, sizeof kinds / 2);
+        kinds[i] = (__typeof__(*kinds)){
+            0, sizeof *kinds, {.EfficiencyClass = i < 2, .GroupMask = {{3u << 2 * i, i / 3}}}};
+    system_cores slow = luthier_least_class_of(kinds, sizeof kinds);
+    system_cores none = luthier_least_class_of(kinds, sizeof kinds / 2);
     CHECK(slow.words[0] == 0x30 && slow.words[1] == 0xC0 && system_count_cores(&none) == 0);
 
     system_cores all = system_allowed_cores(), one = {{all.words[0] & -all.words[0]}};

@@ -113,7 +113,9 @@ bool luthier_own_path(char *path, size_t capacity) {
     DWORD flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT;
     HANDLE module;
     wchar_t wide[LUTHIER_LONGEST_PATH];
-    DWORD length = GetModuleHandleExW(flags, &here, &module) ? GetModuleFileNameW(module, wide, LUTHIER_LONGEST_PATH) : 0;
+    if (!GetModuleHandleExW(flags, &here, &module)) return false;
+    DWORD length = GetModuleFileNameW(module, wide, LUTHIER_LONGEST_PATH);
     if (!length || length == LUTHIER_LONGEST_PATH || !capacity) return false;
-    return WideCharToMultiByte(CP_UTF8, 0, wide, -1, path, capacity < INT32_MAX ? (int)capacity : INT32_MAX, NULL, NULL);
+    int room = capacity < INT32_MAX ? (int)capacity : INT32_MAX;
+    return WideCharToMultiByte(CP_UTF8, 0, wide, -1, path, room, NULL, NULL);
 }
