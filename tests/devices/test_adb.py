@@ -90,7 +90,7 @@ def test_an_app_uses_the_fast_cores_unless_it_asks_for_others(phone, options, th
     assert subprocess.run([phone.root / "emulator", app, "./libmodel.so"], env=environment).returncode == threads
     taken = phone.take("affinities")
     assert sorted(each for each in taken if each != "ff") == sets
-    assert taken.count("ff") == bool(sets), "the caller gets its own cores back"
+    assert taken.count("ff") == 2 * bool(sets), "the caller looks for the limit, and later gets its own cores back"
 
 
 def test_the_agent_reports_the_hardware(phone):
