@@ -39,14 +39,19 @@ static void run(void) {
     shares = first_chunk == ITEMS ? 1 : first_chunk == 3 ? 2 : first_chunk == 2 ? THREADS : 0;
 }
 
+/* Between runs, when the caller has every core. */
+static bool is_at_full_strength(bool confined, bool pinned) {
+    if (shares != THREADS) return false;
+    if (pinned) return threads_on(0x40) == 1 && threads_on(0x20) == 1 && threads_on(0x10) == 1;
+    return confined ? threads_on(FAST) == THREADS - 1 : threads_on(ALL_CORES) == THREADS;
+}
+
 static void start(bool confined, bool pinned) {
     luthier_pool_destroy(pool);
     limit_cores(ALL_CORES, true);
     luthier_cores cores = {.set = {{confined ? FAST : ALL_CORES}}, .confined = confined, .pinned = pinned};
     pool = luthier_pool_create(THREADS, 0, &cores);
-    unsigned last_worker = pinned ? 0x10 : confined ? FAST : ALL_CORES;
-    EVENTUALLY(shares == THREADS && threads_on(ALL_CORES) == (confined || pinned ? 1 : THREADS) &&
-               threads_on(last_worker) == (pinned ? 1 : confined ? THREADS - 1 : THREADS));
+    EVENTUALLY(is_at_full_strength(confined, pinned));
 }
 
 static void the_team_follows_the_cores(bool confined, bool pinned, bool forgets) {
@@ -58,10 +63,12 @@ static void the_team_follows_the_cores(bool confined, bool pinned, bool forgets)
     limit_cores(0x03, forgets);
     EVENTUALLY(shares == 2);
     limit_cores(SLOW | 0x30, forgets);
-    EVENTUALLY(during_run == (confined ? 0x30 : SLOW | 0x30));
+    /* Several reviews, so that the workers see a limit that leaves them only some of their cores. */
+    int64_t later = system_nanoseconds() + 80000000;
+    EVENTUALLY(system_nanoseconds() > later && during_run == (confined ? 0x30 : SLOW | 0x30));
     limit_cores(ALL_CORES, forgets);
     CHECK(own_cores() == ALL_CORES);
-    EVENTUALLY(shares == THREADS && during_run == usual && threads_on(ALL_CORES) == (confined || pinned ? 1 : THREADS));
+    EVENTUALLY(during_run == usual && is_at_full_strength(confined, pinned));
 }
 
 static void an_affinity_from_outside_stands(bool confined, bool pinned) {
@@ -69,7 +76,7 @@ static void an_affinity_from_outside_stands(bool confined, bool pinned) {
     EVENTUALLY((confine_all_threads(0x02), run(), shares == 1));
     CHECK(during_run == 0x02 && threads_on(0x02) == THREADS);
     confine_all_threads(ALL_CORES);
-    EVENTUALLY(shares == THREADS);
+    EVENTUALLY(is_at_full_strength(confined, pinned));
 
     luthier_pool_enter(pool);
     confine_all_threads(0x04);

@@ -29,24 +29,23 @@ static inline system_cores lift_affinity(void) {
     return system_confine_thread(&every) ? system_allowed_cores() : (system_cores){{0}};
 }
 
-/* Where thread `number` belongs, among the cores that it is allowed now. Pinning counts down from the last core, which
- * on phones is the fastest. */
-static inline system_cores find_place(const luthier_cores *cores, int32_t number, const system_cores *allowed) {
-    system_cores place = *allowed, one = {{0}};
-    narrow_cores(&place, &cores->set);
+/* The cores that thread `number` should have. Pinning counts down from the last, which on phones is the fastest. */
+static inline system_cores find_home(const luthier_cores *cores, int32_t number) {
     int32_t count = cores->pinned ? system_count_cores(&cores->set) : 0;
-    if (!count) return place;
+    if (!count) return cores->set;
+    system_cores one = {{0}};
     for (int core = SYSTEM_MOST_CORES - 1, skipped = 0; core >= 0; core--)
         if (system_has_core(&cores->set, core) && skipped++ == number % count) system_add_core(&one, core);
-    narrow_cores(&place, &one);
-    return place;
+    return one;
 }
 
-/* Moves a worker to its place if it is not there, and gives the cores that it has then. */
+/* Moves a worker to what it is allowed of its home, and gives the cores that it has then. If that is nothing it stays,
+ * since moving would erase the affinity that takes it home when the limit widens. */
 static inline system_cores settle(const luthier_cores *cores, int32_t number) {
     system_cores allowed = system_allowed_cores();
     if (!cores->confined && !cores->pinned) return allowed;
-    system_cores place = find_place(cores, number, &allowed);
+    system_cores home = find_home(cores, number), place = allowed;
+    narrow_cores(&place, &home);
     return !same_cores(&place, &allowed) && system_confine_thread(&place) ? place : allowed;
 }
 
@@ -60,7 +59,13 @@ typedef struct {
 static inline void begin_visit(visit *stay, const luthier_cores *cores) {
     system_cores own = system_allowed_cores();
     bool is_new = !stay->is_planned || !same_cores(&own, &stay->own);
-    if (is_new) stay->own = own, stay->place = find_place(cores, 0, &own), stay->is_planned = true;
+    if (is_new) {
+        system_cores home = find_home(cores, 0);
+        stay->own = stay->place = own;
+        narrow_cores(&stay->place, &cores->set);
+        narrow_cores(&stay->place, &home);
+        stay->is_planned = true;
+    }
     stay->has_moved = !same_cores(&stay->place, &own);
     if (!stay->has_moved) return;
     if (is_new) {
