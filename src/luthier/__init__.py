@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from luthier import backend, te
     from luthier.api.compiling import compile
     from luthier.api.tuning import tune
+    from luthier.api.weights import weights
     from luthier.runtime import load
     from luthier.tuning.stepwise import Builder, Runner, extract_tasks, tune_tasks
 
@@ -23,6 +24,7 @@ __all__ = [
     "te",
     "tune",
     "tune_tasks",
+    "weights",
 ]
 
 # Imported on first use, so that a program that only runs a library never loads the compiler.
@@ -30,6 +32,7 @@ _HOMES = {
     "compile": "luthier.api.compiling",
     "load": "luthier.runtime",
     "tune": "luthier.api.tuning",
+    "weights": "luthier.api.weights",
     **dict.fromkeys(("Builder", "Runner", "extract_tasks", "tune_tasks"), "luthier.tuning.stepwise"),
 }
 

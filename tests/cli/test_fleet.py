@@ -9,6 +9,7 @@ import pytest
 
 import luthier
 from luthier.cli import main
+from luthier.runtime import describe
 from luthier.target import host_target, usable_cores
 from tests.frontend.models import run_reference
 from tests.tuning.replay import convolutions
@@ -47,3 +48,11 @@ def test_tune_compile_inspect_and_report_agree_on_a_fleet(tmp_path, capsys, monk
     assert capsys.readouterr().out.count("cannot run") == 2 * json.dumps(matrix).count("cannot run") > 0
     assert main(["report", "m.records.jsonl", "-o", "r.html"]) == 0
     assert "on a fleet of 3 devices" in (page := (tmp_path / "r.html").read_text()) and "cannot run" in page
+
+
+@pytest.mark.parametrize(("target", "name"), [("x86-64-windows", "m.dll"), ("x86-64-android", "libm2.so")])
+def test_other_systems_are_tuned_on_linux(tmp_path, target, name):
+    model = convolutions().model
+    tuned = luthier.tune(model, tmp_path / name, targets=[f"{target} -mcpu=x86-64-v2"], trials=2, threads=1)
+    assert (tuned.trials, tuned.tasks["tuned"], tuned.variants) == (2, 1, ("x86-64-v2",))
+    assert describe(tmp_path / name)["platform"] == target

@@ -77,7 +77,8 @@ Credentials = Annotated[
 ]
 Priority = Annotated[int | None, Option(metavar="N", help="In a farm's queues, higher goes first. Default: 0.")]
 Variant = Annotated[
-    str | None, Option(metavar="NAME", help="The variant to run. Default: the first that the CPU supports.")
+    str | None,
+    Option(metavar="NAME", help="The variant to run. Default: the one that best fits the CPU and the threads."),
 ]
 Number = Annotated[int | None, Option(metavar="N", help="Runs in each sample.")]
 Repeat = Annotated[int | None, Option(metavar="N", help="Samples to take.")]

@@ -12,6 +12,7 @@ from luthier.cli.output import counted, print_json, printable, show, show_table,
 def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
     """Show a library's tensors, variants and kernels."""
     from luthier.runtime import describe
+    from luthier.runtime.elf import library_file
 
     description = describe(as_path(library, "the library"))
     if as_json:
@@ -45,7 +46,11 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
     if "fleet" in description["notes"]:
         show()
         show_matrix(description["notes"]["fleet"])
-    show(f"\nthis machine would run {printable(description['selected'] or 'none of the variants')}")
+    with library_file(as_path(library, "the library")) as file:
+        if file.is_static:
+            show("\na static library chooses its variant in the program that links it")
+        else:
+            show(f"\nthis machine would run {printable(description['selected'] or 'none of the variants')}")
 
 
 def _purpose(variant: Mapping[str, Any], has_known: bool) -> str:

@@ -100,7 +100,12 @@ def _options(
         space.name for space in spaces_for(task, base.allow_winograd)
     }
     options: list[Option] = []
-    for key in sorted(series, key=lambda key: (key[0] != device, key[1] != cache, -len(series[key]), key)):
+
+    def misfit(key: tuple[str, str]) -> tuple[object, ...]:
+        is_foreign = series[key][0].machine.platform != base.target.platform
+        return key[0] != device, is_foreign, key[1] != cache, -len(series[key]), key
+
+    for key in sorted(series, key=misfit):
         restorer.screen(series[key])
         scores = {setting: score for setting, score in rank(series[key]).items() if setting.space not in barred}
         if options := measured_options(scores, restorer, base.defaults(task).values(), series[key]):
@@ -122,7 +127,10 @@ def _planned(
     ]
     if not plans:
         return None
-    plan = max(plans, key=lambda plan: (plan.machine.device == device, plan.date))
+    plan = max(
+        plans,
+        key=lambda plan: (plan.machine.device == device, plan.machine.platform == base.target.platform, plan.date),
+    )
     trials = (trial for task in partition.tasks for trial in records.trials.get(task.signature, ()))
     if any(trial.date > plan.date and trial.kind == "trial" and trial.machine == plan.machine for trial in trials):
         return None
