@@ -11,6 +11,7 @@ for name in ("LUTHIER_NUM_THREADS", "TVM_NUM_THREADS", "LUTHIER_TRACKER", "LUTHI
     os.environ.pop(name, None)
 for name in ("ANDROID_HOME", "ANDROID_SDK_ROOT", "ANDROID_SERIAL"):
     os.environ.pop(name, None)
+os.environ["OCL_ICD_VENDORS"] = "/etc/OpenCL/vendors/pocl.icd"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,6 +10,7 @@ from luthier.devices.qemu import qemu_transport
 from luthier.errors import DeviceError
 
 CPUS = {"cortex-a53": "aarch64-linux", "cortex-a76": "aarch64-linux", "cortex-a7": "armv7-linux"}
+POCL, OCLGRIND = "/etc/OpenCL/vendors/pocl.icd", "/usr/lib/oclgrind/liboclgrind-rt-icd.so"
 
 
 def lacking(reason):
@@ -29,6 +30,19 @@ def emulator(cpu):
         if "not installed" not in error.message:
             raise
         lacking(error.message)
+
+
+def opencl():
+    """Tests run on PoCL alone, so that they mean the same on a machine that has a GPU."""
+    if not os.path.exists(POCL):
+        lacking("PoCL is not installed")
+
+
+def oclgrind():
+    """The environment in which OpenCL is Oclgrind's simulator, with race detection."""
+    if not os.path.exists(OCLGRIND):
+        lacking("Oclgrind is not installed")
+    return {"OCL_ICD_VENDORS": OCLGRIND, "OCLGRIND_DATA_RACES": "1", "OCLGRIND_UNIFORM_WRITES": "1"}
 
 
 def wait_until(condition, seconds=60):

@@ -28,7 +28,7 @@ def random_costs(model, target, random):
     costs, measured = Costs(target), {}
     for task in model.tasks:
         measured[task] = []
-        for space in spaces_for(task):
+        for space in spaces_for(task, target):
             for default in space_defaults(space, task, target):
                 layouts = {name: answer for name, answer in default.candidate.choices if is_layout_question(name)}
                 try:

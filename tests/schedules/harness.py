@@ -24,6 +24,7 @@ from luthier.schedules.space import instantiate
 from luthier.target import Target, host_features, host_platform, parse_target
 from luthier.toolchain import build_executable, link_objects
 from tests.emulation import CPUS, emulator
+from tests.schedules.opencl import call_on_gpu
 
 _LIBC = ctypes.CDLL(None)
 
@@ -144,6 +145,7 @@ def run_kernel(kernel, target, inputs, random):
     functions = {f"function{number}": each for number, each in enumerate(kernel.prepare + kernel.phases)}
     for function in functions.values():
         verify_function(function)
+    on_gpu = {symbol: functions.pop(symbol) for symbol in [*functions] if functions[symbol].thread}
     ranges = [random_ranges(function.items, random) for function in functions.values()]
     with tempfile.NamedTemporaryFile(suffix=".so", buffering=0) as file:
         file.write(link_objects([compile_functions(functions, target)], target.platform))
@@ -151,6 +153,8 @@ def run_kernel(kernel, target, inputs, random):
             call_here(file.name, functions, ranges, memory, at_start)
         else:
             call_emulated(file.name, functions, ranges, memory, at_start, target)
+    if on_gpu:
+        call_on_gpu(on_gpu, memory, target.gpu)
     result = kernel.operands[-1]
     stored = memory[result.buffer].copy()
     values = stored[offsets(result.view)]

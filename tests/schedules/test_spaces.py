@@ -175,7 +175,7 @@ MAKERS = {
     for make in (direct, winograd, depthwise, bands, matmul, strassen, attention, normalisation, automatic, placing)
 }
 # A procedure has no choices, and no expression to evaluate. Each is compared with ONNX Runtime among the operators.
-NAMES = [name for name in SPACES if name != "procedure"]
+NAMES = [name for name in SPACES if name != "procedure" and not name.startswith("gpu-")]
 
 
 def random_task(name, random):

@@ -7,7 +7,7 @@ from statistics import median
 from luthier.graph.layouts import Layout, canonical
 from luthier.graph.nodes import Value
 from luthier.graph.tasks import Task, conversion_task
-from luthier.schedules.catalogue import SPACES
+from luthier.schedules.catalogue import automatic_space
 from luthier.schedules.defaults import Layouts, default_schedules, descend
 from luthier.schedules.space import Instance
 from luthier.target.hardware import Target
@@ -72,7 +72,7 @@ class Costs:
             return self._measured[task][key]
         if (task, key) not in self._conversions:
             answers = {"input_layout": source, "output_layout": result}
-            self._conversions[task, key] = descend(SPACES["automatic"], task, self.target, answers)
+            self._conversions[task, key] = descend(automatic_space(self.target), task, self.target, answers)
         instance = self._conversions[task, key]
         return Option(instance, instance.schedule.seconds * self._scale)
 

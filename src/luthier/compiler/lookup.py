@@ -96,8 +96,8 @@ def _options(
     for trial in trials:
         series.setdefault((trial.machine.device, trial.cache), []).append(trial)
     restorer = Restorer(task, base.target)
-    barred = {space.name for space in spaces_for(task)} - {
-        space.name for space in spaces_for(task, base.allow_winograd)
+    barred = {space.name for space in spaces_for(task, base.target)} - {
+        space.name for space in spaces_for(task, base.target, base.allow_winograd)
     }
     options: list[Option] = []
 

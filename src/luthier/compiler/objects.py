@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from luthier.codegen import compile_functions
+from luthier.codegen import compile_functions, emit_kernels
 from luthier.graph.layouts import View
 from luthier.graph.tasks import Task
 from luthier.ir.loops import Function
+from luthier.runtime.program import Module
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Candidate
 from luthier.target import Target
@@ -30,20 +31,25 @@ class Order:
 
 @dataclass(frozen=True)
 class Built:
-    code: bytes  # an object file
+    code: bytes  # an object file with the functions that run on the processor; empty if there are none
     outline: Kernel  # its functions have no bodies
     symbols: Mapping[Function, str]
+    module: Module | None = None  # with those that run on a GPU
 
 
 def build_kernel(kernel: Kernel, target: Target) -> Built:
     """The symbols are named after the code, so kernels that come out alike are equal files, and are stored once."""
     functions = kernel.prepare + kernel.phases
-    endings = [f"_{number}_{each.name}" for number, each in enumerate(functions)]
-    code = compile_functions({_UNNAMED + end: each for end, each in zip(endings, functions, strict=True)}, target)
-    name = f"kernel_{hashlib.sha256(code).hexdigest()}"[: len(_UNNAMED)]
+    named = {f"{_UNNAMED}_{number}_{each.name}": each for number, each in enumerate(functions)}
+    on_host = {symbol: each for symbol, each in named.items() if not each.thread}
+    on_gpu = {symbol: each for symbol, each in named.items() if each.thread}
+    code = compile_functions(on_host, target) if on_host else b""
+    text = emit_kernels(on_gpu, target.gpu, (*kernel.packed, *kernel.workspace)) if target.gpu else ""
+    name = f"kernel_{hashlib.sha256(code + text.encode()).hexdigest()}"[: len(_UNNAMED)]
     hollow = tuple(replace(function, body=()) for function in functions)
     return Built(
         code.replace(_UNNAMED.encode(), name.encode()),
         replace(kernel, prepare=hollow[: len(kernel.prepare)], phases=hollow[len(kernel.prepare) :]),
-        {function: name + end for function, end in zip(hollow, endings, strict=True)},
+        {function: symbol.replace(_UNNAMED, name) for function, symbol in zip(hollow, named, strict=True)},
+        Module(text.replace(_UNNAMED, name).encode()) if text else None,
     )

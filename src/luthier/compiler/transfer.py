@@ -67,7 +67,7 @@ class Lenders:
         if lender not in self._ranked:
             scores = rank(lender.trials)
             self._ranked[lender] = sorted(scores, key=lambda setting: scores[setting].cautious_seconds)
-        spaces = spaces_for(task, costs.allow_winograd)
+        spaces = spaces_for(task, costs.target, costs.allow_winograd)
         usable = {(space.name, space.version) for space in spaces if lender.task == task or not space.needs_tuning}
         settings = [setting for setting in self._ranked[lender] if (setting.space, setting.version) in usable]
         trust = _TRUST_SAME_TASK if lender.task == task else _TRUST_OTHER_TASK

@@ -13,10 +13,12 @@ from luthier.ir.tensors import Shape
 #   "plain"          the model's own order
 #   "channels-last"  axis 1 innermost
 #   "blocked16"      axis 1 split in blocks of 16, which it must fill, with the position in a block innermost
+#   "blocked4-image" the same with blocks of 4, which a GPU holds as the texels of an image
 #   "order-0.2.1.3"  any other order, outermost axis first
 Layout = str
 PLAIN = "plain"
 CHANNELS_LAST = "channels-last"
+IMAGE = "blocked4-image"
 
 # For each axis, how many zeros lie before and after it. Empty if there are none.
 Halo = tuple[tuple[int, int], ...]
@@ -28,7 +30,7 @@ def blocked(width: int) -> Layout:
 
 def block_width(layout: Layout) -> int:
     """0 if the layout is not blocked."""
-    return int(layout.removeprefix("blocked")) if layout.startswith("blocked") else 0
+    return int(layout.removeprefix("blocked").removesuffix("-image")) if layout.startswith("blocked") else 0
 
 
 def axis_order(layout: Layout, rank: int) -> Shape:

@@ -8,7 +8,9 @@ from luthier.ir.expressions import Const, Expr, IndexValue, data_indices, walk
 from luthier.ir.index import Index, IndexLike, Indices, Var, undecided, unflatten
 from luthier.ir.loops import (
     Assign,
+    Barrier,
     Buffer,
+    Exchange,
     For,
     Function,
     If,
@@ -23,8 +25,13 @@ from luthier.ir.loops import (
 
 
 class Builder:
-    def __init__(self, name: str, *work: int) -> None:
-        """There is a work item for each position in the shape `work`, and `self.item` is that position."""
+    def __init__(self, name: str, *work: int, threads: int = 0) -> None:
+        """There is a work item for each position in the shape `work`, and `self.item` is that position.
+
+        With `threads`, the function is for a GPU, and each item is a work-group of so many.
+        """
+        self._thread = Var("thread", threads)
+        self.threads, self.thread = threads, self._thread.index
         self._name = name
         self._item = Var("item", prod(work))
         self._blocks: list[list[Statement]] = [[]]
@@ -96,6 +103,9 @@ class Builder:
     def prefetch(self, buffer: Buffer, offset: Index, level: int = 2) -> None:
         self._blocks[-1].append(Prefetch(buffer, offset, level))
 
+    def barrier(self) -> None:
+        self._blocks[-1].append(Barrier())
+
     def finish(self) -> Function:
         (body,) = self._blocks
         buffers: dict[Buffer, None] = {}
@@ -106,12 +116,17 @@ class Builder:
             roots += (*values, *(IndexValue(index) for index in indices if index.reads_data))
             if isinstance(statement, Store | Prefetch):
                 buffers[statement.buffer] = None
+        meets = any(isinstance(statement, Barrier) for statement in statements(tuple(body)))
         for part in walk(*roots):
+            meets |= isinstance(part, Exchange)
             if isinstance(part, Load):
                 buffers[part.buffer] = None
             for index in part.indices:
                 if index.reads_data:
                     errors |= {atom.message: None for atom in data_indices(index)}
-        parameters = tuple(buffer for buffer in buffers if buffer.scope == "global")
-        scratch = tuple(buffer for buffer in buffers if buffer.scope == "scratch")
-        return Function(self._name, self._item, tuple(body), parameters, scratch, tuple(errors), self._done)
+        parameters, scratch, shared = (
+            tuple(buffer for buffer in buffers if buffer.scope in scopes)
+            for scopes in (("global", "image"), ("scratch",), ("shared",))
+        )
+        on_gpu = (self._thread if self.threads else None, shared, meets)
+        return Function(self._name, self._item, tuple(body), parameters, scratch, tuple(errors), self._done, *on_gpu)

@@ -11,15 +11,21 @@ from luthier.ir.index import Index, Indices, Var
 from luthier.ir.tensors import Reducer
 from luthier.ir.types import DType
 
+TEXEL = 4  # floats
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory. A global buffer is an argument; scratch belongs to one thread."""
+    """Memory. A global buffer is an argument; scratch belongs to one thread, and shared to a GPU's work-group.
+
+    An image is an argument that a GPU holds as rows of texels. To a processor it is plain memory.
+    """
 
     name: str
     dtype: DType
     size: int  # elements
-    scope: Literal["global", "scratch"] = "global"
+    scope: Literal["global", "scratch", "shared", "image"] = "global"
+    width: int = 0  # of an image, in texels
 
     @property
     def bytes(self) -> int:
@@ -80,6 +86,20 @@ class Across(Expr):
         return Across(self.reducer, operands[0])
 
 
+class Exchange(Expr):
+    """The value that another thread of the work-group has: the one whose number is ours xor `distance`.
+
+    All of the group's threads must compute it together.
+    """
+
+    def __init__(self, value: Expr, distance: int) -> None:
+        super().__init__(value.dtype, (value,))
+        self.distance = distance
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Exchange(operands[0], self.distance)
+
+
 @dataclass(frozen=True, eq=False)
 class Assign:
     """A register lives from its first assignment to the end of that block. Only a mutable one is assigned again."""
@@ -118,13 +138,21 @@ class If:
     body: Block
 
 
-Statement = Assign | Store | Prefetch | For | If
+@dataclass(frozen=True, eq=False)
+class Barrier:
+    """Waits for the work-group's other threads, and for what they have stored in shared buffers."""
+
+
+Statement = Assign | Store | Prefetch | For | If | Barrier
 Block = tuple[Statement, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """The one parallel loop: the body runs once for each work item, in any order and on any thread."""
+    """The one parallel loop: the body runs once for each work item, in any order and on any thread.
+
+    On a GPU an item is a work-group, and the body runs once for each of its threads.
+    """
 
     name: str
     item: Var
@@ -134,6 +162,13 @@ class Function:
     errors: tuple[str, ...]  # of the indices that come from data
     # One more than the item that this thread did last, or 0. Scratch is as that item left it, which may save work.
     done: Var | None = None
+    thread: Var | None = None  # within a work-group; None on a processor
+    shared: tuple[Buffer, ...] = ()
+    is_cooperative: bool = False  # its threads meet, so a work-group must have exactly their number
+
+    @property
+    def threads(self) -> int:
+        return self.thread.extent if self.thread else 0
 
     @property
     def items(self) -> int:
@@ -172,3 +207,5 @@ def parts_of(statement: Statement) -> tuple[tuple[Expr, ...], Indices]:
             return (), (statement.begin, statement.end)
         case If():
             return (), statement.conditions
+        case Barrier():
+            return (), ()

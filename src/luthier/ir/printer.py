@@ -82,8 +82,9 @@ class _Printer:
             return f"{self.name(buffer)}: {buffer.dtype}[{buffer.size}]"
 
         yield f"function {_quoted(function.name)}({', '.join(map(declared, function.parameters))}):"
-        yield f"{_INDENT}parallel {self._ranges([function.item])}:"
-        body = [*(f"scratch {declared(buffer)}" for buffer in function.scratch), *self._block(function.body)]
+        yield f"{_INDENT}parallel {self._ranges(filter(None, (function.item, function.thread)))}:"
+        own = (f"{buffer.scope} {declared(buffer)}" for buffer in (*function.scratch, *function.shared))
+        body = [*own, *self._block(function.body)]
         yield from _indented(_indented(body))
 
     def _ranges(self, variables: Iterable[Var]) -> str:
@@ -117,6 +118,8 @@ class _Printer:
                 return f"for {self.name(variable)} in [{self._index(begin)}, {self._index(end)}):"
             case loops.If(conditions):
                 return f"if {self._conditions(conditions)}:"
+            case loops.Barrier():
+                return "barrier"
 
     def _conditions(self, conditions: Indices) -> str:
         def compared(condition: Index) -> str:
@@ -196,6 +199,8 @@ class _Printer:
                 return f"narrow<{expr.lanes}>({operands})"
             case loops.Pick():
                 return f"pick<{expr.number}>({operands})"
+            case loops.Exchange():
+                return f"exchange<{expr.distance}>({operands})"
             case loops.Across():
                 return f"across<{expr.reducer}>({operands})"
         return f"{type(expr).__name__.lower()}({operands})"

@@ -59,14 +59,20 @@ def verify_tensor(output: Tensor) -> None:
 def verify_function(function: loops.Function) -> None:
     """Raises a LuthierError that names the first fault."""
     with _within(f"function {function.name!r}"):
-        for buffers, scope in ((function.parameters, "global"), (function.scratch, "scratch")):
+        for buffers, scope in (
+            (function.parameters, "global"),
+            (function.scratch, "scratch"),
+            (function.shared, "shared"),
+        ):
             for buffer in buffers:
-                if buffer.scope != scope:
+                if buffer.scope.replace("image", "global") != scope:
                     raise _FaultError(f"{buffer.scope} buffer {buffer.name!r} is declared as {scope}")
         parts = [loops.parts_of(statement) for statement in loops.statements(function.body)]
         indices = [index for _, own in parts for index in own]
         indices += [index for values, _ in parts for root in values for part in ex.walk(root) for index in part.indices]
-        variables = frozenset(filter(None, (function.item, function.done, *(index.lane for index in indices))))
+        variables = frozenset(
+            filter(None, (function.item, function.done, function.thread, *(index.lane for index in indices)))
+        )
         _check_block(function.body, _Scope(variables, variables, function), set())
 
 
@@ -114,6 +120,8 @@ def _check_block(block: loops.Block, scope: _Scope, assigned: set[loops.Register
             case loops.If(conditions, body):
                 _check_scalar("the condition of an If", conditions)
                 _check_block(body, scope.restricted(conditions), assigned)
+            case loops.Barrier():
+                _check_together("a barrier", scope)
 
 
 def _loop_scope(loop: loops.For, scope: _Scope) -> _Scope:
@@ -204,6 +212,8 @@ def _check_access(expr: ex.Expr, scope: _Scope) -> None:
                 _check_bounds(f"axis {axis} of {tensor.name!r}", index, extent, scope)
         case loops.Load() | loops.Register() | loops.Narrow() | loops.Pick() | loops.Across() if not scope.function:
             raise _FaultError(f"{type(expr).__name__} belongs in a loop function")
+        case loops.Exchange():
+            _check_together("an exchange", scope)
         case loops.Load(buffer=buffer):
             _check_declared(buffer, scope)
             _check_bounds(f"buffer {buffer.name!r}", expr.indices[0], buffer.size, scope)
@@ -228,9 +238,14 @@ def _check_bounds(what: str, index: Index, extent: int, scope: _Scope) -> None:
         raise _FaultError(f"{what} is accessed out of bounds: {index} leaves [0, {extent})")
 
 
+def _check_together(what: str, scope: _Scope) -> None:
+    if scope.function is None or scope.function.thread not in scope.sweeping:
+        raise _FaultError(f"{what} may not be reached by every thread of a work-group")
+
+
 def _check_declared(buffer: loops.Buffer, scope: _Scope) -> None:
     assert scope.function is not None
-    if buffer not in scope.function.parameters and buffer not in scope.function.scratch:
+    if buffer not in (*scope.function.parameters, *scope.function.scratch, *scope.function.shared):
         raise _FaultError(f"buffer {buffer.name!r} is not declared")
 
 

@@ -42,6 +42,14 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Module:
+    """Some kernels for a GPU: OpenCL C, or PTX with the cubin for one architecture."""
+
+    text: bytes
+    binary: bytes = b""
+
+
+@dataclass(frozen=True)
 class Copy:
     source: Address
     destination: Address

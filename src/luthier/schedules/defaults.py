@@ -15,10 +15,10 @@ Layouts = tuple[Layout, ...]
 def default_schedules(task: Task, target: Target, allow_winograd: bool = True) -> dict[Layouts, Instance]:
     """The best estimate for each combination of layouts that a space offers."""
     best: dict[Layouts, Instance] = {}
-    for space in (each for each in spaces_for(task, allow_winograd) if not each.needs_tuning):
+    for space in (each for each in spaces_for(task, target, allow_winograd) if not each.needs_tuning):
         for found in space_defaults(space, task, target):
             rival = best.get(found.schedule.layouts)
-            if rival is None or found.schedule.seconds < rival.schedule.seconds:
+            if rival is None or _rank(found) < _rank(rival):
                 best[found.schedule.layouts] = found
     return best
 
@@ -59,8 +59,12 @@ def descend(space: Space, task: Task, target: Target, start: Mapping[str, Answer
                 with suppress(Rejected):
                     if option != answers[name]:
                         tried = adapt(space, task, target, answers | {name: option})
-                        if tried.candidate not in seen and tried.schedule.seconds < best.schedule.seconds:
+                        if tried.candidate not in seen and _rank(tried) < _rank(best):
                             best = tried
                         seen.add(tried.candidate)
         if best is before:
             return best
+
+
+def _rank(instance: Instance) -> tuple[bool, float]:
+    return not instance.schedule.may_be_default, instance.schedule.seconds

@@ -29,7 +29,7 @@ _MOST_RECOMPUTED = 4
 
 
 @dataclass(frozen=True)
-class _Rows:
+class Rows:
     count: int
     length: int
     stages: tuple[Tensor, ...]  # each has one value for a row, or one for each element
@@ -38,7 +38,7 @@ class _Rows:
 
 
 @lru_cache(maxsize=1024)
-def _rows(task: Task) -> _Rows | None:
+def rows_of(task: Task) -> Rows | None:
     every = stages(task.output)
     reductions = [stage for stage in every if stage.reducer]
     if len(reductions) < 2 or task.output.reducer or any(step.kind == "anchor" for step in task.steps):
@@ -52,7 +52,7 @@ def _rows(task: Task) -> _Rows | None:
     costs = {stage: instruction_count(stage.body) + 1 for stage in every if stage.body is not None}
     wide = [stage for stage in every if stage.size > count]
     kept = frozenset(stage for stage in wide if readers[stage] > 1 and costs[stage] > _MOST_RECOMPUTED)
-    return _Rows(count, length, tuple(every), kept, sum(costs[stage] for stage in (*wide, *reductions)))
+    return Rows(count, length, tuple(every), kept, sum(costs[stage] for stage in (*wide, *reductions)))
 
 
 def _stays_in_row(stage: Tensor, count: int, length: int) -> bool:
@@ -74,7 +74,7 @@ def _stays_in_row(stage: Tensor, count: int, length: int) -> bool:
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    rows = _rows(task)
+    rows = rows_of(task)
     assert rows
     lanes = target.lanes(task.output.dtype.bytes)
     unroll = choose("unroll", [count for count in (1, 2, 4, 8) if count == 1 or count * lanes <= rows.length])
@@ -96,7 +96,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 
 
 def _normalise(
-    builder: Builder, task: Task, rows: _Rows, operands: tuple[Operand, ...], row: Index, lanes: int, unroll: int
+    builder: Builder, task: Task, rows: Rows, operands: tuple[Operand, ...], row: Index, lanes: int, unroll: int
 ) -> None:
     bindings: dict[Tensor, Callable[[Indices], Expr]] = dict(input_bindings(task, operands))
 
@@ -112,9 +112,9 @@ def _normalise(
             for number, width, column in columns():
                 term = expand(stage, unflatten(row, stage.shape), bindings, unflatten(column, stage.reduction_shape))
                 builder.assign(totals[number, width], Binary(stage.reducer, totals[number, width], term))
-            bindings[stage] = _always(builder.let(combine(stage.reducer, list(totals.values()))))
+            bindings[stage] = always(builder.let(combine(stage.reducer, list(totals.values()))))
         elif stage.size == rows.count:
-            bindings[stage] = _always(builder.let(expand(stage, unflatten(row, stage.shape), bindings)))
+            bindings[stage] = always(builder.let(expand(stage, unflatten(row, stage.shape), bindings)))
         elif stage is task.output:
             for _, _, column in columns():
                 at = unflatten(row * rows.length + column, stage.shape)
@@ -126,7 +126,7 @@ def _normalise(
             bindings[stage] = _from_row(kept, stage, row * rows.length)
 
 
-def _always(value: Expr) -> Callable[[Indices], Expr]:
+def always(value: Expr) -> Callable[[Indices], Expr]:
     return lambda _: value
 
 
@@ -134,4 +134,4 @@ def _from_row(kept: Buffer, stage: Tensor, start: Index) -> Callable[[Indices], 
     return lambda at: Load(kept, flatten(at, stage.shape) - start)
 
 
-SPACE = Space("normalisation", 1, lambda task: _rows(task) is not None, _make)
+SPACE = Space("normalisation", 1, lambda task: rows_of(task) is not None, _make)

@@ -5,7 +5,8 @@ from functools import lru_cache
 from luthier.graph.aliasing import free_layouts
 from luthier.graph.layouts import PLAIN, Layout, block_width, canonical, common_layouts
 from luthier.graph.tasks import Task
-from luthier.schedules.automatic import kernel_for_views
+from luthier.schedules import automatic
+from luthier.schedules.gpu import automatic as gpu_automatic
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.target.hardware import Target
 
@@ -32,6 +33,7 @@ def _concat_options(task: Task) -> dict[str, tuple[Layout, ...]]:
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     options = _options(task)
     layouts = options[choose("layout", list(options))]
+    kernel_for_views = gpu_automatic.kernel_for_views if target.gpu else automatic.kernel_for_views
     # The kernel runs only where the memory plan cannot place the data after all.
     return Schedule("copy", layouts, 0.0, lambda operands: kernel_for_views(task, target, operands))
 

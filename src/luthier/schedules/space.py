@@ -34,6 +34,7 @@ class Schedule:
     lower: Callable[[tuple[Operand, ...]], Kernel]  # right on any views; fast on those that it asked for
     features: Mapping[str, float] = field(default_factory=dict)  # a name means the same in every space
     halos: Mapping[int, Halo] = field(default_factory=dict)  # that it would like on its inputs, by their numbers
+    may_be_default: bool = True  # False if only a trial can show that it works well, or at all
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from luthier.target.gpus import Gpu
+
 
 def architecture(platform: str) -> str:
     """The platform without its operating system: "x86-64", "aarch64" or "armv7"."""
@@ -21,6 +23,7 @@ class Target:
     l2_bytes: int = 512 << 10  # of one core
     l3_bytes: int = 8 << 20  # shared
     in_order: bool = False  # a load that is used at once stalls the core
+    gpu: Gpu | None = None  # if kernels run there. The rest then describes its host
 
     def lanes(self, element_bytes: int) -> int:
         return max(1, self.vector_bytes // element_bytes)

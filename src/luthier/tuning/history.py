@@ -33,7 +33,7 @@ class Measured:
 class TaskHistory:
     def __init__(self, task: Task, defaults: Costs, earlier: Sequence[Trial] = ()) -> None:
         self.task, self.target, self._defaults = task, defaults.target, defaults
-        self.spaces = spaces_for(task, defaults.allow_winograd)
+        self.spaces = spaces_for(task, self.target, defaults.allow_winograd)
         self.restorer = Restorer(task, self.target)
         self.restorer.screen(earlier)
         usable = {(space.name, space.version) for space in self.spaces}

@@ -15,6 +15,8 @@ enum {
     LUTHIER_NO_RESOURCES = 3,
     LUTHIER_BAD_DATA = 4, /* a kernel refused its input's values, such as an index out of range */
     LUTHIER_BAD_WEIGHTS = 5,
+    LUTHIER_NO_GPU = 6,     /* no driver, no such device, or one that the kernels do not fit */
+    LUTHIER_GPU_FAILED = 7, /* the driver could not build or run them */
 };
 
 typedef struct luthier_context luthier_context;

@@ -1,0 +1,84 @@
+"""What differs between OpenCL C 1.2 and CUDA C."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from luthier.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Dialect:
+    types: Mapping[str, str]
+    kernel: str  # before a kernel's name
+    bounds: str  # tells the compiler the size of a work-group
+    global_space: str
+    shared_array: str
+    group: str
+    thread: str
+    position: str  # among the threads of all groups
+    barrier: str
+    maths_suffix: str
+    has_vectors: bool  # in arithmetic. Without them, a vector is as many scalars
+    multiply_add: str
+    float_from_bits: str
+    bits_from_float: str
+    atomic_max: str
+    shuffle: str
+    # The preprocessor's test for subgroups, and what asks for their size. Empty where they always exist.
+    subgroups_exist: str = ""
+    subgroup_size: str = ""
+
+    def type(self, dtype: DType) -> str:
+        return self.types[dtype.name]
+
+    def unsigned(self, dtype: DType) -> str:
+        """The type in which this one's arithmetic wraps without harm."""
+        return self.types["uint64" if dtype.bytes == 8 else "uint32"]
+
+
+def _types(byte: str, wide: str) -> dict[str, str]:
+    signed = {"int8": byte, "int16": "short", "int32": "int", "int64": wide}
+    unsigned = {f"u{name}": f"unsigned {kind.removeprefix('signed ')}" for name, kind in signed.items()}
+    return {"float32": "float", "bool": "unsigned char", **signed, **unsigned}
+
+
+OPENCL = Dialect(
+    _types("char", "long"),
+    kernel="__kernel void",
+    bounds="__attribute__((reqd_work_group_size({}, 1, 1)))",
+    global_space="__global ",
+    shared_array="__local {} __attribute__((aligned(16)))",
+    group="get_group_id(0)",
+    thread="get_local_id(0)",
+    position="get_global_id(0)",
+    barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+    maths_suffix="",
+    has_vectors=True,
+    # The compiler fuses this where the hardware can. `fma` would be emulated where it cannot.
+    multiply_add="{} * {} + {}",
+    float_from_bits="as_float({})",
+    bits_from_float="as_int({})",
+    atomic_max="atomic_max",
+    shuffle="intel_sub_group_shuffle_xor({}, {})",
+    subgroups_exist="defined(cl_intel_subgroups) && defined(cl_intel_required_subgroup_size)",
+    subgroup_size="__attribute__((intel_reqd_sub_group_size({})))",
+)
+CUDA = Dialect(
+    _types("signed char", "long long"),
+    kernel='extern "C" __global__ void',
+    bounds="__launch_bounds__({})",
+    global_space="",
+    shared_array="__shared__ __align__(16) {}",
+    group="blockIdx.x",
+    thread="threadIdx.x",
+    position="(blockIdx.x * (unsigned long long)blockDim.x + threadIdx.x)",
+    barrier="__syncthreads();",
+    maths_suffix="f",
+    has_vectors=False,
+    multiply_add="fmaf({}, {}, {})",
+    float_from_bits="__int_as_float({})",
+    bits_from_float="__float_as_int({})",
+    atomic_max="atomicMax",
+    shuffle="__shfl_xor_sync(0xffffffffu, {}, {})",
+)
+DIALECTS = {"opencl": OPENCL, "cuda": CUDA}

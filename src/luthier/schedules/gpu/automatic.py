@@ -1,0 +1,213 @@
+"""The auto-scheduler's rules for GPUs, which give every tensor expression a schedule.
+
+Each stored stage is a launch. A thread takes a vector of results, a team of threads may share a reduction, and a sum
+of products may be tiled and staged as a matmul is.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd, prod
+
+from luthier.graph.layouts import IMAGE, PLAIN, Layout, View, all_layouts, axis_order, block_width, canonical
+from luthier.graph.operands import Operand
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Binary, Expr, walk
+from luthier.ir.index import Index, Indices, lane, least, unflatten
+from luthier.ir.loops import TEXEL, Function
+from luthier.ir.tensors import Bindings, Read, Shape, Tensor, expand, identity, stages
+from luthier.schedules import automatic as on_processor
+from luthier.schedules.epilogue import instruction_count, layouts_like_result
+from luthier.schedules.gpu import grids
+from luthier.schedules.gpu.contractions import Contraction, find_contraction
+from luthier.schedules.gpu.direct import without_odd_images
+from luthier.schedules.gpu.tiles import Tiling, choose_tiling
+from luthier.schedules.kernel import Kernel
+from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.splitting import ceil_divide
+from luthier.schedules.stages import Phase, loads_of, phases_of, stored_operands
+from luthier.target.gpus import Gpu
+from luthier.target.hardware import Target
+
+ON_HOST = "on the host"
+_HOST_SECONDS, _HOST_SECONDS_PER_OPERATION = 1e-4, 2e-9
+_USUAL_THREADS = 64
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """How a phase that is not tiled is shared among threads."""
+
+    lanes: int = 1  # at most
+    threads: int = _USUAL_THREADS
+    team: int = 1
+    unroll: int = 1
+
+
+@dataclass(frozen=True)
+class _Analysis:
+    phase: Phase
+    contraction: Contraction | None
+    instructions: int  # for a term, or for an element without a reduction
+    loads: int
+
+
+@lru_cache(maxsize=1024)
+def runs_on_gpu(task: Task) -> bool:
+    """Many devices have no arithmetic in half or double precision."""
+    parts = (part for stage in stages(task.output) if stage.body is not None for part in walk(stage.body))
+    dtypes = {*(tensor.dtype for tensor in task.tensors), *(part.dtype for part in parts)}
+    return all(dtype.bytes == 4 or not dtype.is_float for dtype in dtypes)
+
+
+@lru_cache(maxsize=1024)
+def _analysis(task: Task) -> tuple[_Analysis, ...]:
+    phases = phases_of(task)
+    stored, found = [*task.tensors[: len(task.inputs)], *(phase.stored for phase in phases)], []
+    for phase in phases:
+        stage = phase.reduction or phase.result
+        at, over = (tuple(axis.index for axis in axes) for axes in (stage.axes, stage.reduction_axes))
+        body = expand(stage, at, {each: each.__getitem__ for each in stored}, over)
+        loads = sum(isinstance(part, Read) for part in walk(body))
+        found.append(_Analysis(phase, find_contraction(phase, stored), instruction_count(body) + 1, loads))
+    return tuple(found)
+
+
+def _choose_layouts(choose: Choose, task: Task, gpu: Gpu) -> tuple[Layout, ...]:
+    """The largest input and the result are free. Other inputs lie as the result does."""
+    result = task.output
+    if task.steps[0].operator == "copy" and len(task.steps) == 1:
+        every = all_layouts(result.shape) + [IMAGE] * grids.fits_image(gpu, result.shape, result.dtype)
+        return choose("input_layout", every), choose("output_layout", every)
+    if not runs_on_gpu(task):
+        return (PLAIN,) * (len(task.inputs) + 1)
+
+    def offered(tensor: Tensor) -> list[Layout]:
+        return grids.offered_layouts(gpu, tensor.shape, tensor.dtype) if tensor.rank in (3, 4, 5) else [PLAIN]
+
+    flowing = [number for number, each in enumerate(task.inputs) if not each.constant]
+    main = max(flowing, key=lambda number: task.tensors[number].size, default=None)
+    given = {} if main is None else {main: choose("input_layout", offered(task.tensors[main]))}
+    return without_odd_images(gpu, task, layouts_like_result(task, choose("output_layout", offered(result)), given))
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    gpu = grids.gpu_of(target)
+    layouts = _choose_layouts(choose, task, gpu)
+    if not runs_on_gpu(task):
+        seconds = _HOST_SECONDS + _HOST_SECONDS_PER_OPERATION * task.flops
+        return Schedule(ON_HOST, layouts, seconds, lambda operands: kernel_for_views(task, target, operands))
+    ways: list[_Spread | Tiling] = []
+    launches = []
+    analysis = _analysis(task)
+    for number, each in enumerate(analysis):
+        prefix, result = f"stage{number}_" * (len(analysis) > 1), each.phase.result
+        is_last = result is task.output
+        layout = canonical(layouts[-1], result.shape) if result.rank == task.output.rank else PLAIN
+        is_image = is_last and layout == IMAGE
+        if each.contraction and not is_image and choose(f"{prefix}tiled", (False, True)):
+            ways.append(tiling := choose_tiling(choose, gpu, each.contraction.extents, False, False, prefix=prefix))
+            launches.append(tiling.grid(gpu, each.instructions))
+        else:
+            run = _runs(result.shape, layout)[-1][1]
+            ways.append(spread := _choose_spread(choose, gpu, each, run, is_image, prefix))
+            follows = all(each in (layouts[-1], PLAIN) for each in layouts) and layouts[0] == layouts[-1]
+            launches.append(_grid(gpu, each, spread, follows, IMAGE in layouts[:-1]))
+    return grids.gpu_schedule("automatic", task, gpu, layouts, launches, lambda operands: _kernel(task, ways, operands))
+
+
+def _choose_spread(choose: Choose, gpu: Gpu, analysis: _Analysis, run: int, is_image: bool, prefix: str) -> _Spread:
+    reduction, size = analysis.phase.reduction, analysis.phase.result.size
+    lanes = grids.choose_lanes(choose, gpu, run, is_image, f"{prefix}lanes")
+    terms = prod(reduction.reduction_shape) if reduction else 1
+    team = grids.choose_threads(choose, terms // 4, f"{prefix}team", 256)
+    threads = team * grids.choose_threads(choose, size // lanes, f"{prefix}threads", 256)
+    last = reduction.reduction_shape[-1] if reduction and reduction.reduction_shape and team == 1 else 1
+    return _Spread(lanes, threads, team, choose(f"{prefix}unroll", [each for each in (1, 2, 3, 4) if last % each == 0]))
+
+
+def _grid(gpu: Gpu, analysis: _Analysis, spread: _Spread, is_contiguous: bool, reads_image: bool) -> grids.Grid:
+    family, reduction, lanes = gpu.family, analysis.phase.reduction, spread.lanes
+    load = grids.load_cycles(family, lanes, reads_image) if is_contiguous else lanes * family.load_cycles
+    step = analysis.instructions * grids.arithmetic_cycles(family, lanes) + analysis.loads * load + 2 / spread.unroll
+    turns = ceil_divide(prod(reduction.reduction_shape), spread.team) if reduction else 1
+    groups = ceil_divide(analysis.phase.result.size // lanes * spread.team, spread.threads)
+    barriers = 2 * lanes * (spread.team.bit_length() - 1)
+    cycles = turns * (step + 0.1 * spread.unroll) + grids.load_cycles(family, lanes)
+    registers = (2 + min(analysis.loads, 4)) * lanes + 12
+    return grids.Grid(groups, spread.threads, cycles, registers, 8 * spread.threads * bool(barriers), barriers)
+
+
+def kernel_for_views(task: Task, target: Target, operands: tuple[Operand, ...]) -> Kernel:
+    """For a copy that the memory plan could not avoid, and for what must run on the host."""
+    if not runs_on_gpu(task):
+        return on_processor.kernel_for_views(task, target, operands)
+    spread = _Spread(TEXEL, min(_USUAL_THREADS, 1 << grids.gpu_of(target).most_threads.bit_length() - 1))
+    return _kernel(task, [spread] * len(phases_of(task)), operands)
+
+
+def _kernel(task: Task, ways: list[_Spread | Tiling], operands: tuple[Operand, ...]) -> Kernel:
+    places = stored_operands(task, phases_of(task), operands)
+    functions = []
+    for each, way in zip(_analysis(task), ways, strict=True):
+        destination = places[each.phase.result]
+        if isinstance(way, _Spread):
+            functions.append(_spread_out(each.phase, way, loads_of(places), destination))
+        else:
+            assert each.contraction
+            functions.append(each.contraction.function(way, loads_of(places), destination))
+    return Kernel(operands, tuple(functions))
+
+
+def _runs(shape: Shape, layout: Layout) -> list[tuple[int, int, int]]:
+    """(axis, extent, step along the axis) of each level of the layout, outermost first."""
+    width, order = block_width(layout), [axis for axis in axis_order(layout, len(shape)) if shape[axis] != 1]
+    runs = [(axis, shape[axis] // width, width) if width and axis == 1 else (axis, shape[axis], 1) for axis in order]
+    return runs + [(1, width, 1)] * bool(width) or [(-1, 1, 1)]
+
+
+def _position(view: View, number: Index, lanes: int) -> Indices:
+    """Of the vector that has this number in the order of memory."""
+    runs, at = _runs(view.shape, view.layout), [Index.of(0)] * (len(view.shape) + 1)
+    *outer, inner = unflatten(number, [*(extent for _, extent, _ in runs[:-1]), runs[-1][1] // lanes])
+    for (axis, _, step), index in zip(runs, (*outer, inner * lanes + lane(lanes)), strict=True):
+        at[axis] += index * step
+    return tuple(at[:-1])
+
+
+def _spread_out(phase: Phase, spread: _Spread, bindings: Bindings, destination: Operand) -> Function:
+    view, team, reduction = destination.view, spread.team, phase.reduction
+    lanes = gcd(spread.lanes, _runs(view.shape, view.layout)[-1][1])
+    count, teams = prod(view.shape) // lanes, spread.threads // team
+    builder = Builder("map" if reduction is None else "reduce", ceil_divide(count, teams), threads=spread.threads)
+    number, member = unflatten(builder.thread, (teams, team))
+    own, total = builder.item[0] * teams + number, None
+    # Spare teams repeat the last vector, because every thread must reach every exchange.
+    at = _position(view, least(own, max(count - 1, 0)), lanes)
+    if reduction:
+        total = _total(builder, reduction, spread, lanes, member, lambda over: expand(reduction, at, bindings, over))
+    with builder.when(count - 1 - own, -member):
+        destination.store(builder, at, phase.element(at, bindings, total))
+    return builder.finish()
+
+
+def _total(
+    builder: Builder, reduction: Tensor, spread: _Spread, lanes: int, member: Index, term: Callable[[Indices], Expr]
+) -> Expr:
+    assert reduction.reducer
+    reducer, shape, team = reduction.reducer, reduction.reduction_shape, spread.team
+    total = builder.variable(identity(reducer, reduction.dtype), lanes)
+    if team > 1 or not shape:
+        with builder.loop("turn", ceil_divide(prod(shape), team)) as turn:
+            position = turn * team + member
+            with builder.when(prod(shape) - 1 - position):
+                builder.assign(total, Binary(reducer, total, term(unflatten(position, shape))))
+        return grids.across_team(builder, reducer, total, team)
+    with builder.nest("term", (*shape[:-1], shape[-1] // spread.unroll)) as (*outer, inner):
+        for step in range(spread.unroll):
+            builder.assign(total, Binary(reducer, total, term((*outer, inner * spread.unroll + step))))
+    return total
+
+
+SPACE = Space("gpu-automatic", 1, lambda task: True, _make)

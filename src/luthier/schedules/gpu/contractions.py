@@ -1,0 +1,93 @@
+"""Finds the matrix product in a tensor expression, so that the auto-scheduler can tile it and stage it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from luthier.graph.operands import Operand
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Binary, Expr, rewrite, walk
+from luthier.ir.index import Index, Indices, Var, unflatten
+from luthier.ir.loops import Function
+from luthier.ir.tensors import Bindings, Read, Tensor, expand
+from luthier.ir.types import FLOAT32
+from luthier.schedules.gpu.tiles import Extents, Sides, Tiling, product
+from luthier.schedules.stages import Phase
+
+
+@dataclass(frozen=True)
+class Contraction:
+    phase: Phase
+    left: Expr  # over the reduction's own variables, reading stored tensors only
+    right: Expr
+    batch_axes: tuple[Var, ...]
+    row_axes: tuple[Var, ...]
+    column_axes: tuple[Var, ...]
+
+    @property
+    def extents(self) -> Extents:
+        assert self.phase.reduction
+        *taps, depth = self.phase.reduction.reduction_shape
+        sizes = (prod(_shape(axes)) for axes in (self.batch_axes, self.row_axes, self.column_axes))
+        return Extents(*sizes, depth, tuple(taps), self.column_axes[-1].extent)  # type: ignore[call-arg, arg-type]
+
+    def function(self, tiling: Tiling, bindings: Bindings, destination: Operand) -> Function:
+        reduction = self.phase.reduction
+        assert reduction
+
+        def place(batch: Index, row: Index, column: Index) -> dict[Var, Index]:
+            parts = zip((batch, row, column), (self.batch_axes, self.row_axes, self.column_axes), strict=True)
+            return {
+                axis: at for index, axes in parts for axis, at in zip(axes, unflatten(index, _shape(axes)), strict=True)
+            }
+
+        def side(factor: Expr, at: dict[Var, Index], over: Indices) -> Expr:
+            values = at | dict(zip(reduction.reduction_axes, over, strict=True))
+
+            def load(part: Expr) -> Expr:
+                return bindings[part.tensor](part.indices) if isinstance(part, Read) else part
+
+            return rewrite(factor, load, lambda index: index.substitute(values))
+
+        def left(builder: Builder, batch: Index, row: Index, taps: Indices, depth: Index) -> Expr:
+            return side(self.left, place(batch, row, Index.of(0)), (*taps, depth))
+
+        def right(batch: Index, taps: Indices, depth: Index, column: Index) -> Expr:
+            return side(self.right, place(batch, Index.of(0), column), (*taps, depth))
+
+        def store(builder: Builder, batch: Index, row: Index, column: Index, total: Expr) -> None:
+            found = place(batch, row, column)
+            at = tuple(found.get(axis, Index.of(0)) for axis in reduction.axes)
+            destination.store(builder, at, self.phase.element(at, bindings, total))
+
+        return product("contract", tiling, Sides(left, right, store))
+
+
+def _shape(axes: Sequence[Var]) -> tuple[int, ...]:
+    return tuple(axis.extent for axis in axes)
+
+
+def find_contraction(phase: Phase, stored: Sequence[Tensor]) -> Contraction | None:
+    reduction = phase.reduction
+    if not reduction or reduction.reducer != "add" or reduction.dtype != FLOAT32 or not reduction.reduction_axes:
+        return None
+    at, over = (tuple(axis.index for axis in axes) for axes in (reduction.axes, reduction.reduction_axes))
+    term = expand(reduction, at, {each: each.__getitem__ for each in stored}, over)
+    if (
+        not (isinstance(term, Binary) and term.operation == "multiply")
+        or 0 in reduction.shape + reduction.reduction_shape
+    ):
+        return None
+    axes = [axis for axis in reduction.axes if axis.extent > 1]
+    sides = [
+        (factor, {variable for part in walk(factor) for index in part.indices for variable in index.variables})
+        for factor in term.operands
+    ]
+    # The last axis runs along the lanes, so the side that has it is the right one.
+    for (left, lefts), (right, rights) in (sides, sides[::-1]):
+        if axes and axes[-1] in rights - lefts:
+            rows = tuple(axis for axis in axes if axis in lefts - rights)
+            columns = tuple(axis for axis in axes if axis in rights - lefts)
+            batch = tuple(axis for axis in axes if axis not in rows + columns)
+            return Contraction(phase, left, right, batch, rows, columns)
+    return None

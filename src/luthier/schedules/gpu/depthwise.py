@@ -1,0 +1,92 @@
+"""Depthwise convolution on a GPU. A thread takes a vector of channels along a few pixels of one row."""
+
+from math import prod
+
+from luthier.graph.layouts import IMAGE
+from luthier.graph.operands import Operand
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Const, Expr, MultiplyAdd
+from luthier.ir.index import Index, flatten, lane
+from luthier.ir.loops import Buffer, Function, Load
+from luthier.ir.types import FLOAT32
+from luthier.schedules.convolution import Convolution, sole_convolution
+from luthier.schedules.epilogue import Epilogue, tail_of
+from luthier.schedules.gpu import grids
+from luthier.schedules.gpu.direct import choose_layouts, padded_load
+from luthier.schedules.kernel import Kernel
+from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.splitting import ceil_divide
+from luthier.target.hardware import Target
+
+_MOST_UNROLLED_TAPS = 25
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    conv, gpu = sole_convolution(task), grids.gpu_of(target)
+    assert conv
+    layouts, across = choose_layouts(choose, gpu, task, conv), conv.columns
+    lanes = grids.choose_lanes(choose, gpu, conv.channels, IMAGE in layouts)
+    pixels = choose("pixels", [count for count in (1, 2, 3, 4, 7, 8) if count <= across.result])
+    shape = (conv.images, conv.rows.result, ceil_divide(across.result, pixels), conv.channels // lanes)
+    threads = grids.choose_threads(choose, prod(shape))
+    is_unrolled = choose("unrolled", (False, True) if conv.taps <= _MOST_UNROLLED_TAPS else (False,))
+    reached = sorted(
+        {pixel * across.stride + tap * across.dilation for pixel in range(pixels) for tap in range(across.taps)}
+    )
+
+    def lower(operands: tuple[Operand, ...]) -> Kernel:
+        weights, packing = operands[conv.weight], task.inputs[conv.weight].constant
+        packed, packed_shape = (
+            Buffer("taps", FLOAT32, conv.taps * conv.channels),
+            (conv.rows.taps, across.taps, conv.channels),
+        )
+        builder, epilogue = grids.flat_builder("depthwise", shape, threads), Epilogue.of(task, operands)
+        with grids.each_position(builder, shape) as (image, row, run, vector):
+            channel, first = vector * lanes + lane(lanes), run * pixels
+            totals = [builder.variable(Const(0, FLOAT32), lanes) for _ in range(pixels)]
+
+            def add_row(down: Index) -> None:
+                place, start = (operands[conv.source], image, channel, conv.rows.at(row, down)), across.at(first, 0)
+                values = {each: builder.let(padded_load(builder, *place, start + each)) for each in reached}
+                for tap in range(across.taps):
+                    weight: Expr = weights.load((channel, 0, down, tap))
+                    weight = builder.let(
+                        Load(packed, flatten((down, tap, channel), packed_shape)) if packing else weight
+                    )
+                    for pixel, total in enumerate(totals):
+                        value = values[pixel * across.stride + tap * across.dilation]
+                        builder.assign(total, MultiplyAdd(value, weight, total))
+
+            with builder.loop("tap", 1 if is_unrolled else conv.rows.taps) as looped:
+                for down in range(conv.rows.taps if is_unrolled else 1):
+                    add_row(looped + down)
+            for pixel, total in enumerate(totals):
+                with builder.when(across.result - 1 - first - pixel):
+                    epilogue.store(builder, (image, channel, row, first + pixel), total)
+        return Kernel(operands, (builder.finish(),), (_pack(conv, weights, packed),) * packing)
+
+    family = gpu.family
+    loads = len(reached) * (grids.load_cycles(family, lanes, layouts[conv.source] == IMAGE) + 3)
+    loads += across.taps * grids.load_cycles(family, lanes) + 4 * (not is_unrolled)
+    sums = pixels * (conv.taps + tail_of(task).instructions + 2) * grids.arithmetic_cycles(family, lanes)
+    registers = (pixels + len(reached) + 1) * lanes + 12
+    grid = grids.Grid.flat(prod(shape), threads, conv.rows.taps * loads + sums, registers)
+    return grids.gpu_schedule("depthwise", task, gpu, layouts, [grid], lower)
+
+
+def _pack(conv: Convolution, weights: Operand, packed: Buffer) -> Function:
+    """The channels go innermost."""
+    builder = Builder("pack", conv.rows.taps, conv.columns.taps)
+    with builder.loop("channel", conv.channels) as channel:
+        offset = flatten((*builder.item, channel), (conv.rows.taps, conv.columns.taps, conv.channels))
+        builder.store(packed, offset, weights.load((channel, 0, *builder.item)))
+    return builder.finish()
+
+
+def _applies(task: Task) -> bool:
+    conv = sole_convolution(task)
+    return conv is not None and conv.is_depthwise
+
+
+SPACE = Space("gpu-depthwise", 1, _applies, _make)

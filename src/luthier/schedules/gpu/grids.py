@@ -1,0 +1,150 @@
+"""What every GPU space needs: layouts, work-groups within the device's limits, the estimate, and teams of threads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import log1p, prod
+
+from luthier.graph.layouts import CHANNELS_LAST, IMAGE, PLAIN, Layout, canonical
+from luthier.graph.operands import Operand
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Binary, Expr
+from luthier.ir.index import Indices, unflatten
+from luthier.ir.loops import TEXEL, Exchange
+from luthier.ir.tensors import Reducer, Shape
+from luthier.ir.types import FLOAT32, DType
+from luthier.schedules.kernel import Kernel
+from luthier.schedules.space import Choose, Rejected, Schedule
+from luthier.schedules.splitting import ceil_divide
+from luthier.target.gpus import Family, Gpu
+from luthier.target.hardware import Target
+
+# A driver may allow a kernel fewer threads than the device, and says so only once it is built. Where threads do not
+# meet, the runtime then launches smaller groups. Where they do, a default keeps to what every driver allows.
+_MOST_SAFE_THREADS = 32
+_MOST_THREADS = 512
+_LAUNCH_SECONDS = 5e-6
+_BARRIER_CYCLES, _THREAD_CYCLES = 20, 20
+_IMAGE_SAVING = 0.6
+
+
+def gpu_of(target: Target) -> Gpu:
+    assert target.gpu
+    return target.gpu
+
+
+def fits_image(gpu: Gpu, shape: Shape, dtype: DType = FLOAT32) -> bool:
+    """A row of the image is a row of the tensor, with four channels in each texel."""
+    if len(shape) != 4 or dtype != FLOAT32 or canonical(IMAGE, shape) != IMAGE:
+        return False
+    return 0 < max(shape[3], prod(shape[:3]) // TEXEL) <= gpu.image_extent
+
+
+def offered_layouts(gpu: Gpu, shape: Shape, dtype: DType = FLOAT32, plain: bool = True) -> list[Layout]:
+    offered = [canonical(CHANNELS_LAST, shape), *[PLAIN] * plain, *[IMAGE] * fits_image(gpu, shape, dtype)]
+    return list(dict.fromkeys(offered))
+
+
+def powers_of_two(most: int, enough: int | None = None) -> list[int]:
+    """Up to `most`, and no further than the first that reaches `enough`."""
+    return [1 << power for power in range(most.bit_length()) if enough is None or not power or 1 << power - 1 < enough]
+
+
+def choose_lanes(choose: Choose, gpu: Gpu, extent: int, is_image: bool, name: str = "lanes") -> int:
+    widths = [width for width in powers_of_two(max(8, gpu.family.load_lanes)) if extent % width == 0]
+    return choose(name, [TEXEL] if is_image else widths)
+
+
+def choose_threads(choose: Choose, positions: int, name: str = "threads", most: int = _MOST_THREADS) -> int:
+    return choose(name, powers_of_two(most, positions))
+
+
+@contextmanager
+def each_position(builder: Builder, shape: Sequence[int]) -> Iterator[Indices]:
+    """A thread for each, with the last axis the fastest. The last group's spare threads do nothing."""
+    position = builder.item[0] * builder.threads + builder.thread
+    with builder.when(prod(shape) - 1 - position):
+        yield unflatten(position, shape)
+
+
+def flat_builder(name: str, shape: Sequence[int], threads: int) -> Builder:
+    return Builder(name, ceil_divide(prod(shape), threads), threads=threads)
+
+
+def across_team(builder: Builder, reducer: Reducer, total: Expr, team: int) -> Expr:
+    """Combines the values of each run of `team` threads, for all of them. Every thread of the group must get here."""
+    for distance in reversed(powers_of_two(team)[:-1]):
+        own = builder.let(total)
+        total = Binary(reducer, own, builder.let(Exchange(own, distance)))
+    return builder.let(total)
+
+
+def arithmetic_cycles(family: Family, lanes: int) -> int:
+    return ceil_divide(lanes, family.simd)
+
+
+def load_cycles(family: Family, lanes: int, is_image: bool = False) -> float:
+    return ceil_divide(lanes, family.load_lanes) * family.load_cycles * (_IMAGE_SAVING if is_image else 1)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One launch, as the estimate sees it."""
+
+    groups: int
+    threads: int  # in each
+    cycles: float  # of one thread
+    registers: int = 16
+    shared_bytes: int = 0
+    barriers: int = 0  # that one thread passes
+
+    @staticmethod
+    def flat(positions: int, threads: int, cycles: float, registers: int = 16) -> "Grid":
+        return Grid(ceil_divide(positions, threads), threads, cycles, registers)
+
+    def check(self, gpu: Gpu) -> None:
+        if self.threads > gpu.most_threads:
+            raise Rejected(f"a work-group of {self.threads} is above the device's limit of {gpu.most_threads}")
+        if self.shared_bytes > gpu.shared_bytes:
+            raise Rejected(f"{self.shared_bytes} bytes of local memory are above the device's {gpu.shared_bytes}")
+
+    def occupancy(self, family: Family) -> float:
+        busy = self.groups * (self.threads if family.wave > 1 else 1)
+        # Groups are the unit that cores are given, so a few large ones leave cores idle.
+        return min(1.0, 0.05 + busy / family.resident) / (1 + 2 / max(self.groups, 1))
+
+    def seconds(self, family: Family) -> float:
+        lanes = ceil_divide(self.threads, family.wave) * family.wave + 2
+        cycles = self.cycles + _THREAD_CYCLES + self.barriers * _BARRIER_CYCLES * (1 if family.wave > 1 else 4)
+        spilling = max(1.0, self.registers / family.registers) ** 2
+        total = self.groups * (lanes if family.wave > 1 else self.threads + 20 / cycles) * cycles * spilling
+        return _LAUNCH_SECONDS + 2 * total / (1e9 * family.gflops) / self.occupancy(family)
+
+
+def gpu_schedule(
+    algorithm: str,
+    task: Task,
+    gpu: Gpu,
+    layouts: tuple[Layout, ...],
+    grids: Sequence[Grid],
+    lower: Callable[[tuple[Operand, ...]], Kernel],
+) -> Schedule:
+    """Raises Rejected if a launch breaks one of the device's limits."""
+    for grid in grids:
+        grid.check(gpu)
+    family, main = gpu.family, max(grids, key=lambda grid: grid.seconds(gpu.family))
+    features = {
+        "phases": len(grids),
+        "log_groups": log1p(main.groups),
+        "threads": main.threads,
+        "log_thread_cycles": log1p(main.cycles),
+        "cycles_per_flop": main.groups * main.threads * main.cycles / (task.flops + 1),
+        "registers": main.registers,
+        "shared_bytes": main.shared_bytes,
+        "occupancy": main.occupancy(family),
+    }
+    is_safe = gpu.api == "cuda" or all(grid.threads <= _MOST_SAFE_THREADS for grid in grids if grid.barriers)
+    is_safe &= all(grid.registers <= family.registers for grid in grids)
+    seconds = sum(grid.seconds(family) for grid in grids)
+    return Schedule(algorithm, layouts, seconds, lower, features, may_be_default=is_safe)

@@ -1,0 +1,53 @@
+"""Matrix products on a GPU, batched or not."""
+
+from math import prod
+
+from luthier.graph.layouts import PLAIN
+from luthier.graph.operands import Operand
+from luthier.graph.operators.broadcasting import broadcast_indices
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr
+from luthier.ir.index import Index, Indices, unflatten
+from luthier.schedules.epilogue import Epilogue, tail_of
+from luthier.schedules.gpu.grids import gpu_of, gpu_schedule
+from luthier.schedules.gpu.tiles import Extents, Panels, Sides, choose_tiling, product
+from luthier.schedules.kernel import Kernel
+from luthier.schedules.matmul import matmul_of
+from luthier.schedules.space import Choose, Schedule, Space
+from luthier.target.hardware import Target
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    matmul, gpu = matmul_of(task), gpu_of(target)
+    assert matmul
+    constant = task.inputs[matmul.right].constant and prod(matmul.right_batch_shape) == prod(matmul.batch_shape)
+    extents = Extents(prod(matmul.batch_shape), prod(matmul.row_shape), matmul.extents.columns, matmul.extents.depth)
+    tiling = choose_tiling(choose, gpu, extents, packs_right=constant)
+
+    def lower(operands: tuple[Operand, ...]) -> Kernel:
+        epilogue, source = Epilogue.of(task, operands), operands[matmul.left]
+
+        def place(batch: Index, row: Index) -> Indices:
+            return (*unflatten(batch, matmul.batch_shape), *unflatten(row, matmul.row_shape))
+
+        def left(builder: Builder, batch: Index, row: Index, taps: Indices, depth: Index) -> Expr:
+            return source.load((*broadcast_indices(source.view.shape[:-1], place(batch, row)), depth))
+
+        def right(batch: Index, taps: Indices, depth: Index, column: Index) -> Expr:
+            leading = broadcast_indices(matmul.right_batch_shape, place(batch, Index.of(0))[:-1])
+            return operands[matmul.right].load((*leading, *((column, depth) if matmul.transposed else (depth, column))))
+
+        def store(builder: Builder, batch: Index, row: Index, column: Index, total: Expr) -> None:
+            epilogue.store(builder, (*place(batch, row), column), total)
+
+        if not constant:
+            return Kernel(operands, (product("matmul", tiling, Sides(left, right, store)),))
+        panels = Panels.of(tiling)
+        return Kernel(operands, (product("matmul", tiling, Sides(left, panels.load, store)),), (panels.pack(right),))
+
+    grid = tiling.grid(gpu, tail_of(task).instructions)
+    return gpu_schedule("matmul", task, gpu, (PLAIN,) * (len(task.inputs) + 1), [grid], lower)
+
+
+SPACE = Space("gpu-matmul", 1, lambda task: matmul_of(task) is not None, _make)

@@ -1,0 +1,72 @@
+"""Softmax, layer normalisation and their kin on a GPU, in one launch. A team of threads takes each row."""
+
+from collections.abc import Callable, Iterator
+
+from luthier.graph.layouts import PLAIN
+from luthier.graph.operands import Operand
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Binary, Expr
+from luthier.ir.index import Index, Indices, lane, least, unflatten
+from luthier.ir.tensors import Tensor, expand, identity
+from luthier.schedules.epilogue import input_bindings
+from luthier.schedules.gpu import grids
+from luthier.schedules.kernel import Kernel
+from luthier.schedules.normalisation import always, rows_of
+from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.splitting import ceil_divide
+from luthier.schedules.stages import combine
+from luthier.target.hardware import Target
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    rows, gpu = rows_of(task), grids.gpu_of(target)
+    assert rows
+    lanes = grids.choose_lanes(choose, gpu, rows.length, is_image=False)
+    team = grids.choose_threads(choose, rows.length // lanes, "team", 256)
+    teams = grids.choose_threads(choose, rows.count, "teams", 64)
+    turns = ceil_divide(rows.length, team * lanes)
+
+    def lower(operands: tuple[Operand, ...]) -> Kernel:
+        builder = Builder("normalise", ceil_divide(rows.count, teams), threads=teams * team)
+        number, member = unflatten(builder.thread, (teams, team))
+        # Spare teams repeat the last row, because every thread must reach every exchange.
+        own = builder.item[0] * teams + number
+        row = least(own, rows.count - 1)
+        bindings: dict[Tensor, Callable[[Indices], Expr]] = dict(input_bindings(task, operands))
+
+        def columns() -> Iterator[Index]:
+            with builder.loop("turn", turns) as turn, builder.when(rows.length // lanes - 1 - turn * team - member):
+                yield (turn * team + member) * lanes + lane(lanes)
+
+        for stage in rows.stages:
+            if stage.reducer:
+                total = builder.variable(identity(stage.reducer, stage.dtype), lanes)
+                for column in columns():
+                    term = expand(
+                        stage, unflatten(row, stage.shape), bindings, unflatten(column, stage.reduction_shape)
+                    )
+                    builder.assign(total, Binary(stage.reducer, total, term))
+                bindings[stage] = always(
+                    grids.across_team(builder, stage.reducer, combine(stage.reducer, [total]), team)
+                )
+            elif stage.size == rows.count:
+                bindings[stage] = always(builder.let(expand(stage, unflatten(row, stage.shape), bindings)))
+        with builder.when(rows.count - 1 - own):
+            for column in columns():
+                at = unflatten(row * rows.length + column, task.output.shape)
+                operands[-1].store(builder, at, expand(task.output, at, bindings))
+        return Kernel(operands, (builder.finish(),))
+
+    family, passes = gpu.family, 1 + sum(bool(stage.reducer) for stage in rows.stages)
+    step = rows.instructions * grids.arithmetic_cycles(family, lanes) + passes * grids.load_cycles(family, lanes)
+    # A thread that has a row to itself shares no cache line with its neighbours.
+    step *= 1 + min(1.0, family.wave / 32) / team
+    barriers = 2 * (passes - 1) * (team.bit_length() - 1)
+    grid = grids.Grid(
+        ceil_divide(rows.count, teams), teams * team, turns * step, 3 * lanes + 16, 16 * teams * team, barriers
+    )
+    return grids.gpu_schedule("normalisation", task, gpu, (PLAIN,) * (len(task.inputs) + 1), [grid], lower)
+
+
+SPACE = Space("gpu-normalisation", 1, lambda task: rows_of(task) is not None, _make)

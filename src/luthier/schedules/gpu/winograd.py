@@ -1,0 +1,158 @@
+"""Winograd's 3x3 convolution on a GPU: transform the input, a product for each position, and transform back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from luthier.graph.layouts import IMAGE
+from luthier.graph.operands import Operand
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr
+from luthier.ir.index import Index, IndexLike, Indices, flatten, lane
+from luthier.ir.loops import Buffer, Function, Load
+from luthier.ir.types import FLOAT32
+from luthier.schedules.convolution import Convolution, sole_convolution
+from luthier.schedules.cook_toom import Algorithm, Matrix, algorithm, transform
+from luthier.schedules.epilogue import Epilogue, tail_of
+from luthier.schedules.gpu import grids
+from luthier.schedules.gpu.direct import choose_layouts, padded_load
+from luthier.schedules.gpu.tiles import Extents, Panels, Sides, choose_tiling, product
+from luthier.schedules.kernel import Kernel
+from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.splitting import ceil_divide
+from luthier.target.hardware import Target
+
+_TAPS = 3
+_FEWEST_CHANNELS = 8
+# Reading each weight costs more than a cached load, and there are more of them than in a direct convolution.
+_WEIGHT_CYCLES = 2
+
+
+@dataclass(frozen=True)
+class _Cutting:
+    conv: Convolution
+    size: int  # of a tile of results, along each side
+
+    @property
+    def method(self) -> Algorithm:
+        return algorithm(self.size, _TAPS)
+
+    @property
+    def side(self) -> int:
+        return self.size + _TAPS - 1
+
+    @property
+    def tiles(self) -> tuple[int, int, int]:
+        return (
+            self.conv.images,
+            ceil_divide(self.conv.rows.result, self.size),
+            ceil_divide(self.conv.columns.result, self.size),
+        )
+
+    def offset(self, position: IndexLike, tile: Index, channel: Index, channels: int) -> Index:
+        return flatten((position, tile, channel), (self.side**2, prod(self.tiles), channels))
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    conv, gpu = sole_convolution(task), grids.gpu_of(target)
+    assert conv
+    layouts, family = choose_layouts(choose, gpu, task, conv), gpu.family
+    cut = _Cutting(conv, choose("size", (2, 4)))
+    positions, tiles = cut.side**2, prod(cut.tiles)
+    tiling = choose_tiling(choose, gpu, Extents(positions, tiles, conv.filters, conv.channels), packs_right=True)
+    entering = grids.choose_lanes(choose, gpu, conv.channels, layouts[conv.source] == IMAGE, "input_lanes")
+    leaving = grids.choose_lanes(choose, gpu, conv.filters, layouts[-1] == IMAGE, "output_lanes")
+    threads = grids.choose_threads(choose, tiles * conv.channels // entering, "transform_threads", 128)
+
+    def lower(operands: tuple[Operand, ...]) -> Kernel:
+        inputs = Buffer("inputs", FLOAT32, positions * tiles * conv.channels)
+        sums, panels = Buffer("sums", FLOAT32, positions * tiles * conv.filters), Panels.of(tiling)
+
+        def left(builder: Builder, position: Index, tile: Index, taps: Indices, channel: Index) -> Expr:
+            return Load(inputs, cut.offset(position, tile, channel, conv.channels))
+
+        def store(builder: Builder, position: Index, tile: Index, column: Index, total: Expr) -> None:
+            builder.store(sums, cut.offset(position, tile, column, conv.filters), total)
+
+        phases = (
+            _enter(cut, operands[conv.source], inputs, entering, threads),
+            product("multiply", tiling, Sides(left, panels.load, store)),
+            _leave(cut, sums, Epilogue.of(task, operands), leaving, threads),
+        )
+        return Kernel(operands, phases, (_pack(cut, operands[conv.weight], panels),))
+
+    def transforming(channels: int, lanes: int, instructions: int) -> grids.Grid:
+        cycles = instructions * grids.arithmetic_cycles(family, lanes) + positions * (
+            3 * grids.load_cycles(family, lanes) + 3
+        )
+        return grids.Grid.flat(tiles * channels // lanes, threads, cycles, positions * lanes // 2 + 12)
+
+    method = cut.method
+    finish = (cut.side + cut.size) * method.output_instructions + cut.size**2 * tail_of(task).instructions
+    streaming = _WEIGHT_CYCLES * conv.channels * family.load_cycles / tiles
+    launches = [
+        transforming(conv.channels, entering, 2 * cut.side * method.input_instructions),
+        tiling.grid(gpu, streaming),
+        transforming(conv.filters, leaving, finish),
+    ]
+    return grids.gpu_schedule(f"winograd F({cut.size}x{cut.size},3x3)", task, gpu, layouts, launches, lower)
+
+
+def _both_ways(builder: Builder, matrix: Matrix, values: Sequence[Sequence[Expr]]) -> list[list[Expr]]:
+    """matrix @ values @ matrix transposed."""
+    rows = [[builder.let(each) for each in transform(builder, matrix, row)] for row in values]
+    columns = [transform(builder, matrix, column) for column in zip(*rows, strict=True)]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def _enter(cut: _Cutting, source: Operand, inputs: Buffer, lanes: int, threads: int) -> Function:
+    conv, side = cut.conv, range(cut.side)
+    shape = (*cut.tiles, conv.channels // lanes)
+    builder = grids.flat_builder("enter", shape, threads)
+    with grids.each_position(builder, shape) as (*tile, vector):
+        channel = vector * lanes + lane(lanes)
+        top, left = conv.rows.at(tile[1] * cut.size, 0), conv.columns.at(tile[2] * cut.size, 0)
+        values = [[padded_load(builder, source, tile[0], channel, top + y, left + x) for x in side] for y in side]
+        for position, value in enumerate(each for row in _both_ways(builder, cut.method.input, values) for each in row):
+            builder.store(inputs, cut.offset(position, flatten(tile, cut.tiles), channel, conv.channels), value)
+    return builder.finish()
+
+
+def _leave(cut: _Cutting, sums: Buffer, epilogue: Epilogue, lanes: int, threads: int) -> Function:
+    conv, side = cut.conv, range(cut.side)
+    shape = (*cut.tiles, conv.filters // lanes)
+    builder = grids.flat_builder("leave", shape, threads)
+    with grids.each_position(builder, shape) as (*tile, vector):
+        channel, number = vector * lanes + lane(lanes), flatten(tile, cut.tiles)
+        values = [[Load(sums, cut.offset(y * cut.side + x, number, channel, conv.filters)) for x in side] for y in side]
+        for y, totals in enumerate(_both_ways(builder, cut.method.output, values)):
+            for x, total in enumerate(totals):
+                row, column = tile[1] * cut.size + y, tile[2] * cut.size + x
+                with builder.when(conv.rows.result - 1 - row, conv.columns.result - 1 - column):
+                    epilogue.store(builder, (tile[0], channel, row, column), builder.let(total))
+    return builder.finish()
+
+
+def _pack(cut: _Cutting, weights: Operand, panels: Panels) -> Function:
+    lanes, taps = min(panels.tiling.lanes, 4), range(_TAPS)
+    builder = Builder("pack", cut.conv.filters // lanes)
+    column = builder.item[0] * lanes + lane(lanes)
+    with builder.loop("channel", cut.conv.channels) as channel:
+        values = [[weights.load((column, channel, y, x)) for x in taps] for y in taps]
+        for position, value in enumerate(
+            each for row in _both_ways(builder, cut.method.weights, values) for each in row
+        ):
+            builder.store(panels.buffer, panels.offset(Index.of(position), (), channel, column), value)
+    return builder.finish()
+
+
+def _applies(task: Task) -> bool:
+    conv = sole_convolution(task)
+    if conv is None or conv.groups > 1 or not task.inputs[conv.weight].constant:
+        return False
+    is_usual = all((axis.taps, axis.stride, axis.dilation) == (_TAPS, 1, 1) for axis in (conv.rows, conv.columns))
+    return is_usual and min(conv.channels, conv.filters) >= _FEWEST_CHANNELS
+
+
+SPACE = Space("gpu-winograd", 1, _applies, _make, rounds_more=True)

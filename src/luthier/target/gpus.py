@@ -1,0 +1,72 @@
+"""A GPU as its limits and its family. A family is a prior: it says what is likely to be fast, and tuning decides."""
+
+from collections.abc import Set
+from dataclasses import dataclass, replace
+
+APIS = ("opencl", "cuda")
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    simd: int  # lanes of a vector that one instruction computes
+    load_lanes: int  # that one instruction loads
+    wave: int  # threads that run in lockstep
+    resident: int  # threads that keep it busy
+    registers: int  # floats that a thread can hold without losing speed
+    load_cycles: float  # from the nearest cache, beside 1 for a multiplication
+    shared_cycles: float | None  # from local memory; None where that is only global memory again
+    gflops: float
+    subgroup: int = 0  # threads that can pass values without memory
+    has_images: bool = False  # that are faster than buffers
+
+
+FAMILIES = {
+    each.name: each
+    for each in (
+        Family("generic", 1, 4, 16, 4096, 64, 4, 3, 300),
+        Family("adreno", 1, 4, 64, 4096, 64, 8, 6, 500, has_images=True),
+        Family("mali", 4, 4, 8, 2048, 56, 2, None, 100),
+        Family("intel_graphics", 1, 4, 16, 2688, 64, 5, 2.5, 400, subgroup=16),
+        Family("nvidia", 1, 4, 32, 20000, 96, 8, 2, 8000, subgroup=32),
+        # An OpenCL driver that runs on the processor, such as PoCL.
+        Family("cpu", 16, 16, 1, 8, 480, 1, 1.5, 4),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """The default limits are those that nearly every device meets."""
+
+    api: str  # "opencl" or "cuda"
+    family: Family
+    most_threads: int = 128  # in a work-group
+    shared_bytes: int = 16 << 10  # of local memory for a work-group
+    image_extent: int = 0  # the most texels along a side; 0 if images are not used
+    architecture: int = 0  # CUDA's, such as 61
+
+    @property
+    def name(self) -> str:
+        """Of its variant in a library."""
+        if self.api == "cuda":
+            return f"cuda-sm{self.architecture}"
+        return "opencl" if self.family.name == "generic" else f"opencl-{self.family.name.replace('_', '-')}"
+
+    @property
+    def tags(self) -> frozenset[str]:
+        """What records hold in place of a processor's features."""
+        numbers = (f"{name}={getattr(self, name)}" for name in _NUMBERS if getattr(self, name))
+        return frozenset((self.api, f"family={self.family.name}", *numbers))
+
+    @staticmethod
+    def from_tags(tags: Set[str]) -> "Gpu | None":
+        values = dict(tag.split("=", 1) for tag in tags if "=" in tag)
+        api, family = next((each for each in APIS if each in tags), None), FAMILIES.get(values.get("family", ""))
+        if api is None or family is None:
+            return None
+        numbers = {name: int(values[name][:9]) for name in _NUMBERS if values.get(name, "").isdecimal()}
+        return replace(Gpu(api, family), **numbers)  # type: ignore[arg-type]
+
+
+_NUMBERS = ("most_threads", "shared_bytes", "image_extent", "architecture")

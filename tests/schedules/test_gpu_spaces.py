@@ -1,0 +1,86 @@
+"""Every GPU space, on seeded random tasks and choices: on PoCL against the evaluator, and under Oclgrind."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from luthier.schedules.catalogue import SPACES
+from luthier.schedules.defaults import default_schedules
+from luthier.schedules.lowering import lower, preferred_views
+from luthier.schedules.space import Rejected, adapt
+from tests.emulation import oclgrind, opencl
+from tests.schedules.gpus import LIMITS, NAMES, check, gpu_target
+from tests.schedules.harness import Tracer
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("seed", [1, 9, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 48))])
+@pytest.mark.parametrize("name", NAMES)
+def test_random_choices_match_the_evaluator(name, seed):
+    opencl()
+    check(name, seed)
+
+
+def simulate(limits, *arguments):
+    settings = {"OCLGRIND_MAX_WGSIZE": str(limits[0]), "OCLGRIND_LOCAL_MEM_SIZE": str(limits[1])}
+    environment = os.environ | oclgrind() | settings
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 48, 6))])
+@pytest.mark.parametrize("name", NAMES)
+def test_random_choices_are_clean_under_oclgrind(name, first):
+    """Six seeds are one of each family. Oclgrind ends with status 0 whatever it finds, so its output is the verdict."""
+    done = simulate(LIMITS[first // 6 % 2], "-m", "tests.schedules.gpus", name, *map(str, range(first, first + 6)))
+    assert (done.stderr, done.stdout.count("checked")) == ("", 6)
+
+
+def test_oclgrind_notices_a_missing_barrier():
+    script = """
+from luthier.ir.builder import Builder
+from tests.schedules import gpus
+Builder.barrier = lambda self: None
+for seed in (0, 3, 4, 12, 15, 16, 24, 27, 28):
+    gpus.check("gpu-matmul", seed, 1e5)
+"""
+    assert "data race" in simulate(LIMITS[0], "-c", script).stderr
+
+
+def large_product():
+    t = Tracer()
+    t.matmul(t.input(512, 512), t.constant(512, 512), transposed=False)
+    return t.task()
+
+
+@pytest.mark.parametrize(
+    ("answers", "message"),
+    [
+        ({"threads_across": 16, "threads_down": 8}, "a work-group of 128 is above the device's limit of 64"),
+        ({"threads_across": 16, "threads_down": 4, "lanes": 8, "vectors": 2, "stage": 32}, "local memory"),
+    ],
+)
+def test_d6_a_limit_is_respected_while_choosing(answers, message):
+    with pytest.raises(Rejected, match=message):
+        adapt(SPACES["gpu-matmul"], large_product(), gpu_target(0), answers)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_d6_a_default_can_be_launched_in_any_driver_s_groups(seed):
+    (default,) = default_schedules(large_product(), gpu_target(6 + seed)).values()
+    for function in lower(default, preferred_views(default)).phases:
+        assert function.threads <= 32 or (not function.is_cooperative and function.threads.bit_count() == 1)
+
+
+def test_families_differ_in_what_is_offered():
+    offered = {}
+    for target in map(gpu_target, range(6)):
+        instance = adapt(SPACES["gpu-matmul"], large_product(), target, {"threads_down": 4})
+        offered[target.gpu.family.name] = (
+            "image" in instance.questions["weights"],
+            len(instance.questions["stage"]) > 1,
+        )
+    assert [offered[name] for name in ("adreno", "mali", "nvidia")] == [(True, True), (False, False), (False, True)]
