@@ -15,6 +15,10 @@ from luthier.api.paths import PathLike
 from luthier.api.request import Request, Shapes
 from luthier.errors import UsageError
 from luthier.target import Target, host_platform, host_processors, parse_targets, usable_cores
+from luthier.target.gpu_fitting import best_fitting
+from luthier.target.gpus import Gpu
+from luthier.target.levels import LEVELS, gpu_target
+from luthier.target.parsing import stated_platform
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     from luthier.compiler.lookup import Lookup
     from luthier.compiler.variants import Variants
     from luthier.graph.fusion import Partition
+    from luthier.records import Plan, Trial
 
 LOG = logging.getLogger("luthier")
 
@@ -53,13 +58,16 @@ def compile(
     prefix: str | None = None,
     cores: Literal["fast", "all", "slow"] | None = None,
     weights: Literal["embed", "separate"] = "embed",
+    target_host: str | None = None,
 ) -> CompileResult:
     """Builds the library `output` and its header, from records where there are any and from defaults elsewhere.
 
     The keywords are the flags of `luthier compile`. Without `records`, OUT.records.jsonl is read if it exists.
     Notes go to the logger "luthier" as well as into the result.
     """
-    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores, weights)
+    request = Request.of(
+        model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores, weights, target_host
+    )
     result = build(request, targets_without_device(request), strict)
     for note in result.notes:
         LOG.warning("%s", note)
@@ -67,16 +75,41 @@ def compile(
 
 
 def targets_without_device(request: Request) -> Sequence[Target]:
-    """This machine's cores say nothing of another platform's, so there the latest record gives the threads."""
-    targets = parse_targets(request.targets, request.threads, request.cores)
-    if targets[0].platform == host_platform() or request.stated_threads:
+    """This machine says nothing of another platform's threads, or of a GPU, so there the latest record does."""
+    host = request.target_host
+    targets = parse_targets(request.targets, request.threads, request.cores, host)
+    gpus = [target.gpu for target in targets if target.gpu]
+    if not gpus and (targets[0].platform == host_platform() or request.stated_threads):
         return targets
     from luthier.records import read_records
 
-    trials = (trial for each in read_records(_records(request)).trials.values() for trial in each)
-    own = (trial for trial in trials if any(map(trial.machine.has_instructions_of, targets)))
-    latest = max(own, key=lambda trial: trial.date, default=None)
-    return parse_targets(request.targets, latest.machine.threads) if latest else targets
+    records = read_records(_records(request))
+    entries: list[Trial | Plan] = [*(trial for each in records.trials.values() for trial in each), *records.plans]
+    entries.sort(key=lambda each: each.date, reverse=True)
+    machines = list(dict.fromkeys(each.machine for each in entries))
+    platforms: dict[Gpu, str] = {}  # of the GPUs that were measured, the latest first
+    for machine in machines:
+        if (gpu := Gpu.from_tags(machine.features)) and machine.platform in LEVELS:
+            platforms.setdefault(gpu, machine.platform)
+    names = {gpu.name for gpu in gpus}
+    found = {gpu: each for gpu in gpus if (each := best_fitting(gpu, list(platforms), names - {gpu.name}))}
+    if found and not stated_platform(request.targets, host):
+        platform = platforms[next(iter(found.values()))]
+        host = "x86-64" if platform == "x86-64-linux" else platform
+        targets = parse_targets(request.targets, request.threads, request.cores, host)
+    if targets[0].platform != host_platform() and not request.stated_threads:
+        own = (each for each in machines if not each.api and any(map(each.has_instructions_of, targets)))
+        if latest := next(own, None):
+            targets = parse_targets(request.targets, latest.threads, host=host)
+    return distinct(gpu_target(found[each.gpu], each.platform) if each.gpu in found else each for each in targets)
+
+
+def distinct(targets: Iterable[Target]) -> list[Target]:
+    """Two strings may turn out to mean one GPU."""
+    by_name: dict[str, Target] = {}
+    for target in targets:
+        by_name.setdefault(target.name, target)
+    return list(by_name.values())
 
 
 def _records(request: Request) -> tuple[Path, ...]:
@@ -113,7 +146,8 @@ def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileR
 
 def built(variants: Variants, files: tuple[Path, ...], seconds: float, notes: tuple[str, ...]) -> CompileResult:
     names = tuple(choice.name for choice in variants.choices)
-    threads = next(choice for choice in variants.choices if not choice.known).selection.target.threads
+    targets = [choice.selection.target for choice in variants.choices if not choice.known]
+    threads = next((target.threads for target in targets if not target.gpu), 1)
     header, tasks = files[0].with_suffix(".h"), count_tasks(variants.lookups)
     return CompileResult(files[0], header, names, threads, tasks, seconds, notes, files=files, fleet=variants.fleet)
 

@@ -38,6 +38,7 @@ class Request:
     prefix: str | None
     cores: str | None
     weights: str  # "embed" or "separate"
+    target_host: str | None = None
 
     @staticmethod
     def of(
@@ -52,12 +53,15 @@ class Request:
         prefix: str | None = None,
         cores: str | None = None,
         weights: str | None = None,
+        target_host: str | None = None,
     ) -> Request:
         """Takes a lone value where a list is expected."""
         if not isinstance(consts, Mapping | None):
             raise UsageError(f"consts is a {type(consts).__name__}", 'give a dict by name, such as {"rate": 16000}')
         if not isinstance(prefix, str | None):
             raise UsageError(f"the prefix is {prefix!r}", "give a C name")
+        if not isinstance(target_host, str | None):
+            raise UsageError(f"--target-host is {target_host!r:.80}", "give a target's name, such as aarch64-android")
         if weights not in (None, "embed", "separate"):
             raise UsageError(f"--weights is {weights!r:.80}", "use embed or separate")
         return Request(
@@ -75,6 +79,7 @@ class Request:
             prefix,
             cores,
             weights or "embed",
+            target_host,
         )
 
     @property
@@ -120,6 +125,7 @@ class Request:
         """The shell command that tunes this, with any of these flags that are not None."""
         pairs: list[tuple[str, object]] = [("-o", self.output or "OUT.so")]
         pairs += [("--target", target) for target in self.targets]
+        pairs.append(("--target-host", self.target_host))
         for name, shape in ((name, shape) for name, shapes in self.shapes.items() for shape in shapes):
             extents = ",".join(map(str, shape)) or "[]"
             pairs.append(("--shape", f"{name}={extents}" if name else extents))

@@ -10,12 +10,14 @@ from luthier.api.request import Request
 from luthier.cli import flags
 from luthier.cli.matrix import show_matrix
 from luthier.cli.output import announce_targets, counted, counts_text, note, print_json, printable, show
+from luthier.target.gpus import APIS
 
 
 def compile(
     model: flags.ModelPath,
     output: flags.LibraryOutput,
     targets: flags.Targets = None,
+    target_host: flags.TargetHost = None,
     shapes: flags.Shapes = None,
     consts: flags.Consts = None,
     threads: flags.Threads = None,
@@ -32,7 +34,9 @@ def compile(
     Schedules come from the records where there are any, and from analytic defaults elsewhere.
     """
     named = flags.read_shapes(shapes), flags.read_consts(consts)
-    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix, cores, weights)
+    request = Request.of(
+        model, output, targets, *named, threads, records, no_winograd, prefix, cores, weights, target_host
+    )
     variants = targets_without_device(request)
     announce_targets(variants, detected=not targets)
     result = build(request, variants, strict)
@@ -49,5 +53,6 @@ def show_built(result: CompileResult) -> None:
         show_matrix(result.fleet)
     show(f"tasks: {counts_text(result.tasks)}")
     *others, last = map(printable, result.files)
-    threads = "" if result.fleet else f" on {counted(result.threads, 'thread')}"
+    has_gpu = any(name.startswith(APIS) for name in result.variants)
+    threads = "" if result.fleet or has_gpu else f" on {counted(result.threads, 'thread')}"
     show(f"wrote {', '.join(others)} and {last} for {', '.join(result.variants)}{threads} in {result.seconds:.1f} s")

@@ -22,10 +22,15 @@ Targets = Annotated[
         "--target",
         metavar="TARGET",
         help="host, x86-64-v2, x86-64-v3, x86-64-v4, x86-64 (all three), x86-64-windows, x86-64-android, "
-        "aarch64-linux, aarch64-android, armv7-linux, armv7-android or a TVM string. Repeat it to add variants. "
-        "Default: what the device reports.",
+        "aarch64-linux, aarch64-android, armv7-linux, armv7-android, opencl, cuda or a TVM string. "
+        "Repeat it to add variants. Default: what the device reports.",
     ),
 ]
+TargetHost = Annotated[
+    str | None,
+    Option(metavar="TARGET", help="The platform of a GPU target. Default: that of the CPU targets, or the device's."),
+]
+Gpu = Annotated[int | None, Option(metavar="INDEX", help="The GPU, as `luthier devices` numbers them. Default: 0.")]
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="Fixes an input's shape. Again adds a shape.")
 ]

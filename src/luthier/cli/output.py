@@ -99,4 +99,13 @@ def tensor_text(dtype: object, shape: Sequence[int]) -> str:
 def announce_targets(targets: Sequence[Target], detected: bool, device: str | None = None) -> None:
     where = f"on {device or f'this host: {host_cpu_name()}'}"
     source = f" (detected {where})" if detected else f" (measured {where})" if device else ""
-    tell(f"target: {', '.join(each.name for each in targets)} on {counted(targets[0].threads, 'thread')}{source}")
+    for gpu in (each.gpu for each in targets if each.gpu):
+        limits = gpu_limits_text(gpu.most_threads, gpu.shared_bytes, gpu.image_extent)
+        tell(f"target: {gpu.name} on {targets[0].platform}, with {limits}")
+    if own := [each for each in targets if not each.gpu]:
+        tell(f"target: {', '.join(each.name for each in own)} on {counted(own[0].threads, 'thread')}{source}")
+
+
+def gpu_limits_text(threads: int, shared_bytes: int, image_extent: int) -> str:
+    images = f", images of {image_extent:,} texels a side" if image_extent else ""
+    return f"work-groups of {threads:,}, {shared_bytes >> 10:,} KiB of local memory{images}"

@@ -13,6 +13,7 @@ from luthier.cli.output import announce_targets, counts_text, note, print_json, 
 def tasks(
     model: flags.ModelPath,
     targets: flags.Targets = None,
+    target_host: flags.TargetHost = None,
     shapes: flags.Shapes = None,
     consts: flags.Consts = None,
     threads: flags.Threads = None,
@@ -28,7 +29,9 @@ def tasks(
     A task is what one kernel computes. Layers that differ only in their weights share one.
     """
     named = flags.read_shapes(shapes), flags.read_consts(consts)
-    request = Request.of(model, None, targets, *named, threads, records, no_winograd, cores=cores)
+    request = Request.of(
+        model, None, targets, *named, threads, records, no_winograd, cores=cores, target_host=target_host
+    )
     variants = targets_without_device(request)
     announce_targets(variants, detected=not targets)
     partition, lookups = choose_schedules(request, variants)

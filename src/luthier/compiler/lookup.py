@@ -147,10 +147,15 @@ def _reason(task: Task, transfer: Transfer | None, records: Records, lenders: Le
     trials = records.trials.get(task.signature, ())
     matching = [trial for trial in trials if trial.machine.matches(target)]
     if not trials:
-        why = "no record of a similar task suits it" if lenders.has_relatives_of(task) else "there is no record"
+        why = "no record of a similar task suits it" if lenders.has_relatives_of(task, target) else "there is no record"
     elif not matching:
         same = any(trial.machine.has_instructions_of(target) for trial in trials)
-        why = f"the records are for another {'thread count' if same else 'instruction set'}"
+        if all(bool(trial.machine.api) != bool(target.gpu) for trial in trials):
+            why = f"the records are for a {'CPU' if target.gpu else 'GPU'}"
+        else:
+            why = (
+                f"the records are for another {'GPU' if target.gpu else 'thread count' if same else 'instruction set'}"
+            )
     elif all(trial.failure for trial in matching):
         why = "every trial failed"
     else:
@@ -161,4 +166,5 @@ def _reason(task: Task, transfer: Transfer | None, records: Records, lenders: Le
 def _summary(reasons: Sequence[str], total: int, target: Target, command: str) -> str:
     listed = "; ".join(f"{count} {reason}" for reason, count in Counter(reasons).most_common())
     threads = "1 thread" if target.threads == 1 else f"{target.threads} threads"
-    return f"not tuned for {target.name} on {threads}: {len(reasons)} of {total} tasks ({listed})\nto tune: {command}"
+    subject = target.name if target.gpu else f"{target.name} on {threads}"
+    return f"not tuned for {subject}: {len(reasons)} of {total} tasks ({listed})\nto tune: {command}"

@@ -15,7 +15,7 @@ def schedules_of(partition: Partition, choice: Choice) -> Schedules:
     groups = tuple(setting_of(instances[group]) if group in instances else None for group in partition.all_groups)
     launches = scheduled_launches(partition, choice.selection, choice.costs)
     found = ((launch.task.signature, setting_of(instance)) for launch, instance in launches if launch.group is None)
-    return Schedules(target.features, target.threads, groups, tuple(dict.fromkeys(found)))
+    return Schedules(target.tags, target.threads, groups, tuple(dict.fromkeys(found)))
 
 
 def conversion_tasks(partition: Partition) -> dict[str, Task]:

@@ -130,6 +130,8 @@ class DerivedCosts(Costs):
 
 def model_coldness(partition: Partition, target: Target) -> Literal["warm", "shared", "flush"]:
     """Where a layer's weights are when its turn comes round again. Other programs use the shared cache too."""
+    if target.gpu:
+        return "warm"  # no driver offers a way to empty a GPU's caches
     weights = {value for group in partition.groups for value in group.inputs if value.constant is not None}
     activations = [
         sum(prod(value.shape) * value.dtype.bytes for value in (*group.inputs, group.output) if value not in weights)

@@ -54,14 +54,18 @@ class Lenders:
 
     def transfer(self, task: Task, costs: Costs) -> Transfer | None:
         target = costs.target
-        nearest = sorted(self._families.get(family(task), ()), key=lambda lender: _distance(lender, task, target))
+        nearest = sorted(self._relatives(task, target), key=lambda lender: _distance(lender, task, target))
         for lender in nearest[:_DONORS_TRIED]:
             if borrowed := dict(self._borrow(lender, task, costs)):
                 return Transfer({**costs.defaults(task), **borrowed}, _reason(lender, task, target))
         return None
 
-    def has_relatives_of(self, task: Task) -> bool:
-        return family(task) in self._families
+    def has_relatives_of(self, task: Task, target: Target) -> bool:
+        return bool(self._relatives(task, target))
+
+    def _relatives(self, task: Task, target: Target) -> list[_Lender]:
+        """What suits a processor says nothing of a GPU."""
+        return [each for each in self._families.get(family(task), ()) if bool(each.machine.api) == bool(target.gpu)]
 
     def _borrow(self, lender: _Lender, task: Task, costs: Costs) -> Iterator[tuple[Layouts, Instance]]:
         if lender not in self._ranked:
@@ -146,7 +150,7 @@ def _distance(lender: _Lender, task: Task, target: Target) -> tuple[float, str]:
 def _reason(lender: _Lender, task: Task, target: Target) -> str:
     differences = {
         "a similar task": lender.task != task,
-        "another instruction set": not lender.machine.has_instructions_of(target),
+        "another GPU" if target.gpu else "another instruction set": not lender.machine.has_instructions_of(target),
         "another thread count": lender.machine.threads != target.threads,
     }
     return " and ".join(text for text, differs in differences.items() if differs) or "records that no longer fit"

@@ -25,7 +25,7 @@ from luthier.target.levels import LEVELS, best_level
 class Wanted:
     """What a library is asked to be for."""
 
-    targets: Sequence[Target]  # widest first
+    targets: Sequence[Target]  # in order of preference
     are_named: bool = True  # and not merely what a device reported
     threads: int | None = None  # if they were stated
     allow_winograd: bool = True
@@ -33,6 +33,10 @@ class Wanted:
     @property
     def platform(self) -> str:
         return self.targets[0].platform
+
+    @property
+    def processors(self) -> list[Target]:
+        return [each for each in self.targets if not each.gpu]
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Chooser:
     def choose(self, records: Records, device: str | None) -> Variants:
         """Outside a fleet, the records of `device`, an identity, are preferred."""
         fleet = self.fleet(records)
-        return self._for_fleet(fleet, records) if fleet else self.for_targets(records, device)
+        return self._with_gpus(self._for_fleet(fleet, records), records) if fleet else self.for_targets(records, device)
 
     def for_targets(self, records: Records, device: str | None) -> Variants:
         lookups = [self.look_up(target, records, device) for target in self.wanted.targets]
@@ -70,6 +74,8 @@ class Chooser:
 
     def fleet(self, records: Records, attached: Collection[Machine] = ()) -> Fleet | None:
         wanted, model = self.wanted, self._partition.signature
+        if not wanted.processors:
+            return None
         return find_fleet(
             records,
             model,
@@ -85,7 +91,7 @@ class Chooser:
         return replace(best_level(self.wanted.platform, features), threads=threads)
 
     def allows(self, features: frozenset[str]) -> bool:
-        levels = self.wanted.targets if self.wanted.are_named else LEVELS[self.wanted.platform]
+        levels = self.wanted.processors if self.wanted.are_named else LEVELS[self.wanted.platform]
         return any(each.features == features for each in levels)
 
     def restore(self, schedules: Schedules) -> Choice | None:
@@ -98,6 +104,15 @@ class Chooser:
                     self._restored[schedules] = restore_plan(schedules, self._partition, defaults)
         return self._restored[schedules]
 
+    def _with_gpus(self, variants: Variants, records: Records) -> Variants:
+        """A fleet's plans stay together, in the place of the first processor."""
+        targets = self.wanted.targets
+        place = targets.index(self.wanted.processors[0])
+        lookups = [self.look_up(each, records, None) for each in targets if each.gpu]
+        choices = [each.choice for each in lookups]
+        choices[place:place] = variants.choices
+        return replace(variants, choices=choices, lookups=[*variants.lookups, *lookups])
+
     def _for_fleet(self, fleet: Fleet, records: Records) -> Variants:
         platform, portable = self.wanted.platform, fleet.portable
         choices, lookups, notes = [], [], []
@@ -109,8 +124,8 @@ class Chooser:
                     choices.append(replace(choice, name=name, known=member))
                 else:
                     notes.append(f"a library cannot recognise {member.device}, which gets the portable plan")
-        named = {each.features: each for each in self.wanted.targets if self.wanted.are_named}
-        threads = portable.schedules.threads if portable else self.wanted.targets[0].threads
+        named = {each.features: each for each in self.wanted.processors if self.wanted.are_named}
+        threads = portable.schedules.threads if portable else self.wanted.processors[0].threads
         for level in reversed(LEVELS[platform]):
             is_portable = portable is not None and portable.schedules.features == level.features
             if not (is_portable or level.features in named or level is LEVELS[platform][0]):

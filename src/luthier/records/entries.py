@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
+from luthier.target.gpus import APIS
 from luthier.target.hardware import Target, architecture
 
 Choices = tuple[tuple[str, int | str | bool], ...]  # sorted by name
@@ -13,17 +14,23 @@ class Machine(NamedTuple):
     """Where a time holds."""
 
     platform: str
-    features: frozenset[str]
+    features: frozenset[str]  # of a GPU, its tags
     threads: int
     device: str
 
     @staticmethod
     def of(target: Target, device: str) -> "Machine":
-        return Machine(target.platform, target.features, target.threads, device)
+        return Machine(target.platform, target.tags, target.threads, device)
+
+    @property
+    def api(self) -> str | None:
+        """None for a processor."""
+        return next((each for each in APIS if each in self.features), None)
 
     def has_instructions_of(self, target: Target) -> bool:
         """The operating system does not count: a kernel's instructions are the same under each."""
-        return self.features == target.features and architecture(self.platform) == architecture(target.platform)
+        is_alike = target.gpu is not None or architecture(self.platform) == architecture(target.platform)
+        return self.features == target.tags and is_alike
 
     def matches(self, target: Target) -> bool:
         return self.threads == target.threads and self.has_instructions_of(target)

@@ -108,7 +108,7 @@ def find_fleet(
 
     def concerns(entry: Plan | Comparison) -> bool:
         same = (entry.model, entry.winograd) == (model, winograd) and threads in (None, entry.machine.threads)
-        return same and architecture(entry.machine.platform) == architecture(platform)
+        return same and not entry.machine.api and architecture(entry.machine.platform) == architecture(platform)
 
     def here(machine: Machine) -> Machine:
         return machine._replace(platform=platform)

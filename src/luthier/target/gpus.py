@@ -1,7 +1,7 @@
 """A GPU as its limits and its family. A family is a prior: it says what is likely to be fast, and tuning decides."""
 
 from collections.abc import Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 APIS = ("opencl", "cuda")
 
@@ -45,6 +45,7 @@ class Gpu:
     shared_bytes: int = 16 << 10  # of local memory for a work-group
     image_extent: int = 0  # the most texels along a side; 0 if images are not used
     architecture: int = 0  # CUDA's, such as 61
+    stated: frozenset[str] = field(default=frozenset(), compare=False)  # the fields that a target string gave
 
     @property
     def name(self) -> str:
@@ -56,7 +57,9 @@ class Gpu:
     @property
     def tags(self) -> frozenset[str]:
         """What records hold in place of a processor's features."""
-        numbers = (f"{name}={getattr(self, name)}" for name in _NUMBERS if getattr(self, name))
+        numbers = (
+            f"{name}={getattr(self, name)}" for name in _NUMBERS if getattr(self, name) or name == "shared_bytes"
+        )
         return frozenset((self.api, f"family={self.family.name}", *numbers))
 
     @staticmethod

@@ -25,6 +25,11 @@ class Target:
     in_order: bool = False  # a load that is used at once stalls the core
     gpu: Gpu | None = None  # if kernels run there. The rest then describes its host
 
+    @property
+    def tags(self) -> frozenset[str]:
+        """What records hold of it: a processor's features, or a GPU's family and limits."""
+        return self.gpu.tags if self.gpu else self.features
+
     def lanes(self, element_bytes: int) -> int:
         return max(1, self.vector_bytes // element_bytes)
 

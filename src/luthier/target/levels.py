@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from luthier.errors import DeviceError, UsageError
 from luthier.target import arm, x86
+from luthier.target.gpus import Gpu
 from luthier.target.hardware import Target, architecture
 
 # Each platform's baseline comes first.
@@ -19,10 +20,17 @@ LEVELS: dict[str, tuple[Target, ...]] = {
 
 def for_platform(target: Target, platform: str) -> Target:
     """The same instructions, caches and threads under another operating system."""
+    if target.gpu and platform in LEVELS:
+        return gpu_target(target.gpu, platform)
     if platform not in LEVELS or architecture(platform) != architecture(target.platform):
         raise UsageError(f"code for {target.name} cannot run on {platform}", f"use --target {platform}")
     name = platform if target.name == target.platform else target.name
     return replace(target, name=name, platform=platform, triple=LEVELS[platform][0].triple)
+
+
+def gpu_target(gpu: Gpu, platform: str) -> Target:
+    """Its host is the platform's baseline, so that the variant runs wherever the GPU is."""
+    return replace(LEVELS[platform][0], name=gpu.name, threads=1, gpu=gpu)
 
 
 def best_level(platform: str, features: Set[str], owner: str = "this CPU") -> Target:
@@ -38,4 +46,6 @@ def best_level(platform: str, features: Set[str], owner: str = "this CPU") -> Ta
 
 def level_name(platform: str, features: Set[str]) -> str:
     """The platform's own name, if no level has these features."""
+    if gpu := Gpu.from_tags(features):
+        return gpu.name
     return next((level.name for level in LEVELS.get(platform, ()) if level.features == features), platform)

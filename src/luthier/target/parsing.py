@@ -1,26 +1,27 @@
 """Target names, and TVM's target strings, to `Target` records."""
 
-import difflib
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from luthier.errors import UsageError
 from luthier.target import arm, x86
+from luthier.target.gpu_strings import parse_gpu, with_images_of_family
+from luthier.target.gpus import APIS
 from luthier.target.hardware import Target, architecture
 from luthier.target.host import check_core_class, host_features, host_platform, host_processors, usable_cores
-from luthier.target.levels import LEVELS, best_level, for_platform
-from luthier.target.tvm_strings import split_target
+from luthier.target.levels import LEVELS, best_level, for_platform, gpu_target
+from luthier.target.tvm_strings import split_target, unknown
 
 MOST_THREADS = 1024  # the runtime's limit too
 
 # The platform that each name stands for.
 _NAMED = {level.name: x86.PLATFORM for level in x86.LEVELS} | {name: name for name in LEVELS if name != x86.PLATFORM}
-_NAMES = ("host", *_NAMED, "llvm")
-_CHOICES = f"use host, {', '.join(_NAMED)}, or a TVM string such as 'llvm -mcpu=core-avx2'"
-_GPUS = ("cuda", "metal", "nvptx", "opencl", "rocm", "vulkan", "webgpu")
+_NAMES = ("host", *_NAMED, "llvm", *APIS)
+_CHOICES = f"use host, {', '.join((*_NAMED, *APIS))}, or a TVM string such as 'llvm -mcpu=core-avx2'"
+_OTHER_GPUS = ("metal", "nvptx", "rocm", "vulkan", "webgpu")
 _OTHER_PLATFORMS = ("riscv", "wasm")
 _OPTIONS = ("device", "keys", "libs", "mattr", "mcpu", "mfloat-abi", "model", "mtriple", "num-cores", "tag", "target")
 _TRIPLES = {
@@ -39,35 +40,68 @@ def host_target(threads: int | None = None, cores: str | None = None) -> Target:
     return _fitted(_host_level(), threads, cores)
 
 
-def parse_target(text: str | None, threads: int | None = None, cores: str | None = None) -> Target:
-    """The target that `text` names. None, "host" and a bare "llvm" mean this machine."""
+def parse_target(
+    text: str | None, threads: int | None = None, cores: str | None = None, host: str | None = None
+) -> Target:
+    """The target that `text` names. None, "host" and a bare "llvm" mean this machine. `host` is a GPU's."""
+    platform = None if host is None else stated_platform([] if text is None else [text], host)
     if text is None:
         return host_target(threads, cores)
     kind, options = split_target(text)
+    if kind in APIS:
+        return gpu_target(with_images_of_family(parse_gpu(text, kind, options)), platform or host_platform())
     level = _level(text, kind, options)
     if "libs" in options:
         warnings.warn("-libs has no effect: Luthier generates every kernel itself", stacklevel=2)
     return _fitted(level, stated_threads([text]) if threads is None else threads, cores)
 
 
-def parse_targets(texts: Iterable[str], threads: int | None = None, cores: str | None = None) -> tuple[Target, ...]:
-    """The variants of one library, widest vectors first. "x86-64" is every level, and no text at all is the host."""
-    targets: dict[tuple[str, str], Target] = {}
-    for text in list(texts) or ["host"]:
+def parse_targets(
+    texts: Iterable[str], threads: int | None = None, cores: str | None = None, host: str | None = None
+) -> tuple[Target, ...]:
+    """The variants of one library, in order. "x86-64" is every level, and no text at all is the host."""
+    texts = list(texts)
+    platform = stated_platform(texts, host) or host_platform()
+    targets: dict[str, Target] = {}
+    for text in texts or ["host"]:
         for target in _variants(text, threads, cores):
-            targets.setdefault((target.platform, target.name), target)
-    if len(platforms := dict.fromkeys(platform for platform, _ in targets)) > 1:
+            first = targets.setdefault(target.name, for_platform(target, platform))
+            if first.gpu != target.gpu:
+                raise UsageError(f"two targets with different limits are both {target.name}", "leave one out")
+    if platform.endswith("android") and all(target.gpu for target in targets.values()):
+        targets[platform] = _fitted(LEVELS[platform][0], threads, cores)
+    return in_order(list(targets.values()))
+
+
+def in_order(targets: Sequence[Target]) -> tuple[Target, ...]:
+    """GPUs keep their places. The processors' places are filled with the widest vectors first."""
+    processors = iter(sorted((each for each in targets if not each.gpu), key=lambda each: -each.vector_bytes))
+    return tuple(each if each.gpu else next(processors) for each in targets)
+
+
+def stated_platform(texts: Sequence[str], host: str | None = None) -> str | None:
+    """That of `host` and of the processors among these targets. None leaves it to a device."""
+    if host is not None and not texts:
+        raise UsageError("--target-host names a GPU's host, and there is no --target", "add --target opencl or cuda")
+    if host is not None and split_target(host)[0] in APIS:
+        raise UsageError(f"--target-host is {host!r}, a GPU", "name its processor, such as aarch64-android")
+    platforms = {}
+    for text in (*([] if host is None else [host]), *texts):
+        kind, options = split_target(text)
+        if kind not in APIS:
+            platforms[x86.PLATFORM if text.strip() == "x86-64" else _level(text, kind, options).platform] = None
+    if len(platforms) > 1:
         raise UsageError(
             f"one library cannot be for both {' and '.join(platforms)}", "build a library for each platform"
         )
-    return tuple(sorted(targets.values(), key=lambda target: -target.vector_bytes))
+    return next(iter(platforms), None)
 
 
 def _variants(text: str, threads: int | None, cores: str | None) -> list[Target]:
     if text.strip() == "x86-64":
         return [_fitted(level, threads, cores) for level in x86.LEVELS]
     target = parse_target(text, threads, cores)
-    if target.platform == x86.PLATFORM or target.platform not in x86.TRIPLES:
+    if target.gpu or target.platform == x86.PLATFORM or target.platform not in x86.TRIPLES:
         return [target]
     kind, options = split_target(text)
     levels = [_fitted(level, target.threads, cores) for level in LEVELS[target.platform]]
@@ -89,7 +123,7 @@ def stated_threads(texts: Iterable[str]) -> int | None:
 
 
 def _level(text: str, kind: str, options: Mapping[str, str]) -> Target:
-    if kind in _GPUS:
+    if kind in _OTHER_GPUS:
         raise UsageError(f"the GPU target {kind!r} is not supported", _CHOICES)
     if kind.startswith(_OTHER_PLATFORMS):
         raise _other_platform(text, kind)
@@ -97,10 +131,10 @@ def _level(text: str, kind: str, options: Mapping[str, str]) -> Target:
         raise UsageError("target 'x86-64' stands for three variants, and one is needed here", _CHOICES)
     if kind not in _NAMES:
         cpus = (f"llvm -mcpu={cpu}" for cpu in (*x86.CPUS, *arm.CPUS) if cpu == kind)
-        raise _unknown("target", kind, [*_NAMES, *cpus], _CHOICES)
+        raise unknown("target", kind, [*_NAMES, *cpus], _CHOICES)
     for key, value in options.items():
         if key not in _OPTIONS:
-            raise _unknown("target option", key, _OPTIONS, f"the options are {', '.join(_OPTIONS)}")
+            raise unknown("target option", key, _OPTIONS, f"the options are {', '.join(_OPTIONS)}")
         if not value and key in ("mcpu", "mtriple", "target"):
             raise UsageError(f"-{key} has no value in target {text!r}", "write options as -key=value")
     if options.get("device", "cpu") not in ("cpu", "x86", "arm_cpu"):
@@ -111,7 +145,7 @@ def _level(text: str, kind: str, options: Mapping[str, str]) -> Target:
     known = x86.FEATURES if platform in x86.TRIPLES else arm.FEATURES
     for attribute in attributes:
         if attribute.lstrip("+-") not in known:
-            raise _unknown("CPU feature", attribute.lstrip("+-"), known, f"{platform} has no such feature")
+            raise unknown("CPU feature", attribute.lstrip("+-"), known, f"{platform} has no such feature")
     if platform in x86.TRIPLES:
         return for_platform(_x86_level(text, platform, _x86_cpu(kind, options), attributes), platform)
     return _arm_level(text, platform, options, attributes)
@@ -152,7 +186,7 @@ def _x86_level(text: str, platform: str, cpu: str | None, attributes: list[str])
     elif cpu in x86.CPUS:
         wanted.append(x86.CPUS[cpu])
     elif cpu is not None:
-        raise _unknown("CPU", cpu, x86.CPUS, _CHOICES)
+        raise unknown("CPU", cpu, x86.CPUS, _CHOICES)
     widest = max(level.vector_bytes for level in wanted)
     forbidden = {word[1:] for word in attributes if word.startswith("-")}
     allowed = [level for level in x86.LEVELS if level.vector_bytes <= widest and not level.features & forbidden]
@@ -165,7 +199,7 @@ def _arm_level(text: str, platform: str, options: Mapping[str, str], attributes:
     _, usual, threads = arm.MODELS.get(options.get("model", ""), (platform, "generic", arm.BASELINES[platform].threads))
     cpu = options.get("mcpu", usual)
     if cpu not in (*arm.CPUS, "generic", "host", "native"):
-        raise _unknown("CPU", cpu, arm.CPUS, "leave -mcpu out: every core gets the same instructions")
+        raise unknown("CPU", cpu, arm.CPUS, "leave -mcpu out: every core gets the same instructions")
     if "-neon" in attributes:
         raise UsageError(f"target {text!r} has no NEON, which Luthier's kernels need", "leave -neon out")
     if platform == "armv7-linux" and options.get("mfloat-abi", "hard") != "hard":
@@ -176,11 +210,6 @@ def _arm_level(text: str, platform: str, options: Mapping[str, str], attributes:
 def _other_platform(text: str, name: str) -> UsageError:
     where = "" if name == text else f" in {text!r}"
     return UsageError(f"the target {name!r}{where} is not supported", _CHOICES)
-
-
-def _unknown(what: str, name: str, known: Iterable[str], otherwise: str) -> UsageError:
-    nearest = difflib.get_close_matches(name, list(known), cutoff=0.5)
-    return UsageError(f"unknown {what} {name!r}", f"the nearest names: {', '.join(nearest)}" if nearest else otherwise)
 
 
 def _host_level() -> Target:

@@ -1,6 +1,8 @@
 """The syntax of TVM's target strings: a kind, and then options."""
 
+import difflib
 import json
+from collections.abc import Iterable
 
 from luthier.errors import UsageError
 
@@ -22,6 +24,11 @@ def split_target(text: str) -> tuple[str, dict[str, str]]:
             value = words.pop(0)
         options[key] = f"{options[key]},{value}" if key == "mattr" and key in options else value
     return kind.lower(), options
+
+
+def unknown(what: str, name: str, known: Iterable[str], otherwise: str) -> UsageError:
+    nearest = difflib.get_close_matches(name, list(known), cutoff=0.5)
+    return UsageError(f"unknown {what} {name!r}", f"the nearest names: {', '.join(nearest)}" if nearest else otherwise)
 
 
 def _split_json(text: str) -> tuple[str, dict[str, str]]:

@@ -84,6 +84,7 @@ class FleetTuner:
             plan.machine: plan.schedules
             for plan in sorted(self._records.plans, key=lambda plan: plan.date)
             if (plan.model, plan.winograd) == (self._partition.signature, wanted.allow_winograd)
+            and not plan.machine.api
             and (plan.machine.device, plan.machine.threads) in devices
         }
         return list(latest.values()) if wanted.are_named else []
@@ -130,7 +131,7 @@ class FleetTuner:
             yield f"mixed for {member.device}", plan
         wanted, members = self._chooser.wanted, self._fleet.members
         shared = max((key.features for key in finalists if all(key.features <= m.features for m in members)), key=len)
-        for features in dict.fromkeys([shared, *(each.features for each in wanted.targets if wanted.are_named)]):
+        for features in dict.fromkeys([shared, *(each.features for each in wanted.processors if wanted.are_named)]):
             scale = {member: seconds for member, seconds in fastest.items() if features <= member.features}
             if len(scale) > 1 and (found := best(features, scale)):
                 yield COMPROMISE, found[0]

@@ -1,0 +1,67 @@
+"""Completes what a target string says of a GPU, from a device's report or from the GPUs that records name."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from luthier.target.gpus import FAMILIES, Family, Gpu
+
+_LIMITS = ("most_threads", "shared_bytes", "image_extent")
+_MOST_SHARED_IN_CUDA = 48 << 10  # that a kernel may declare
+_MAKES = {"adreno": "adreno|qualcomm", "mali": "mali|immortalis", "intel_graphics": "intel", "nvidia": "nvidia"}
+
+
+@dataclass(frozen=True)
+class GpuFacts:
+    """What a driver reports of one device."""
+
+    api: str
+    index: int
+    name: str
+    vendor: str
+    driver: str
+    is_processor: bool
+    architecture: int
+    most_threads: int
+    shared_bytes: int
+    image_extent: int
+    kernel_threads: int  # the limit of one small kernel, if that is known; otherwise 0
+
+    @property
+    def family(self) -> Family:
+        if self.api == "cuda":
+            return FAMILIES["nvidia"]
+        if self.is_processor:
+            return FAMILIES["cpu"]
+        words = f"{self.name} {self.vendor}".lower()
+        return FAMILIES[next((name for name, form in _MAKES.items() if re.search(form, words)), "generic")]
+
+
+def on_device(gpu: Gpu, facts: GpuFacts) -> Gpu:
+    """What is stated holds, but never above the device's limits."""
+    family = gpu.family if "family" in gpu.stated else facts.family
+    limits = {
+        "most_threads": min(facts.most_threads, facts.kernel_threads or facts.most_threads),
+        "shared_bytes": min(facts.shared_bytes, _MOST_SHARED_IN_CUDA) if gpu.api == "cuda" else facts.shared_bytes,
+        "image_extent": facts.image_extent if family.has_images else 0,
+    }
+    limits |= {name: min(getattr(gpu, name), limits[name]) for name in _LIMITS if name in gpu.stated}
+    architecture = gpu.architecture if "architecture" in gpu.stated else facts.architecture
+    return replace(gpu, family=family, architecture=architecture if gpu.api == "cuda" else 0, **limits)  # type: ignore[arg-type]
+
+
+def best_fitting(gpu: Gpu, recorded: Sequence[Gpu], taken: Collection[str] = ()) -> Gpu | None:
+    """The first of `recorded` that tuning for `gpu` could have led to. `taken` are other targets' names."""
+    limits = [name for name in _LIMITS if name in gpu.stated]
+    fitting = [
+        each
+        for each in recorded
+        if each.api == gpu.api
+        and all(getattr(each, name) == getattr(gpu, name) for name in gpu.stated if name not in limits)
+        and all(getattr(each, name) <= getattr(gpu, name) for name in limits)
+    ]
+
+    def misfit(each: Gpu) -> tuple[bool, bool]:
+        return each.name in taken, any(getattr(each, name) != getattr(gpu, name) for name in limits)
+
+    return min(fitting, key=misfit, default=None)

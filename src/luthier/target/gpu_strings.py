@@ -1,0 +1,82 @@
+"""TVM's strings for GPUs, such as "opencl -device=mali" and "cuda -model=1080ti"."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+
+from luthier.errors import UsageError
+from luthier.target.gpus import FAMILIES, Gpu
+from luthier.target.tvm_strings import unknown
+
+_USUAL_IMAGE_EXTENT = 8192
+# The oldest that NVRTC 12 builds for by default. Every later card runs its PTX.
+_USUAL_CUDA = Gpu("cuda", FAMILIES["nvidia"], 1024, 48 << 10, architecture=52)
+_OLDEST_ARCHITECTURE = 50
+_DEVICES = {"bifrost": "mali", "intel-graphics": "intel_graphics", **{name: name for name in FAMILIES}}
+_ARCHITECTURES = {"1080ti": 61, "titanx": 52, "tx2": 62, "jetson-nano": 53, "v100": 70}
+# The field that each option sets, and its least value.
+_LIMITS = {
+    "max_num_threads": ("most_threads", 1),
+    "max_threads_per_block": ("most_threads", 1),
+    "max_shared_memory_per_block": ("shared_bytes", 0),
+    "texture_spatial_limit": ("image_extent", 0),
+}
+_OPTIONS = ("arch", "device", "keys", "libs", "model", "tag", "thread_warp_size", *_LIMITS)
+
+
+def parse_gpu(text: str, api: str, options: Mapping[str, str]) -> Gpu:
+    """What the string leaves out has a safe default, which a device or a record may replace."""
+    for key in options:
+        if key not in _OPTIONS:
+            raise unknown("target option", key, _OPTIONS, f"the options are {', '.join(_OPTIONS)}")
+    if "libs" in options:
+        warnings.warn("-libs has no effect: Luthier generates every kernel itself", stacklevel=2)
+    gpu = _cuda(text, options) if api == "cuda" else _opencl(text, options)
+    if "thread_warp_size" in options:
+        _number(text, "thread_warp_size", options, 1)  # the family gives it, and no kernel's result depends on it
+    limits: dict[str, int] = {}
+    for key, (name, least) in _LIMITS.items():
+        if key in options:
+            number = _number(text, key, options, least)
+            limits[name] = min(number, limits.get(name, number))
+    return replace(gpu, stated=gpu.stated | limits.keys(), **limits)  # type: ignore[arg-type]
+
+
+def with_images_of_family(gpu: Gpu) -> Gpu:
+    if not gpu.family.has_images:
+        return replace(gpu, image_extent=0)
+    return gpu if "image_extent" in gpu.stated else replace(gpu, image_extent=_USUAL_IMAGE_EXTENT)
+
+
+def _opencl(text: str, options: Mapping[str, str]) -> Gpu:
+    if "arch" in options:
+        raise UsageError(f"-arch is for CUDA, and target {text!r} is OpenCL", "leave -arch out")
+    if "device" not in options:
+        return Gpu("opencl", FAMILIES["generic"])
+    if options["device"] not in _DEVICES:
+        raise unknown("GPU family", options["device"], _DEVICES, f"use one of {', '.join(FAMILIES)}")
+    return Gpu("opencl", FAMILIES[_DEVICES[options["device"]]], stated=frozenset({"family"}))
+
+
+def _cuda(text: str, options: Mapping[str, str]) -> Gpu:
+    if options.get("device", "nvidia") not in ("nvidia", "cuda", "gpu"):
+        raise UsageError(f"target {text!r} names a GPU that CUDA does not run on", "leave -device out, or use opencl")
+    architecture = _ARCHITECTURES.get(options.get("model", "").lower())
+    if "arch" in options:
+        if not (found := re.fullmatch("(?:sm|compute)_?([0-9]{2,3})a?", options["arch"])):
+            raise UsageError(f"-arch is {options['arch']!r} in target {text!r}", "write it as -arch=sm_61")
+        if (architecture := int(found[1])) < _OLDEST_ARCHITECTURE:
+            raise UsageError(
+                f"target {text!r} is below sm_{_OLDEST_ARCHITECTURE}, the oldest that NVRTC builds for",
+                "use --target opencl for such a card",
+            )
+    if architecture is None:
+        return _USUAL_CUDA
+    return replace(_USUAL_CUDA, architecture=architecture, stated=frozenset({"architecture"}))
+
+
+def _number(text: str, key: str, options: Mapping[str, str], least: int) -> int:
+    if not re.fullmatch("[0-9]{1,9}", options[key]) or int(options[key]) < least:
+        raise UsageError(f"-{key} is {options[key]!r} in target {text!r}", f"give a whole number, {least} or more")
+    return int(options[key])
