@@ -36,6 +36,7 @@ _LIBC = """calloc close free getenv getpid lseek madvise malloc memchr memcmp me
     write"""
 _AFFINITY = "sched_getaffinity sched_setaffinity"
 _THREADS = "pthread_create pthread_join"
+_LOADING = ("dlerror", "dlopen", "dlsym")  # of GPU drivers, and in the agent
 # What the agent adds.
 _AGENT = """__errno __libc_init _exit dup dup2 fork getppid kill mprotect perror pipe poll prctl qsort realloc
     sched_getcpu setrlimit signal strsignal waitpid"""
@@ -53,6 +54,7 @@ def _glibc(first: str, later: Mapping[str, str]) -> dict[str, dict[str, tuple[st
         "libc.so.6": {
             f"GLIBC_{version}": tuple(name for name in libc if libc[name] == version) for version in (first, *later)
         },
+        "libdl.so.2": {f"GLIBC_{first}": _LOADING},
         "libm.so.6": {f"GLIBC_{first}": _LIBM},
         "libpthread.so.0": {f"GLIBC_{first}": tuple(_THREADS.split())},
     }
@@ -60,15 +62,16 @@ def _glibc(first: str, later: Mapping[str, str]) -> dict[str, dict[str, tuple[st
 
 _BIONIC: Mapping[str, Mapping[str, tuple[str, ...]]] = {
     "libc.so": {"": tuple(f"{_LIBC} {_AFFINITY} {_THREADS} {_AGENT} clock_gettime getauxval memcpy".split())},
-    "libdl.so": {"": ("dlerror", "dlopen", "dlsym")},
+    "libdl.so": {"": _LOADING},
     "libm.so": {"": _LIBM},
 }
 # Windows 10 and later have all three. windows_helpers.c has the functions that the C library lacks.
 _KERNEL32 = """CloseHandle CreateFileMappingW CreateFileW CreateThread DeleteFileW GetCurrentProcessId GetCurrentThread
     GetCurrentThreadId GetEnvironmentVariableW GetFileSizeEx GetFileType GetLastError GetLogicalProcessorInformationEx
-    GetModuleFileNameW GetModuleHandleExW GetThreadGroupAffinity MapViewOfFile MoveFileExW MultiByteToWideChar
-    QueryPerformanceCounter QueryPerformanceFrequency SetThreadGroupAffinity SwitchToThread UnmapViewOfFile
-    VirtualAlloc VirtualFree VirtualUnlock WaitForSingleObject WideCharToMultiByte WriteFile"""
+    GetModuleFileNameW GetModuleHandleExW GetProcAddress GetThreadGroupAffinity LoadLibraryExW MapViewOfFile
+    MoveFileExW MultiByteToWideChar QueryPerformanceCounter QueryPerformanceFrequency SetThreadGroupAffinity
+    SwitchToThread UnmapViewOfFile VirtualAlloc VirtualFree VirtualUnlock WaitForSingleObject WideCharToMultiByte
+    WriteFile"""
 _UCRT = """__stdio_common_vsprintf calloc free malloc memchr memcmp memcpy memmove memset strchr strcmp strlen strncmp
     strrchr strstr"""
 _WINDOWS: Mapping[str, Mapping[str, tuple[str, ...]]] = {

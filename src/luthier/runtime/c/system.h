@@ -50,7 +50,7 @@ static inline int32_t system_count_cores(const system_cores *set) {
 
 #if defined(__x86_64__)
 
-enum { SYSTEM_KERNEL_FLOAT_MODE = 0x9FC0 };
+enum { SYSTEM_KERNEL_FLOAT_MODE = 0x9FC0, SYSTEM_USUAL_FLOAT_MODE = 0x1F80 };
 
 static inline uint32_t system_swap_float_mode(uint32_t mode) {
     uint32_t previous;
@@ -60,7 +60,7 @@ static inline uint32_t system_swap_float_mode(uint32_t mode) {
 
 #else
 
-enum { SYSTEM_KERNEL_FLOAT_MODE = 1 << 24 };
+enum { SYSTEM_KERNEL_FLOAT_MODE = 1 << 24, SYSTEM_USUAL_FLOAT_MODE = 0 };
 
 static inline uint32_t system_swap_float_mode(uint32_t mode) {
     uintptr_t previous;

@@ -78,6 +78,18 @@ static inline bool system_confine_thread(const system_cores *set) {
     return sched_setaffinity(0, sizeof *set, (const cpu_set_t *)set) == 0;
 }
 
+/* Libraries */
+
+/* NULL if it cannot be loaded, and then `reason` says why. It stays for good, because its threads may outlive us. */
+static inline void *system_load_library(const char *name, char *reason, size_t capacity) {
+    void *library = dlopen(name, RTLD_NOW);
+    const char *text = library ? NULL : dlerror();
+    snprintf(reason, capacity, "%s", text ? text : name);
+    return library;
+}
+
+static inline void *system_find_symbol(void *library, const char *name) { return dlsym(library, name); }
+
 /* Files */
 
 /* Reads the start of a small file as a string, which is empty if the file cannot be read. */

@@ -88,6 +88,20 @@ system_cores luthier_least_class(void);
 /* The same, of what GetLogicalProcessorInformationEx says about cores. */
 system_cores luthier_least_class_of(const void *entries, size_t size);
 
+/* Libraries */
+
+/* A bare name is not looked for in the working folder, which anyone may fill. */
+static inline void *system_load_library(const char *name, char *reason, size_t capacity) {
+    wchar_t wide[WINDOWS_LONGEST_VARIABLE];
+    DWORD flags = strchr(name, '\\') || strchr(name, '/') ? 0 : LOAD_LIBRARY_SEARCH_DEFAULT_DIRS;
+    bool fits = MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, name, -1, wide, WINDOWS_LONGEST_VARIABLE);
+    void *library = fits ? LoadLibraryExW(wide, NULL, flags) : NULL;
+    snprintf(reason, capacity, "%s: Windows error %lu", name, GetLastError());
+    return library;
+}
+
+static inline void *system_find_symbol(void *library, const char *name) { return GetProcAddress(library, name); }
+
 /* Files */
 
 /* Its callers read /proc and /sys, and on Windows those paths are folders that anyone may fill. */
