@@ -29,7 +29,11 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
         name = printable(variant["name"]) + _purpose(variant, has_known)
         for plan in variant["plans"]:
             threads, arena = counted(variant["threads"], "thread"), _size(plan["arena_size"])
-            show(f"\nvariant {name}: planned for {threads}, {arena} of working memory")
+            if gpu := variant.get("gpu"):
+                memory = f"{_size(plan['gpu_memory_size'])} of working memory there and {arena} on the host"
+                show(f"\nvariant {name}: planned for {_gpu(gpu)}, {memory}")
+            else:
+                show(f"\nvariant {name}: planned for {threads}, {arena} of working memory")
             if len(variant["plans"]) > 1:
                 show(f"for inputs {', '.join(map(_tensor, plan['inputs']))}")
             rows = [
@@ -37,7 +41,7 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
                     "-" if kernel["task"] < 0 else kernel["task"],
                     kernel["name"],
                     kernel["summary"],
-                    kernel["algorithm"],
+                    kernel["algorithm"] + " (on the host)" * bool(gpu and kernel["on_host"]),
                     f"{', '.join(kernel['layouts'][:-1])} -> {kernel['layouts'][-1]}",
                 )
                 for kernel in plan["kernels"]
@@ -56,7 +60,13 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
 def _purpose(variant: Mapping[str, Any], has_known: bool) -> str:
     if variant.get("cores"):
         return f" (for {printable(variant['device'] or 'known cores')})"
-    return " (portable, for any other device)" if has_known else ""
+    return " (portable, for any other device)" if has_known and not variant.get("gpu") else ""
+
+
+def _gpu(gpu: Mapping[str, Any]) -> str:
+    limits = [f"work-groups of {gpu['most_threads']}", f"{gpu['shared_bytes'] >> 10} KiB of local memory"]
+    limits += ["images"] * bool(gpu["image_extent"])
+    return printable(f"a GPU ({gpu['api']}, family {gpu['family']}, {', '.join(limits)})")
 
 
 def _tensor(tensor: Mapping[str, Any]) -> str:

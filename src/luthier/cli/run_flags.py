@@ -1,4 +1,4 @@
-"""The options of `open` that only `run` and `bench` have."""
+"""The options of `open` that `run` and `bench` have."""
 
 from typing import Annotated
 
@@ -6,6 +6,9 @@ from typer import Option
 
 Calibrate = Annotated[
     float | None, Option(metavar="MS", help="Time the variants for up to this long, and run the fastest.")
+]
+Gpu = Annotated[
+    int | None, Option(metavar="INDEX", help="Which GPU to use, as `luthier devices` numbers them. Default: 0.")
 ]
 WeightsFile = Annotated[
     str | None,

@@ -6,6 +6,7 @@ from typing import Any
 
 from luthier.compiler.contents import Contents
 from luthier.compiler.costs import Costs
+from luthier.compiler.gpu_planning import GpuPlanWriter
 from luthier.compiler.objects import Built, Order, build_kernel
 from luthier.compiler.planning import Lowered, PlanWriter
 from luthier.compiler.recognition import cores_of
@@ -17,10 +18,12 @@ from luthier.graph.nodes import Graph
 from luthier.graph.placement import Request, place
 from luthier.graph.tasks import Task
 from luthier.records import Machine
-from luthier.runtime.program import KernelInfo, Plan, Program, Variant
+from luthier.runtime.program import GpuInfo, KernelInfo, Module, Plan, Program, Variant
 from luthier.schedules.catalogue import is_tunable
 from luthier.schedules.lowering import lower
 from luthier.schedules.space import Instance
+
+_MOST_NAMED = 8
 
 
 def scheduled_launches(partition: Partition, selection: Selection, costs: Costs) -> list[tuple[Launch, Instance]]:
@@ -70,15 +73,16 @@ class Assembler:
         contents = Contents(self._partition.graphs)
         variants = []
         for choice in choices:
-            plans = tuple(self._plan(graph, choice, contents) for graph in self._partition.graphs)
-            variants.append(_variant(choice, plans))
+            modules: dict[Module, None] = {}
+            plans = tuple(self._plan(graph, choice, contents, modules) for graph in self._partition.graphs)
+            variants.append(_variant(choice, plans, tuple(modules)))
         code = {built.outline: built.code for built in self.built.values()}
         return Program(
             choices[0].selection.target.platform,
             tuple(variants),
             contents.weights,
             tuple(contents.packings),
-            tuple({code[kernel]: None for kernel in contents.kernels}),
+            tuple({code[kernel]: None for kernel in contents.kernels if code[kernel]}),
             self._partition.graphs[0].folded_inputs,
             notes or {},
             contents.structure,
@@ -93,7 +97,8 @@ class Assembler:
         )
         return [order for order in dict.fromkeys(orders) if order not in self.built]
 
-    def _plan(self, graph: Graph, choice: Choice, contents: Contents) -> Plan:
+    def _plan(self, graph: Graph, choice: Choice, contents: Contents, modules: dict[Module, None]) -> Plan:
+        """Adds to `contents` and `modules` what the plan needs."""
         numbers = {task: number for number, task in enumerate(self._partition.tasks)}
         placement, lowered = _placement(graph, choice.selection), {}
         for launch in placement.launches:
@@ -101,16 +106,39 @@ class Assembler:
             if (order := _order(choice, launch, instance)) not in self.built:
                 self.built[order] = build_kernel(lower(instance, order.views), order.target)
             built = self.built[order]
-            lowered[launch] = Lowered(built.outline, built.symbols, _describe(launch, instance, numbers))
-        return PlanWriter(graph, placement, lowered, contents).plan()
+            on_host = not order.target.gpu or not all(function.thread for function in built.outline.phases)
+            info = replace(_describe(launch, instance, numbers), on_host=on_host)
+            lowered[launch] = Lowered(built.outline, built.symbols, info)
+            if built.module:
+                modules[built.module] = None
+        writer = GpuPlanWriter if choice.selection.target.gpu else PlanWriter
+        return writer(graph, placement, lowered, contents).plan()
+
+
+def host_notes(program: Program) -> tuple[str, ...]:
+    """Names the layers that GPU variants run on the host."""
+    variants: dict[tuple[str, ...], list[str]] = {}
+    for variant in (each for each in program.variants if each.gpu):
+        kernels = (kernel for plan in variant.plans for kernel in plan.kernels if kernel.on_host)
+        if layers := tuple(dict.fromkeys(f'"{kernel.name}" ({kernel.summary})' for kernel in kernels)):
+            variants.setdefault(layers, []).append(variant.name)
+    notes = []
+    for layers, names in variants.items():
+        rest = len(layers) - _MOST_NAMED
+        listed = ", ".join(layers[:_MOST_NAMED]) + f" and {rest} more, which `luthier inspect` shows" * (rest > 0)
+        notes.append(f"in {' and '.join(names)}, layers with no GPU schedule run on the host: {listed}")
+    return tuple(notes)
 
 
 def _order(choice: Choice, launch: Launch, instance: Instance) -> Order:
     return Order(launch.task, choice.selection.target, instance.candidate, kernel_views(launch))
 
 
-def _variant(choice: Choice, plans: tuple[Plan, ...]) -> Variant:
+def _variant(choice: Choice, plans: tuple[Plan, ...], modules: tuple[Module, ...]) -> Variant:
     target, known = choice.selection.target, choice.known
+    if gpu := target.gpu:
+        info = GpuInfo(gpu.api, gpu.family.name, gpu.most_threads, gpu.shared_bytes, gpu.image_extent, gpu.architecture)
+        return Variant(choice.name, target.features, target.threads, plans, gpu=info, modules=modules)
     if known is None:
         return Variant(choice.name, target.features, target.threads, plans)
     cores = cores_of(known.device, target.platform)

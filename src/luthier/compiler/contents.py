@@ -24,5 +24,5 @@ class Contents:
         if key not in self._packed:
             self._packed[key] = own = Address("packed", len(self.packings))
             arguments = tuple(addresses.get(buffer, own) for buffer in function.parameters)
-            self.packings.append(Packing(packed.bytes, (Call(symbol, function.items, arguments),)))
+            self.packings.append(Packing(packed.bytes, (Call(symbol, function.items, arguments),), packed.width))
         return self._packed[key]

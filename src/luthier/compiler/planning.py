@@ -1,6 +1,6 @@
 """Writes the plan for one shape: an address for every operand, and the steps in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from luthier.compiler.contents import Contents
@@ -13,6 +13,9 @@ from luthier.runtime import program
 from luthier.runtime.program import Address, Call, Extent, KernelInfo, Plan, Step, TensorInfo
 from luthier.schedules.kernel import Kernel
 
+# What needs room for a while: a tensor's storage, or a kernel's workspace.
+Block = Storage | tuple[Launch, Buffer]
+
 
 @dataclass(frozen=True)
 class Lowered:
@@ -21,19 +24,30 @@ class Lowered:
     info: KernelInfo
 
 
+def block_lifetimes(timeline: Timeline, lowered: Mapping[Launch, Lowered]) -> dict[Block, Lifetime]:
+    lifetimes: dict[Block, Lifetime] = {}
+    lifetimes.update(timeline.lifetimes.items())
+    for launch, step in timeline.steps.items():
+        lifetimes |= {(launch, each): Lifetime(each.bytes, step, step) for each in lowered[launch].kernel.workspace}
+    return lifetimes
+
+
+def lay_out(lifetimes: Mapping[Block, Lifetime]) -> tuple[dict[Block, int], int]:
+    """Each block's offset in an arena, and its size."""
+    offsets, size = plan_arena(list(lifetimes.values()))
+    return dict(zip(lifetimes, offsets, strict=True)), size
+
+
 class PlanWriter:
     def __init__(
         self, graph: Graph, placement: Placement, lowered: Mapping[Launch, Lowered], contents: Contents
     ) -> None:
         self._graph, self._placement, self._lowered, self._contents = graph, placement, lowered, contents
         self._numbers = {launch: number for number, launch in enumerate(lowered)}
-        timeline = Timeline(placement)
-        lifetimes: dict[Storage | tuple[Launch, Buffer], Lifetime] = {}
-        lifetimes.update(timeline.lifetimes.items())
-        for launch, step in timeline.steps.items():
-            lifetimes |= {(launch, each): Lifetime(each.bytes, step, step) for each in lowered[launch].kernel.workspace}
-        offsets, self._arena_size = plan_arena(list(lifetimes.values()))
-        self._offsets = dict(zip(lifetimes, offsets, strict=True))
+        self._offsets, self._arena_size = lay_out(self._in_arena())
+
+    def _in_arena(self) -> dict[Block, Lifetime]:
+        return block_lifetimes(Timeline(self._placement), self._lowered)
 
     def plan(self) -> Plan:
         graph = self._graph
@@ -58,15 +72,26 @@ class PlanWriter:
         steps: list[Step] = []
         for action in actions:
             if isinstance(action, Branching):
-                condition = self._address(action.condition)
-                steps.append(program.Branch(condition, self._steps(action.then), self._steps(action.otherwise)))
+                steps += self._branch(action)
             else:
-                steps += [self._loop(action)] if isinstance(action, Looping) else self._calls(action)
+                steps += self._loop(action) if isinstance(action, Looping) else self._calls(action)
         return tuple(steps)
 
-    def _loop(self, loop: Looping) -> Step:
-        address, counter = self._address, self._address(loop.counter)
-        body = (
+    def _branch(self, branch: Branching) -> list[Step]:
+        return [
+            program.Branch(self._address(branch.condition), self._steps(branch.then), self._steps(branch.otherwise))
+        ]
+
+    def _loop(self, loop: Looping) -> list[Step]:
+        return [self._repeating(loop, self._body(loop, self._address))]
+
+    def _repeating(self, loop: Looping, body: Sequence[Step]) -> Step:
+        condition = self._address(loop.condition) if loop.condition else None
+        return program.Loop(self._address(loop.counter), self._address(loop.limit), condition, tuple(body))
+
+    def _body(self, loop: Looping, address: Callable[[Place], Address]) -> tuple[Step, ...]:
+        counter = self._address(loop.counter)
+        return (
             *self._steps(loop.body),
             *(program.Copy(address(new), address(old), new.storage.size) for new, old in loop.carried),
             *(
@@ -74,23 +99,27 @@ class PlanWriter:
                 for piece, stack in loop.stacked
             ),
         )
-        return program.Loop(counter, address(loop.limit), address(loop.condition) if loop.condition else None, body)
 
     def _calls(self, launch: Launch) -> list[Step]:
+        addresses = self._addresses(launch)
+        return [self._call(launch, function, addresses) for function in self._lowered[launch].kernel.phases]
+
+    def _addresses(self, launch: Launch) -> dict[Buffer, Address]:
+        """Of the kernel's buffers. The program comes to hold the kernel and its packings."""
         kernel, symbols = self._lowered[launch].kernel, self._lowered[launch].symbols
         self._contents.kernels[kernel] = None
-        addresses = {buffer: Address("arena", 0, self._offsets[launch, buffer]) for buffer in kernel.workspace}
+        addresses = {buffer: Address("arena", 0, self._offsets.get((launch, buffer), 0)) for buffer in kernel.workspace}
         for operand, place in zip(kernel.operands, launch.places, strict=True):
             addresses[operand.buffer] = self._address(place, operand.view.offset)
         for function in kernel.prepare:
             (packed,) = (buffer for buffer in function.parameters if buffer not in addresses)
             addresses[packed] = self._contents.pack(symbols[function], function, packed, addresses)
-        calls: list[Step] = []
-        for function in kernel.phases:
-            errors = tuple(f'node "{launch.name}": {error}' for error in function.errors)
-            arguments = tuple(addresses[buffer] for buffer in function.parameters)
-            calls.append(Call(symbols[function], function.items, arguments, self._numbers[launch], errors))
-        return calls
+        return addresses
+
+    def _call(self, launch: Launch, function: Function, addresses: Mapping[Buffer, Address]) -> Call:
+        errors = tuple(f'node "{launch.name}": {error}' for error in function.errors)
+        arguments = tuple(addresses[buffer] for buffer in function.parameters)
+        return Call(self._lowered[launch].symbols[function], function.items, arguments, self._numbers[launch], errors)
 
     def _address(self, place: Place, before: int = 0) -> Address:
         """Of the element that lies so many before the view's first."""

@@ -1,27 +1,34 @@
 """When each piece of the arena is needed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Placement, Storage
 from luthier.graph.arena import Lifetime
 
 
 class Timeline:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, borrowed: Collection[Storage] = ()) -> None:
+        """`borrowed` are inputs and outputs that need room too: an input from the start, and an output to the end."""
+        self._borrowed = borrowed
         self.steps: dict[Launch, int] = {}
         self._first: dict[Storage, int] = {}
         self._last: dict[Storage, int] = {}
-        self._now = 0
+        self._now = -1
+        self._hold(each for each in borrowed if each.kind == "input")
         self._visit(placement.actions)
-        self._use(placement.extents.values())
+        extents = [place.storage for place in placement.extents.values()]
+        self._hold([*extents, *(each for each in borrowed if each.kind == "output")])
 
     @property
     def lifetimes(self) -> dict[Storage, Lifetime]:
         return {storage: Lifetime(storage.size, first, self._last[storage]) for storage, first in self._first.items()}
 
     def _use(self, places: Iterable[Place]) -> set[Storage]:
+        return self._hold(place.storage for place in places)
+
+    def _hold(self, storages: Iterable[Storage]) -> set[Storage]:
         self._now += 1
-        used = [place.storage for place in places if place.storage.kind == "arena"]
+        used = [storage for storage in storages if storage.kind == "arena" or storage in self._borrowed]
         for storage in used:
             self._first.setdefault(storage, self._now)
             self._last[storage] = self._now

@@ -17,6 +17,8 @@ CORE_CLASSES = (None, "fast", "all", "slow")  # as luthier_options numbers them
 UNSUPPORTED_CPU = 2
 NO_RESOURCES = 3
 BAD_WEIGHTS = 5
+NO_GPU = 6
+GPU_FAILED = 7
 WEIGHTS_HINT = "name the right file with --weights, or write one with: luthier weights MODEL.onnx --for LIB.so"
 
 # NumPy's name for each of ONNX's type numbers that an input or an output may have.
@@ -64,6 +66,7 @@ class COptions(ctypes.Structure):
         ("cache_dir", c_char_p),
         ("calibration_path", c_char_p),
         ("calibrate_ms", c_int64),
+        ("gpu", c_int64),
     )
 
 

@@ -34,8 +34,13 @@ class Library:
                 "give the file that Luthier wrote, or build it again",
             ) from None
 
-    def description(self) -> dict[str, Any]:
-        selected = self.table.selected()
+    @property
+    def has_gpu_variant(self) -> bool:
+        return any(variant.get("gpu") for variant in self._description["variants"])
+
+    def description(self, asks_drivers: bool = True) -> dict[str, Any]:
+        """To find what is "selected" among GPU variants, their drivers have to be started."""
+        selected = self.table.selected() if asks_drivers or not self.has_gpu_variant else None
         return {**self._description, "selected": selected and selected.decode()}
 
     def unload(self) -> None:

@@ -19,12 +19,16 @@ from luthier.runtime.library import Library, is_native
 from luthier.runtime.options import (
     PathLike,
     Weights,
+    gpu_number,
+    make_cache_dir,
     require_separate,
     set_calibration,
     set_weights,
     thread_options,
     weights_beside,
 )
+
+_FALLBACK = "a library that is also built with --target host falls back to the processor"
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,14 @@ def load(
     calibrate: float | None = None,
     calibration_path: PathLike | None = None,
     cache_dir: PathLike | None = None,
+    gpu: int | None = None,
 ) -> "Model":
     """Opens a library. By default it runs on all usable fast cores, with the variant that best fits this CPU.
 
     `cores` is "fast", "all" or "slow", and `pin` keeps each thread to one of them. `weights` is the path or the bytes
     of a .params file. `calibrate` spends so many milliseconds on finding the fastest variant, and remembers it in the
-    file `calibration_path`, or else in the folder `cache_dir`.
+    file `calibration_path`, or else in the folder `cache_dir`. A GPU variant runs on the device numbered `gpu`, and
+    keeps its built programs in `cache_dir`.
     """
     return Model(
         path,
@@ -65,6 +71,7 @@ def load(
         calibrate=calibrate,
         calibration_path=calibration_path,
         cache_dir=cache_dir,
+        gpu=gpu,
     )
 
 
@@ -95,17 +102,21 @@ class Model:
         calibrate: float | None = None,
         calibration_path: PathLike | None = None,
         cache_dir: PathLike | None = None,
+        gpu: int | None = None,
     ) -> None:
         options = thread_options(threads, variant, cores, pin)
         set_calibration(options, calibrate, calibration_path, cache_dir)
+        options.gpu = gpu_number(gpu)
         library = Library(path)
+        if library.has_gpu_variant:
+            make_cache_dir(options)
         self._table = library.table
         self._error = abi.CError()
         self._context = ctypes.c_void_p()
         self._release = weakref.finalize(self, _release, library, self._context)
         self._release.atexit = False  # a daemon thread may still be in a run
         self._lock, self._process = threading.Lock(), os.getpid()
-        self.description: dict[str, Any] = library.description()
+        self.description: dict[str, Any] = library.description(asks_drivers=False)
         try:
             if weights is None:
                 weights = weights_beside(library.path, self.description)
@@ -123,6 +134,8 @@ class Model:
         self.inputs = tensors_of(self.description["inputs"])
         self.outputs = tensors_of(self.description["outputs"])
         self.variant: str = self._table.variant(self._context).decode()
+        if library.has_gpu_variant:
+            self.description["selected"] = self.variant
         self.threads: int = self._table.threads(self._context)
         chosen = next(entry for entry in self.description["variants"] if entry["name"] == self.variant)
         # Of two plans for the same shapes, the library runs the first.
@@ -167,7 +180,9 @@ class Model:
                 raise UsageError("the model is closed", "load it again")
             for slot, array in zip(plan.slots, arrays + results, strict=True):
                 slot.data = _address(array)
-            if function(self._context, *plan.arguments, *more, ctypes.addressof(self._error)):
+            if status := function(self._context, *plan.arguments, *more, ctypes.addressof(self._error)):
+                if status in (abi.NO_RESOURCES, abi.NO_GPU, abi.GPU_FAILED):
+                    raise DeviceError(self._message(), "load the model again, or run a variant for the processor")
                 raise UsageError(self._message(), "check the values of the inputs")
             for number in plan.varying:
                 slot = plan.slots[len(arrays) + number]
@@ -278,6 +293,12 @@ def _open_error(status: int, message: str) -> LuthierError:
         return DeviceError(message, "build the library for this machine, with --target host")
     if status == abi.NO_RESOURCES:
         return DeviceError(message, "free some memory, or use fewer threads")
+    if status == abi.NO_GPU:
+        return DeviceError(
+            message, f"`luthier devices` lists the GPUs and their limits, and --gpu picks one; {_FALLBACK}"
+        )
+    if status == abi.GPU_FAILED:
+        return DeviceError(message, f"update the GPU's driver, or tune on this device; {_FALLBACK}")
     if status == abi.BAD_WEIGHTS:
         return UsageError(message, abi.WEIGHTS_HINT)
     return UsageError(message)

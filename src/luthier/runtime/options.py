@@ -36,9 +36,22 @@ def set_calibration(
     options.calibrate_ms = calibration_budget(milliseconds)
     options.calibration_path = None if path is None else _encoded(path, "calibration_path")
     options.cache_dir = None if cache_dir is None else _encoded(cache_dir, "cache_dir")
-    if options.cache_dir and options.calibrate_ms and path is None:
-        with suppress(OSError):  # which only costs another calibration
+    if path is None and options.calibrate_ms:
+        make_cache_dir(options)
+
+
+def make_cache_dir(options: abi.COptions) -> None:
+    if options.cache_dir:
+        with suppress(OSError):  # which only costs doing the work again
             os.makedirs(options.cache_dir, exist_ok=True)
+
+
+def gpu_number(gpu: object) -> int:
+    if gpu is None:
+        return 0
+    if isinstance(gpu, bool) or not isinstance(gpu, int | np.integer) or not 0 <= gpu < 2**31:
+        raise UsageError(f"--gpu is {gpu!r}", "give a device's number, from 0, as `luthier devices` lists them")
+    return int(gpu)
 
 
 def calibration_budget(milliseconds: object) -> int:

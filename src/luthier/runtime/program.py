@@ -18,12 +18,15 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-Space = Literal["input", "output", "weight", "packed", "arena"]
+# The last four are a GPU's memory. It has its own copy of each weight and packing that is addressed there.
+Space = Literal["input", "output", "weight", "packed", "arena", "gpu_weight", "gpu_packed", "gpu_arena", "image"]
+GPU_SPACES = ("gpu_weight", "gpu_packed", "gpu_arena", "image")
+TEXEL_BYTES = 16
 
 
 @dataclass(frozen=True)
 class Address:
-    """A place in memory: `offset` bytes into the `index`-th input, output, weight or packing, or into the arena."""
+    """`offset` bytes into the `index`-th input, output, weight, packing or image, or into an arena."""
 
     space: Space
     index: int = 0
@@ -42,6 +45,25 @@ class Call:
 
 
 @dataclass(frozen=True)
+class GpuFunction:
+    symbol: str
+    threads: int  # in a work-group
+    is_cooperative: bool = False  # so that a work-group cannot be smaller
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Queues work-groups of a function on the GPU."""
+
+    function: GpuFunction
+    groups: int
+    arguments: tuple[Address, ...]
+    kernel: int = -1
+    errors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Module:
     """Some kernels for a GPU: OpenCL C, or PTX with the cubin for one architecture."""
 
@@ -51,6 +73,8 @@ class Module:
 
 @dataclass(frozen=True)
 class Copy:
+    """Either side may be on the GPU. An image is copied whole, to or from the host."""
+
     source: Address
     destination: Address
     size: int
@@ -83,7 +107,7 @@ class Loop:
     body: tuple[Step, ...]
 
 
-Step = Call | Copy | Stack | Branch | Loop
+Step = Call | Dispatch | Copy | Stack | Branch | Loop
 
 
 @dataclass(frozen=True)
@@ -92,6 +116,7 @@ class Packing:
 
     size: int
     calls: tuple[Call, ...]
+    width: int = 0  # in texels, if a GPU holds it as an image
 
 
 @dataclass(frozen=True)
@@ -121,6 +146,19 @@ class KernelInfo:
     layouts: tuple[str, ...]  # of the inputs that are not weights, then of the output
     flops: int  # of the operator's definition, whatever the algorithm
     task: int = -1  # number of the task; -1 for a layout conversion or a copy
+    on_host: bool = True  # some of it, at least
+
+
+@dataclass(frozen=True)
+class Image:
+    """Texels of four floats."""
+
+    width: int
+    height: int
+
+    @property
+    def size(self) -> int:
+        return TEXEL_BYTES * self.width * self.height
 
 
 @dataclass(frozen=True)
@@ -132,6 +170,8 @@ class Plan:
     scratch_size: int  # per thread, for steps and packings alike
     kernels: tuple[KernelInfo, ...]
     extents: tuple[Extent, ...] = ()
+    gpu_arena_size: int = 0
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -144,6 +184,18 @@ class Core:
 
 
 @dataclass(frozen=True)
+class GpuInfo:
+    """The GPU that a variant was planned for. A device needs only as much of each limit as the kernels use."""
+
+    api: str
+    family: str
+    most_threads: int
+    shared_bytes: int
+    image_extent: int = 0
+    architecture: int = 0
+
+
+@dataclass(frozen=True)
 class Variant:
     name: str
     features: frozenset[str]
@@ -151,6 +203,8 @@ class Variant:
     plans: tuple[Plan, ...]  # one per input shape
     cores: tuple[Core, ...] = ()  # if any, it is for the devices whose cores in use include all these kinds
     device: str = ""  # that it is for, as records name it
+    gpu: GpuInfo | None = None
+    modules: tuple[Module, ...] = ()  # that define every function dispatched
 
 
 @dataclass(frozen=True)

@@ -18,3 +18,6 @@ RUNTIME_SOURCES = (
     "tensors.c",
     "weights.c",
 )
+
+# With the drivers, these go only into a library that has a GPU variant.
+GPU_PLAN_SOURCES = ("session.c", "session_steps.c")

@@ -37,6 +37,7 @@ def description_of(program: Program, prefix: str) -> dict[str, Any]:
                 "threads": variant.threads,
                 "device": variant.device,
                 "cores": [asdict(core) for core in variant.cores],
+                "gpu": asdict(variant.gpu) if variant.gpu else None,
                 "plans": [_plan(plan) for plan in variant.plans],
             }
             for variant in program.variants
@@ -70,6 +71,7 @@ def _plan(plan: Plan) -> dict[str, Any]:
         "outputs": _tensors(plan.outputs),
         "arena_size": int(plan.arena_size),
         "scratch_size": int(plan.scratch_size),
+        "gpu_memory_size": int(plan.gpu_arena_size + sum(image.size for image in plan.images)),
         "kernels": [asdict(kernel) for kernel in plan.kernels],
     }
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from luthier.runtime import abi
+from luthier.runtime.gpu_sources import GPU_SOURCES
 from luthier.runtime.program import Program
-from luthier.runtime.sources import RUNTIME_SOURCES
+from luthier.runtime.sources import GPU_PLAN_SOURCES, RUNTIME_SOURCES
 from luthier.toolchain.cache import work_folder
 from luthier.toolchain.compiling import RUNTIME_FOLDER, compile_once, object_file
 from luthier.toolchain.header import FUNCTIONS, header_text
@@ -28,7 +29,9 @@ def write_library(
     if system.is_windows:
         embedded = sum(weight.nbytes for weight in program.weights) if weights == "embed" else 0
         check_image_size(embedded + sum(map(len, program.objects)), path)
-    sources = [RUNTIME_FOLDER / system.substitutes.get(name, name) for name in RUNTIME_SOURCES]
+    has_gpu = any(variant.gpu for variant in program.variants)
+    names = (*RUNTIME_SOURCES, *GPU_PLAN_SOURCES, *GPU_SOURCES) if has_gpu else RUNTIME_SOURCES
+    sources = [RUNTIME_FOLDER / system.substitutes.get(name, name) for name in names]
     runtime = [object_file(source, program.platform) for source in sources]
     # Beside the output, so that a rename puts the files in place, and running programs keep the library that they have.
     with work_folder(path.parent) as folder:

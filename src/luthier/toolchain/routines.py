@@ -4,17 +4,32 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from luthier.runtime.program import Address, Branch, Call, Copy, Loop, Program, Stack, Step
+from luthier.runtime.program import GPU_SPACES, Address, Branch, Call, Copy, Dispatch, Loop, Program, Stack, Step
 
-Operation = Literal["CALL", "COPY", "STACK", "RELEASE", "JUMP", "JUMP_UNLESS", "JUMP_IF_REACHED", "RESET", "INCREMENT"]
+Operation = Literal[
+    "CALL",
+    "COPY",
+    "STACK",
+    "RELEASE",
+    "JUMP",
+    "JUMP_UNLESS",
+    "JUMP_IF_REACHED",
+    "RESET",
+    "INCREMENT",
+    "CLEAR",
+    "DISPATCH",
+    "GPU_COPY",
+    "GPU_STACK",
+]
 
 
 @dataclass(frozen=True)
 class Instruction:
     operation: Operation
     addresses: tuple[Address, ...] = ()
-    amount: int = 0  # items, bytes, or the instruction to jump to
+    amount: int = 0  # items, groups, bytes, or the instruction to jump to
     call: Call | None = None
+    dispatch: Dispatch | None = None
 
 
 def flatten(steps: Sequence[Step], start: int = 0) -> list[Instruction]:
@@ -25,6 +40,12 @@ def flatten(steps: Sequence[Step], start: int = 0) -> list[Instruction]:
         match step:
             case Call():
                 routine.append(Instruction("CALL", step.arguments, step.items, step))
+            case Dispatch():
+                routine.append(Instruction("DISPATCH", step.arguments, step.groups, dispatch=step))
+            case Copy() if _reaches_gpu(step):
+                routine.append(Instruction("GPU_COPY", (step.source, step.destination), step.size))
+            case Stack() if _reaches_gpu(step):
+                routine.append(Instruction("GPU_STACK", (step.source, step.destination, step.counter), step.size))
             case Copy():
                 routine.append(Instruction("COPY", (step.source, step.destination), step.size))
             case Stack():
@@ -34,6 +55,10 @@ def flatten(steps: Sequence[Step], start: int = 0) -> list[Instruction]:
             case Loop():
                 routine += _loop(step, here)
     return routine
+
+
+def _reaches_gpu(step: Copy | Stack) -> bool:
+    return step.source.space in GPU_SPACES or step.destination.space in GPU_SPACES
 
 
 def _branch(branch: Branch, start: int) -> list[Instruction]:
@@ -72,6 +97,24 @@ def preparation(program: Program, packings: Iterable[int], copies: Mapping[int, 
         jobs.append(
             flatten([Copy(Address("weight", weight), Address("packed", index), program.weights[weight].nbytes)])
         )
+    return _releasing(program, jobs)
+
+
+def uploading(program: Program, instructions: Sequence[Instruction]) -> list[Instruction]:
+    """Gives the GPU the weights and packings that `instructions` read there. Each packing is made in host memory."""
+    jobs = []
+    for index in used("gpu_packed", instructions):
+        packing, made = program.packings[index], Address("packed", index)
+        steps: list[Step] = [*packing.calls, Copy(made, Address("gpu_packed", index), packing.size)]
+        jobs.append([Instruction("CLEAR", (made,), packing.size), *flatten(steps)])
+    for index in used("gpu_weight", instructions):
+        jobs.append(
+            flatten([Copy(Address("weight", index), Address("gpu_weight", index), program.weights[index].nbytes)])
+        )
+    return _releasing(program, jobs)
+
+
+def _releasing(program: Program, jobs: Iterable[Sequence[Instruction]]) -> list[Instruction]:
     routine: list[Instruction] = []
     for job in jobs:
         routine += job

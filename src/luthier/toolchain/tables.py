@@ -10,11 +10,12 @@ import numpy as np
 
 from luthier.errors import LuthierError, ModelError
 from luthier.runtime import abi
-from luthier.runtime.program import Address, Core, Extent, Program, TensorInfo, Variant
+from luthier.runtime.program import GPU_SPACES, Address, Core, Dispatch, Extent, Module, Program, TensorInfo, Variant
 from luthier.toolchain.description import describe_program, dtype_name, largest_tensors
 from luthier.toolchain.embedding import embedding_assembly
+from luthier.toolchain.gpu_layout import GpuLayout
 from luthier.toolchain.header import prefixed_functions
-from luthier.toolchain.routines import Instruction, flatten, preparation, reading_copies, used
+from luthier.toolchain.routines import Instruction, flatten, preparation, reading_copies, uploading, used
 from luthier.toolchain.weights_file import ALIGNMENT, fingerprint, stored_pieces
 
 _HIDDEN = '__attribute__((visibility("hidden")))'
@@ -70,6 +71,7 @@ class _Tables:
         self._weights, self._weights_size = _lay_out(enumerate(weight.nbytes for weight in program.weights))
         self._declarations: list[str] = []
         self._functions: dict[str, str] = {}
+        self._modules: dict[Module, str] = {}
 
     def source(self, description: str) -> str:
         program = self._program
@@ -113,11 +115,15 @@ class _Tables:
         packed, packed_size = _lay_out(sizes.items())
         prepare = preparation(self._program, packings, copies)
         routines = [reading_copies(routine, copies) for routine in routines]
+        layout, gpu, uploads = None, "NULL", []
+        if variant.gpu:
+            layout, uploads = GpuLayout(self._program, variant, routines), uploading(self._program, instructions)
+            routines, gpu = layout.routines, self._gpu(variant, layout, uploads)
         plans = [
             _fields(
                 inputs=self._tensors(plan.inputs),
                 outputs=self._tensors(plan.outputs),
-                routine=self._routine(routine, packed),
+                routine=self._routine(routine, packed, layout),
                 extents=self._array("luthier_extent", [self._extent(each) for each in plan.extents]),
                 extent_count=len(plan.extents),
             )
@@ -136,14 +142,64 @@ class _Tables:
             packed_size=packed_size,
             arena_size=max(plan.arena_size for plan in variant.plans),
             scratch_size=max(plan.scratch_size for plan in variant.plans),
-            address_count=max(sum(len(step.addresses) for step in routine) for routine in (prepare, *routines)),
+            address_count=max(
+                sum(len(step.addresses) for step in routine) for routine in (prepare, uploads, *routines)
+            ),
             kernel_count=max(len(plan.kernels) for plan in variant.plans),
+            gpu=gpu,
         )
+
+    def _gpu(self, variant: Variant, layout: GpuLayout, uploads: Sequence[Instruction]) -> str:
+        assert variant.gpu
+        staged = used("packed", uploads)
+        functions = [
+            _fields(symbol=c_string(each.symbol), threads=each.threads, is_cooperative=int(each.is_cooperative))
+            for each in layout.functions
+        ]
+        blocks = [_fields(size=each.size, width=each.width) for each in layout.allocations]
+        most_shared = max((each.shared_bytes for each in layout.functions), default=0)
+        needs = _fields(
+            engine="&luthier_gpu_engine",
+            driver=f"&luthier_{variant.gpu.api}",
+            modules=self._array("luthier_gpu_module", [self._module(each) for each in variant.modules]),
+            module_count=len(variant.modules),
+            functions=self._array("luthier_gpu_function", functions),
+            function_count=len(functions),
+            blocks=self._array("luthier_gpu_block", blocks),
+            block_count=len(blocks),
+            errors=self._strings(layout.errors),
+            error_count=len(layout.errors),
+            upload=self._routine(uploads, dict.fromkeys(staged, 0), layout),
+            staging_size=max((self._program.packings[index].size for index in staged), default=0),
+            shared_bytes=min(most_shared, variant.gpu.shared_bytes),
+            architecture=variant.gpu.architecture,
+        )
+        return self._array("luthier_gpu_needs", [needs])
+
+    def _module(self, module: Module) -> str:
+        if module not in self._modules:
+            name = f"luthier_module_{len(self._modules)}"
+            self._declarations.append(f"static const char {name}[] = {c_bytes(module.text)};")
+            if module.binary:
+                self._declarations.append(f"static const _Alignas(16) char {name}_binary[] = {c_bytes(module.binary)};")
+            binary = f"{name}_binary" if module.binary else "NULL"
+            self._modules[module] = _fields(text=name, binary=binary, binary_size=len(module.binary))
+        return self._modules[module]
+
+    def _dispatch(self, dispatch: Dispatch, layout: GpuLayout) -> str:
+        fields = _fields(
+            function=layout.functions[dispatch.function],
+            address_count=len(dispatch.arguments),
+            first_error=layout.first_errors[dispatch.errors] if dispatch.errors else -1,
+        )
+        return self._array("luthier_dispatch", [fields])
 
     def _extent(self, extent: Extent) -> str:
         return _fields(output=extent.output, axis=extent.axis, address=self._address(extent.address, {}))
 
-    def _routine(self, routine: Sequence[Instruction], packed: Mapping[int, int]) -> str:
+    def _routine(
+        self, routine: Sequence[Instruction], packed: Mapping[int, int], layout: GpuLayout | None = None
+    ) -> str:
         steps: list[str] = []
         addresses: list[str] = []
         for instruction in routine:
@@ -151,8 +207,10 @@ class _Tables:
             if call := instruction.call:
                 fields |= {"function": self._function(call.symbol), "kernel": call.kernel}
                 fields |= {"errors": self._strings(call.errors), "error_count": len(call.errors)}
+            if layout and (dispatch := instruction.dispatch):
+                fields |= {"dispatch": self._dispatch(dispatch, layout), "kernel": dispatch.kernel}
             steps.append(_fields(operation=f"LUTHIER_{instruction.operation}", **fields))
-            addresses += [self._address(address, packed) for address in instruction.addresses]
+            addresses += [self._address(address, packed, layout) for address in instruction.addresses]
         return _fields(
             steps=self._array("luthier_step", steps),
             step_count=len(steps),
@@ -160,8 +218,11 @@ class _Tables:
             address_count=len(addresses),
         )
 
-    def _address(self, address: Address, packed: Mapping[int, int]) -> str:
+    def _address(self, address: Address, packed: Mapping[int, int], layout: GpuLayout | None = None) -> str:
         index, offset = address.index, address.offset
+        if layout and address.space in GPU_SPACES:
+            block, offset = layout.find(address)
+            return f"{{LUTHIER_FIRST_TENSOR + {len(self._inputs) + len(self._outputs) + block}, {offset}}}"
         match address.space:
             case "arena":
                 return f"{{LUTHIER_ARENA, {offset}}}"

@@ -44,6 +44,7 @@ static const luthier_variant *next_rival(const luthier_variant *previous, const 
     const luthier_variant *next = NULL;
     for (const luthier_variant *each = program->variants; each < program->variants + program->variant_count; each++) {
         if (each == usual || !luthier_can_run(each, setting, NULL)) continue;
+        if (each->gpu && each < usual) continue; /* it would not open */
         if (previous && !promises_more(previous, each, setting)) continue;
         if (!next || promises_more(each, next, setting)) next = each;
     }
@@ -131,15 +132,16 @@ static const luthier_variant *remembered(const luthier_options *options, const l
     return luthier_can_run(variant, setting, NULL) ? variant : NULL;
 }
 
-int luthier_open_fastest(const luthier_variant *usual, const luthier_setting *setting, luthier_weights *weights,
-                         const luthier_options *options, luthier_context **context, luthier_error *error) {
+int luthier_open_fastest(const luthier_setting *setting, luthier_weights *weights, const luthier_options *options,
+                         luthier_context **context, luthier_error *error) {
     int64_t start = system_nanoseconds();
     uint64_t key = luthier_calibration_key(setting);
     const luthier_variant *known = remembered(options, setting, key);
     if (known && luthier_open_context(known, setting, weights, context, NULL) == LUTHIER_OK) return LUTHIER_OK;
-    int status = luthier_open_context(usual, setting, weights, context, error);
+    int status = luthier_open_usual(NULL, setting, weights, context, error);
     if (status != LUTHIER_OK) return status;
 
+    const luthier_variant *usual = (*context)->variant;
     contest all = {.setting = setting, .weights = weights, .best = *context, .running = NEVER};
     all.deadline = start + least(options->calibrate_ms, INT32_MAX) * MILLISECOND;
     all.opening = system_nanoseconds() - start;

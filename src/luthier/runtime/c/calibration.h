@@ -5,8 +5,8 @@
 #include "context.h"
 
 /* Opens the variant that the options' file remembers, or else the fastest that their budget finds.
- * `usual` is the one that would run without calibration. This fails only if that one cannot be opened. */
-int luthier_open_fastest(const luthier_variant *usual, const luthier_setting *setting, luthier_weights *weights,
-                         const luthier_options *options, luthier_context **context, luthier_error *error);
+ * This fails only where an open without calibration would. */
+int luthier_open_fastest(const luthier_setting *setting, luthier_weights *weights, const luthier_options *options,
+                         luthier_context **context, luthier_error *error);
 
 #endif

@@ -30,6 +30,7 @@ uint64_t luthier_calibration_key(const luthier_setting *setting) {
     key = with(key, luthier_checksum(setting->kinds.brand, sizeof setting->kinds.brand));
     key = with(key, luthier_checksum(setting->kinds.designs, sizeof setting->kinds.designs));
     key = with(key, luthier_checksum(&setting->cores.set, sizeof setting->cores.set));
+    key = with(key, (uint64_t)setting->gpu);
     return with(with(key, setting->cores.pinned), (uint64_t)setting->threads);
 }
 

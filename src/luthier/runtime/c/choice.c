@@ -14,6 +14,8 @@ void luthier_survey(const luthier_options *options, luthier_setting *setting) {
     setting->cores.pinned = options->pin != 0;
     setting->threads = options->threads ? options->threads : setting->cores.usable;
     if (setting->threads > LUTHIER_MOST_THREADS) setting->threads = LUTHIER_MOST_THREADS;
+    setting->gpu = (int32_t)options->gpu;
+    setting->cache_dir = options->cache_dir && *options->cache_dir ? options->cache_dir : NULL;
     bool needs_kinds = options->calibrate_ms != 0;
     EACH_VARIANT(variant) needs_kinds |= variant->kind_count != 0;
     if (needs_kinds) luthier_detect_kinds(&setting->cores, &setting->kinds);
@@ -58,15 +60,15 @@ static bool is_narrower(const luthier_variant *variant, const luthier_variant *o
     return shared == variant->feature_count && shared < other->feature_count;
 }
 
-static const luthier_variant *best_known(const char *name, const luthier_setting *setting) {
+static const luthier_variant *best_known(const char *name, const luthier_setting *setting, const luthier_variant *end) {
     const luthier_variant *best = NULL;
     EACH_VARIANT(variant) {
-        if (!is_for_this_device(variant, name, setting)) continue;
+        if (variant >= end || !is_for_this_device(variant, name, setting)) continue;
         /* Wider vectors are worth more than a thread count that is only nearer. */
         int32_t gap = luthier_thread_gap(variant, setting);
         bool is_outdone = false;
         EACH_VARIANT(other) {
-            is_outdone |= gap && is_narrower(variant, other) && is_for_this_device(other, name, setting);
+            is_outdone |= gap && other < end && is_narrower(variant, other) && is_for_this_device(other, name, setting);
         }
         if (is_outdone) continue;
         int32_t best_gap = best ? luthier_thread_gap(best, setting) : 0;
@@ -75,9 +77,10 @@ static const luthier_variant *best_known(const char *name, const luthier_setting
     return best;
 }
 
-static const luthier_variant *first_runnable(const char *name, const luthier_setting *setting, bool only_portable) {
+static const luthier_variant *first_runnable(const char *name, const luthier_setting *setting, bool only_portable,
+                                             const luthier_variant *end) {
     EACH_VARIANT(variant) {
-        if (only_portable && variant->kind_count) continue;
+        if (variant >= end || variant->gpu || (only_portable && variant->kind_count)) continue;
         if (answers_to(variant, name) && luthier_can_run(variant, setting, NULL)) return variant;
     }
     return NULL;
@@ -100,10 +103,28 @@ static int refuse(const char *name, const luthier_setting *setting, luthier_erro
     return LUTHIER_BAD_ARGUMENT;
 }
 
+/* Of the variants for the processor that come before `end`, one that is meant for this device. */
+static const luthier_variant *best_before(const char *name, const luthier_setting *setting,
+                                          const luthier_variant *end) {
+    const luthier_variant *known = best_known(name, setting, end);
+    return known ? known : first_runnable(name, setting, true, end);
+}
+
+const luthier_variant *luthier_next_variant(const char *name, const luthier_setting *setting,
+                                            const luthier_variant *failed) {
+    const luthier_variant *best, *end = luthier_this_program.variants + luthier_this_program.variant_count;
+    EACH_VARIANT(variant) {
+        if (!variant->gpu || (failed && variant <= failed)) continue;
+        if (!answers_to(variant, name) || !luthier_can_run(variant, setting, NULL)) continue;
+        best = best_before(name, setting, variant);
+        return best ? best : variant;
+    }
+    best = best_before(name, setting, end);
+    return best ? best : first_runnable(name, setting, false, end);
+}
+
 int luthier_choose_variant(const char *name, const luthier_setting *setting, const luthier_variant **chosen,
                            luthier_error *error) {
-    *chosen = best_known(name, setting);
-    if (!*chosen) *chosen = first_runnable(name, setting, true);
-    if (!*chosen) *chosen = first_runnable(name, setting, false);
+    *chosen = luthier_next_variant(name, setting, NULL);
     return *chosen ? LUTHIER_OK : refuse(name, setting, error);
 }

@@ -12,6 +12,8 @@ typedef struct {
     luthier_cores cores;
     luthier_kinds kinds; /* left empty if nothing depends on them */
     int32_t threads;
+    int32_t gpu;           /* the device's number */
+    const char *cache_dir; /* or NULL */
 } luthier_setting;
 
 void luthier_survey(const luthier_options *options, luthier_setting *setting);
@@ -22,5 +24,8 @@ int32_t luthier_thread_gap(const luthier_variant *variant, const luthier_setting
 /* `name` is a variant's, or what comes before the '@' in several, or NULL for any. */
 int luthier_choose_variant(const char *name, const luthier_setting *setting, const luthier_variant **chosen,
                            luthier_error *error);
+/* The choice once the GPU variant `failed`, and those before it, would not open. NULL if there is none. */
+const luthier_variant *luthier_next_variant(const char *name, const luthier_setting *setting,
+                                            const luthier_variant *failed);
 
 #endif

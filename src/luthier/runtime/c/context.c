@@ -1,30 +1,58 @@
 #include "system.h"
 
 #include "context.h"
+#include "engine.h"
 #include "error.h"
 
 static const luthier_program *const program = &luthier_this_program;
 
+/* Each packing passes through one piece of host memory, which is gone before the first run. */
+static int upload_weights(luthier_machine machine, const luthier_gpu_needs *needs, luthier_weights *weights,
+                          luthier_error *error) {
+    char *packed = machine.bases[LUTHIER_PACKED], *staging = system_map(needs->staging_size);
+    int status;
+    if (staging && luthier_align_weights(weights)) {
+        machine.bases[LUTHIER_PACKED] = staging;
+        machine.bases[LUTHIER_WEIGHTS] = (char *)weights->data;
+        machine.may_release = weights->may_release;
+        status = luthier_execute(&machine, &needs->upload, NULL, 0, error);
+        if (weights->may_release) system_release(weights->data, program->weights_size);
+    } else {
+        status = luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for %zu bytes of weights", needs->staging_size);
+    }
+    machine.bases[LUTHIER_PACKED] = packed;
+    system_unmap(staging, needs->staging_size);
+    return status;
+}
+
 /* Gets all that runs will need. luthier_close_context undoes as much of it as was done. */
-static int equip(luthier_context *context, const luthier_cores *cores, luthier_weights *weights, luthier_error *error) {
+static int equip(luthier_context *context, const luthier_setting *setting, luthier_weights *weights,
+                 luthier_error *error) {
     const luthier_variant *variant = context->variant;
     luthier_machine *machine = &context->machine;
     size_t tensors = program->input_count + program->output_count;
+    const luthier_gpu_needs *gpu = variant->gpu;
+    if (gpu) {
+        int status = gpu->engine->open(variant, setting, &machine->session, error);
+        if (status != LUTHIER_OK) return status;
+        machine->engine = gpu->engine;
+    }
     /* One more than needed, since calloc may answer NULL for nothing. */
     context->matched = calloc(tensors + 1, sizeof *context->matched);
     machine->pointers = calloc(variant->address_count + 1, sizeof *machine->pointers);
-    machine->bases = calloc(LUTHIER_FIRST_TENSOR + tensors, sizeof *machine->bases);
+    machine->bases = calloc(LUTHIER_FIRST_TENSOR + tensors + (gpu ? gpu->block_count : 0), sizeof *machine->bases);
     if (!context->matched || !machine->pointers || !machine->bases)
         return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for a context");
 
     machine->bases[LUTHIER_ARENA] = system_map(variant->arena_size);
     if (!machine->bases[LUTHIER_ARENA])
         return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for %zu bytes of activations", variant->arena_size);
-    machine->pool = luthier_pool_create(context->threads, variant->scratch_size, cores);
+    machine->pool = luthier_pool_create(context->threads, variant->scratch_size, &setting->cores);
     if (!machine->pool)
         return luthier_fail(error, LUTHIER_NO_RESOURCES, "cannot start %d thread(s) with %zu bytes of scratch each",
                             (int)context->threads, variant->scratch_size);
     int status = luthier_acquire_packed(variant, weights, machine, &context->packed, error);
+    if (status == LUTHIER_OK && gpu) status = upload_weights(*machine, gpu, weights, error);
     machine->bases[LUTHIER_WEIGHTS] = (char *)program->weights; /* plans read only the library's own in place */
     /* Last, when the source weights have left memory. */
     if (status == LUTHIER_OK) system_touch(machine->bases[LUTHIER_ARENA], variant->arena_size);
@@ -38,12 +66,30 @@ int luthier_open_context(const luthier_variant *variant, const luthier_setting *
     if (!context) return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for a context");
     context->variant = variant;
     context->threads = setting->threads;
-    int status = equip(context, &setting->cores, weights, error);
+    int status = equip(context, setting, weights, error);
     if (status == LUTHIER_OK)
         *result = context;
     else
         luthier_close_context(context);
     return status;
+}
+
+int luthier_open_usual(const char *name, const luthier_setting *setting, luthier_weights *weights,
+                       luthier_context **context, luthier_error *error) {
+    const luthier_variant *variant;
+    int status = luthier_choose_variant(name, setting, &variant, error);
+    if (status != LUTHIER_OK) return status;
+    for (; variant && variant->gpu; variant = luthier_next_variant(name, setting, variant)) {
+        luthier_error reason = {{0}};
+        int failure = luthier_open_context(variant, setting, weights, context, &reason);
+        if (failure == LUTHIER_OK) return failure;
+        /* What a driver said takes the place of the news that other drivers are missing. */
+        if (status == LUTHIER_OK || (status == LUTHIER_NO_GPU && failure != LUTHIER_NO_GPU))
+            status = luthier_fail(error, failure, "variant %s: %s", variant->name, reason.message);
+        else
+            luthier_explain(error, "; variant %s: %s", variant->name, reason.message);
+    }
+    return variant ? luthier_open_context(variant, setting, weights, context, error) : status;
 }
 
 int luthier_run_context(luthier_context *context, const luthier_request *request, double *seconds, size_t capacity,
@@ -58,6 +104,7 @@ int luthier_run_context(luthier_context *context, const luthier_request *request
 
 void luthier_close_context(luthier_context *context) {
     if (!context) return;
+    if (context->machine.engine) context->machine.engine->close(context->machine.session);
     luthier_pool_destroy(context->machine.pool);
     luthier_release_packed(context->packed);
     if (context->machine.bases) system_unmap(context->machine.bases[LUTHIER_ARENA], context->variant->arena_size);

@@ -3,6 +3,7 @@
 
 #include "calibration.h"
 #include "context.h"
+#include "engine.h"
 #include "error.h"
 #include "options.h"
 
@@ -31,13 +32,14 @@ static int open_context(const luthier_options *given, luthier_context **result, 
     const luthier_variant *variant;
     luthier_weights weights;
     luthier_survey(&options, &setting);
+    /* A wrong name or CPU is reported before the weights are read. */
     status = luthier_choose_variant(options.variant, &setting, &variant, error);
     if (status == LUTHIER_OK) status = luthier_open_weights(&options, &weights, error);
     if (status != LUTHIER_OK) return status;
     if (options.calibrate_ms && !options.variant)
-        status = luthier_open_fastest(variant, &setting, &weights, &options, result, error);
+        status = luthier_open_fastest(&setting, &weights, &options, result, error);
     else
-        status = luthier_open_context(variant, &setting, &weights, result, error);
+        status = luthier_open_usual(options.variant, &setting, &weights, result, error);
     luthier_close_weights(&weights);
     return status;
 }
@@ -61,11 +63,13 @@ static int32_t thread_count(const luthier_context *context) { return context ? c
 static const char *selected_name(void) {
     luthier_options options;
     luthier_setting setting;
-    const luthier_variant *variant;
     /* A thread count that the environment gets wrong is for `open` to report. */
     if (luthier_read_options(NULL, &options, NULL) != LUTHIER_OK) options.threads = 0;
     luthier_survey(&options, &setting);
-    return luthier_choose_variant(NULL, &setting, &variant, NULL) == LUTHIER_OK ? variant->name : NULL;
+    const luthier_variant *variant = luthier_next_variant(NULL, &setting, NULL);
+    while (variant && variant->gpu && !variant->gpu->engine->fits(variant, &setting))
+        variant = luthier_next_variant(NULL, &setting, variant);
+    return variant ? variant->name : NULL;
 }
 
 const luthier_table luthier_function_table = {

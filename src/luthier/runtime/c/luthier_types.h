@@ -37,6 +37,8 @@ typedef struct {
     const char *cache_dir;        /* a folder in which the library may keep files */
     const char *calibration_path; /* remembers the fastest variant; by default a file in `cache_dir`, or none */
     int64_t calibrate_ms;         /* if above 0 and `variant` is NULL, the time to spend finding that variant */
+
+    int64_t gpu; /* for a GPU variant, the device's number, as `luthier devices` lists them */
 } luthier_options;
 
 #endif

@@ -7,7 +7,7 @@
 #define END_OF(field) (offsetof(luthier_options, field) + sizeof(luthier_options){0}.field)
 
 /* A later version's first field would lie in padding at the end, which a caller need not have zeroed. */
-_Static_assert(END_OF(calibrate_ms) == sizeof(luthier_options), "the options must not end in padding");
+_Static_assert(END_OF(gpu) == sizeof(luthier_options), "the options must not end in padding");
 
 /* What the environment asks for, or 0. */
 static int default_threads(int32_t *threads, luthier_error *error) {
@@ -32,7 +32,7 @@ static int default_threads(int32_t *threads, luthier_error *error) {
 static int copy_known(const luthier_options *given, luthier_options *options, luthier_error *error) {
     static const size_t ENDS[] = {END_OF(threads),          END_OF(variant),      END_OF(pin),
                                   END_OF(weights_path),     END_OF(weights_size), END_OF(cache_dir),
-                                  END_OF(calibration_path), END_OF(calibrate_ms)};
+                                  END_OF(calibration_path), END_OF(calibrate_ms), END_OF(gpu)};
     /* Every version of the options has `threads`, so a size left at zero is safe to read that far. */
     size_t size = given->size ? given->size : END_OF(threads), whole = 0;
     if (size < END_OF(threads) || size > SYSTEM_PAGE)
@@ -64,5 +64,8 @@ int luthier_read_options(const luthier_options *given, luthier_options *options,
     if (options->calibrate_ms < 0)
         return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "options.calibrate_ms is %lld; set it to 0 or more",
                             (long long)options->calibrate_ms);
+    if (options->gpu < 0 || options->gpu > INT32_MAX)
+        return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "options.gpu is %lld; set it to a device's number, from 0",
+                            (long long)options->gpu);
     return options->threads ? LUTHIER_OK : default_threads(&options->threads, error);
 }

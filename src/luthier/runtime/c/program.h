@@ -2,11 +2,12 @@
 #ifndef LUTHIER_PROGRAM_H
 #define LUTHIER_PROGRAM_H
 
+#include "gpu.h"
 #include "kinds.h"
 #include "luthier.h"
 #include "pool.h"
 
-/* What an address is relative to. The model's inputs follow, then its outputs. */
+/* What an address is relative to. The model's inputs follow, then its outputs, then the blocks on a GPU. */
 enum { LUTHIER_ARENA, LUTHIER_PACKED, LUTHIER_WEIGHTS, LUTHIER_FIRST_TENSOR };
 
 typedef struct {
@@ -24,13 +25,25 @@ typedef enum {
     LUTHIER_JUMP_IF_REACHED, /* the int64 at a has reached the one at b */
     LUTHIER_RESET,           /* the int64 at a */
     LUTHIER_INCREMENT,       /* the int64 at a */
+    LUTHIER_CLEAR,           /* `amount` bytes at a */
+    LUTHIER_DISPATCH,        /* `amount` work-groups on the GPU */
+    LUTHIER_GPU_COPY,        /* as LUTHIER_COPY, with a or b or both on the GPU */
+    LUTHIER_GPU_STACK,       /* as LUTHIER_STACK, likewise */
 } luthier_operation;
+
+typedef struct {
+    size_t function, address_count;
+    int32_t first_error; /* its place among the variant's errors, or -1 if it reports none */
+} luthier_dispatch;
 
 typedef struct {
     luthier_operation operation;
     size_t first_address;
     int64_t amount;
-    luthier_kernel function;
+    union {
+        luthier_kernel function;
+        const luthier_dispatch *dispatch;
+    };
     int32_t kernel; /* that a profile charges, or -1 */
     int32_t error_count;
     const char *const *errors;
@@ -57,6 +70,37 @@ typedef struct {
 } luthier_plan;
 
 typedef struct {
+    const char *symbol;
+    size_t threads; /* in a work-group */
+    bool is_cooperative;
+} luthier_gpu_function;
+
+/* One allocation on a GPU. With a width in texels, it is an image. */
+typedef struct {
+    size_t size, width;
+} luthier_gpu_block;
+
+/* The rest of the runtime reaches GPU code only through this, so a library with no GPU variant links none of it. */
+extern const struct luthier_engine luthier_gpu_engine;
+
+typedef struct {
+    const struct luthier_engine *engine;
+    const luthier_gpu_driver *driver;
+    const luthier_gpu_module *modules;
+    size_t module_count;
+    const luthier_gpu_function *functions;
+    size_t function_count;
+    const luthier_gpu_block *blocks;
+    size_t block_count;
+    const char *const *errors;
+    size_t error_count;
+    luthier_routine upload; /* of the weights. Its LUTHIER_PACKED is `staging_size` bytes that are freed afterwards */
+    size_t staging_size;
+    size_t shared_bytes; /* the most local memory that a function uses */
+    int32_t architecture;
+} luthier_gpu_needs;
+
+typedef struct {
     const char *name;
     const char *const *features;
     size_t feature_count;
@@ -68,6 +112,7 @@ typedef struct {
     luthier_routine prepare;
     size_t packed_size;
     size_t arena_size, scratch_size, address_count, kernel_count; /* the most that any of its routines needs */
+    const luthier_gpu_needs *gpu;                                 /* NULL if it runs on the processor alone */
 } luthier_variant;
 
 typedef struct {

@@ -1,5 +1,6 @@
 #include "system.h"
 
+#include "engine.h"
 #include "error.h"
 #include "routine.h"
 
@@ -35,7 +36,9 @@ static int call(luthier_pool *pool, const luthier_step *step, void *const *argum
 int luthier_execute(const luthier_machine *machine, const luthier_routine *routine, double *seconds, size_t capacity,
                     luthier_error *error) {
     int status = LUTHIER_OK;
-    luthier_pool_enter(machine->pool);
+    /* Beside a GPU, the workers wake only for the host's kernels, and the driver meets the caller's thread as it was. */
+    const luthier_engine *engine = machine->engine;
+    if (!engine) luthier_pool_enter(machine->pool);
     resolve_addresses(machine, routine);
     for (size_t next = 0; next < routine->step_count && status == LUTHIER_OK;) {
         if (machine->deadline && system_nanoseconds() > machine->deadline) {
@@ -47,7 +50,9 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
         size_t amount = (size_t)step->amount;
         switch (step->operation) {
         case LUTHIER_CALL:
+            if (engine) luthier_pool_enter(machine->pool);
             status = call(machine->pool, step, operands, seconds, capacity, error);
+            if (engine) luthier_pool_leave(machine->pool);
             break;
         case LUTHIER_COPY:
             if (amount) memmove(operands[1], operands[0], amount);
@@ -73,8 +78,18 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
         case LUTHIER_INCREMENT:
             write_integer(operands[0], read_integer(operands[0]) + 1);
             break;
+        case LUTHIER_CLEAR:
+            memset(operands[0], 0, amount);
+            break;
+        case LUTHIER_DISPATCH:
+        case LUTHIER_GPU_COPY:
+        case LUTHIER_GPU_STACK:
+            status = engine->perform(machine->session, step, routine->addresses + step->first_address, operands,
+                                     (size_t)step->kernel < capacity ? seconds + step->kernel : NULL, error);
+            break;
         }
     }
+    if (engine) return engine->conclude(machine->session, status, error);
     luthier_pool_leave(machine->pool);
     return status;
 }

@@ -4,6 +4,8 @@
 
 #include "program.h"
 
+typedef struct luthier_session luthier_session;
+
 /* What routines run with. */
 typedef struct {
     luthier_pool *pool;
@@ -11,6 +13,8 @@ typedef struct {
     void **pointers; /* room for any routine's addresses */
     bool may_release; /* the pages of the weights come back from a file if they are dropped */
     int64_t deadline; /* if not 0, no step starts once system_nanoseconds has passed it */
+    const struct luthier_engine *engine; /* both NULL without a GPU */
+    luthier_session *session;
 } luthier_machine;
 
 /* What a routine ends with at its deadline. Only calibration sets one, so no caller sees this. */

@@ -1,0 +1,176 @@
+"""Writes the plan for one shape on a GPU.
+
+Whatever a GPU function touches lives on the GPU. The host works on a mirror of it, which is fetched before each use and
+sent back after each change. So no step depends on the path that led to it, and branches and loops need no analysis.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from luthier.compiler.contents import Contents
+from luthier.compiler.planning import Block, Lowered, PlanWriter, block_lifetimes, lay_out
+from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Placement, Storage
+from luthier.graph.arena import Lifetime
+from luthier.graph.lifetimes import Timeline
+from luthier.graph.nodes import Graph
+from luthier.ir.loops import Buffer, Function
+from luthier.runtime.program import TEXEL_BYTES, Address, Copy, Dispatch, GpuFunction, Image, Plan, Step
+
+# The most local memory for each thread through which the emitter passes values within a work-group.
+_MAILBOX_BYTES = 16
+
+
+class GpuPlanWriter(PlanWriter):
+    def __init__(
+        self, graph: Graph, placement: Placement, lowered: Mapping[Launch, Lowered], contents: Contents
+    ) -> None:
+        on_gpu: dict[Block, Buffer] = {}
+        self._on_host: set[Block] = {each.storage for each in _steering(placement.actions)}
+        self._on_host |= {each.storage for each in placement.extents.values()}
+        for launch, each in lowered.items():
+            blocks = _blocks(launch, each)
+            for function in each.kernel.phases:
+                touched = {blocks[buffer]: buffer for buffer in function.parameters if buffer in blocks}
+                (on_gpu if function.thread else self._on_host).update(touched)
+        self._borrowed = {
+            each: None for each in on_gpu if isinstance(each, Storage) and each.kind in ("input", "output")
+        }
+        lifetimes = block_lifetimes(Timeline(placement, self._borrowed), lowered)
+        # Constants have no lifetime. Each side has its own copy of those that it reads.
+        self._on_gpu = {block: lifetime for block, lifetime in lifetimes.items() if block in on_gpu}
+        images = {block: _image(on_gpu[block]) for block in self._on_gpu if on_gpu[block].scope == "image"}
+        self._images, self._pool = _pool_images(images, lifetimes, self._on_host)
+        buffers = {block: lifetime for block, lifetime in self._on_gpu.items() if block not in images}
+        self._gpu_offsets, self._gpu_arena_size = lay_out(buffers)
+        super().__init__(graph, placement, lowered, contents)
+
+    def _in_arena(self) -> dict[Block, Lifetime]:
+        lifetimes = super()._in_arena().items()
+        return {block: each for block, each in lifetimes if block in self._on_host or block not in self._on_gpu}
+
+    def plan(self) -> Plan:
+        plan = super().plan()
+        inputs = [step for each in self._borrowed if each.kind == "input" for step in self._send(each)]
+        outputs = [step for each in self._borrowed if each.kind == "output" for step in self._fetch(each)]
+        steps = (*inputs, *plan.steps, *outputs, *self._fetch_places(self._placement.extents.values()))
+        return replace(plan, steps=steps, gpu_arena_size=self._gpu_arena_size, images=self._pool)
+
+    def _branch(self, branch: Branching) -> list[Step]:
+        return [*self._fetch_places([branch.condition]), *super()._branch(branch)]
+
+    def _loop(self, loop: Looping) -> list[Step]:
+        counting, testing = self._send(loop.counter.storage), self._fetch_places(filter(None, [loop.condition]))
+        body = [*counting, *self._body(loop, self._home), *testing]
+        return [*self._fetch_places([loop.limit]), *testing, self._repeating(loop, body), *counting]
+
+    def _calls(self, launch: Launch) -> list[Step]:
+        kernel, addresses = self._lowered[launch].kernel, self._addresses(launch)
+        blocks, result = _blocks(launch, self._lowered[launch]), kernel.operands[-1].buffer
+        spans = {buffer: (0, buffer.bytes) for buffer in kernel.workspace}
+        spans |= {each.buffer: _span(place) for each, place in zip(kernel.operands, launch.places, strict=True)}
+        # Nothing need be fetched of what has yet to be written, unless other data lie in its gaps.
+        view = launch.places[-1].view
+        blank = {*kernel.workspace, *[result] * (view.is_dense and not view.halo)}
+        steps: list[Step] = []
+        for is_on_gpu, run in groupby(kernel.phases, lambda function: function.thread is not None):
+            functions = list(run)
+            touched = list(dict.fromkeys(each for function in functions for each in function.parameters))
+            if is_on_gpu:
+                moved = {each: self._moved(addresses[each], blocks.get(each)) for each in touched}
+                steps += [self._dispatch(launch, function, moved) for function in functions if function.items]
+            else:
+                read = [each for each in touched if each in blocks and each not in blank]
+                written = [each for each in touched if each is result or each in kernel.workspace]
+                steps += [step for each in read for step in self._fetch(blocks[each], spans[each])]
+                steps += [self._call(launch, function, addresses) for function in functions]
+                steps += [step for each in written for step in self._send(blocks[each], spans[each])]
+            blank -= set(touched)
+        return steps
+
+    def _dispatch(self, launch: Launch, function: Function, addresses: Mapping[Buffer, Address]) -> Dispatch:
+        call = self._call(launch, function, addresses)
+        shared = (
+            sum(each.bytes for each in function.shared) + _MAILBOX_BYTES * function.threads * function.is_cooperative
+        )
+        code = GpuFunction(call.symbol, function.threads, function.is_cooperative, shared)
+        return Dispatch(code, call.items, call.arguments, call.kernel, call.errors)
+
+    def _moved(self, address: Address, block: Block | None) -> Address:
+        """The place on the GPU that answers to one on the host."""
+        if address.space in ("weight", "packed"):
+            return replace(address, space="gpu_weight" if address.space == "weight" else "gpu_packed")
+        assert block
+        offset = address.offset - self._offsets.get(block, 0)
+        if block in self._images:
+            assert offset == 0, "a tensor is a whole image"
+            return Address("image", self._images[block])
+        return Address("gpu_arena", 0, self._gpu_offsets[block] + offset)
+
+    def _home(self, place: Place) -> Address:
+        address = self._address(place)
+        return self._moved(address, place.storage) if place.storage in self._on_gpu else address
+
+    def _send(self, block: Block, span: tuple[int, int] | None = None) -> list[Copy]:
+        if block not in self._on_gpu:
+            return []
+        start, end = span or (0, self._on_gpu[block].size)
+        mirror = Address("arena", 0, self._offsets.get(block, 0) + start)
+        if isinstance(block, Storage) and block.kind in ("input", "output"):
+            mirror = Address(block.kind, block.number, start)
+        return [Copy(mirror, self._moved(mirror, block), end - start)] if end > start else []
+
+    def _fetch(self, block: Block, span: tuple[int, int] | None = None) -> list[Copy]:
+        if isinstance(block, Storage) and block.kind == "input":
+            return []
+        return [Copy(each.destination, each.source, each.size) for each in self._send(block, span)]
+
+    def _fetch_places(self, places: Iterable[Place]) -> list[Copy]:
+        return [step for place in places for step in self._fetch(place.storage, _span(place))]
+
+
+def _blocks(launch: Launch, lowered: Lowered) -> dict[Buffer, Block]:
+    """Where each of a kernel's buffers lies, apart from the packed ones."""
+    kernel = lowered.kernel
+    blocks: dict[Buffer, Block] = {buffer: (launch, buffer) for buffer in kernel.workspace}
+    return blocks | {each.buffer: place.storage for each, place in zip(kernel.operands, launch.places, strict=True)}
+
+
+def _span(place: Place) -> tuple[int, int]:
+    """The bytes of its storage from the view's first element to its last."""
+    view, size = place.view, place.storage.value.dtype.bytes
+    return (0, place.storage.size) if view.halo else (view.offset * size, view.span * size)
+
+
+def _steering(actions: Sequence[Action]) -> Iterator[Place]:
+    """What the host reads to decide on the next step."""
+    for action in actions:
+        if isinstance(action, Branching):
+            yield from (action.condition, *_steering(action.then), *_steering(action.otherwise))
+        elif isinstance(action, Looping):
+            yield from filter(None, (action.counter, action.limit, action.condition, *_steering(action.body)))
+
+
+def _image(buffer: Buffer) -> Image:
+    return Image(buffer.width, -(-buffer.bytes // (TEXEL_BYTES * buffer.width)))
+
+
+def _pool_images(
+    wanted: Mapping[Block, Image], lifetimes: Mapping[Block, Lifetime], on_host: set[Block]
+) -> tuple[dict[Block, int], tuple[Image, ...]]:
+    """Each block's image, and the images. A larger one will do, except for the host, which copies images whole."""
+    numbers: dict[Block, int] = {}
+    pool: list[tuple[Image, list[Lifetime]]] = []
+    for block in sorted(wanted, key=lambda block: -wanted[block].size):
+        own, life = wanted[block], lifetimes[block]
+        fitting = (
+            number
+            for number, (image, tenants) in enumerate(pool)
+            if (image == own if block in on_host else image.width >= own.width and image.height >= own.height)
+            and all(each.last < life.first or life.last < each.first for each in tenants)
+        )
+        numbers[block] = number = next(fitting, len(pool))
+        if number == len(pool):
+            pool.append((own, []))
+        pool[number][1].append(life)
+    return numbers, tuple(image for image, _ in pool)
