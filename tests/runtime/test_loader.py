@@ -32,6 +32,7 @@ def test_description(path, model):
     (plan,) = description["variants"][0]["plans"]
     assert plan["arena_size"] == 48
     assert plan["kernels"][1] == {
+        "on_host": True,
         "name": "shift",
         "summary": "summary",
         "algorithm": "direct",
