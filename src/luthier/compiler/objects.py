@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from luthier.codegen import compile_functions, emit_kernels
+from luthier.codegen import compile_functions, emit_kernels, nvrtc
 from luthier.graph.layouts import View
 from luthier.graph.tasks import Task
 from luthier.ir.loops import Function
@@ -35,6 +35,7 @@ class Built:
     outline: Kernel  # its functions have no bodies
     symbols: Mapping[Function, str]
     module: Module | None = None  # with those that run on a GPU
+    usage: Mapping[Function, nvrtc.Usage] = field(default_factory=dict)  # registers and spills, of those for CUDA
 
 
 def build_kernel(kernel: Kernel, target: Target) -> Built:
@@ -47,9 +48,17 @@ def build_kernel(kernel: Kernel, target: Target) -> Built:
     text = emit_kernels(on_gpu, target.gpu, (*kernel.packed, *kernel.workspace)) if target.gpu else ""
     name = f"kernel_{hashlib.sha256(code + text.encode()).hexdigest()}"[: len(_UNNAMED)]
     hollow = tuple(replace(function, body=()) for function in functions)
+    symbols = {function: symbol.replace(_UNNAMED, name) for function, symbol in zip(hollow, named, strict=True)}
+    text = text.replace(_UNNAMED, name)
+    module, usage = Module(text.encode()) if text else None, {}
+    if text and target.gpu and target.gpu.api == "cuda":
+        compiled = nvrtc.compile_cuda(text, target.gpu.architecture)
+        module = Module(compiled.ptx, compiled.cubin)
+        usage = {function: compiled.usage[symbol] for function, symbol in symbols.items() if symbol in compiled.usage}
     return Built(
         code.replace(_UNNAMED.encode(), name.encode()),
         replace(kernel, prepare=hollow[: len(kernel.prepare)], phases=hollow[len(kernel.prepare) :]),
-        {function: symbol.replace(_UNNAMED, name) for function, symbol in zip(hollow, named, strict=True)},
-        Module(text.replace(_UNNAMED, name).encode()) if text else None,
+        symbols,
+        module,
+        usage,
     )

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from functools import lru_cache
 from threading import RLock
 
+from luthier.codegen import nvrtc
 from luthier.compiler.objects import Built, Order, build_kernel
-from luthier.schedules.catalogue import resolve
+from luthier.graph.tasks import Task
+from luthier.schedules.catalogue import resolve, spaces_for
+from luthier.schedules.defaults import space_defaults
 from luthier.schedules.lowering import lower, lower_plainly
-from luthier.schedules.space import Rejected
-from luthier.target import usable_cores
+from luthier.schedules.space import Candidate, Rejected
+from luthier.target import Target, usable_cores
 from luthier.tuning.workers import BuildFailure, Workers
 
 DEFAULT_TIMEOUT = 10.0
@@ -18,6 +22,27 @@ _MOST_KEPT = 4096
 
 
 def build(order: Order) -> Built | BuildFailure:
+    """A candidate that CUDA's registers cannot hold is not worth running. A default runs, to give the time to beat."""
+    built = build_needed(order)
+    if isinstance(built, BuildFailure) or order.candidate is None or order.target.gpu is None:
+        return built
+    most = nvrtc.most_block_registers(order.target.gpu.architecture)
+    for function, usage in built.usage.items():
+        counts = f"{usage.registers} registers in each of {function.threads} threads"
+        if (taken := nvrtc.block_registers(usage.registers, function.threads)) > most:
+            return BuildFailure("invalid", f"{counts} take {taken}, and a block has {most}")
+        if usage.spilled_bytes and order.candidate not in _defaults(order.task, order.target):
+            return BuildFailure("invalid", f"it spills {usage.spilled_bytes} bytes beyond {counts}")
+    return built
+
+
+@lru_cache(maxsize=64)
+def _defaults(task: Task, target: Target) -> frozenset[Candidate]:
+    spaces = spaces_for(task, target)
+    return frozenset(each.candidate for space in spaces for each in space_defaults(space, task, target))
+
+
+def build_needed(order: Order) -> Built | BuildFailure:
     try:
         if order.candidate is None:
             kernel = lower_plainly(order.task, order.views)
@@ -36,14 +61,18 @@ class Builder:
         self._lock = RLock()
 
     def start(self, orders: Sequence[Order], needed: bool = False) -> dict[Order, Future[Built | BuildFailure]]:
-        """Returns at once. What is `needed` ships, so it is not held to the limit that candidates have."""
+        """Returns at once. What is `needed` ships, so it is not held to the limits that candidates have."""
+        # Here, because in a worker a missing extra would look like the failure of every candidate.
+        for gpu in {order.target.gpu for order in orders}:
+            if gpu and gpu.api == "cuda":
+                nvrtc.check_architecture(gpu.architecture)
         with self._lock:
             for order in orders:
                 if order in self._kept:
                     self._kept[order] = self._kept.pop(order)
                 else:
                     limit = max(self._timeout, _NEEDED_TIMEOUT) if needed or not order.candidate else self._timeout
-                    self._kept[order] = self._workers.submit(build, order, limit)
+                    self._kept[order] = self._workers.submit(build_needed if needed else build, order, limit)
             return {order: self._kept[order] for order in orders}
 
     def build(

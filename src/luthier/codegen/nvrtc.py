@@ -1,0 +1,119 @@
+"""CUDA C to PTX and a cubin through NVRTC, which needs neither a GPU nor a driver."""
+
+import ctypes
+import functools
+import re
+import sys
+from collections.abc import Mapping
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+from luthier.errors import ToolchainError, UsageError
+
+_INSTALL = "install it with: pip install 'luthier[cuda]'"
+_WARP, _REGISTER_GRANULE, _WARP_GRANULE = 32, 8, 4
+_SMALL_REGISTER_FILES = (53, 62)  # Tegra X1 and X2
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one thread of a kernel takes."""
+
+    registers: int
+    spilled_bytes: int  # that it stores because the registers ran out
+
+
+@dataclass(frozen=True)
+class Compiled:
+    ptx: bytes
+    cubin: bytes
+    usage: Mapping[str, Usage]  # by kernel
+
+
+def block_registers(registers: int, threads: int) -> int:
+    """What a block takes, as the hardware rounds it."""
+    warps = -(-threads // (_WARP * _WARP_GRANULE)) * _WARP_GRANULE
+    return warps * _WARP * -(-registers // _REGISTER_GRANULE) * _REGISTER_GRANULE
+
+
+def most_block_registers(architecture: int) -> int:
+    return 32 << 10 if architecture in _SMALL_REGISTER_FILES else 64 << 10
+
+
+def find_nvrtc() -> Path:
+    """Only the extra's own, because CUDA 13's no longer builds for cards before Turing."""
+    for folder in sys.path:
+        if (path := Path(folder, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).is_file():
+            return path
+    raise ToolchainError('CUDA targets need NVRTC, from the extra "cuda"', _INSTALL)
+
+
+def check_architecture(architecture: int) -> None:
+    library, count = _library(), c_int()
+    library.nvrtcGetNumSupportedArchs(byref(count))
+    library.nvrtcGetSupportedArchs(known := (c_int * count.value)())
+    if architecture not in known:
+        raise UsageError(
+            f"NVRTC cannot build for sm_{architecture}",
+            f"choose one of {', '.join(f'sm_{each}' for each in known)}; what is built also runs on newer cards",
+        )
+
+
+def compile_cuda(text: str, architecture: int) -> Compiled:
+    """The same text and NVRTC give the same bytes."""
+    check_architecture(architecture)
+    library, program, major, minor = _library(), c_void_p(), c_int(), c_int()
+    # Denormals are flushed on processors too.
+    options = [f"--gpu-architecture=sm_{architecture}", "--ftz=true", "--disable-warnings", "--ptxas-options=-v"]
+    library.nvrtcVersion(byref(major), byref(minor))
+    if minor.value >= 9:
+        # Its cache would start the GPU's driver in this process, and leave out the counts of registers.
+        options.append("--no-cache")
+    _check(library.nvrtcCreateProgram(byref(program), text.encode(), b"kernels.cu", 0, None, None))
+    try:
+        code = library.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*map(str.encode, options)))
+        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        _check(code, log)
+        return Compiled(_fetch(program, "PTX").rstrip(b"\0"), _fetch(program, "CUBIN"), _usage(log))
+    finally:
+        library.nvrtcDestroyProgram(byref(program))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    path = find_nvrtc()
+    try:
+        # NVRTC asks for this one by name, in folders that do not include its own.
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise ToolchainError(
+            f"cannot load NVRTC: {error}", "reinstall it with: pip install --force-reinstall nvidia-cuda-nvrtc-cu12"
+        ) from None
+    library.nvrtcGetErrorString.restype = c_char_p
+    return library
+
+
+def _check(code: int, log: str = "") -> None:
+    if code:
+        name = _library().nvrtcGetErrorString(code).decode()
+        raise ToolchainError(f"NVRTC failed with {name}\n{log[:2000]}".strip(), "report this as a bug in Luthier")
+
+
+def _fetch(program: c_void_p, what: str) -> bytes:
+    size = c_size_t()
+    _check(_library()[f"nvrtcGet{what}Size"](program, byref(size)))
+    _check(_library()[f"nvrtcGet{what}"](program, contents := ctypes.create_string_buffer(size.value)))
+    return contents.raw
+
+
+def _usage(log: str) -> dict[str, Usage]:
+    usage = {}
+    for part in log.split("Compiling entry function '")[1:]:
+        name = part.partition("'")[0]
+        registers, spills = re.search(r"Used (\d+) registers", part), re.search(r"(\d+) bytes spill stores", part)
+        if registers and spills:
+            usage[name] = Usage(int(registers[1]), int(spills[1]))
+    return usage
