@@ -90,7 +90,7 @@ def test_a_transport_is_any_command_that_starts_the_agent():
     ("answer", "words"),
     [
         (b"Welcome to this machine!", "not a frame"),
-        (HEADER.pack(MAGIC, VERSION + 1, Kind.ANSWER, 0), "version 2"),
+        (HEADER.pack(MAGIC, VERSION + 1, Kind.ANSWER, 0), f"version {VERSION + 1}"),
         (frame(99), "unknown kind"),
         (frame(Kind.REFUSAL, integers(50)), "cut short"),
     ],
@@ -155,7 +155,7 @@ def test_the_agent_outlives_the_thread_that_opened_it():
     ("sent", "words"),
     [
         (b"GET / HTTP/1.1\r\n\r\n", "not a frame"),
-        (HEADER.pack(MAGIC, VERSION + 1, Kind.HELLO, 0), "version 1 of the protocol, not 2"),
+        (HEADER.pack(MAGIC, VERSION + 1, Kind.HELLO, 0), f"version {VERSION} of the protocol, not {VERSION + 1}"),
         (HEADER.pack(MAGIC, VERSION, Kind.BATCH, 1 << 62), "too large"),
         (frame(Kind.BATCH, bytes(100))[:-1], "ends within a frame"),
     ],

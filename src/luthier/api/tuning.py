@@ -10,19 +10,19 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
 
-from luthier.api.compiling import LOG, CompileResult, built, lookup_notes
+from luthier.api.compiling import LOG, CompileResult, built, lookup_notes, targets_without_device
 from luthier.api.paths import PathLike, as_path, refuse_overwriting
 from luthier.api.request import Request, Shapes, as_texts
 from luthier.api.values import Duration, as_seconds, as_task_numbers, as_whole
 from luthier.target import Target, for_platform, parse_targets
-from luthier.target.levels import LEVELS
+from luthier.target.parsing import stated_platform
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from onnx import ModelProto
 
-    from luthier.devices import Access, Device
-    from luthier.tuning import Observer, Station
+    from luthier.devices import Access
+    from luthier.tuning import Observer
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,8 @@ def tune(
     priority: int | None = None,
     device_wait: Duration | None = None,
     weights: Literal["embed", "separate"] = "embed",
+    target_host: str | None = None,
+    gpu: int | None = None,
 ) -> TuneResult:
     """Searches for fast schedules, appends them to the records, and builds the library `output` and its header.
 
@@ -114,12 +116,14 @@ def tune(
         def note(self, text: str) -> None:
             LOG.warning("%s", text)
 
-    request = Request.of(model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores, weights)
+    request = Request.of(
+        model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores, weights, target_host
+    )
     search = Search(
         time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
     )
     with Tuning(
-        request, search, input, devices, access_of(cores, tracker, credentials, priority, device_wait)
+        request, search, input, devices, access_of(cores, tracker, credentials, priority, device_wait, gpu)
     ) as tuning:
         result = tuning.run(Logging(), started)
     if result.interrupted:
@@ -133,6 +137,7 @@ def access_of(
     credentials: PathLike | None,
     priority: int | None,
     device_wait: Duration | None = None,
+    gpu: int | None = None,
 ) -> Access:
     from luthier.devices import Access
 
@@ -146,6 +151,7 @@ def access_of(
         else 0
         if device_wait in (0, "0", "0s")
         else as_seconds(device_wait, "--device-wait"),
+        None if gpu is None else as_whole(gpu, "--gpu"),
     )
 
 
@@ -160,9 +166,9 @@ class Tuning:
         devices: Iterable[str] | None = None,
         access: Access | None = None,
     ) -> None:
+        from luthier.api.stations import assign
         from luthier.devices import Access, open_device
-        from luthier.tuning import Station, TuneOptions
-        from luthier.tuning.model import runnable_targets
+        from luthier.tuning import TuneOptions
 
         self._request = request
         self._inputs = as_path(inputs, "--input") if isinstance(inputs, str | os.PathLike) else inputs
@@ -171,19 +177,25 @@ class Tuning:
         input_files = [self._inputs] if isinstance(self._inputs, Path) else []
         self._specs = tuple(dict.fromkeys(as_texts(devices, "devices")))
         self._access = access or Access()
-        named = parse_targets(request.targets, request.threads, request.cores) if request.targets else ()
-        request.check_library_path(named[0].platform if named else None, *input_files)
+        stated, named = stated_platform(request.targets, request.target_host), list[Target]()
+        if request.targets:
+            named += parse_targets(request.targets, request.threads, request.cores, request.target_host)
+        if not stated_platform(request.targets):
+            named = [each for each in named if each.gpu]  # Android's baseline is only a fallback, and is not tuned
+        request.check_library_path(stated, *input_files)
         self._records = request.records or (request.default_records,)
         refuse_overwriting(self._records[:1], (*request.sources, *input_files))
-        self.stations: list[Station] = []
         with ExitStack() as stack:
-            platform = _measured_platform(named[0].platform, self._specs) if named else None
+            platform, opened = _measured_platform(stated, self._specs) if stated else None, []
             for spec in self._specs or ("local",):
-                device = stack.enter_context(open_device(spec, self._access, platform, request.stated_threads))
-                platform = device.hardware.target.platform
-                own = _fitted([for_platform(each, platform) for each in named], device, request.stated_threads)
-                self.stations.append(Station(device, runnable_targets(own, device)))
-            self.targets = _library_targets(named, self.stations)
+                opened.append(stack.enter_context(open_device(spec, self._access, platform, request.stated_threads)))
+                platform = opened[-1].hardware.target.platform
+            if named and not stated:
+                named = [for_platform(each, opened[0].hardware.target.platform) for each in named]
+            assigned = assign(named, opened, request.stated_threads)
+            self.stations, self.targets, self._notes = assigned.stations, assigned.targets, assigned.notes
+            if self.targets[0].platform.endswith("android") and all(each.gpu for each in self.targets):
+                self.targets.append(_fallback(request, self.targets[0].platform))
             self._files = request.check_library_path(self.targets[0].platform, *input_files)
             self._devices = stack.pop_all()
 
@@ -202,6 +214,8 @@ class Tuning:
         partition = request.read_model()
         options = replace(self._options, inputs=graph_inputs(partition.graphs, self._inputs))
         command = command or self._command()
+        for note in self._notes:
+            observer.note(note)
         outcome = tune_model(
             partition,
             request.wanted(self.targets),
@@ -224,7 +238,7 @@ class Tuning:
         for note in late:
             observer.note(note)
         return TuneResult(
-            **vars(built(outcome.variants, self._files, outcome.seconds, (*outcome.notes, *late))),
+            **vars(built(outcome.variants, self._files, outcome.seconds, (*self._notes, *outcome.notes, *late))),
             records=self._records[0],
             trials=outcome.trials,
             failures=outcome.failures,
@@ -233,7 +247,7 @@ class Tuning:
             tuned_ms=outcome.tuned_ms,
             unmeasured=outcome.unmeasured,
             interrupted=outcome.interrupted,
-            device=device.identity,
+            device=device.identity_for(self.stations[0].targets[0]),
             emulated=device.hardware.emulated,
         )
 
@@ -244,7 +258,8 @@ class Tuning:
         flags["--input"] = self._inputs if isinstance(self._inputs, Path) else None
         flags["--device"] = self._specs
         flags |= {
-            _flag(name): getattr(self._access, name) for name in ("tracker", "credentials", "priority", "device_wait")
+            _flag(name): getattr(self._access, name)
+            for name in ("tracker", "credentials", "priority", "device_wait", "gpu")
         }
         return self._request.tune_command(flags)
 
@@ -256,22 +271,10 @@ def _measured_platform(platform: str, specs: Sequence[str]) -> str:
     return "x86-64-linux" if is_borrowed else platform
 
 
-def _library_targets(named: Sequence[Target], stations: Sequence[Station]) -> list[Target]:
-    """Those that were named, or else the devices' own. Android and fleets always get the baseline too."""
-    own = {target.features: target for station in reversed(stations) for target in station.targets}
-    platform = (named or stations[0].targets)[0].platform
-    wanted = {target.features: target for target in named or own.values()}
-    if len(stations) > 1 or platform.endswith("android"):
-        wanted.setdefault(LEVELS[platform][0].features, LEVELS[platform][0])
-    threads = stations[0].targets[0].threads
-    targets = [for_platform(own.get(key) or replace(each, threads=threads), platform) for key, each in wanted.items()]
-    return sorted(targets, key=lambda target: -len(target.features))
-
-
-def _fitted(named: Sequence[Target], device: Device, threads: int | None) -> Sequence[Target]:
-    """The device gives the caches, and the instructions and threads unless those were named."""
-    own, fit = device.target(threads), device.hardware.processors.fit
-    return [replace(fit(each) if device.can_run(each) else each, threads=own.threads) for each in named] or [own]
+def _fallback(request: Request, platform: str) -> Target:
+    """The baseline that `compile` adds to GPU targets on Android."""
+    earlier = request.records and tuple(filter(os.path.exists, request.records))
+    return targets_without_device(replace(request, target_host=platform, records=earlier))[-1]
 
 
 def _flag(name: str) -> str:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from luthier.cli import flags
-from luthier.cli.output import note, print_json, show, show_table
+from luthier.cli.output import gpu_limits_text, note, print_json, show, show_table
 from luthier.errors import DeviceError, LuthierError
+from luthier.target.gpus import APIS
 
 if TYPE_CHECKING:
-    from luthier.devices import Access
+    from luthier.devices import Access, Device
 
 
 def devices(
@@ -68,9 +70,34 @@ def _check(spec: str, access: Access) -> dict[str, Any]:
 
     try:
         with open_device(spec, access, note=note) as device:
-            return {"device": device.link.name, **device.hardware.summary()}
+            return {
+                "device": device.link.name,
+                **device.hardware.summary(),
+                **{api: _gpus(device, api) for api in APIS},
+            }
     except DeviceError as error:
         return {"device": spec, "error": error.message, "hint": error.hint}
+
+
+def _gpus(device: Device, api: str) -> list[dict[str, Any]]:
+    from luthier.devices.gpus import list_gpus
+
+    return [
+        {"index": index, "error": each.message}
+        if isinstance(each, DeviceError)
+        else {**asdict(each), "family": each.family.name}
+        for index, each in enumerate(list_gpus(device.link, api))
+    ]
+
+
+def _gpu_text(gpu: Mapping[str, Any]) -> str:
+    if "error" in gpu:
+        return str(gpu["error"])
+    kind = f"sm_{gpu['architecture']}" if gpu["architecture"] else f"family {gpu['family']}"
+    limits = gpu_limits_text(gpu["most_threads"], gpu["shared_bytes"], gpu["image_extent"])
+    if 0 < gpu["kernel_threads"] < gpu["most_threads"]:
+        limits += f"; a kernel gets work-groups of {gpu['kernel_threads']:,} at most"
+    return f"{gpu['name']} ({kind}, driver {gpu['driver']}): {limits}"
 
 
 def _keys(access: Access) -> list[dict[str, Any]]:
@@ -100,9 +127,10 @@ def _show_device(device: Mapping[str, Any]) -> None:
         "features": " ".join(device["features"]),
         "GPUs": ", ".join(device["gpus"]),
     }
+    lines |= {f"{api} {gpu['index']}": _gpu_text(gpu) for api in APIS for gpu in device[api]}
     for name, text in lines.items():
         if text:
-            show(f"  {name:9}{text}")
+            show(f"  {name:8} {text}")
 
 
 def _show_keys(keys: Sequence[Mapping[str, Any]]) -> None:

@@ -10,6 +10,7 @@ from typer import Argument, Option, Typer
 from luthier.api.paths import as_path, refuse_overwriting
 from luthier.cli import flags, output
 from luthier.cli.output import counted, counts_text, note, print_json, printable, show_table, time_text
+from luthier.target.gpus import APIS
 
 Files = Annotated[list[str], Argument(metavar="RECORDS...", help="Files that tune wrote.")]
 Output = Annotated[str, Option("-o", "--output", metavar="FILE", help="The records file to write.")]
@@ -37,7 +38,8 @@ def show(files: Files, as_json: flags.Json = False) -> None:
         row = (task.summary, task.trials, task.failures, time_text(task.best_seconds), gflops, task.space or "-")
         series.setdefault((task.device, task.target, task.threads, task.cache), []).append(row)
     for (device, target, threads, cache), rows in series.items():
-        output.show(printable(f"{device}: {target} on {counted(threads, 'thread')}, cache {cache}"))
+        how = "" if target.startswith(APIS) else f" on {counted(threads, 'thread')}, cache {cache}"
+        output.show(printable(f"{device}: {target}{how}"))
         show_table(("task", ">trials", ">failed", ">best", ">GFLOP/s", "space"), rows)
         output.show()
     kinds = {"trial": summary.trials, "conversion": summary.conversions, "plan": summary.plans, "hint": summary.hints}

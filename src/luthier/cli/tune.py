@@ -19,6 +19,7 @@ from luthier.cli.output import (
     print_json,
     printable,
     show,
+    tell,
     time_text,
 )
 
@@ -27,7 +28,7 @@ Time = Annotated[
     Option(
         "--time",
         metavar="TIME",
-        help="Budget, final build included, such as 90s, 2m or 1h. Default: 2m here, and 10m for each other device.",
+        help="Budget, final build included, such as 90s, 2m or 1h. Default: 2m here, and 10m for each other device or GPU.",
     ),
 ]
 Trials = Annotated[int | None, Option(metavar="N", help="Budget in trials. The first budget reached ends the search.")]
@@ -53,6 +54,7 @@ def tune(
     time: Time = None,
     trials: Trials = None,
     targets: flags.Targets = None,
+    target_host: flags.TargetHost = None,
     shapes: flags.Shapes = None,
     consts: flags.Consts = None,
     threads: flags.Threads = None,
@@ -62,6 +64,7 @@ def tune(
     weights: flags.Weights = "embed",
     inputs: flags.Input = None,
     devices: flags.Devices = None,
+    gpu: flags.Gpu = None,
     cores: flags.Cores = None,
     tracker: flags.Tracker = None,
     credentials: flags.Credentials = None,
@@ -87,16 +90,21 @@ def tune(
     from luthier.cli.progress import display
 
     named = flags.read_shapes(shapes), flags.read_consts(consts)
-    request = Request.of(model, output, targets, *named, threads, records, no_winograd, prefix, cores, weights)
+    request = Request.of(
+        model, output, targets, *named, threads, records, no_winograd, prefix, cores, weights, target_host
+    )
     search = Search(
         time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
     )
-    access = access_of(cores, tracker, credentials, priority, device_wait)
+    access = access_of(cores, tracker, credentials, priority, device_wait, gpu)
     with Tuning(request, search, inputs, devices, access) as tuning:
         for station in tuning.stations:
             link, is_alone = station.device.link, len(tuning.stations) == 1
             source = None if link.is_local and is_alone else f"{link.name}: {station.device.identity}"
             announce_targets(tuning.targets if is_alone else station.targets, detected=not targets, device=source)
+            for facts in dict.fromkeys(station.device.gpu(each.gpu.api) for each in station.targets if each.gpu):
+                caveat = ", which runs on the processor and says nothing about a GPU's speed" * facts.is_processor
+                tell(f"GPU {facts.index} of {link.name}: {facts.name}{caveat}")
         with display() as observer:
             result = tuning.run(observer, started)
     if result.interrupted:

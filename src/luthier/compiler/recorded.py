@@ -8,7 +8,7 @@ from luthier.compiler.costs import Costs, Option
 from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task
 from luthier.records import Setting, Trial
-from luthier.records.ranking import FATAL_FAILURES, Score
+from luthier.records.ranking import BARRING_FAILURES, Score
 from luthier.schedules.catalogue import SPACES, resolve
 from luthier.schedules.defaults import Layouts
 from luthier.schedules.space import Candidate, Instance, Rejected, is_layout_question
@@ -106,7 +106,7 @@ def measured_options(
     if not options:
         return []
     slowest = max(option.seconds for option in options.values())
-    broken = {trial.setting for trial in trials if trial.failure in FATAL_FAILURES}
+    broken = {trial.setting for trial in trials if trial.failure in BARRING_FAILURES}
     return [*options.values(), *(Option(kept[setting], _BROKEN * slowest) for setting in kept if setting in broken)]
 
 

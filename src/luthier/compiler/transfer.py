@@ -104,7 +104,7 @@ def _blend(answers: Mapping[str, Answer], default: Instance, target: Target, tru
     for some in (answers, *({name: answer} for name, answer in answers.items())):
         with suppress(Rejected):
             tried = adapt(space, default.task, target, {**dict(found.candidate.choices), **some})
-            if tried.schedule.seconds <= trust * default.schedule.seconds:
+            if _is_safe(tried, target) and tried.schedule.seconds <= trust * default.schedule.seconds:
                 found = tried
     return found
 
@@ -115,10 +115,15 @@ def _fit(setting: Setting, default: Instance, target: Target, trust: float) -> I
     for method in (adapt, descend):
         with suppress(Rejected):
             found = method(SPACES[setting.space], default.task, target, answers)
-            fits = found.schedule.layouts == default.schedule.layouts
+            fits = found.schedule.layouts == default.schedule.layouts and _is_safe(found, target)
             if fits and found.schedule.seconds <= trust * default.schedule.seconds:
                 return found
     return None
+
+
+def _is_safe(instance: Instance, target: Target) -> bool:
+    """A GPU's driver may refuse a kernel within the device's limits, so only a measured one may go near them."""
+    return not target.gpu or instance.schedule.may_be_default
 
 
 def family(task: Task) -> tuple[object, ...]:

@@ -11,12 +11,15 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from luthier.devices import models, protocol
+from luthier.devices.gpus import describe_gpu
 from luthier.devices.jobs import Batch, ModelTiming, Outcome
 from luthier.devices.link import Link
 from luthier.devices.protocol import Garbled, Kind, Reader
-from luthier.errors import DeviceError, UsageError
+from luthier.errors import DeviceError, DeviceLost, UsageError
 from luthier.runtime.abi import MOST_THREADS
 from luthier.target import Target, default_threads, usable_cores
+from luthier.target.gpu_fitting import GpuFacts, on_device
+from luthier.target.levels import gpu_target
 
 MOST_REPEATS = 1_000_000
 
@@ -27,8 +30,10 @@ Arrays = Mapping[str, NDArray[Any]]
 class Device:
     """An agent that is lost, or interrupted in mid-request, is replaced at the next request."""
 
-    def __init__(self, link: Link, cores: str | None = None) -> None:
-        self.link, self.hardware, self.core_class = link, link.hardware, cores
+    def __init__(self, link: Link, cores: str | None = None, gpu_index: int = 0) -> None:
+        self.link, self.core_class, self.gpu_index = link, cores, gpu_index
+        self.hardware = replace(link.hardware, find_gpu=self.gpu)
+        self._gpus: dict[str, GpuFacts | DeviceError] = {}
         self.features = self.hardware.features
         self.cores = self.hardware.target.threads  # that may be used
         self.identity = self.hardware.identity
@@ -40,6 +45,37 @@ class Device:
             threads = default_threads(self.core_class) if is_this_machine else self.cores
         _require("the number of threads", threads, 1, MOST_THREADS)
         return replace(self.hardware.target, threads=threads)
+
+    def gpu(self, api: str) -> GpuFacts:
+        """The chosen one. Raises DeviceError if there is none."""
+        if api not in self._gpus:
+            try:
+                self._gpus[api] = describe_gpu(self.link, api, self.gpu_index)
+            except DeviceLost:
+                raise
+            except DeviceError as error:
+                self._gpus[api] = error
+        if isinstance(found := self._gpus[api], DeviceError):
+            raise found
+        return found
+
+    def gpu_target(self, target: Target) -> Target:
+        """A GPU target with what it leaves open taken from this device. Raises DeviceError if it cannot run here."""
+        assert target.gpu
+        facts = self.gpu(target.gpu.api)
+        gpu = on_device(target.gpu, facts)
+        if gpu.architecture > facts.architecture:
+            raise DeviceError(
+                f"device {self.link.name!r} cannot run {gpu.name}: its {facts.name} is sm_{facts.architecture}",
+                "leave -arch and -model out, or use `luthier compile`, which measures nothing",
+            )
+        return gpu_target(gpu, self.hardware.target.platform)
+
+    def identity_for(self, target: Target) -> str:
+        """The hardware that runs this target's kernels, as records name it."""
+        if not target.gpu:
+            return self.identity
+        return "emulated " * self.hardware.emulated + " ".join(self.gpu(target.gpu.api).name.split())
 
     def can_run(self, target: Target) -> bool:
         return target.platform == self.hardware.target.platform and target.features <= self.features

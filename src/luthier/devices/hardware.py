@@ -1,15 +1,16 @@
 """What a device is, as its agent reports it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from luthier.devices.protocol import Reader
 from luthier.devices.transport import Transport
 from luthier.errors import DeviceError
 from luthier.target import Target, arm
+from luthier.target.gpu_fitting import GpuFacts
 from luthier.target.levels import best_level
 from luthier.target.processors import Processors, Read, read_processors
 
@@ -40,6 +41,8 @@ class Hardware:
     gpus: tuple[str, ...] = ()
     emulated: bool = False  # so its times mean nothing
     boot: str = ""  # tells machines apart, where it is known
+    # Of an open device: asks it for the chosen GPU of an API, or raises DeviceError.
+    find_gpu: Callable[[str], GpuFacts] | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_here(self) -> bool:

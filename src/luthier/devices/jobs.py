@@ -1,7 +1,11 @@
 """What a device is asked to measure, and what it answers."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import Literal
+
+from luthier.runtime.program import Module
+from luthier.target.gpu_fitting import GpuFacts
 
 # How cold the weights are before each timed call: left alone, pushed out of the cores' own caches, or out of all.
 Coldness = Literal["warm", "shared", "flush"]
@@ -18,12 +22,23 @@ class Input:
 
 
 @dataclass(frozen=True)
+class WorkGroups:
+    """How a function is launched on a GPU, with a work-group for each item."""
+
+    threads: int
+    is_cooperative: bool
+    reports_errors: bool
+    widths: tuple[int, ...]  # for each buffer: in texels if it is an image, and otherwise 0
+
+
+@dataclass(frozen=True)
 class Invocation:
     """A generated function (see `runtime.program`) on numbered buffers: the problem's inputs, then the job's own."""
 
     symbol: str
     items: int
     buffers: tuple[int, ...]
+    groups: WorkGroups | None = None  # only among a job's timed calls
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,7 @@ class Job:
     # For each of its own buffers, or for none. Buffers of one size and one label above 0 may be the same memory in all
     # of a batch's jobs, and so need not start as zeros: fresh memory can cost more than the timing does.
     labels: tuple[int, ...] = ()
+    module: Module | None = None  # with the functions that run on a GPU, which write only poisoned buffers
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,8 @@ class Timing:
     drop_ratio: float = 1.3  # a job this much slower than the batch's best stops early; 0 keeps all
     keep: int = 0  # this many jobs at the start of the batch are never dropped, such as the incumbent
     warm_up_seconds: float = 0.0  # of untimed calls, between the checks and the samples
+    build_timeout: float = 30.0  # for a GPU's driver to build one job
+    patience: float = inf  # seconds after which a job that is not kept is left out, with neither samples nor a failure
 
 
 @dataclass(frozen=True)
@@ -74,12 +92,15 @@ class Batch:
     problem: Problem
     jobs: tuple[Job, ...]
     timing: Timing
+    gpu: GpuFacts | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
     samples: tuple[float, ...] = ()  # seconds per call, in the order of the rounds
-    failure: Literal["crashed", "timeout", "wrong_result"] | None = None
+    failure: Literal["crashed", "timeout", "wrong_result", "invalid", "device_build_failed", "build_timeout"] | None = (
+        None
+    )
     message: str = ""
 
 

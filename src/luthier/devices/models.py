@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luthier.devices.choice import Description, find_variant
+from luthier.devices.gpus import GPU_FAILED, NO_GPU
 from luthier.devices.hardware import Hardware
 from luthier.devices.jobs import ModelTiming
 from luthier.devices.protocol import Garbled, Reader, integers, listed, string
@@ -83,7 +84,7 @@ class Subject:
 
 def _check_status(answer: Reader) -> None:
     status, message = answer.integer(), answer.text()
-    if status in (abi.UNSUPPORTED_CPU, abi.NO_RESOURCES):
+    if status in (abi.UNSUPPORTED_CPU, abi.NO_RESOURCES, NO_GPU, GPU_FAILED):
         raise DeviceError(f"the device cannot open the library: {message}")
     if status == abi.BAD_WEIGHTS:
         raise UsageError(f"the device cannot open the library: {message}", abi.WEIGHTS_HINT)

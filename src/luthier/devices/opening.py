@@ -38,6 +38,7 @@ class Access:
     credentials: str | os.PathLike[str] | None = None
     priority: int | None = None
     device_wait: float | None = None  # seconds
+    gpu: int | None = None  # its index
 
     def __post_init__(self) -> None:
         check_core_class(self.cores)
@@ -45,6 +46,8 @@ class Access:
             raise UsageError(
                 f"--priority is {self.priority!r}", "give a whole number of up to 9 digits; higher goes first"
             )
+        if self.gpu is not None and not (isinstance(self.gpu, int) and 0 <= self.gpu < 1 << 16):
+            raise UsageError(f"--gpu is {self.gpu!r}", "give an index from 0, as `luthier devices` lists them")
         if not isinstance(self.tracker, str | None):
             raise UsageError(f"--tracker is {self.tracker!r}", "write it as HOST:PORT")
         if not isinstance(self.credentials, str | os.PathLike | None):
@@ -86,4 +89,4 @@ def open_device(
         link = AttachedLink(_TRANSPORTS[kind](spec.strip(), platform), note, access.cores, count, access.wait)
     else:
         raise UsageError(f"unknown device {spec!r}", _CHOICES)
-    return Device(link, access.cores)
+    return Device(link, access.cores, access.gpu or 0)

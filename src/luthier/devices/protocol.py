@@ -14,11 +14,11 @@ from luthier.devices.jobs import Batch, Invocation, Job, Outcome, Problem
 from luthier.target import Target
 
 MAGIC = b"LTHR"
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("<4sHHQ")
 
 _COLDNESS = ("warm", "shared", "flush")
-_FAILURES: Final = (None, "crashed", "timeout", "wrong_result")
+_FAILURES: Final = (None, "crashed", "timeout", "wrong_result", "invalid", "device_build_failed", "build_timeout")
 
 Item = TypeVar("Item")
 
@@ -34,6 +34,7 @@ class Kind(IntEnum):
     READ = 8
     KEEP = 9
     RUN = 10
+    GPU = 11
 
 
 class Garbled(Exception):
@@ -99,13 +100,15 @@ class Reader:
 
 def encode_batch(batch: Batch, machine: Target) -> bytes:
     """`machine` gives the sizes of the caches, and the threads that the reference may use."""
-    timing = batch.timing
+    timing, gpu = batch.timing, batch.gpu
     parts = (
         string(batch.library),
         _encode_problem(batch.problem),
         integers(timing.threads, machine.threads, machine.l2_bytes, machine.l3_bytes),
         integers(_COLDNESS.index(timing.coldness), timing.number, timing.repeat, timing.keep),
         reals(timing.min_repeat_seconds, timing.timeout, timing.drop_ratio, timing.warm_up_seconds),
+        reals(timing.build_timeout, timing.patience),
+        string(gpu.api if gpu else "") + integers(gpu.index if gpu else 0) + string(gpu.name if gpu else ""),
         listed(batch.jobs, _encode_job),
     )
     return b"".join(parts)
@@ -137,6 +140,7 @@ def _encode_problem(problem: Problem) -> bytes:
 
 def _encode_job(job: Job) -> bytes:
     parts = (
+        string(job.module.text if job.module else b"") + string(job.module.binary if job.module else b""),
         listed(job.sizes, integers),
         integers(job.scratch_size),
         *(listed(calls, _encode_invocation) for calls in (job.setup, job.timed, job.finish)),
@@ -149,4 +153,9 @@ def _encode_job(job: Job) -> bytes:
 
 
 def _encode_invocation(call: Invocation) -> bytes:
-    return string(call.symbol) + integers(call.items) + listed(call.buffers, integers)
+    head, groups = string(call.symbol) + integers(call.items) + listed(call.buffers, integers), call.groups
+    if groups is None:
+        return head + integers(0)
+    return (
+        head + integers(groups.threads, groups.is_cooperative, groups.reports_errors) + listed(groups.widths, integers)
+    )

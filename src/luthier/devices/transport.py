@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from luthier.runtime.gpu_sources import GPU_SOURCES
 from luthier.target import Target
 from luthier.toolchain import build_executable
 from luthier.toolchain.compiling import RUNTIME_FOLDER
@@ -29,4 +30,4 @@ class Transport:
 
 def build_agent(platform: str) -> Path:
     own = sorted(path.name for path in RUNTIME_FOLDER.glob("agent*.c"))
-    return build_executable([*own, "cores.c", "cpu.c", "pool.c"], platform)
+    return build_executable([*own, "cores.c", "cpu.c", "pool.c", *GPU_SOURCES], platform)

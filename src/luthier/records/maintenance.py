@@ -11,7 +11,7 @@ from luthier.errors import UsageError
 from luthier.graph.tasks import Task
 from luthier.records.encoding import encode
 from luthier.records.entries import Comparison, Entry, Machine, Plan, Setting, Trial
-from luthier.records.ranking import FATAL_FAILURES, Score, rank
+from luthier.records.ranking import BARRING_FAILURES, Score, rank
 from luthier.records.storage import Records, append_records, read_records, replace_records
 from luthier.target import level_name
 
@@ -145,4 +145,4 @@ def _distil(series: Sequence[Trial]) -> Iterator[Trial]:
     blank = Trial(last.kind, last.task, last.machine, last.setting, last.cache, batch, last.date)
     for setting, score in winners.values():
         yield replace(blank, setting=setting, samples=(score.seconds,), default=setting in defaults, error=score.error)
-    yield from (replace(trial, incumbent=None) for trial in series if trial.failure in FATAL_FAILURES)
+    yield from (replace(trial, incumbent=None) for trial in series if trial.failure in BARRING_FAILURES)

@@ -19,6 +19,8 @@ _LONE_SAMPLE_ERROR = 0.1
 _NO_DRIFT_WEIGHT = 1e-2
 # A schedule that ever did one of these is never used. One that ran out of time may just have been disturbed.
 FATAL_FAILURES = ("crashed", "wrong_result")
+# A default that did one of these is not used either, though it has no time to lose.
+BARRING_FAILURES = (*FATAL_FAILURES, "invalid", "device_build_failed")
 
 # For each schedule in a batch, the logarithm of its time and the weight of that observation.
 _Batch = Mapping[Setting, tuple[float, float]]

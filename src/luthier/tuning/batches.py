@@ -2,10 +2,12 @@
 
 import json
 import secrets
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from math import inf
 from queue import SimpleQueue
 from typing import Literal, Protocol
 
@@ -45,7 +47,7 @@ class Measurer(Protocol):
 
     def measure(self, instances: Sequence[Instance], timing: Timing) -> list[Result]: ...
 
-    def peak(self) -> tuple[float, float]: ...
+    def peak(self) -> tuple[float, float] | None: ...
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Flight:
     instances: Sequence[Instance]
     known: int  # how many of those, at the start, were measured before
     then: Callable[[], None]
+    started: float = field(default_factory=time.monotonic)
 
 
 class Batches:
@@ -68,14 +71,18 @@ class Batches:
     ) -> None:
         self.runner, self.machine, self.coldness = runner, machine, coldness
         self._session, self._layers = session, layers
-        self._drift_is_noted = False
+        self.deadline = inf  # on the session's clock. A GPU's batch leaves out what it has not started by then
+        self._drift_is_noted = self._log_is_shown = False
+        self._histories: set[TaskHistory] = set()
         self._flights: dict[Future[list[Result]], _Flight] = {}
         self._landed: SimpleQueue[Future[list[Result]]] = SimpleQueue()
 
     @staticmethod
     def of(partition: Partition, target: Target, device: str, runner: Measurer, session: Session) -> "Batches":
         cache = session.options.cache
-        coldness = model_coldness(partition, target) if cache == "auto" else cache
+        coldness = model_coldness(partition, target) if cache == "auto" or target.gpu else cache
+        if target.gpu and cache == "flush":
+            session.note("--cache flush has no effect on a GPU, whose caches cannot be emptied")
         layers = {group.task: group.name for group in reversed(partition.all_groups)}
         return Batches(runner, session, Machine.of(target, device), coldness, layers)
 
@@ -148,6 +155,9 @@ class Batches:
         batch, date, trials = secrets.token_hex(6), now(), []
         for number, (setting, result) in enumerate(zip(settings, results, strict=True)):
             retimed = number < flight.known
+            if not (result.samples or result.failure):
+                history.tried.discard(instances[number].candidate)
+                continue
             # The incumbent's time is on the others' lines. A known schedule that ran out of time was disturbed.
             if retimed and result.failure not in FATAL_FAILURES and (number == 0 or result.failure):
                 continue
@@ -168,11 +178,34 @@ class Batches:
             )
         history.add(trials, flight.layouts)
         self._session.record(trials)
+        if history.target.gpu:
+            self._learn_pace(flight, results)
+            self._show_log(results)
         if incumbent and anchor:
             self._note_drift(typical(anchor.samples) / incumbent.score.seconds)
         if kind == "trial":
             self._note_failures(history, results, is_first=history.trials == len(instances) and incumbent is None)
         flight.then()
+
+    def _learn_pace(self, flight: _Flight, results: Sequence[Result]) -> None:
+        """One driver builds for all tasks. A task's first batch says little, since it also computes the reference."""
+        self._histories.add(flight.history)
+        built = sum(bool(each.samples or each.failure) for each in results[flight.known :])
+        if flight.known and built:
+            seconds = (time.monotonic() - flight.started) / self.runner.capacity
+            untimed = max(0.0, seconds - sum(sum(each.samples) for each in results))
+            pace = (flight.history.build_seconds + untimed / built) / 2
+            for history in self._histories:
+                history.build_seconds = pace
+
+    def _show_log(self, results: Sequence[Result]) -> None:
+        for result in results:
+            if result.failure == "device_build_failed" and not self._log_is_shown:
+                self._log_is_shown = True
+                self._session.note(
+                    "the GPU's driver could not build a candidate. The records keep every log; this one is:\n"
+                    f"{result.message.strip()}"
+                )
 
     def _timing(self, history: TaskHistory, first: Instance, keep: int, thorough: bool) -> Timing:
         options, best = self._session.options, history.best()
@@ -194,6 +227,8 @@ class Batches:
             _DROP_RATIO,
             keep,
             _WARM_UP_SECONDS,
+            options.build_timeout or Timing.build_timeout,
+            max(0.0, self.deadline - self._session.now()) if history.target.gpu else inf,
         )
 
     def _note_drift(self, ratio: float) -> None:

@@ -7,6 +7,7 @@ from statistics import median
 from luthier.compiler.assembly import Choice
 from luthier.compiler.plans import schedules_of
 from luthier.devices import Device, ModelTiming
+from luthier.errors import DeviceError, DeviceLost
 from luthier.graph.fusion import Partition
 from luthier.records import Schedules
 from luthier.tuning.assembling import PooledAssembler
@@ -19,6 +20,7 @@ _FAIR_RUNS, _FAIR_SECONDS = 7, 0.4  # no further plan is built at the cost of th
 _LEAST_RUNS = 4
 _LEAST_SECONDS = 0.08
 _LEAST_LEAD = 0.997
+_DRIVER_SECONDS = 0.3  # to build a kernel. A driver's cache may hide this while the untuned model is opened
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Verdict:
     untuned_seconds: float
     tuned_seconds: float
     refused: float = 0.0  # the largest deviation among the plans that were dropped for theirs
+    has_untuned: bool = True  # if a GPU's driver refused the untuned model, the first plan that ran stands in
 
 
 class Confirmer:
@@ -37,6 +40,8 @@ class Confirmer:
     ) -> None:
         self._partition, self._assembler, self._device = partition, assembler, device
         self._options, self._now = session.options, session.now
+        self._note, self._on_gpu = session.note, untuned.selection.target.gpu is not None
+        self._failure: DeviceError | None = None  # of the untuned model
         self._untuned, self._refused = untuned, 0.0
         start, self._kernel_count = self._now(), max(1, assembler.unbuilt(untuned))
         program = assembler.program([untuned])
@@ -45,8 +50,11 @@ class Confirmer:
         self._most_plans = most_plans_at_once(program)
 
     def time_untuned(self) -> None:
-        (timing,) = self._time([self._untuned], _LEAST_SECONDS)
-        self.untuned_seconds = median(timing.samples)
+        if isinstance(timing := self._time_alone(self._untuned), DeviceError):
+            self._note(f"the untuned model does not run, so tuning looks for schedules that do: {timing.message}")
+            self._failure, self.untuned_seconds = timing, self._untuned.selection.seconds or _LEAST_SECONDS
+        else:
+            self.untuned_seconds = median(timing.samples)
 
     @property
     def least_seconds(self) -> float:
@@ -63,6 +71,17 @@ class Confirmer:
 
         The fallback joins them if a plan turns out to lose precision.
         """
+        if failure := self._failure:
+            plans = [*plans, fallback()]
+            # The baseline is what outputs are compared with, so it must be of plain arithmetic if any plan is.
+            for plan in sorted(self._distinct(plans), key=lambda each: -deviation_allowed(each)):
+                if isinstance(timing := self._time_alone(plan), ModelTiming):
+                    self._untuned, self.untuned_seconds, self._failure = plan, median(timing.samples), None
+                    return replace(self.confirm(plans, fallback, deadline), has_untuned=False)
+            raise DeviceError(
+                f"no plan for the whole model runs on the GPU: {failure.message}",
+                "the records hold every trial: tune for longer, or state lower limits, such as -max_num_threads=16",
+            )
         choices = self._build(plans, deadline)
         if len(choices) == 1:
             return Verdict(self._untuned, self.untuned_seconds, self.untuned_seconds)
@@ -86,7 +105,14 @@ class Confirmer:
         """The untuned plan and those of these that keep its outputs, fastest first."""
         choices, kept = self._distinct([self._untuned, *plans]), []
         self._assembler.program(choices)
-        timings = self._time(choices, self._timing_seconds(len(choices), deadline, share))
+        try:
+            timings = self._time(choices, self._timing_seconds(len(choices), deadline, share))
+        except DeviceError as error:
+            if isinstance(error, DeviceLost) or not self._on_gpu:
+                raise
+            self._note(f"a plan is dropped because it does not run as a whole: {error.message}")
+            choices[1:] = [each for each in choices[1:] if isinstance(self._time_alone(each), ModelTiming)]
+            timings = self._time(choices, self._timing_seconds(len(choices), deadline, share))
         for choice, timing in zip(choices, timings, strict=True):
             if timing.deviation > deviation_allowed(choice):
                 self._refused = max(self._refused, timing.deviation)
@@ -119,6 +145,15 @@ class Confirmer:
         left = share * (deadline - self._now()) - self.write_seconds - plans * self._open_seconds
         return max(plans * _LEAST_SECONDS, min(left, plans * max(_FAIR_SECONDS / 2, 2 * _RUNS * self.untuned_seconds)))
 
+    def _time_alone(self, choice: Choice) -> ModelTiming | DeviceError:
+        """A GPU's driver may refuse a kernel, where a processor runs them all."""
+        try:
+            return self._time([choice], _LEAST_SECONDS)[0]
+        except DeviceError as error:
+            if isinstance(error, DeviceLost) or not self._on_gpu:
+                raise
+            return error
+
     def _time(self, choices: Sequence[Choice], seconds: float) -> list[ModelTiming]:
         start, threads = self._now(), self._untuned.selection.target.threads
         timings, self.write_seconds = time_plans(
@@ -126,4 +161,6 @@ class Confirmer:
         )
         timed = max(seconds, sum(sum(timing.samples) for timing in timings))
         self._open_seconds = max(0.0, self._now() - start - self.write_seconds - timed) / len(choices)
+        if self._on_gpu:
+            self._open_seconds = max(self._open_seconds, _DRIVER_SECONDS * self._kernel_count)
         return timings

@@ -16,6 +16,7 @@ from luthier.schedules.space import Candidate, Instance
 # Restoring every trial of a long history would take longer than learning from them is worth.
 _MOST_RESTORED = 400
 _LEAST_GAIN = 1.005
+_BUILD_SECONDS, _GPU_BUILD_SECONDS = 0.07, 1.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class TaskHistory:
         self._trials = earlier if any(trial.samples for trial in earlier) else []
         self.tried = {Candidate(trial.setting.space, trial.setting.choices) for trial in self._trials}
         self.measured: list[Measured] = []  # the most trusted first
+        # Of a trial, all but its timed calls. Drivers differ widely, so on a GPU the batches correct it.
+        self.build_seconds = _GPU_BUILD_SECONDS if self.target.gpu else _BUILD_SECONDS
         self.stopped: str | None = None
         # These count the present run alone.
         self.trials = self.trials_without_gain = self.failures_in_a_row = 0

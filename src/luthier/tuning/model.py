@@ -32,14 +32,15 @@ _LEAST_PLAN_SECONDS, _MOST_PLAN_SECONDS, _MOST_RUNS = 0.08, 0.4, 100
 
 @dataclass(frozen=True)
 class Station:
-    """A device, and the targets that are tuned on it, widest first."""
+    """A device, and the targets that are tuned on it, GPUs first and then the widest."""
 
     device: Device
     targets: Sequence[Target]
 
     @property
-    def machine(self) -> Machine:
-        return Machine.of(self.targets[0], self.device.identity)
+    def machine(self) -> Machine | None:
+        """Its processor as a member of a fleet, if that is tuned."""
+        return next((Machine.of(each, self.device.identity) for each in self.targets if not each.gpu), None)
 
 
 def tune_model(
@@ -68,12 +69,20 @@ def tune_model(
     check_output_path(output, prefix, wanted.platform, weights)
     _check_request(partition, written_files(output, wanted.platform, weights), records, options)
     devices = [station.device for station in stations]
-    session = Session.open(for_devices(options, *devices), records, observer or Observer(), started)
+    session = Session.open(for_stations(options, *stations), records, observer or Observer(), started)
     session.listen_to(*devices)
-    measured = {target.features for station in stations for target in station.targets}
-    for target in (each for each in wanted.targets if each.features not in measured):
+    measured = {target.tags for station in stations for target in station.targets}
+    for target in (each for each in wanted.targets if each.tags not in measured):
         subject = "the device cannot" if len(stations) == 1 else "no device can"
-        if wanted.are_named:
+        if (
+            not target.gpu
+            and any(device.can_run(target) for device in devices)
+            and not any(x.machine for x in stations)
+        ):
+            session.note(
+                f"{target.name} is built without measuring, as a fallback; add --target {target.name} to tune it"
+            )
+        elif wanted.are_named:
             session.note(f"{subject} run {target.name}, so that variant is built without measuring")
     chooser = Chooser(partition, wanted, command)
     interrupted, lost = False, None
@@ -111,7 +120,7 @@ def tune_model(
         dict(session.failures),
         time.monotonic() - started,
         session.search_seconds,
-        1e3 * verdict.untuned_seconds if verdict else None,
+        1e3 * verdict.untuned_seconds if verdict and verdict.has_untuned else None,
         1e3 * verdict.tuned_seconds if verdict else None,
         tuple(unmeasured),
         interrupted,
@@ -131,16 +140,16 @@ class _Run:
     ) -> None:
         self._partition, self._chooser, self._stations, self._paths = partition, chooser, stations, paths
         self._builder, self._session = builder, session
-        self._attached = {station.machine: station.device for station in stations}
+        self._attached = {station.machine: station.device for station in stations if station.machine}
         self.assembler = PooledAssembler(partition, builder)
         self.tuners: list[VariantTuner] = []
 
     def tune(self) -> None:
-        """Devices share the budget as their default times do, and a device's targets share its part evenly."""
+        """Targets share the budget as their default times do."""
         session, wanted = self._session, self._chooser.wanted
         turns = [(station, target) for station in self._stations for target in station.targets]
-        claims = [_default_seconds(station.device) / len(station.targets) for station, _ in turns]
-        in_fleet = len(self._attached) > 1 or self._chooser.fleet(session.earlier, self._attached)
+        claims = [claim for station in self._stations for claim in _claims(station)]
+        in_fleet = len(self._attached) > 1 or (self._attached and self._chooser.fleet(session.earlier, self._attached))
         reserve = (_FLEET_SHARE if len(self._attached) > 1 else _FLEET_SHARE_ALONE) if in_fleet else 0.0
         deadline = session.deadline - reserve * (session.deadline - session.started)
         # Those that only the final build makes.
@@ -160,6 +169,8 @@ class _Run:
 
     def compare(self) -> None:
         session, wanted = self._session, self._chooser.wanted
+        if not self._attached:
+            return
         if len(self._attached) == 1 and not self._chooser.fleet(session.earlier, self._attached):
             return
         # In the platform that the devices run, which may not be the library's.
@@ -207,12 +218,15 @@ def _check_request(
             )
 
 
-def _default_seconds(device: Device) -> float:
-    return DEFAULT_SECONDS if device.link.is_local else DEFAULT_SECONDS_ELSEWHERE
+def _claims(station: Station) -> list[float]:
+    """Each target's default time. A processor's targets share its time."""
+    whole = DEFAULT_SECONDS if station.device.link.is_local else DEFAULT_SECONDS_ELSEWHERE
+    sharing = sum(not target.gpu for target in station.targets)
+    return [DEFAULT_SECONDS_ELSEWHERE if target.gpu else whole / sharing for target in station.targets]
 
 
-def for_devices(options: TuneOptions, *devices: Device) -> TuneOptions:
-    return options if options.time else replace(options, time=sum(map(_default_seconds, devices)))
+def for_stations(options: TuneOptions, *stations: Station) -> TuneOptions:
+    return options if options.time else replace(options, time=sum(sum(_claims(each)) for each in stations))
 
 
 def runnable_targets(targets: Sequence[Target], device: Device) -> list[Target]:

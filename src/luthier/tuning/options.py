@@ -12,7 +12,7 @@ from luthier.errors import UsageError
 TUNER_NAMES = ("xgb", "ga", "random", "gridsearch", "descent")
 CACHE_MODES = ("auto", "warm", "flush")
 DEFAULT_SECONDS = 120.0
-DEFAULT_SECONDS_ELSEWHERE = 600.0  # on a device other than this machine
+DEFAULT_SECONDS_ELSEWHERE = 600.0  # on a GPU, or a device other than this machine
 
 
 @dataclass(frozen=True)

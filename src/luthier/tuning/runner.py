@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from luthier.compiler.objects import Built, Order
 from luthier.devices import Batch, Device, Input, Invocation, Job, Problem, Timing
+from luthier.devices.jobs import WorkGroups
 from luthier.graph.layouts import View
 from luthier.graph.tasks import Task, conversion_task
 from luthier.ir.loops import Function
@@ -19,6 +20,8 @@ from luthier.tuning.workers import BuildFailure
 
 @dataclass(frozen=True)
 class Result:
+    """With neither samples nor a failure, time ran out before its turn."""
+
     samples: tuple[float, ...] = ()
     failure: str | None = None
     message: str = ""
@@ -46,8 +49,10 @@ class Runner:
     def capacity(self) -> int:
         return self._device.link.capacity
 
-    def peak(self) -> tuple[float, float]:
-        """FLOP/s and bytes/s."""
+    def peak(self) -> tuple[float, float] | None:
+        """FLOP/s and bytes/s. A GPU's is not known."""
+        if self._target.gpu:
+            return None
         self._peak = self._peak or self._device.peak(self._target.threads)
         return self._peak
 
@@ -70,10 +75,11 @@ class Runner:
         if runnable := [number for number in range(len(recipes)) if number not in results]:
             labels: dict[Hashable, int] = {}
             batch = Batch(
-                link_objects([*{each.code: None for each in built.values()}], self._target.platform),
+                link_objects([*{each.code: None for each in built.values() if each.code}], self._target.platform),
                 self._problem(task, _job(reference, built, {})),
                 tuple(_job(recipes[number], built, labels) for number in runnable),
                 replace(timing, keep=sum(number < timing.keep for number in runnable)),
+                self._device.gpu(self._target.gpu.api) if self._target.gpu else None,
             )
             for number, outcome in zip(runnable, self._device.measure(batch), strict=True):
                 samples = tuple(max(float(f"{sample:.5g}"), 1e-9) for sample in outcome.samples)
@@ -113,8 +119,16 @@ def _invocations(built: Built, functions: Sequence[Function]) -> list[Invocation
     kernel = built.outline
     buffers = [*(operand.buffer for operand in kernel.operands), *kernel.packed, *kernel.workspace]
     return [
-        Invocation(built.symbols[each], each.items, tuple(map(buffers.index, each.parameters))) for each in functions
+        Invocation(built.symbols[each], each.items, tuple(map(buffers.index, each.parameters)), _work_groups(each))
+        for each in functions
     ]
+
+
+def _work_groups(function: Function) -> WorkGroups | None:
+    if not function.thread:
+        return None
+    widths = tuple(each.width if each.scope == "image" else 0 for each in function.parameters)
+    return WorkGroups(function.threads, function.is_cooperative, bool(function.errors), widths)
 
 
 def _job(recipe: _Recipe, built: Mapping[Order, Built], labels: dict[Hashable, int]) -> Job:
@@ -162,4 +176,5 @@ def _job(recipe: _Recipe, built: Mapping[Order, Built], labels: dict[Hashable, i
         tuple(sorted(weights & {buffer for call in timed for buffer in call.buffers})),
         result,
         tuple(roles),
+        kernel.module,
     )

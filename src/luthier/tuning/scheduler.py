@@ -13,7 +13,6 @@ _ROOFLINE = 0.93
 _LEAST_HEADROOM, _MOST_HEADROOM = 0.1, 0.4  # far below the roofline, the cause is seldom the schedule
 # In multiplications, by spaces that round more: Winograd's, and Strassen's, which needs tuning.
 _SAVING, _SAVING_IF_OPTIONAL = 5, 64 / 49
-_BUILD_SECONDS = 0.07
 _CALLS_PER_TRIAL = 8
 _FAILURES_IF_NONE_WORKS = 6
 _FAILURES_IN_A_ROW = 16
@@ -25,9 +24,9 @@ class Roofline:
     weight_bytes: float  # a second; infinite where the weights stay in cache
 
     @staticmethod
-    def of(peak: tuple[float, float], cold: bool, histories: Iterable[TaskHistory]) -> "Roofline":
+    def of(peak: tuple[float, float] | None, cold: bool, histories: Iterable[TaskHistory]) -> "Roofline":
         """A peak that was measured on a busy machine is too low, as any kernel that beats it shows."""
-        flops, bandwidth = peak
+        flops, bandwidth = peak or (inf, inf)
         reached = (_least_flops(each) / best.score.seconds for each in histories if (best := each.best()))
         return Roofline(max((flops, *reached)), bandwidth if cold else inf)
 
@@ -50,7 +49,7 @@ def _least_flops(history: TaskHistory) -> float:
 def trial_seconds(history: TaskHistory) -> float:
     """Roughly what one more trial takes."""
     best = history.best()
-    return _BUILD_SECONDS + (_CALLS_PER_TRIAL * best.score.seconds if best else 0.0)
+    return history.build_seconds + (_CALLS_PER_TRIAL * best.score.seconds if best else 0.0)
 
 
 def priority(history: TaskHistory, seconds_in_model: float, roofline: Roofline) -> float:

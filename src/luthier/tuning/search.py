@@ -37,6 +37,7 @@ _CONVERSION_SHARE = 0.08  # of the time
 _CONVERSION_NEIGHBOURS = 3
 _FINALISTS = 4
 _SHARED_SECONDS = 2.0  # for a batch on a device that others may be waiting for
+_LEAST_GPU_BATCH = 5  # each batch opens the driver and builds the incumbent again
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Search:
         return [self._numbers[history.task] for history in self._tuned if not history.tried]
 
     def run(self, budget: Budget) -> None:
+        self._batches.deadline = budget.deadline
         with self._batches.landing():
             self._first_look(budget)
             self._batches.land_all()
@@ -241,7 +243,9 @@ class Search:
             return 0
         limits = [_BATCH, budget.trials - self.trials, max(1, seconds / scheduler.trial_seconds(history))]
         if self._batches.runner.capacity > 1:
-            limits.append(max(2, _SHARED_SECONDS / scheduler.trial_seconds(history)))
+            limits.append(
+                max(_LEAST_GPU_BATCH if history.target.gpu else 2, _SHARED_SECONDS / scheduler.trial_seconds(history))
+            )
         if patience := self._session.options.early_stopping:
             limits.append(max(1, patience - history.trials_without_gain))
         return int(min(limits))

@@ -23,10 +23,11 @@ from luthier.records import Trial
 from luthier.records.ranking import typical
 from luthier.schedules.catalogue import is_tunable
 from luthier.target import parse_target, stated_threads
+from luthier.target.parsing import stated_platform
 from luthier.tuning import builder as building
 from luthier.tuning import runner as running
 from luthier.tuning.batches import Batches
-from luthier.tuning.model import for_devices, runnable_targets
+from luthier.tuning.model import Station, for_stations, runnable_targets
 from luthier.tuning.options import TuneOptions
 from luthier.tuning.progress import Observer
 from luthier.tuning.search import Budget, Search
@@ -45,10 +46,13 @@ class _Source:
     defaults: Costs
     names_target: bool  # or else it is the device's, and so are the threads unless they were named
     threads: int | None
+    platform: str | None  # None leaves it to the device
 
     def on(self, device: Device) -> Costs:
         target = device.target(self.threads)
-        if self.names_target:
+        if self.defaults.target.gpu:
+            target = device.gpu_target(self.defaults.target)
+        elif self.names_target:
             (named,) = runnable_targets([self.defaults.target], device)
             target = replace(device.hardware.processors.fit(named), threads=target.threads)
         return self.defaults if target == self.defaults.target else Costs(target, self.defaults.allow_winograd)
@@ -110,6 +114,7 @@ class Runner:
     credentials: str | os.PathLike[str] | None = field(default=None, kw_only=True)
     priority: int | None = field(default=None, kw_only=True)
     device_wait: float | None = field(default=None, kw_only=True)
+    gpu: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
@@ -118,7 +123,7 @@ class Runner:
         self._access()
 
     def _access(self) -> Access:
-        return Access(self.cores, self.tracker, self.credentials, self.priority, self.device_wait)
+        return Access(self.cores, self.tracker, self.credentials, self.priority, self.device_wait, self.gpu)
 
     def _options(self) -> TuneOptions:
         return TuneOptions(
@@ -138,11 +143,13 @@ def extract_tasks(
     consts: Mapping[str, Any] | None = None,
     threads: int | None = None,
     no_winograd: bool = False,
+    target_host: str | None = None,
 ) -> list[TuningTask]:
     """The model's tunable tasks, each once, for this target. What is left out is taken from the runner's device."""
-    defaults = Costs(parse_target(target, threads), not no_winograd)
+    defaults = Costs(parse_target(target, threads, host=target_host), not no_winograd)
     threads = stated_threads([target]) if threads is None and target else threads
-    source = _Source(read_model(model, shapes, consts), defaults, target is not None, threads)
+    platform = stated_platform([target] if target else [], target_host)
+    source = _Source(read_model(model, shapes, consts), defaults, target is not None, threads, platform)
     return [
         TuningTask(number, task.summary, count, task.flops, source)
         for number, (task, count) in enumerate(source.partition.tasks.items())
@@ -166,7 +173,7 @@ def tune_tasks(
     """Measures candidates, appends them to the first of `records`, and passes each to the callbacks.
 
     `trials` and `time` (seconds) are budgets for all the tasks together. With neither, it takes two minutes on
-    this machine, and ten on another device.
+    this machine, and ten on a GPU or another device.
     """
     started, runner = monotonic(), runner or Runner()
     by_source = _by_source(tasks)
@@ -176,13 +183,14 @@ def tune_tasks(
     paths = [Path(each).expanduser() for each in ([records] if isinstance(records, str | os.PathLike) else records)]
     observer = _Calling([callbacks] if callable(callbacks) else list(callbacks))
     first = next(iter(by_source), None)
-    platform = first.defaults.target.platform if first and first.names_target else None
+    platform = first.platform if first else None
     with (
         open_device(runner.device, runner._access(), platform, first.threads if first else None) as device,
         closing(building.Builder(options.build_timeout)) as pool,
     ):
         defaults = {source: source.on(device) for source in by_source}
-        session = Session.open(for_devices(options, device), paths, observer, started)
+        station = Station(device, [each.target for each in defaults.values()][:1] or [device.target()])
+        session = Session.open(for_stations(options, station), paths, observer, started)
         session.listen_to(device)
         for done, (source, chosen) in enumerate(by_source.items()):
             signatures = [task.signature for task in source.partition.tasks]
@@ -210,11 +218,11 @@ def _search(
     shares: int,
 ) -> None:
     """Takes one of `shares` even parts of what is left of the budget."""
-    target = defaults.target
-    known = look_up(partition, target, session.earlier, defaults.allow_winograd, device.identity, defaults=defaults)
+    target, identity = defaults.target, device.identity_for(defaults.target)
+    known = look_up(partition, target, session.earlier, defaults.allow_winograd, identity, defaults=defaults)
     for note in known.skipped:
         session.note(note)
-    batches = Batches.of(partition, target, device.identity, running.Runner(device, pool, target), session)
+    batches = Batches.of(partition, target, identity, running.Runner(device, pool, target), session)
     numbers = {task.number for task in tasks}
     only = None if len(numbers) == len(known.statuses) else numbers
     search = Search(partition, defaults, known.costs, batches, session, only)

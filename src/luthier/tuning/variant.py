@@ -22,6 +22,7 @@ from luthier.tuning.session import Session
 # The most that these steps take of a variant's time.
 _CONFIRMING_SHARE = 0.13
 _FINALISTS_SHARE = 0.05
+_RETIMING_SECONDS, _GPU_RETIMING_SECONDS = 0.15, 5.0  # for a task's finalists, apart from their calls
 
 
 class VariantTuner:
@@ -30,7 +31,7 @@ class VariantTuner:
     ) -> None:
         self._partition, self._defaults, self._device = partition, defaults, device
         self._assembler, self._session = assembler, session
-        self._machine = Machine.of(defaults.target, device.identity)
+        self._machine = Machine.of(defaults.target, device.identity_for(defaults.target))
         self.search: Search | None = None
         self.verdict: Verdict | None = None
 
@@ -38,8 +39,9 @@ class VariantTuner:
         """Takes a share of the time until `deadline`, less what building this and other variants will need."""
         partition, defaults, session, device = self._partition, self._defaults, self._session, self._device
         options, target, start = session.options, defaults.target, session.now()
+        identity = self._machine.device
         session.report("preparing", target.name)
-        known = look_up(partition, target, session.earlier, options.allow_winograd, device.identity, defaults=defaults)
+        known = look_up(partition, target, session.earlier, options.allow_winograd, identity, defaults=defaults)
         for note in known.skipped:
             session.note(note)
         untuned = Choice(target.name, select(partition, defaults), defaults)
@@ -52,12 +54,13 @@ class VariantTuner:
         confirming = max(confirmer.least_seconds, min(confirmer.most_seconds, _CONFIRMING_SHARE * window))
         finalists_end = start + window - confirming
 
-        batches = Batches.of(partition, target, device.identity, Runner(device, builder, target), session)
+        batches = Batches.of(partition, target, identity, Runner(device, builder, target), session)
         searching = session.now()
         try:
             self.search = search = Search(partition, defaults, known.costs, batches, session, options.only)
             session.report("searching", target.name, search.progress())
-            finalists = min(_FINALISTS_SHARE * window, 0.15 * len(partition.tasks) + 100 * confirmer.untuned_seconds)
+            retiming = (_GPU_RETIMING_SECONDS if target.gpu else _RETIMING_SECONDS) * len(partition.tasks)
+            finalists = min(_FINALISTS_SHARE * window, retiming + 100 * confirmer.untuned_seconds)
             search.run(Budget(searching, finalists_end - finalists, trials))
             search.retime_finalists(finalists_end)
         finally:
@@ -83,7 +86,7 @@ class VariantTuner:
         for selection in (*close[:1], plans.other_blocks, rivals[0], *close[1:], rivals[1]):
             yield Choice(previous.name, selection, plans.costs)
 
-    def _plan_record(self, verdict: Verdict, peak: tuple[float, float]) -> Plan:
+    def _plan_record(self, verdict: Verdict, peak: tuple[float, float] | None) -> Plan:
         schedules = schedules_of(self._partition, verdict.choice)
         return Plan(
             self._partition.signature,

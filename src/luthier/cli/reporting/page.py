@@ -54,7 +54,8 @@ def _section(study: Study) -> str:
     machine, plan = study.machine, study.plan
     target = level_name(machine.platform, machine.features)
     subject = f"Model {plan.model[:8]}" if plan else "Tasks"
-    title = f"{subject} on {machine.device}: {target}, {counted(machine.threads, 'thread')}"
+    title = f"{subject} on {machine.device}: {target}"
+    title += "" if machine.api else f", {counted(machine.threads, 'thread')}"
     if plan:
         title += "" if plan.winograd else ", plain arithmetic only"
         lead = (

@@ -21,6 +21,7 @@ int main(int count, char **arguments) {
         case FRAME_KEEP: answer_keep(&incoming); break;
         case FRAME_RUN: answer_run(&incoming); break;
         case FRAME_PEAK: answer_peak(&incoming); break;
+        case FRAME_GPU: answer_gpu(&incoming); break;
         default: refuse("unknown kind of request: %d", incoming.kind);
         }
         request_release(&incoming);

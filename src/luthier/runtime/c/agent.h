@@ -5,7 +5,7 @@
 
 #include "system.h"
 
-#define MESSAGE_SIZE 640
+#define MESSAGE_SIZE 4096 /* room for a compiler's log */
 #define CACHE_LINE 64
 #define MOST_REPEATS 1000000
 #define PRINTF_LIKE(position) __attribute__((format(printf, position, position + 1)))
@@ -14,7 +14,7 @@
 
 enum frame_kind {
     FRAME_HELLO = 1, FRAME_BATCH, FRAME_MODEL, FRAME_PEAK, FRAME_ANSWER, FRAME_REFUSAL, FRAME_BUSY,
-    FRAME_READ, FRAME_KEEP, FRAME_RUN
+    FRAME_READ, FRAME_KEEP, FRAME_RUN, FRAME_GPU
 };
 
 typedef struct {
@@ -53,7 +53,10 @@ void refuse(const char *format, ...) PRINTF_LIKE(1);
 
 /* agent_child.c: work in a forked child, under a deadline that the child moves as it goes. */
 
-enum failure { FAILURE_NONE, FAILURE_CRASHED, FAILURE_TIMEOUT, FAILURE_WRONG_RESULT };
+enum failure {
+    FAILURE_NONE, FAILURE_CRASHED, FAILURE_TIMEOUT, FAILURE_WRONG_RESULT,
+    FAILURE_INVALID, FAILURE_DEVICE_BUILD_FAILED, FAILURE_BUILD_TIMEOUT
+};
 
 typedef struct {
     enum failure failure;
@@ -69,6 +72,7 @@ double now(void);
 void condemn(verdict *result, enum failure failure, const char *format, ...) PRINTF_LIKE(3);
 ending run_in_child(void (*work)(void *), void *argument);
 void child_begins(int64_t subject, const char *activity, double allowance);
+void child_begins_building(int64_t subject, const char *activity, double allowance);
 _Noreturn void child_fails(const char *format, ...) PRINTF_LIKE(1);
 
 /* agent_loading.c */
@@ -139,5 +143,6 @@ void answer_keep(request *incoming);
 void answer_model(request *incoming);
 void answer_run(request *incoming);
 void answer_peak(request *incoming);
+void answer_gpu(request *incoming);
 
 #endif

@@ -14,6 +14,8 @@
 #define CHEAP_RUNS 4
 /* Weights need no flush once this many times the shared cache has been read since they were. */
 #define CACHE_TURNOVERS 4
+/* A driver that was just killed may need another try. */
+#define OPENING_ATTEMPTS 3
 
 /* What is known of a job. It is shared with the child, and so survives it. */
 typedef struct {
@@ -31,6 +33,7 @@ typedef struct {
     double *samples; /* `repeat` for each job */
     size_t first;    /* the job that this child starts with */
     uint64_t traffic;
+    double deadline; /* after it, no further job is started */
 } measurement;
 
 static bool timed_call(measurement *state, size_t index, double *seconds) {
@@ -39,8 +42,9 @@ static bool timed_call(measurement *state, size_t index, double *seconds) {
     double limit = state->work.timing.timeout;
     child_begins((int64_t)index, "one call", limit);
     double start = now();
-    bool succeeded = job_run(&work->timed, &known->verdict);
-    *seconds = now() - start;
+    bool on_gpu = state->work.gpu.driver != NULL;
+    bool succeeded = on_gpu ? launches_run(work, seconds, &known->verdict) : job_run(&work->timed, &known->verdict);
+    if (!on_gpu) *seconds = now() - start;
     child_begins((int64_t)index, "checking", limit + UNTIMED_ALLOWANCE);
     known->traffic_at_last_call = state->traffic += work->cold_set.bytes;
     if (succeeded && *seconds > limit)
@@ -48,15 +52,40 @@ static bool timed_call(measurement *state, size_t index, double *seconds) {
     return !known->verdict.failure;
 }
 
+/* Some drivers compile a kernel only when it is first launched, so that launch is a part of building. */
+static bool load_on_gpu(measurement *state, size_t index) {
+    job *work = &state->work.jobs[index];
+    const timing *rules = &state->work.timing;
+    verdict *result = &state->records[index].verdict;
+    double seconds;
+    launches_bind(work);
+    launches_upload(work);
+    child_begins_building((int64_t)index, "the first launch, at which a driver may compile,",
+                          rules->build_timeout + rules->timeout);
+    bool succeeded = launches_run(work, &seconds, result);
+    child_begins((int64_t)index, "set-up", rules->timeout + UNTIMED_ALLOWANCE);
+    return succeeded;
+}
+
 static bool check(measurement *state, size_t index, void *library) {
     job *work = &state->work.jobs[index];
     record *known = &state->records[index];
     const problem *task = &state->work.problem;
+    bool on_gpu = state->work.gpu.driver != NULL;
+    if (on_gpu) {
+        child_begins_building((int64_t)index, "the driver's build", state->work.timing.build_timeout);
+        if (!launches_build(work, &known->verdict)) return false;
+    }
     child_begins((int64_t)index, "set-up", state->work.timing.timeout + UNTIMED_ALLOWANCE);
     job_bind(work, library, state->known);
     if (!job_run(&work->setup, &known->verdict)) return false;
+    if (on_gpu && !load_on_gpu(state, index)) return false;
     job_poison(work);
-    if (!timed_call(state, index, &known->first_run) || !job_run(&work->finish, &known->verdict)) return false;
+    if (on_gpu) launches_upload(work);
+    if (!timed_call(state, index, &known->first_run)) return false;
+    if (on_gpu) launches_download(work);
+    if (!job_run(&work->finish, &known->verdict)) return false;
+    if (on_gpu) launches_upload(work);
     compare_values(work->buffers[work->result].data, state->known->expected.data, task->result_dtype,
                    task->result_count, state->known->magnitude, task->tolerance, &known->verdict);
     return !known->verdict.failure;
@@ -67,6 +96,7 @@ static void arrange_caches(const measurement *state, size_t index) {
     const job *work = &state->work.jobs[index];
     const timing *rules = &state->work.timing;
     uint64_t since = state->traffic - state->records[index].traffic_at_last_call;
+    if (state->work.gpu.driver) return;
     if (rules->coldness != COLDNESS_FLUSH) caches_touch(&work->cold_set, 0);
     if (rules->coldness == COLDNESS_SHARED) caches_displace(rules->private_cache_size);
     if (rules->coldness == COLDNESS_FLUSH && since <= CACHE_TURNOVERS * (uint64_t)rules->shared_cache_size)
@@ -139,6 +169,10 @@ static bool is_hopeless(const measurement *state, size_t index) {
 
 static void settle(measurement *state, size_t index) {
     state->records[index].settled = true;
+    if (state->work.gpu.driver) {
+        child_begins((int64_t)index, "releasing its memory", UNTIMED_ALLOWANCE);
+        launches_release(&state->work.jobs[index]);
+    }
     job_release(&state->work.jobs[index], state->known);
 }
 
@@ -165,9 +199,12 @@ static void run_rounds(void *argument) {
     }
     void *library = child_load(&work->library, 1);
     team_start(work->timing.threads, scratch_size);
+    if (work->gpu.driver) launches_open(work);
     for (size_t turn = 0; turn < work->job_count; turn++) {
         size_t index = (state->first + turn) % work->job_count;
-        if (!state->records[index].settled && !check(state, index, library)) settle(state, index);
+        record *known = &state->records[index];
+        bool is_too_late = index >= work->timing.keep && known->first_run == 0 && now() > state->deadline;
+        if (!known->settled && (is_too_late || !check(state, index, library))) settle(state, index);
     }
     for (size_t index = 0; index < work->job_count; index++) {
         if (state->records[index].settled || !is_hopeless(state, index)) continue;
@@ -188,25 +225,30 @@ static void fail_unsettled(measurement *state, const verdict *reason) {
         if (!state->records[index].settled) state->records[index].verdict = *reason;
 }
 
-/* Each child that dies settles one job, so there are no more children than jobs. */
-static void measure(measurement *state) {
-    verdict reason;
-    state->known = solve(&state->work, &reason);
+/* Each child that dies settles one job. False if a GPU cannot be opened, which is no job's fault. */
+static bool measure(measurement *state, verdict *reason) {
+    state->known = solve(&state->work, reason);
     if (!state->known) {
-        fail_unsettled(state, &reason);
-        return;
+        fail_unsettled(state, reason);
+        return true;
     }
     for (size_t attempt = 0; attempt < state->work.job_count; attempt++) {
         ending end = run_in_child(run_rounds, state);
-        if (!end.verdict.failure) return;
+        for (int tries = 1; end.verdict.failure && end.subject < 0 && state->work.gpu.driver; tries++) {
+            *reason = end.verdict;
+            if (tries == OPENING_ATTEMPTS) return false;
+            end = run_in_child(run_rounds, state);
+        }
+        if (!end.verdict.failure) break;
         if (end.subject < 0 || (size_t)end.subject >= state->work.job_count) {
             fail_unsettled(state, &end.verdict);
-            return;
+            break;
         }
         state->records[end.subject] = (record){.verdict = end.verdict, .settled = true};
         /* Unchecked jobs go first, so that good ones are not set up again for each that fails. */
         state->first = (size_t)end.subject + 1;
     }
+    return true;
 }
 
 static bool has_weights(const batch *work) {
@@ -230,7 +272,13 @@ void answer_batch(request *incoming) {
     }
     state.records = (record *)shared.data;
     state.samples = (double *)(state.records + count);
-    if (count) measure(&state);
+    state.deadline = now() + state.work.timing.patience;
+    verdict reason;
+    if (count && !measure(&state, &reason)) {
+        refuse("%s", reason.message);
+        buffer_release(&shared);
+        return;
+    }
 
     write_integer((int64_t)count);
     for (size_t index = 0; index < count; index++) {

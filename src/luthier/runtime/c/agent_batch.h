@@ -2,7 +2,7 @@
 #ifndef LUTHIER_AGENT_BATCH_H
 #define LUTHIER_AGENT_BATCH_H
 
-#include "agent.h"
+#include "agent_gpus.h"
 
 typedef struct {
     size_t *items, count;
@@ -14,6 +14,12 @@ typedef struct {
     numbers buffers;
     kernel function; /* this and the arguments are set when the job is bound */
     void **arguments;
+
+    size_t threads; /* in each of `items` work-groups on a GPU; 0 on the host */
+    bool is_cooperative, reports_errors;
+    numbers widths; /* of each buffer that is an image, in texels */
+    luthier_gpu_kernel *gpu_kernel;
+    luthier_gpu_argument *gpu_arguments;
 } invocation;
 
 typedef struct {
@@ -28,7 +34,12 @@ typedef struct {
     numbers poisoned, cold;
     size_t result;
     buffer *buffers; /* when bound: the problem's inputs, then the job's own */
+    size_t buffer_count;
     buffer_set cold_set, warm_set;
+
+    luthier_gpu_module module;
+    luthier_gpu_program *program;
+    struct mirror *mirrors; /* of the buffers, on a GPU */
 } job;
 
 typedef struct {
@@ -55,7 +66,7 @@ typedef struct {
     enum coldness coldness;
     int64_t number;
     size_t repeat, keep;
-    double min_repeat_seconds, timeout, drop_ratio, warm_up_seconds;
+    double min_repeat_seconds, timeout, drop_ratio, warm_up_seconds, build_timeout, patience;
 } timing;
 
 typedef struct {
@@ -64,6 +75,8 @@ typedef struct {
     timing timing;
     job *jobs;
     size_t job_count;
+    gpu_address gpu;
+    const char *gpu_name;
 } batch;
 
 /* A problem's inputs and the reference's result. All are read-only. */
@@ -79,6 +92,15 @@ void job_bind(job *work, void *library, const solution *known);
 void job_release(job *work, const solution *known);
 bool job_run(const invocations *calls, verdict *result);
 void job_poison(const job *work);
+
+/* agent_launches.c */
+void launches_open(const batch *work);
+bool launches_build(job *work, verdict *result);
+void launches_bind(job *work);
+void launches_upload(const job *work);
+bool launches_run(const job *work, double *seconds, verdict *result);
+void launches_download(const job *work);
+void launches_release(job *work);
 
 /* agent_problems.c */
 const solution *solve(batch *work, verdict *result);

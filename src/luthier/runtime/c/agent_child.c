@@ -12,7 +12,7 @@ static struct progress {
     double allowance;
     int64_t subject;
     const char *activity;
-    bool finished;
+    bool is_building, finished;
     verdict verdict;
 } *progress;
 
@@ -36,6 +36,13 @@ void child_begins(int64_t subject, const char *activity, double allowance) {
     progress->subject = subject;
     progress->activity = activity;
     progress->allowance = allowance;
+    progress->is_building = false;
+}
+
+/* The same, for time that a driver's compiler takes. */
+void child_begins_building(int64_t subject, const char *activity, double allowance) {
+    child_begins(subject, activity, allowance);
+    progress->is_building = true;
 }
 
 void child_fails(const char *format, ...) {
@@ -76,7 +83,10 @@ static bool ends_in_time(int lifeline) {
 static ending judge(bool in_time, int status) {
     ending end = {progress->verdict, progress->subject};
     if (progress->finished || end.verdict.failure) return end;
-    if (!in_time)
+    if (!in_time && progress->is_building)
+        condemn(&end.verdict, FAILURE_BUILD_TIMEOUT, "%s took longer than %g s; --build-timeout sets the limit",
+                progress->activity, progress->allowance);
+    else if (!in_time)
         condemn(&end.verdict, FAILURE_TIMEOUT, "%s took longer than the limit of %g s", progress->activity,
                 progress->allowance);
     else if (WIFSIGNALED(status))

@@ -23,7 +23,15 @@ static numbers read_numbers(request *incoming, int64_t lowest, int64_t highest) 
     return list;
 }
 
-static invocations read_invocations(request *incoming, int64_t last_buffer) {
+static void read_launch(request *incoming, invocation *call) {
+    call->is_cooperative = read_integer(incoming, 0, 1);
+    call->reports_errors = read_integer(incoming, 0, 1);
+    call->widths = read_numbers(incoming, 0, INT32_MAX);
+    if (call->widths.count != call->buffers.count) incoming->malformed = true;
+    call->gpu_arguments = request_allocate(incoming, call->buffers.count + 2, sizeof *call->gpu_arguments);
+}
+
+static invocations read_invocations(request *incoming, int64_t last_buffer, bool may_launch) {
     invocations calls = {.count = read_count(incoming)};
     calls.items = request_allocate(incoming, calls.count, sizeof *calls.items);
     for (invocation *call = calls.items; call < calls.items + calls.count && !incoming->malformed; call++) {
@@ -31,6 +39,8 @@ static invocations read_invocations(request *incoming, int64_t last_buffer) {
         call->items = read_integer(incoming, 0, INT64_MAX);
         call->buffers = read_numbers(incoming, 0, last_buffer);
         call->arguments = request_allocate(incoming, call->buffers.count, sizeof *call->arguments);
+        call->threads = (size_t)read_integer(incoming, 0, may_launch ? INT32_MAX : 0);
+        if (call->threads) read_launch(incoming, call);
     }
     return calls;
 }
@@ -52,14 +62,19 @@ static size_t buffer_size(const job *work, const problem *task, size_t number) {
     return task->inputs[number].count * element_size(task->inputs[number].dtype);
 }
 
-static void read_job(request *incoming, const problem *task, job *work) {
+static void read_job(request *incoming, const problem *task, job *work, bool has_gpu) {
+    work->module.text = read_text(incoming);
+    span binary = read_bytes(incoming);
+    work->module.binary_size = binary.size;
+    /* A driver reads it as an ELF file, which must be aligned. */
+    if (binary.size) work->module.binary = memcpy(request_allocate(incoming, binary.size, 1), binary.data, binary.size);
     work->sizes = read_numbers(incoming, 0, LARGEST_BUFFER);
-    size_t count = task->input_count + work->sizes.count;
+    size_t count = work->buffer_count = task->input_count + work->sizes.count;
     int64_t last = (int64_t)count - 1;
     work->scratch_size = read_size(incoming);
-    work->setup = read_invocations(incoming, last);
-    work->timed = read_invocations(incoming, last);
-    work->finish = read_invocations(incoming, last);
+    work->setup = read_invocations(incoming, last, false);
+    work->timed = read_invocations(incoming, last, has_gpu && *work->module.text);
+    work->finish = read_invocations(incoming, last, false);
     work->poisoned = read_numbers(incoming, (int64_t)task->input_count, last);
     work->cold = read_numbers(incoming, 0, last);
     work->result = (size_t)read_integer(incoming, 0, last);
@@ -96,7 +111,7 @@ static void read_problem(request *incoming, problem *task) {
     task->result_size = task->result_count * element_size(task->result_dtype);
     task->identity.size = (size_t)(incoming->rest.data - task->identity.data);
     task->tolerance = read_real(incoming, 0);
-    read_job(incoming, task, &task->reference);
+    read_job(incoming, task, &task->reference, false);
 }
 
 static void read_timing(request *incoming, timing *rules) {
@@ -112,20 +127,25 @@ static void read_timing(request *incoming, timing *rules) {
     rules->timeout = read_real(incoming, 0);
     rules->drop_ratio = read_real(incoming, 0);
     rules->warm_up_seconds = read_real(incoming, 0);
+    rules->build_timeout = read_real(incoming, 0);
+    rules->patience = read_real(incoming, 0);
 }
 
 void read_batch(request *incoming, batch *work) {
     work->library = read_bytes(incoming);
     read_problem(incoming, &work->problem);
     read_timing(incoming, &work->timing);
+    read_gpu_address(incoming, &work->gpu);
+    work->gpu_name = read_text(incoming);
     work->job_count = read_count(incoming);
     work->jobs = request_allocate(incoming, work->job_count, sizeof *work->jobs);
     for (size_t index = 0; index < work->job_count && !incoming->malformed; index++)
-        read_job(incoming, &work->problem, &work->jobs[index]);
+        read_job(incoming, &work->problem, &work->jobs[index], work->gpu.driver != NULL);
 }
 
 static void bind_calls(const invocations *calls, void *library, const buffer *buffers) {
     for (invocation *call = calls->items; call < calls->items + calls->count; call++) {
+        if (call->threads) continue;
         call->function = (kernel)dlsym(library, call->symbol);
         if (!call->function) child_fails("the library has no function %s", call->symbol);
         for (size_t index = 0; index < call->buffers.count; index++)

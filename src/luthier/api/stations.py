@@ -1,0 +1,96 @@
+"""Which of `tune`'s targets is measured on which device, and which variants the library then gets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from luthier.api.compiling import distinct
+from luthier.devices import Device
+from luthier.errors import DeviceError
+from luthier.target import Target, for_platform
+from luthier.target.levels import LEVELS
+from luthier.target.parsing import in_order
+from luthier.tuning import Station
+from luthier.tuning.model import runnable_targets
+
+
+@dataclass(frozen=True)
+class Assignment:
+    stations: list[Station]  # of the devices that have something to measure
+    targets: list[Target]  # the library's
+    notes: list[str]
+
+
+def assign(named: Sequence[Target], devices: Sequence[Device], threads: int | None) -> Assignment:
+    """Every device measures the processors' targets that it can run. A GPU target is measured on one device."""
+    processors = [each for each in named if not each.gpu]
+    own: dict[Device, list[Target]] = {device: [] for device in devices}
+    fitted: dict[Target, Target] = {}
+    errors: list[DeviceError] = []
+    notes = []
+    gpus = [each for each in named if each.gpu]
+    for target in gpus:
+        try:
+            device, fitted[target] = _home(target, gpus, devices)
+        except DeviceError as error:
+            errors.append(error)
+            notes.append(error.message)
+        else:
+            own[device] = distinct([*own[device], fitted[target]])
+            if len(devices) > 1:
+                notes.append(f"{fitted[target].name} is tuned on {device.link.name} alone: GPUs form no fleet")
+    for device in devices if processors or not named else ():
+        platform = device.hardware.target.platform
+        try:
+            own[device] += runnable_targets(
+                _fitted([for_platform(x, platform) for x in processors], device, threads), device
+            )
+        except DeviceError:
+            if not own[device]:
+                raise
+    if not (stations := [Station(device, targets) for device, targets in own.items() if targets]):
+        raise errors[0]
+    measuring = [kept for station in stations if (kept := [each for each in station.targets if not each.gpu])]
+    others = iter(_processor_variants(processors, measuring) if measuring else processors)
+    # Each processor's variant takes the place of one that was named, and a baseline that was added comes last.
+    targets = [for_platform(fitted.get(each, each), each.platform) if each.gpu else next(others) for each in named]
+    return Assignment(stations, [*in_order(distinct([*targets, *others]))], notes)
+
+
+def _home(target: Target, gpus: Sequence[Target], devices: Sequence[Device]) -> tuple[Device, Target]:
+    """The first device whose GPU is of the target's family, or else the first that no other target describes."""
+    assert target.gpu
+    api, family = target.gpu.api, target.gpu.family
+    found, errors = [], []
+    for device in devices:
+        try:
+            found.append((device, device.gpu_target(target)))
+        except DeviceError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    taken = {each.gpu.family for each in gpus if each.gpu and each.gpu.api == api}
+
+    def misfit(pair: tuple[Device, Target]) -> tuple[bool, bool]:
+        facts = pair[0].gpu(api)
+        is_own = facts.family == family and bool(pair[1].gpu and pair[1].gpu.architecture == facts.architecture)
+        return not is_own, facts.family in taken
+
+    return min(found, key=misfit)
+
+
+def _processor_variants(named: Sequence[Target], measured: Sequence[Sequence[Target]]) -> list[Target]:
+    """Those that were named, or else the devices' own. Android and fleets always get the baseline too."""
+    own = {target.features: target for targets in reversed(measured) for target in targets}
+    platform = (named or measured[0])[0].platform
+    wanted = {target.features: target for target in named or own.values()}
+    if len(measured) > 1 or platform.endswith("android"):
+        wanted.setdefault(LEVELS[platform][0].features, LEVELS[platform][0])
+    threads = measured[0][0].threads
+    targets = [for_platform(own.get(key) or replace(each, threads=threads), platform) for key, each in wanted.items()]
+    return sorted(targets, key=lambda target: -len(target.features))
+
+
+def _fitted(named: Sequence[Target], device: Device, threads: int | None) -> Sequence[Target]:
+    """The device gives the caches, and the instructions and threads unless those were named."""
+    own, fit = device.target(threads), device.hardware.processors.fit
+    return [replace(fit(each) if device.can_run(each) else each, threads=own.threads) for each in named] or [own]
