@@ -28,7 +28,7 @@ Time = Annotated[
     Option(
         "--time",
         metavar="TIME",
-        help="Budget, final build included, such as 90s, 2m or 1h. Default: 2m here, and 10m for each other device or GPU.",
+        help="Budget, final build included, such as 90s or 1h. Default: 2m here, 10m for each other device or GPU.",
     ),
 ]
 Trials = Annotated[int | None, Option(metavar="N", help="Budget in trials. The first budget reached ends the search.")]

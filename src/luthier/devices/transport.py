@@ -30,4 +30,4 @@ class Transport:
 
 def build_agent(platform: str) -> Path:
     own = sorted(path.name for path in RUNTIME_FOLDER.glob("agent*.c"))
-    return build_executable([*own, "cores.c", "cpu.c", "pool.c", *GPU_SOURCES], platform)
+    return build_executable([*own, "cores.c", "cpu.c", "files.c", "pool.c", *GPU_SOURCES], platform)
