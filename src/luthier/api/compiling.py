@@ -120,7 +120,7 @@ def _records(request: Request) -> tuple[Path, ...]:
 
 def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileResult:
     started = time.monotonic()
-    from luthier.compiler.assembly import Assembler
+    from luthier.compiler.assembly import Assembler, host_notes
     from luthier.compiler.variants import Chooser
     from luthier.records import read_records
     from luthier.toolchain import write_library
@@ -141,7 +141,7 @@ def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileR
         )
     program = Assembler(partition).program(variants.choices, variants.library_notes)
     write_library(program, request.library, request.prefix, request.weights)
-    return built(variants, files, time.monotonic() - started, (*notes, *variants.notes))
+    return built(variants, files, time.monotonic() - started, (*notes, *variants.notes, *host_notes(program)))
 
 
 def built(variants: Variants, files: tuple[Path, ...], seconds: float, notes: tuple[str, ...]) -> CompileResult:

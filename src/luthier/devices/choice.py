@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from luthier.devices.hardware import Hardware
-from luthier.errors import DeviceError, UsageError
+from luthier.errors import DeviceError, DeviceLost, UsageError
 from luthier.runtime.program import Core
 from luthier.toolchain.kinds import core_of
 
@@ -36,8 +36,12 @@ def runnable_variants(
     remedy = f"build the library with --target {hardware.target.name}"
     if description["platform"] != hardware.target.platform:
         raise DeviceError(f"the device cannot run {library}: it is built for {description['platform']}", remedy)
-    if runnable := [each for each in named if hardware.features.issuperset(each["features"])]:
+    capable = [each for each in named if hardware.features.issuperset(each["features"])]
+    refusals = [_gpu_refusal(each, hardware, library) for each in capable]
+    if runnable := [each for each, refusal in zip(capable, refusals, strict=True) if not refusal]:
         return runnable
+    if refusals and refusals[0]:
+        raise refusals[0]
     missing = ", ".join(sorted(set(named[-1]["features"]) - hardware.features))
     raise DeviceError(f"the device cannot run variant {named[-1]['name']} of {library}: it lacks {missing}", remedy)
 
@@ -47,6 +51,36 @@ def find_variant(
 ) -> Description:
     runnable = runnable_variants(description, name, hardware, library)
     threads = threads or hardware.target.threads
+    for place, variant in enumerate(runnable):
+        if not variant.get("gpu"):
+            continue
+        if earlier := _best_for_processor(runnable[:place], hardware, threads):
+            return earlier
+        # The last one is not tried: if it fails, the run says why.
+        if len(runnable) == place + 1 or not hardware.probe or hardware.probe.opens(library, variant["name"]):
+            return variant
+    return _best_for_processor(runnable, hardware, threads) or next(each for each in runnable if not each.get("gpu"))
+
+
+def _gpu_refusal(variant: Description, hardware: Hardware, library: Path) -> DeviceError | None:
+    if not (gpu := variant.get("gpu")) or not hardware.probe:
+        return None
+    try:
+        facts = hardware.probe.gpu(gpu["api"])
+    except DeviceLost:
+        raise
+    except DeviceError as error:
+        return error
+    if facts.architecture >= gpu["architecture"]:
+        return None
+    return DeviceError(
+        f"the device cannot run variant {variant['name']} of {library}: its {facts.name} is sm_{facts.architecture}",
+        f"build the library with --target 'cuda -arch=sm_{facts.architecture}'",
+    )
+
+
+def _best_for_processor(variants: Sequence[Description], hardware: Hardware, threads: int) -> Description | None:
+    runnable = [each for each in variants if not each.get("gpu")]
     present = [core for kind in hardware.processors.kinds if (core := core_of(kind, hardware.target.platform))]
     known = [each for each in runnable if each.get("cores") and all(_has(present, core) for core in each["cores"])]
     # Wider vectors are worth more than a thread count that is only nearer.
@@ -57,7 +91,7 @@ def find_variant(
     ]
     if finalists:
         return min(finalists, key=lambda each: (abs(each["threads"] - threads), -len(each["cores"])))
-    return next((each for each in runnable if not each.get("cores")), runnable[0])
+    return next((each for each in runnable if not each.get("cores")), None)
 
 
 def _has(present: Sequence[Core], wanted: Description) -> bool:

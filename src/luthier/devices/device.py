@@ -32,7 +32,7 @@ class Device:
 
     def __init__(self, link: Link, cores: str | None = None, gpu_index: int = 0) -> None:
         self.link, self.core_class, self.gpu_index = link, cores, gpu_index
-        self.hardware = replace(link.hardware, find_gpu=self.gpu)
+        self.hardware = replace(link.hardware, probe=self)
         self._gpus: dict[str, GpuFacts | DeviceError] = {}
         self.features = self.hardware.features
         self.cores = self.hardware.target.threads  # that may be used
@@ -58,6 +58,18 @@ class Device:
         if isinstance(found := self._gpus[api], DeviceError):
             raise found
         return found
+
+    def opens(self, library: Path, variant: str) -> bool:
+        """Whether the GPU's driver accepts this variant's kernels."""
+        try:
+            self.time_model(library, [variant], seconds=0, repeat=1)
+        except DeviceLost:
+            raise
+        except DeviceError:
+            return False
+        except UsageError:
+            pass  # the inputs or the weights are at fault, which the run itself will report
+        return True
 
     def gpu_target(self, target: Target) -> Target:
         """A GPU target with what it leaves open taken from this device. Raises DeviceError if it cannot run here."""
@@ -155,8 +167,9 @@ class Device:
         inputs: Arrays | None,
         weights: Path | None,
     ) -> models.Subject:
+        threads, in_place = self.target(threads).threads, self.link.is_local
         return models.Subject(
-            Path(library), variants, inputs, self.hardware, self.target(threads).threads, self.link.is_local, weights
+            Path(library), variants, inputs, self.hardware, threads, in_place, weights, self.gpu_index
         )
 
     def _ask(

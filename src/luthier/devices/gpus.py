@@ -4,11 +4,11 @@ from luthier.devices import protocol
 from luthier.devices.link import Link
 from luthier.devices.protocol import Garbled, Kind, Reader
 from luthier.errors import DeviceError
+from luthier.runtime.abi import NO_GPU
 from luthier.target.gpu_fitting import GpuFacts
 
-NO_GPU, GPU_FAILED = 6, 7  # statuses of the C interface
 _MOST_GPUS = 64
-API_NAMES = {"opencl": "OpenCL", "cuda": "CUDA"}
+_API_NAMES = {"opencl": "OpenCL", "cuda": "CUDA"}
 
 
 class NoGpu(DeviceError):
@@ -27,7 +27,7 @@ def describe_gpu(link: Link, api: str, index: int) -> GpuFacts:
     except Garbled as error:
         raise DeviceError(f"device {link.name!r} does not answer as Luthier's agent: {error}") from None
     raise (NoGpu if status == NO_GPU else DeviceError)(
-        f"device {link.name!r} cannot use {API_NAMES[api]} device {index}: {message}",
+        f"device {link.name!r} cannot use {_API_NAMES[api]} device {index}: {message}",
         "`luthier devices` lists the GPUs; install the maker's driver, or choose another GPU with --gpu",
     )
 

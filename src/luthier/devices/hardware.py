@@ -1,10 +1,11 @@
 """What a device is, as its agent reports it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 from luthier.devices.protocol import Reader
 from luthier.devices.transport import Transport
@@ -31,6 +32,14 @@ _DRIVERS = {
 }
 
 
+class GpuProbe(Protocol):
+    """What only a GPU's driver can tell, and is therefore asked only when it matters."""
+
+    def gpu(self, api: str) -> GpuFacts: ...
+
+    def opens(self, library: Path, variant: str) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Hardware:
     identity: str  # the cores that are used, as records name them
@@ -41,8 +50,7 @@ class Hardware:
     gpus: tuple[str, ...] = ()
     emulated: bool = False  # so its times mean nothing
     boot: str = ""  # tells machines apart, where it is known
-    # Of an open device: asks it for the chosen GPU of an API, or raises DeviceError.
-    find_gpu: Callable[[str], GpuFacts] | None = field(default=None, compare=False, repr=False)
+    probe: GpuProbe | None = field(default=None, compare=False, repr=False)  # of a device that is open
 
     @property
     def is_here(self) -> bool:

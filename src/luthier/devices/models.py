@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luthier.devices.choice import Description, find_variant
-from luthier.devices.gpus import GPU_FAILED, NO_GPU
 from luthier.devices.hardware import Hardware
 from luthier.devices.jobs import ModelTiming
 from luthier.devices.protocol import Garbled, Reader, integers, listed, string
@@ -35,6 +34,7 @@ class Subject:
         threads: int,
         in_place: bool,
         weights: Path | None = None,
+        gpu: int = 0,
     ) -> None:
         self.weights: bytes | None
         with library_file(library) as file:
@@ -55,7 +55,7 @@ class Subject:
             inputs = seeded_inputs(self._variants[0]["plans"][0]["inputs"])
         self._arrays = {name: np.asarray(value) for name, value in inputs.items()}
         self._encoded = b"".join(map(string, (bytes(library.absolute()) if in_place else b"", head, tail)))
-        self._encoded += integers(threads) + listed([*self._arrays.items()], _encode_tensor)
+        self._encoded += integers(threads, gpu) + listed([*self._arrays.items()], _encode_tensor)
 
     def timing_request(self, profile: bool) -> bytes:
         def encode(variant: Description) -> bytes:
@@ -84,7 +84,12 @@ class Subject:
 
 def _check_status(answer: Reader) -> None:
     status, message = answer.integer(), answer.text()
-    if status in (abi.UNSUPPORTED_CPU, abi.NO_RESOURCES, NO_GPU, GPU_FAILED):
+    if status in (abi.NO_GPU, abi.GPU_FAILED):
+        raise DeviceError(
+            f"the device cannot run the library on its GPU: {message}",
+            "`luthier devices` lists the GPUs and their limits; tuning on this device fits the kernels to them",
+        )
+    if status in (abi.UNSUPPORTED_CPU, abi.NO_RESOURCES):
         raise DeviceError(f"the device cannot open the library: {message}")
     if status == abi.BAD_WEIGHTS:
         raise UsageError(f"the device cannot open the library: {message}", abi.WEIGHTS_HINT)

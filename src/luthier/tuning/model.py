@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from math import ceil, inf
 from pathlib import Path
 
-from luthier.compiler.assembly import Choice
+from luthier.compiler.assembly import Choice, host_notes
 from luthier.compiler.lookup import TUNE_COMMAND
 from luthier.compiler.variants import Chooser, Wanted
 from luthier.devices import Device, ModelTiming
@@ -108,7 +108,11 @@ def tune_model(
         )
 
     unmeasured = sorted({number for tuner in run.tuners if tuner.search for number in tuner.search.unmeasured})
-    for note in (*(note for lookup in variants.lookups for note in lookup.skipped), *variants.notes):
+    for note in (
+        *(note for lookup in variants.lookups for note in lookup.skipped),
+        *variants.notes,
+        *host_notes(program),
+    ):
         session.note(note)
     if unmeasured:
         count = "1 task" if len(unmeasured) == 1 else f"{len(unmeasured)} tasks"

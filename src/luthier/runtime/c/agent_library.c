@@ -41,6 +41,7 @@ void read_subject(request *incoming, subject *model) {
         model->parts[1].size = 0;
     }
     model->threads = (int)read_integer(incoming, 0, MOST_THREADS);
+    model->gpu = (int)read_integer(incoming, 0, INT32_MAX);
     model->input_count = read_count(incoming);
     model->inputs = request_allocate(incoming, model->input_count, sizeof *model->inputs);
     for (size_t index = 0; index < model->input_count; index++) read_tensor(incoming, &model->inputs[index]);
@@ -70,6 +71,7 @@ void subject_load(subject *model) {
 int subject_open(const subject *model, const char *variant, luthier_context **context, luthier_error *error) {
     luthier_options options = {.size = sizeof options, .threads = model->threads, .variant = *variant ? variant : NULL};
     options.cores = LUTHIER_CORES_ALL; /* the agent keeps to the chosen ones already */
+    options.gpu = model->gpu;
     options.weights_data = model->weights.data;
     options.weights_size = model->weights.size;
     child_begins(0, "opening the model", ALLOWANCE);

@@ -9,7 +9,7 @@ typedef struct {
     const char *path; /* if empty, the library is the parts */
     span parts[3];    /* the middle one came earlier, and was kept */
     span weights;     /* a .params file, if its data is not NULL */
-    int threads;
+    int threads, gpu;
     luthier_tensor *inputs, *outputs;
     size_t input_count, output_count;
     const luthier_table *table;
