@@ -10,6 +10,7 @@ import luthier
 from luthier.records import read_records
 from tests.api.models import saved, small_net
 from tests.cli.commands import as_json, refusal, succeeds
+from tests.devices.conftest import phone  # noqa: F401
 from tests.devices.farm import Farm
 from tests.emulation import opencl
 from tests.frontend.models import Fed, Net, assert_same, run_reference, single
@@ -169,3 +170,16 @@ def test_a_gpu_is_tuned_and_run_through_a_farm(tmp_path, monkeypatch):
         monkeypatch.setenv("LUTHIER_OPENCL_LIBRARY", str(tmp_path / "missing.so"))
         farm.serve("bare")
         assert as_json("run", "m.so", "--device", "key:bare", *farm.flags)["variant"] == "x86-64-v2"
+
+
+@pytest.mark.slow
+def test_a_phone_without_a_driver_is_refused_or_tunes_its_processor(phone):
+    saved(dense().model, "m.onnx")
+    assert "no OpenCL driver" in refusal(
+        "tune", "m.onnx", "-o", "m.so", "--device", "adb", "--target", "opencl", status=3
+    )
+    result = tune(dense(), "--device", "adb", "--target", "aarch64-android", "--trials", 1)
+    assert result["variants"] == ["opencl", "aarch64-android"]
+    assert any("built without measuring" in note for note in result["notes"])
+    assert as_json("run", "m.so", "--device", "adb")["variant"] == "aarch64-android"
+    check_rebuilt("--target", "opencl", "--target", "aarch64-android")

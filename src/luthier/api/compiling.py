@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from luthier.api.paths import PathLike
 from luthier.api.request import Request, Shapes
 from luthier.errors import UsageError
-from luthier.target import Target, host_platform, host_processors, parse_targets, usable_cores
+from luthier.target import Target, for_platform, host_platform, host_processors, parse_targets, usable_cores
 from luthier.target.gpu_fitting import best_fitting
 from luthier.target.gpus import Gpu
 from luthier.target.levels import LEVELS, gpu_target
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from luthier.compiler.lookup import Lookup
     from luthier.compiler.variants import Variants
     from luthier.graph.fusion import Partition
-    from luthier.records import Plan, Trial
+    from luthier.records import Machine, Plan, Trial
 
 LOG = logging.getLogger("luthier")
 
@@ -78,30 +78,43 @@ def targets_without_device(request: Request) -> Sequence[Target]:
     """This machine says nothing of another platform's threads, or of a GPU, so there the latest record does."""
     host = request.target_host
     targets = parse_targets(request.targets, request.threads, request.cores, host)
-    gpus = [target.gpu for target in targets if target.gpu]
-    if not gpus and (targets[0].platform == host_platform() or request.stated_threads):
+    is_complete = targets[0].platform == host_platform() or request.stated_threads
+    if is_complete and not any(target.gpu for target in targets):
         return targets
-    from luthier.records import read_records
-
-    records = read_records(_records(request))
-    entries: list[Trial | Plan] = [*(trial for each in records.trials.values() for trial in each), *records.plans]
-    entries.sort(key=lambda each: each.date, reverse=True)
-    machines = list(dict.fromkeys(each.machine for each in entries))
-    platforms: dict[Gpu, str] = {}  # of the GPUs that were measured, the latest first
-    for machine in machines:
-        if (gpu := Gpu.from_tags(machine.features)) and machine.platform in LEVELS:
-            platforms.setdefault(gpu, machine.platform)
-    names = {gpu.name for gpu in gpus}
-    found = {gpu: each for gpu in gpus if (each := best_fitting(gpu, list(platforms), names - {gpu.name}))}
+    machines = recorded_machines(_records(request))
+    found = recorded_gpus(targets, machines)
     if found and not stated_platform(request.targets, host):
-        platform = platforms[next(iter(found.values()))]
+        platform = next(iter(found.values())).platform
         host = "x86-64" if platform == "x86-64-linux" else platform
         targets = parse_targets(request.targets, request.threads, request.cores, host)
     if targets[0].platform != host_platform() and not request.stated_threads:
         own = (each for each in machines if not each.api and any(map(each.has_instructions_of, targets)))
         if latest := next(own, None):
             targets = parse_targets(request.targets, latest.threads, host=host)
-    return distinct(gpu_target(found[each.gpu], each.platform) if each.gpu in found else each for each in targets)
+    return distinct(for_platform(found.get(each.name, each), each.platform) for each in targets)
+
+
+def recorded_machines(paths: Iterable[Path]) -> list[Machine]:
+    """The latest first."""
+    from luthier.records import read_records
+
+    records = read_records(paths)
+    entries: list[Trial | Plan] = [*(trial for each in records.trials.values() for trial in each), *records.plans]
+    return list(dict.fromkeys(each.machine for each in sorted(entries, key=lambda each: each.date, reverse=True)))
+
+
+def recorded_gpus(targets: Sequence[Target], machines: Sequence[Machine]) -> dict[str, Target]:
+    """By the name of a GPU target, what it was when it was last measured."""
+    platforms: dict[Gpu, str] = {}
+    for machine in machines:
+        if (gpu := Gpu.from_tags(machine.features)) and machine.platform in LEVELS:
+            platforms.setdefault(gpu, machine.platform)
+    names = {target.name for target in targets}
+    return {
+        target.name: gpu_target(gpu, platforms[gpu])
+        for target in targets
+        if target.gpu and (gpu := best_fitting(target.gpu, list(platforms), names - {target.name}))
+    }
 
 
 def distinct(targets: Iterable[Target]) -> list[Target]:

@@ -38,7 +38,7 @@ class Request:
     prefix: str | None
     cores: str | None
     weights: str  # "embed" or "separate"
-    target_host: str | None = None
+    target_host: str | None
 
     @staticmethod
     def of(

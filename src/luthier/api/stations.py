@@ -1,6 +1,6 @@
 """Which of `tune`'s targets is measured on which device, and which variants the library then gets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from luthier.api.compiling import distinct
@@ -20,8 +20,16 @@ class Assignment:
     notes: list[str]
 
 
-def assign(named: Sequence[Target], devices: Sequence[Device], threads: int | None) -> Assignment:
-    """Every device measures the processors' targets that it can run. A GPU target is measured on one device."""
+def assign(
+    named: Sequence[Target],
+    devices: Sequence[Device],
+    threads: int | None,
+    recorded: Callable[[], Mapping[str, Target]],
+) -> Assignment:
+    """Every device measures the processors' targets that it can run. A GPU target is measured on one device.
+
+    One that none can run is what `compile` makes of it: as it is `recorded` under its name, if it is.
+    """
     processors = [each for each in named if not each.gpu]
     own: dict[Device, list[Target]] = {device: [] for device in devices}
     fitted: dict[Target, Target] = {}
@@ -32,6 +40,7 @@ def assign(named: Sequence[Target], devices: Sequence[Device], threads: int | No
         try:
             device, fitted[target] = _home(target, gpus, devices)
         except DeviceError as error:
+            fitted[target] = recorded().get(target.name, target)
             errors.append(error)
             notes.append(error.message)
         else:

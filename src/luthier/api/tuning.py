@@ -10,7 +10,15 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
 
-from luthier.api.compiling import LOG, CompileResult, built, lookup_notes, targets_without_device
+from luthier.api.compiling import (
+    LOG,
+    CompileResult,
+    built,
+    lookup_notes,
+    recorded_gpus,
+    recorded_machines,
+    targets_without_device,
+)
 from luthier.api.paths import PathLike, as_path, refuse_overwriting
 from luthier.api.request import Request, Shapes, as_texts
 from luthier.api.values import Duration, as_seconds, as_task_numbers, as_whole
@@ -192,10 +200,14 @@ class Tuning:
                 platform = opened[-1].hardware.target.platform
             if named and not stated:
                 named = [for_platform(each, opened[0].hardware.target.platform) for each in named]
-            assigned = assign(named, opened, request.stated_threads)
+            earlier = tuple(filter(os.path.exists, self._records))
+            assigned = assign(
+                named, opened, request.stated_threads, lambda: recorded_gpus(named, recorded_machines(earlier))
+            )
             self.stations, self.targets, self._notes = assigned.stations, assigned.targets, assigned.notes
             if self.targets[0].platform.endswith("android") and all(each.gpu for each in self.targets):
-                self.targets.append(_fallback(request, self.targets[0].platform))
+                as_compiled = replace(request, target_host=self.targets[0].platform, records=earlier)
+                self.targets.append(targets_without_device(as_compiled)[-1])
             self._files = request.check_library_path(self.targets[0].platform, *input_files)
             self._devices = stack.pop_all()
 
@@ -269,12 +281,6 @@ def _measured_platform(platform: str, specs: Sequence[str]) -> str:
     reaches_android = any(spec.strip().startswith(("adb", "key:")) for spec in specs)
     is_borrowed = platform == "x86-64-windows" or (platform == "x86-64-android" and not reaches_android)
     return "x86-64-linux" if is_borrowed else platform
-
-
-def _fallback(request: Request, platform: str) -> Target:
-    """The baseline that `compile` adds to GPU targets on Android."""
-    earlier = request.records and tuple(filter(os.path.exists, request.records))
-    return targets_without_device(replace(request, target_host=platform, records=earlier))[-1]
 
 
 def _flag(name: str) -> str:

@@ -85,7 +85,7 @@ def stated_platform(texts: Sequence[str], host: str | None = None) -> str | None
         raise UsageError("--target-host names a GPU's host, and there is no --target", "add --target opencl or cuda")
     if host is not None and split_target(host)[0] in APIS:
         raise UsageError(f"--target-host is {host!r}, a GPU", "name its processor, such as aarch64-android")
-    platforms = {}
+    platforms: dict[str, None] = {}
     for text in (*([] if host is None else [host]), *texts):
         kind, options = split_target(text)
         if kind not in APIS:
