@@ -86,7 +86,9 @@ class Tiling:
         # What misses the nearest cache is fetched once for the group.
         fetching = 2 * (self.group_rows + self.group_columns) / family.load_lanes / threads / family.simd
         products = max(rows * vectors * arithmetic_cycles(family, lanes), 8 / family.wave)
-        step = products + loads * (0.3 if family.wave == 1 else 1) + fetching + 2 / self.unroll + 0.02 * self.unroll
+        step = products + loads * (0.3 if family.wave == 1 else 1) + fetching
+        # Longer code is slower to fetch, and much slower for a driver to build.
+        step += 2 / self.unroll + 0.012 * products * self.unroll
         cycles = extents.terms * step + prod(extents.taps) * 4 * rows
         cycles += rows * vectors * (finish * arithmetic_cycles(family, lanes) + load_cycles(family, lanes)) + 8 * rows
         held = max(lanes, family.simd)
