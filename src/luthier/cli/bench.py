@@ -25,6 +25,7 @@ def bench(
     inputs: flags.Input = None,
     threads: flags.Threads = None,
     variant: flags.Variant = None,
+    gpu: run_flags.Gpu = None,
     calibrate: run_flags.Calibrate = None,
     weights: run_flags.WeightsFile = None,
     devices: flags.Devices = None,
@@ -52,7 +53,7 @@ def bench(
     path, access = as_path(library, "the library"), access_of(cores, tracker, credentials, priority)
     params = None if weights is None else as_path(weights, "--weights")
     with open_for(path, devices, access, threads) as device:
-        with load_on(device, path, threads, variant, cores, params, calibrate) as model:
+        with load_on(device, path, threads, variant, cores, params, calibrate, gpu) as model:
             arrays = model_inputs(model, None if inputs is None else as_path(inputs, "--input"))
             if device.link.is_local:
                 model.run(arrays)  # says best what is wrong with the inputs, if anything is
@@ -64,16 +65,17 @@ def bench(
         (timing,) = time_model(_SECONDS)
         result: dict[str, Any] = {"variant": model.variant, "threads": model.threads, "device": device.identity}
         result |= {"emulated": device.hardware.emulated, **_spread(timing.samples)}
+        chosen = next(each for each in model.description["variants"] if each["name"] == model.variant)
         if profile:
             # In runs of its own, because reading the clock between kernels slows a small model.
             (timing,) = time_model(_PROFILE_SECONDS, True)
-            peak = device.peak(model.threads)[0]
-            plans = next(each for each in model.description["variants"] if each["name"] == model.variant)["plans"]
+            # Only a processor's peak is known.
+            peak, plans = None if chosen.get("gpu") else device.peak(model.threads)[0], chosen["plans"]
             plan = next(
                 each for each in plans if all(list(arrays[x["name"]].shape) == x["shape"] for x in each["inputs"])
             )
             times = zip(plan["kernels"], timing.kernel_seconds, strict=True)
-            result |= {"peak_gflops": peak / 1e9, "kernels": [_kernel(*each, peak) for each in times]}
+            result |= {"peak_gflops": peak and peak / 1e9, "kernels": [_kernel(*each, peak) for each in times]}
     if result["emulated"]:
         note("the device is emulated: these times say nothing about real hardware")
     if as_json:
@@ -82,7 +84,8 @@ def bench(
     if profile:
         _show_kernels(result["kernels"], result["peak_gflops"])
     middle, low, high, fastest = (time_text(result[f"{key}_ms"] / 1e3) for key in ("median", "p10", "p90", "min"))
-    show(f"{model.variant} on {counted(model.threads, 'thread')}, {counted(result['samples'], 'sample')}")
+    where = f"device {gpu or 0}" if chosen.get("gpu") else counted(model.threads, "thread")
+    show(f"{model.variant} on {where}, {counted(result['samples'], 'sample')}")
     show(f"median {middle} (10% {low}, 90% {high}, fastest {fastest})")
 
 
@@ -92,12 +95,12 @@ def _spread(samples: Sequence[float]) -> dict[str, float]:
     return {**{f"{name}_ms": 1e3 * value for name, value in seconds.items()}, "samples": len(samples)}
 
 
-def _kernel(kernel: Mapping[str, Any], seconds: float, peak: float) -> dict[str, Any]:
+def _kernel(kernel: Mapping[str, Any], seconds: float, peak: float | None) -> dict[str, Any]:
     rate = kernel["flops"] / seconds if seconds else 0.0
-    return {**kernel, "ms": 1e3 * seconds, "gflops": rate / 1e9, "share_of_peak": rate / peak}
+    return {**kernel, "ms": 1e3 * seconds, "gflops": rate / 1e9, "share_of_peak": peak and rate / peak}
 
 
-def _show_kernels(kernels: Sequence[Mapping[str, Any]], peak_gflops: float) -> None:
+def _show_kernels(kernels: Sequence[Mapping[str, Any]], peak_gflops: float | None) -> None:
     total = sum(kernel["ms"] for kernel in kernels)
     rows = [
         (
@@ -107,11 +110,12 @@ def _show_kernels(kernels: Sequence[Mapping[str, Any]], peak_gflops: float) -> N
             time_text(kernel["ms"] / 1e3),
             f"{kernel['ms'] / (total or 1):.1%}",
             f"{kernel['gflops']:.1f}" if kernel["flops"] else "-",
-            f"{kernel['share_of_peak']:.0%}" if kernel["flops"] else "-",
+            f"{kernel['share_of_peak']:.0%}" if kernel["flops"] and peak_gflops else "-",
         )
         for kernel in kernels
     ]
     show_table(("<layer", "kernel", "algorithm", ">time", ">share", ">GFLOP/s", ">of peak"), rows, may_cut=True)
-    show(f"\n{counted(len(kernels), 'kernel')} take {time_text(total / 1e3)}; the peak is {peak_gflops:.0f} GFLOP/s")
+    remark = f"; the peak is {peak_gflops:.0f} GFLOP/s" if peak_gflops else ", without transfers to and from the GPU"
+    show(f"\n{counted(len(kernels), 'kernel')} take {time_text(total / 1e3)}{remark}")
     if any(kernel["algorithm"].startswith(("winograd", "strassen")) for kernel in kernels):
         show("GFLOP/s counts the operations of plain arithmetic, so Winograd and Strassen can pass the peak")

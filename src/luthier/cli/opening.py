@@ -4,14 +4,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from luthier.cli.output import note
 from luthier.devices import Access, Device, open_device
 from luthier.devices.choice import find_variant, named_variants, runnable_variants
 from luthier.devices.elsewhere import ModelElsewhere
 from luthier.errors import UsageError
-from luthier.runtime import Model, describe, load
-from luthier.runtime.options import calibration_budget
+from luthier.runtime import Model, load
+from luthier.runtime.elf import library_file
+from luthier.runtime.options import calibration_budget, gpu_number
 from luthier.target import host_target
 
 
@@ -19,7 +21,7 @@ def open_for(library: Path, specs: Sequence[str] | None, access: Access, threads
     distinct = dict.fromkeys(specs or ["local"])
     if len(distinct) > 1:
         raise UsageError(f"a run uses one device, and {len(distinct)} are given", "give --device once")
-    return open_device(next(iter(distinct)), access, describe(library)["platform"], threads, note)
+    return open_device(next(iter(distinct)), access, _description(library)["platform"], threads, note)
 
 
 @contextmanager
@@ -31,31 +33,45 @@ def load_on(
     cores: str | None,
     weights: Path | None = None,
     calibrate: float | None = None,
+    gpu: int | None = None,
 ) -> Iterator[Model | ModelElsewhere]:
     """Without a device, the library chooses for itself."""
-    description, budget = describe(library), calibration_budget(calibrate)
-    named_variants(description, variant, library)
+    description, budget = _description(library), calibration_budget(calibrate)
+    has_gpu = any(each.get("gpu") for each in named_variants(description, variant, library))
+    if gpu_number(gpu) and not has_gpu:
+        note("--gpu does nothing for a variant that runs on the processor")
     if budget and variant is not None:
         note("--variant decides, so --calibrate does nothing")
     if variant is not None or len(description["variants"]) == 1:
         budget = 0
     if device:
         threads = device.target(threads).threads
-        variant = str(find_variant(description, variant, device.hardware, library, threads)["name"])
-        if budget and device.link.is_local and device.hardware.target.name == host_target().name:
-            variant = None
-        elif budget:
-            variant, budget = _fastest(device, library, variant, threads, weights, budget), 0
+        # Only the library itself can tell whether a GPU variant opens.
+        if not ((budget or has_gpu) and device.link.is_local and device.hardware.target.name == host_target().name):
+            variant = str(find_variant(description, variant, device.hardware, library, threads)["name"])
+            if budget:
+                variant, budget = _fastest(device, library, variant, threads, weights, budget), 0
         if variant is not None and not device.link.is_local:
             yield ModelElsewhere(device, library, variant, threads, weights)
             return
-    with load(library, threads, variant, cores=cores, weights=weights, calibrate=budget) as model:
+    with load(library, threads, variant, cores=cores, weights=weights, calibrate=budget, gpu=gpu) as model:
+        first = description["variants"][0]
+        if variant is None and not budget and first.get("gpu") and model.variant != first["name"]:
+            note(
+                f"variant {first['name']} cannot open here, so {model.variant} runs; --variant {first['name']} says why"
+            )
         yield model
+
+
+def _description(library: Path) -> dict[str, Any]:
+    """From the file alone, so that no GPU driver starts."""
+    with library_file(library) as file:
+        return file.description
 
 
 def _fastest(device: Device, library: Path, usual: str, threads: int, weights: Path | None, budget: int) -> str:
     """The agent times the variants, since a library knows nothing of a device's limits, and the agent forces one."""
-    names = [str(each["name"]) for each in runnable_variants(describe(library), None, device.hardware, library)]
+    names = [str(each["name"]) for each in runnable_variants(_description(library), None, device.hardware, library)]
     if len(names) == 1:
         return usual
     try:

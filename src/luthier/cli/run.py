@@ -24,6 +24,7 @@ def run(
     ] = None,
     threads: flags.Threads = None,
     variant: flags.Variant = None,
+    gpu: run_flags.Gpu = None,
     calibrate: run_flags.Calibrate = None,
     weights: run_flags.WeightsFile = None,
     devices: flags.Devices = None,
@@ -45,7 +46,7 @@ def run(
     destination = None if output is None else as_path(output, "--output")
     with (
         open_for(path, devices, access, threads) if devices else nullcontext() as device,
-        load_on(device, path, threads, variant, cores, params, calibrate) as model,
+        load_on(device, path, threads, variant, cores, params, calibrate, gpu) as model,
     ):
         if destination:
             refuse_overwriting([destination], filter(None, (path, source, params)))

@@ -42,7 +42,7 @@ typedef struct {
     size_t (*kernel_count)(const luthier_context *context);
     const char *(*variant)(const luthier_context *context);
     int32_t (*threads)(const luthier_context *context);
-    /* The variant that `open` would choose by default, or NULL if none can run here. */
+    /* The variant that `open` would choose by default, or NULL if none can run here. Builds no GPU kernels. */
     const char *(*selected)(void);
 } luthier_table;
 

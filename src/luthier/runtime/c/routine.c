@@ -36,7 +36,7 @@ static int call(luthier_pool *pool, const luthier_step *step, void *const *argum
 int luthier_execute(const luthier_machine *machine, const luthier_routine *routine, double *seconds, size_t capacity,
                     luthier_error *error) {
     int status = LUTHIER_OK;
-    /* Beside a GPU, the workers wake only for the host's kernels, and the driver meets the caller's thread as it was. */
+    /* Beside a GPU, workers wake only for the host's kernels, and the driver meets the caller's thread as it was. */
     const luthier_engine *engine = machine->engine;
     if (!engine) luthier_pool_enter(machine->pool);
     resolve_addresses(machine, routine);

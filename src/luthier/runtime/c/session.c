@@ -117,7 +117,7 @@ static int equip(luthier_session *session, const luthier_setting *setting, luthi
 
 static void close_session(luthier_session *session) {
     const luthier_gpu_driver *driver = session->needs->driver;
-    if (session->gpu && session->process == system_process()) {
+    if (session->gpu) {
         for (size_t i = 0; i < session->needs->block_count; i++)
             if (session->blocks[i]) driver->release(session->gpu, session->blocks[i]);
         if (session->status) driver->release(session->gpu, session->status);
@@ -135,7 +135,6 @@ static int open_session(const luthier_variant *variant, const luthier_setting *s
     luthier_session *session = calloc(1, sizeof *session);
     if (!session) return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for a context");
     session->needs = variant->gpu;
-    session->process = system_process();
     session->functions = calloc(variant->gpu->function_count + 1, sizeof *session->functions);
     session->blocks = calloc(variant->gpu->block_count, sizeof *session->blocks);
     session->arguments = calloc(variant->address_count + 2, sizeof *session->arguments);

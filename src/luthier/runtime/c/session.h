@@ -11,7 +11,6 @@ typedef struct {
 
 struct luthier_session {
     const luthier_gpu_needs *needs;
-    uint32_t process; /* that opened it. Drivers do not survive a fork */
     luthier_gpu *gpu;
     luthier_gpu_program *program;
     luthier_built *functions;

@@ -19,7 +19,8 @@ static int dispatch(luthier_session *session, const luthier_step *step, const lu
     const luthier_dispatch *what = step->dispatch;
     luthier_gpu_argument *next = session->arguments;
     for (const luthier_address *each = addresses; each < addresses + what->address_count; each++) {
-        luthier_gpu_role role = needs->blocks[each->base - first_block()].width ? LUTHIER_GPU_IMAGE : LUTHIER_GPU_BUFFER;
+        bool is_image = needs->blocks[each->base - first_block()].width != 0;
+        luthier_gpu_role role = is_image ? LUTHIER_GPU_IMAGE : LUTHIER_GPU_BUFFER;
         *next++ = (luthier_gpu_argument){role, memory_at(session, each), (uint32_t)each->offset};
     }
     if (what->first_error >= 0) {
@@ -67,9 +68,6 @@ static int transfer(luthier_session *session, const luthier_address *addresses, 
 
 int luthier_perform_step(luthier_session *session, const luthier_step *step, const luthier_address *addresses,
                          void *const *pointers, double *seconds, luthier_error *error) {
-    if (session->process != system_process())
-        return luthier_fail(error, LUTHIER_GPU_FAILED,
-                            "a context on a GPU cannot run after a fork; open the first one after the fork");
     if (step->operation == LUTHIER_DISPATCH) return dispatch(session, step, addresses, seconds, error);
     int64_t slot = 0;
     if (step->operation == LUTHIER_GPU_STACK) memcpy(&slot, pointers[2], sizeof slot);
@@ -77,7 +75,6 @@ int luthier_perform_step(luthier_session *session, const luthier_step *step, con
 }
 
 int luthier_conclude_steps(luthier_session *session, int status, luthier_error *error) {
-    if (session->process != system_process()) return status;
     /* The first failure is the one to report. */
     luthier_error later;
     int checked = check_status(session, status == LUTHIER_OK ? error : &later);
