@@ -1,6 +1,7 @@
 """Which variant opens, and what is said when none can."""
 
 import os
+import signal
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -137,16 +138,20 @@ def test_calibration_tries_the_gpu(both, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_is_refused_and_falls_back(both, tmp_path):
+def test_a_forked_child_is_refused_the_gpu(both, tmp_path):
     path = write(both, tmp_path)
     with luthier.load(path) as model:
         if not (child := os.fork()):
             code = 1
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
             try:
                 with pytest.raises(DeviceError, match="fork"):
                     model.run(CASE.inputs)
                 model.close()
-                code = 0 if luthier.load(path).variant == HOST.name else 2
+                with pytest.raises(DeviceError, match="spawn"):
+                    luthier.load(path)
+                code = 0 if luthier.load(path, variant=HOST.name).run(CASE.inputs) else 2
             finally:
                 os._exit(code)
         assert os.waitpid(child, 0)[1] == 0

@@ -8,6 +8,7 @@ from typing import Any
 from luthier.errors import DeviceError, UsageError
 from luthier.runtime import abi
 from luthier.runtime.elf import LibraryFile, library_file
+from luthier.runtime.forking import inherits_driver, note_driver
 
 WINDOWS_REMEDY = "call it from a program on Windows; to run the same kernels here, build a .so with --target x86-64"
 
@@ -40,8 +41,11 @@ class Library:
 
     def description(self, asks_drivers: bool = True) -> dict[str, Any]:
         """To find what is "selected" among GPU variants, their drivers have to be started."""
-        selected = self.table.selected() if asks_drivers or not self.has_gpu_variant else None
-        return {**self._description, "selected": selected and selected.decode()}
+        may_ask = not self.has_gpu_variant or (asks_drivers and not inherits_driver(self._description))
+        name = self.table.selected() if may_ask else None
+        selected = name and name.decode()
+        note_driver(self._description, selected)
+        return {**self._description, "selected": selected}
 
     def unload(self) -> None:
         ctypes.CDLL(None).dlclose(ctypes.c_void_p(self._handle._handle))

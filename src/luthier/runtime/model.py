@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from luthier.errors import DeviceError, LuthierError, UsageError
 from luthier.runtime import abi
 from luthier.runtime.elf import library_file
+from luthier.runtime.forking import note_driver, refuse_inherited_driver
 from luthier.runtime.library import Library, is_native
 from luthier.runtime.options import (
     PathLike,
@@ -118,6 +119,7 @@ class Model:
         self._lock, self._process = threading.Lock(), os.getpid()
         self.description: dict[str, Any] = library.description(asks_drivers=False)
         try:
+            refuse_inherited_driver(self.description, variant, library.path)
             if weights is None:
                 weights = weights_beside(library.path, self.description)
             else:
@@ -136,6 +138,7 @@ class Model:
         self.variant: str = self._table.variant(self._context).decode()
         if library.has_gpu_variant:
             self.description["selected"] = self.variant
+            note_driver(self.description, self.variant)
         self.threads: int = self._table.threads(self._context)
         chosen = next(entry for entry in self.description["variants"] if entry["name"] == self.variant)
         # Of two plans for the same shapes, the library runs the first.
