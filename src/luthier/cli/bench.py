@@ -50,7 +50,7 @@ def bench(
     for flag, value, least in (("--number", number, 1), ("--repeat", repeat, 1), ("--min-repeat-ms", min_repeat_ms, 0)):
         if value is not None and not least <= value < inf:
             raise UsageError(f"{flag} is {value}", f"give a number of {least} or more")
-    path, access = as_path(library, "the library"), access_of(cores, tracker, credentials, priority)
+    path, access = as_path(library, "the library"), access_of(cores, tracker, credentials, priority, gpu=gpu)
     params = None if weights is None else as_path(weights, "--weights")
     with open_for(path, devices, access, threads) as device:
         with load_on(device, path, threads, variant, cores, params, calibrate, gpu) as model:

@@ -40,7 +40,7 @@ def run(
     from luthier.api.tuning import access_of
     from luthier.cli.opening import load_on, open_for
 
-    path, access = as_path(library, "the library"), access_of(cores, tracker, credentials, priority)
+    path, access = as_path(library, "the library"), access_of(cores, tracker, credentials, priority, gpu=gpu)
     params = None if weights is None else as_path(weights, "--weights")
     source = None if inputs is None else as_path(inputs, "--input")
     destination = None if output is None else as_path(output, "--output")
