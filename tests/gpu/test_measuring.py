@@ -151,7 +151,7 @@ def random_candidates_measured(text, each):
 @pytest.mark.slow
 def test_nearly_all_measured_candidates_succeed(monkeypatch):
     opencl()
-    by_space = [random_candidates_measured(text, 4) for text in ("opencl", "opencl -device=adreno")]
+    by_space = [random_candidates_measured(text, 5) for text in ("opencl", "opencl -device=adreno")]
     for name, value in {**oclgrind(), "OCLGRIND_MAX_WGSIZE": "64", "OCLGRIND_LOCAL_MEM_SIZE": "16384"}.items():
         monkeypatch.setenv(name, value)
     with open_device() as device:

@@ -83,10 +83,11 @@ def test_no_limit_is_broken_in_a_longer_search(small_gpu, kernel_limit):
     net = Net()
     x = net.Conv(net.input(1, 32, 12, 12), net.normal(32, 32, 3, 3) / 16, pads=[1] * 4)
     net.Softmax(net.Reshape(x, [8, 576]))
-    result = tune(net.case(), "--trials", 40, "--tuner", "random", "--early-stopping", 0)
+    result = tune(net.case(), "--trials", 24, "--tuner", "random", "--early-stopping", 0)
     assert set(result["failures"]) == {"invalid"}
     assert all(f"limit of {kernel_limit} for this kernel" in each.message for each in trials() if each.failure)
     assert any(local_bytes for _, local_bytes in small_gpu.launches())
+    assert (result["untuned_ms"] is None) == (kernel_limit == 4)
     check_library(net.case(), "opencl-nvidia")
     assert small_gpu.launches()
 

@@ -107,6 +107,9 @@ def measured_options(
         return []
     slowest = max(option.seconds for option in options.values())
     broken = {trial.setting for trial in trials if trial.failure in BARRING_FAILURES}
+    if any(trial.machine.api and trial.setting in kept for trial in trials if trial.setting in broken):
+        # A driver that refused one default is likely to refuse those that were never tried.
+        broken |= kept.keys() - scores.keys()
     return [*options.values(), *(Option(kept[setting], _BROKEN * slowest) for setting in kept if setting in broken)]
 
 

@@ -107,6 +107,7 @@ class Search:
         with self._batches.landing():
             self._first_look(budget)
             self._batches.land_all()
+            self._replace_failed_defaults(budget)
             next_plan = 0.0
             while active := [history for history in self._tuned if not history.stopped]:
                 if self.trials >= next_plan and self._room(active[0], budget):
@@ -206,6 +207,15 @@ class Search:
             for coming in firsts[done : done + _FIRST_LOOKS] if done % _FIRST_LOOKS == 0 else ():
                 self._batches.runner.prepare(coming)
             self._measure(_Proposal(history, layouts[history], firsts[done]))
+
+    def _replace_failed_defaults(self, budget: Budget) -> None:
+        """A GPU's model does not run until every task has a schedule that does, so this comes before any gain."""
+        for history in self._tuned:
+            if history.target.gpu and history.failures and not history.measured:
+                layouts = self._wanted[history.task].most_common(1)[0][0]
+                if new := self._seeds.modest(history, layouts)[: max(0, self._room(history, budget))]:
+                    self._measure(_Proposal(history, layouts, new))
+        self._batches.land_all()
 
     def _round(self, active: Sequence[TaskHistory], budget: Budget) -> bool:
         """A batch for each of the few tasks with the most to gain. False once the budget is spent."""

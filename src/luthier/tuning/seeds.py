@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from luthier.compiler.costs import Costs
 from luthier.compiler.recorded import layout_answers
@@ -17,6 +18,7 @@ from luthier.tuning.tuners.moves import changed
 
 _HOPELESS = 1.7  # times the default's estimate
 _RIVAL_LAYOUTS = 1.25  # times the incumbent's time
+_MODEST_THREADS = (16, 4, 1)
 
 
 class Seeds:
@@ -51,6 +53,17 @@ class Seeds:
             ):
                 seeds += self._fitted([incumbent.instance], history, other)
         return list(untried(iter(seeds), history))
+
+    def modest(self, history: TaskHistory, layouts: Layouts) -> list[Instance]:
+        """The defaults of ever smaller GPUs, for a task whose own default the driver has refused."""
+        target, found = history.target, []
+        assert target.gpu
+        for threads in _MODEST_THREADS:
+            smaller = replace(target, gpu=replace(target.gpu, most_threads=threads))
+            with suppress(Rejected):
+                if default := Costs(smaller, self._defaults.allow_winograd).defaults(history.task).get(layouts):
+                    found.append(changed(default, target, {}))
+        return list(untried(iter(found), history))
 
     def _fitted(self, instances: Iterable[Instance], history: TaskHistory, layouts: Layouts) -> Iterator[Instance]:
         """The nearest that this task has, in these layouts, to each of these schedules."""
