@@ -1,0 +1,100 @@
+"""A stand-in for NVIDIA's driver. It shows that kernels and driver calls are right, and says nothing of a real GPU.
+
+The driver is given only PTX or a cubin. So in a test's processes, each text that goes to NVRTC also goes to g++, and
+the results are filed under the kernels' names, where cuda_driver.cpp finds them.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from luthier.codegen import nvrtc
+from luthier.errors import ToolchainError
+
+HERE = Path(__file__).parent
+_COMPILE = ("g++", "-std=c++20", "-shared", "-fPIC", f"-I{HERE}")
+_CHECKS = ("-fsanitize=alignment,bounds,shift,integer-divide-by-zero", "-fno-sanitize-recover=all")
+
+
+def need_nvrtc():
+    from tests.emulation import lacking
+
+    try:
+        nvrtc.find_nvrtc()
+    except ToolchainError as error:
+        lacking(error.message)
+
+
+def record_kernels():
+    """From now on, in this process."""
+    real, folder = nvrtc.compile_cuda, Path(os.environ["CUDA_STAND_IN"])
+
+    def recording(text, architecture):
+        compiled, names = real(text, architecture), re.findall(r"__global__ void\s+(?:__launch\S+\s+)?(\w+)\(", text)
+        source = '#include "cuda_device.h"\n' + text + "".join(f"STAND_IN_ENTRY({name})\n" for name in names)
+        # A folder of its own, because a name may come again with other code, and the loader goes by paths.
+        own = Path(tempfile.mkdtemp(dir=folder))
+        for suffix, contents in (("cu", source.encode()), ("ptx", compiled.ptx), ("cubin", compiled.cubin)):
+            (own / f"kernels.{suffix}").write_bytes(contents)
+        subprocess.run([*_COMPILE, *_CHECKS, "-xc++", own / "kernels.cu", "-o", own / "kernels.so"], check=True)
+        for name in names:
+            (own / "link").symlink_to(own)
+            (own / "link").replace(folder / f"{name}.sm{architecture}")
+        return compiled
+
+    nvrtc.compile_cuda = recording
+
+
+def build_driver():
+    from luthier.toolchain.cache import cached
+    from tests.emulation import program
+
+    need_nvrtc()
+    program("g++")
+    sources = [HERE / name for name in ("cuda_driver.cpp", "cuda_blocks.h", "cuda_device.h")]
+    command = [*_COMPILE, "-Wall", "-Wextra", "-Werror", sources[0], "-o"]
+    keys = [each.read_bytes() for each in sources]
+    return cached("libcuda.so.1", keys, lambda output: subprocess.run([*command, output], check=True))
+
+
+@dataclass
+class StandIn:
+    """Runs Python in a process of its own, which the stand-in may end."""
+
+    folder: Path
+
+    def __post_init__(self):
+        self.folder.mkdir(exist_ok=True)
+        # So that the builder's processes record too.
+        (self.folder / "sitecustomize.py").write_text(f"import {__name__} as module\nmodule.record_kernels()\n")
+        self.environment = os.environ | {
+            "CUDA_STAND_IN": str(self.folder),
+            "LUTHIER_CUDA_LIBRARY": str(build_driver()),
+            "PYTHONPATH": os.pathsep.join([str(self.folder), str(HERE.parents[1]), *sys.path]),
+        }
+
+    def attempt(self, *arguments, cards="61", **variables):
+        environment = self.environment | {"CUDA_STAND_IN_CARDS": cards} | variables
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+
+    def run(self, *arguments, **settings):
+        done = self.attempt(*arguments, **settings)
+        assert done.returncode == 0 and not self.take("violations"), done.stdout + done.stderr
+        return done.stdout
+
+    def call(self, function, *arguments, **settings):
+        """A function of a test's module, on arguments that are literals."""
+        name = function.__name__
+        return self.run("-c", f"from {function.__module__} import {name}; {name}(*{arguments!r})", **settings)
+
+    def take(self, name):
+        """The lines that the driver has added to "violations" or "loads" since the last time."""
+        (path := self.folder / name).touch()
+        lines = path.read_text().splitlines()
+        path.unlink()
+        return lines

@@ -1,0 +1,101 @@
+"""CUDA kernels through NVRTC and the product's driver calls. They run on a stand-in, never on a GPU."""
+
+import re
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from luthier.codegen import nvrtc
+from luthier.compiler.objects import Built, Order, build_kernel
+from luthier.errors import ToolchainError, UsageError
+from luthier.schedules.catalogue import SPACES
+from luthier.schedules.defaults import default_schedules
+from luthier.schedules.lowering import preferred_views
+from luthier.schedules.space import instantiate
+from luthier.tuning import builder
+from tests.gpu.cuda_and_opencl import call_through_driver
+from tests.gpu.cuda_stand_in import StandIn, need_nvrtc
+from tests.schedules import gpus, harness
+
+
+@pytest.fixture(autouse=True)
+def _nvrtc():
+    need_nvrtc()
+
+
+def check_random_kernels(names, seeds):
+    harness.call_on_gpu = call_through_driver
+    for name in names:
+        for seed in seeds:
+            random, target = np.random.default_rng(seed), gpus.gpu_target(seed, "cuda")
+            instance, kernel = gpus.random_kernel(name, target, random, 1e6)
+            note = f"{instance.task.signature} {instance.candidate}"
+            harness.check_kernel(instance.task, kernel, target, random, 1e-4, note)
+
+
+def test_a_random_kernel_of_each_space(tmp_path):
+    StandIn(tmp_path).call(check_random_kernels, gpus.NAMES, [0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", gpus.NAMES)
+def test_random_kernels(name, tmp_path):
+    StandIn(tmp_path).call(check_random_kernels, [name], [*range(1, 13)])
+
+
+def test_a_module_has_ptx_and_a_cubin_and_is_the_same_each_time():
+    target = gpus.gpu_target(0, "cuda")
+    _, kernel = gpus.random_kernel("gpu-matmul", target, np.random.default_rng(0))
+    built = build_kernel(kernel, target)
+    assert b".target sm_61" in built.module.text and built.module.binary.startswith(b"\x7fELF")
+    assert all(built.usage[each].registers > 0 for each in built.outline.phases)
+    assert build_kernel(kernel, target).module == built.module
+
+
+def product_order(**answers):
+    tracer, target = harness.Tracer(), gpus.gpu_target(0, "cuda")
+    tracer.matmul(tracer.input(512, 64), tracer.constant(64, 512))
+    target = replace(target, gpu=replace(target.gpu, most_threads=1024, shared_bytes=48 << 10))
+    instance = instantiate(SPACES["gpu-matmul"], tracer.task(), target, answers, lambda _, options: options[0])
+    return Order(instance.task, target, instance.candidate, tuple(preferred_views(instance)))
+
+
+def test_a_candidate_that_spills_is_refused_unless_it_must_ship():
+    """Each of 1024 threads has 64 registers, and this tile has as many sums."""
+    order = product_order(lanes=4, vectors=2, rows=8, threads_across=32, threads_down=32)
+    failure = builder.build(order)
+    assert failure.kind == "invalid"
+    assert re.fullmatch(r"it spills \d+ bytes beyond 64 registers in each of 1024 threads", failure.message)
+    assert isinstance(builder.build_needed(order), Built)
+    assert isinstance(builder.build(product_order()), Built)
+
+
+def test_a_default_may_spill_but_no_block_may_exceed_the_registers(monkeypatch):
+    order = product_order()
+    default = next(iter(default_schedules(order.task, order.target).values()))
+    default = replace(order, candidate=default.candidate, views=tuple(preferred_views(default)))
+
+    def report(usage):
+        monkeypatch.setattr(nvrtc, "_usage", lambda log: dict.fromkeys(re.findall(r"function '(\w+)'", log), usage))
+
+    report(nvrtc.Usage(32, 8))
+    assert isinstance(builder.build(default), Built)
+    assert "spills 8 bytes" in builder.build(order).message
+    report(nvrtc.Usage(65, 0))
+    failure = builder.build(product_order(threads_across=32, threads_down=32))
+    assert failure.message == "65 registers in each of 1024 threads take 73728, and a block has 65536"
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr(sys, "path", [])
+    with pytest.raises(ToolchainError, match=re.escape("pip install 'luthier[cuda]'")):
+        nvrtc.find_nvrtc()
+
+
+def test_an_unknown_architecture_and_bad_source_are_explained():
+    with pytest.raises(UsageError, match=r"(?s)sm_35.*sm_61"):
+        nvrtc.compile_cuda("", 35)
+    with pytest.raises(ToolchainError, match='"nonsense" is undefined'):
+        nvrtc.compile_cuda("__global__ void kernel() { nonsense(); }", 61)
