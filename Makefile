@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-full conformance lint benchmark
+.PHONY: help demo test test-full conformance lint benchmark gpu-check
 .NOTPARALLEL:
 
 help:
@@ -14,6 +14,7 @@ help:
 	@echo "make conformance  ONNX's own test suite, which also writes docs/operators.md"
 	@echo "make lint         ruff, mypy and the import layers"
 	@echo "make benchmark    Luthier against its peers; flags go in ARGS, as in ARGS='--models resnet18'"
+	@echo "make gpu-check    test and time a GPU; flags go in ARGS, as in ARGS='--device adb'"
 
 demo: $(VENV)/test.stamp
 	$(BIN)/luthier demo
@@ -36,6 +37,9 @@ lint: $(VENV)/lint.stamp $(VENV)/test.stamp
 
 benchmark: $(VENV)/benchmark.stamp $(VENV)/openvino.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-check: $(VENV)/test.stamp
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Luthier needs Python 3.11 or newer: try make PYTHON=python3.11")'

@@ -56,7 +56,7 @@ def test_a_module_has_ptx_and_a_cubin_and_is_the_same_each_time():
 
 def product_order(**answers):
     tracer, target = harness.Tracer(), gpus.gpu_target(0, "cuda")
-    tracer.matmul(tracer.input(512, 64), tracer.constant(64, 512))
+    tracer.matmul(tracer.input(512, 64), tracer.constant(64, 512), transposed=False)
     target = replace(target, gpu=replace(target.gpu, most_threads=1024, shared_bytes=48 << 10))
     instance = instantiate(SPACES["gpu-matmul"], tracer.task(), target, answers, lambda _, options: options[0])
     return Order(instance.task, target, instance.candidate, tuple(preferred_views(instance)))

@@ -33,7 +33,8 @@ class Session:
         return self.api[f"cu{name}"]
 
     def make(self, name, *arguments):
-        assert (code := self.api[f"cu{name}"](byref(handle := c_void_p()), *arguments)) == 0, f"error {code}"
+        code = self.api[f"cu{name}"](byref(handle := c_void_p()), *arguments)
+        assert code == 0, f"error {code}"
         return handle
 
     def start(self):

@@ -274,7 +274,7 @@ def test_a_driver_that_hands_out_its_functions_as_a_pixel_phone_does(monkeypatch
 def test_the_drivers_need_only_what_each_platform_has(platform, tmp_path):
     system = _PLATFORMS[platform]
     names = [system.substitutes.get(name, name) for name in (*GPU_SOURCES, "files.c")]
-    (tmp_path / "table.c").write_text("const int luthier_table = 0;")
+    (tmp_path / "table.c").write_text("const int luthier_function_table = 0;")
     objects = compile_c([*(RUNTIME_FOLDER / name for name in names), tmp_path / "table.c"], platform)
     if system.is_windows:
         link_dll(tmp_path, objects, [], "drivers.dll", [], platform)

@@ -1,0 +1,45 @@
+"""`make gpu-check`, on PoCL and on the stand-in for CUDA."""
+
+import pytest
+
+from benchmarks import gpu_check
+from luthier.schedules.catalogue import SPACES
+from tests.emulation import opencl
+from tests.gpu.cuda_stand_in import StandIn
+
+BRIEFLY = ("--kernels", "2", "--time", "0")
+CHECKS = [*(name for name in SPACES if name.startswith("gpu-")), *gpu_check.SMALL_MODELS]
+
+
+def verdicts(text):
+    return {words[1]: words[0] for words in map(str.split, text.splitlines()) if words[0] in ("ok", "FAILED")}
+
+
+@pytest.mark.slow
+def test_a_wrong_answer_fails_and_a_processor_is_labelled(capsys, monkeypatch):
+    opencl()
+    real = gpu_check.reference
+
+    def wrong_for_words(model, inputs):
+        factor = 1.001 if inputs["input"].dtype.kind == "i" else 1
+        return {name: factor * array for name, array in real(model, inputs).items()}
+
+    monkeypatch.setattr(gpu_check, "reference", wrong_for_words)
+    assert gpu_check.main(["--target", "opencl", *BRIEFLY]) == 1
+    text = capsys.readouterr().out
+    assert verdicts(text) == dict.fromkeys(CHECKS, "ok") | {"attention": "FAILED"}
+    assert "a CPU implementation" in text
+
+
+@pytest.mark.slow
+def test_cuda(tmp_path):
+    text = StandIn(tmp_path).run("-m", "benchmarks.gpu_check", "--target", "cuda", *BRIEFLY, cards="86")
+    assert verdicts(text) == dict.fromkeys(CHECKS, "ok") and "cuda-sm86 on CPU stand-in" in text
+
+
+def test_without_a_gpu(capsys, monkeypatch, tmp_path):
+    for api in ("OPENCL", "CUDA"):
+        monkeypatch.setenv(f"LUTHIER_{api}_LIBRARY", str(tmp_path / "lost.so"))
+    assert gpu_check.main([]) == 3
+    assert "there is no GPU to check" in capsys.readouterr().err
+    assert gpu_check.main(["--target", "host"]) == 2
