@@ -13,7 +13,7 @@ struct stand_in_thread {
 static stand_in_thread *running;
 
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static  // blocks run one at a time
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define threadIdx running->thread

@@ -34,7 +34,7 @@ def record_kernels():
     real, folder = nvrtc.compile_cuda, Path(os.environ["CUDA_STAND_IN"])
 
     def recording(text, architecture):
-        compiled, names = real(text, architecture), re.findall(r"__global__ void\s+(?:__launch\S+\s+)?(\w+)\(", text)
+        compiled, names = real(text, architecture), re.findall(r"__global__ void\s+(?:__launch.*?\)\s+)?(\w+)\(", text)
         source = '#include "cuda_device.h"\n' + text + "".join(f"STAND_IN_ENTRY({name})\n" for name in names)
         # A folder of its own, because a name may come again with other code, and the loader goes by paths.
         own = Path(tempfile.mkdtemp(dir=folder))
