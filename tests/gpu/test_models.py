@@ -12,12 +12,14 @@ import pytest
 
 import luthier
 from luthier.compiler.assembly import host_notes
+from luthier.compiler.costs import Costs
 from luthier.errors import ModelError, UsageError
 from luthier.graph.layouts import IMAGE
 from luthier.runtime import describe
 from luthier.runtime.program import GPU_SPACES, Copy, Dispatch
 from luthier.target.gpus import FAMILIES
 from luthier.toolchain import gpu_layout
+from luthier.toolchain.routines import flatten
 from tests.compiler import test_control_flow as control
 from tests.compiler import test_varying_sizes as varying
 from tests.compiler.building import random_costs
@@ -87,6 +89,24 @@ def test_host_operators_run_in_the_middle_and_are_named(tmp_path):
     kernels = describe(tmp_path / "model.so")["variants"][0]["plans"][0]["kernels"]
     assert [kernels[place]["on_host"] for place in (0, 1, -1)] == [False, True, False]
     assert not host_notes(assemble(sorting_between().model, HOST))
+
+
+@slow
+@pytest.mark.parametrize("costs", [favouring_images, lambda _, target: Costs(target)])
+def test_the_host_works_on_parts_of_tensors_and_beside_images(costs, tmp_path):
+    net = Net()
+    x = net.Conv(net.input(1, 8, 6, 6), net.normal(16, 8, 3, 3) / 8, pads=[1] * 4)
+    wide = net.Cast(net.Mul(net.Cast(x, to=11), np.float64(3)), to=1)
+    joined = net.Concat(net.Tanh(x), wide, net.CumSum(net.Slice(x, [1], [4], [3]), 2), axis=3)
+    case = net.case(net.Conv(joined, net.normal(16, 16, 3, 3) / 12), joined, net.Conv(wide, net.normal(8, 16, 3, 3)))
+    assert host_notes(check_case(case, tmp_path, opencl_target("adreno"), 1e-4, costs=costs))
+
+
+@slow
+def test_a_recurrent_layer(tmp_path):
+    net = Net()
+    net.LSTM(net.input(10, 2, 24), net.normal(1, 128, 24) / 5, net.normal(1, 128, 32) / 5, hidden_size=32, outputs=3)
+    check_case(net.case(), tmp_path)
 
 
 def test_a_model_with_nothing_for_the_gpu(tmp_path):
@@ -163,6 +183,10 @@ def test_several_shapes_with_separate_weights_in_several_buffers(tmp_path, monke
     net.MatMul(net.Relu(x), net.normal(16, 8))
     case = net.case(declared={"x0": ["rows", 24]})
     program = assemble(case.model, shapes={"x0": [(4, 24), (1, 24)]})
+    routines = [flatten(plan.steps) for plan in program.variants[0].plans]
+    _, *buffers = gpu_layout.GpuLayout(program, program.variants[0], routines).allocations
+    assert len(buffers) > 1
+    assert max(each.size for each in buffers) <= 1600
     path = write(program, tmp_path, weights="separate")
     unaligned = memoryview(b"." + path.with_suffix(".params").read_bytes())[1:]
     for weights in (None, unaligned):

@@ -184,7 +184,7 @@ def test_a_library_for_the_processor_holds_no_gpu_code(both, tmp_path):
 @pytest.mark.parametrize(
     ("host", "name"),
     [
-        ("x86-64", "model.a"),
+        ("x86-64-v2", "model.a"),
         ("x86-64-windows", "model.dll"),
         *((host, "model.so") for host in ("aarch64-linux", "aarch64-android", "armv7-linux", "armv7-android")),
     ],
