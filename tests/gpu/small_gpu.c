@@ -1,7 +1,7 @@
 /* An OpenCL library that passes everything on to the system's, as a small GPU with a poor driver.
  * It is linked against the real library, which supplies the functions that are not defined here.
  *
- * SMALL_GPU_FOLDER        gets "launches", a line for each; "broken", a line for each broken limit; a file for each program
+ * SMALL_GPU_FOLDER        gets a file for each program, and a line for each launch in "launches" or in "broken"
  * SMALL_GPU_KERNEL_LIMIT  the work-group limit of every kernel but the agent's probe
  * SMALL_GPU_NAME          the device's
  * SMALL_GPU_FAULTS        a letter for each distinct program, in the order that they are first seen: b fails to build,
@@ -98,7 +98,8 @@ int32_t clGetDeviceInfo(void *device, QUERY) {
     }
 }
 
-void *clCreateProgramWithSource(void *context, uint32_t count, const char **texts, const size_t *lengths, int32_t *code) {
+void *clCreateProgramWithSource(void *context, uint32_t count, const char **texts, const size_t *lengths,
+                                int32_t *code) {
     struct program *made = &programs[program_count++];
     uint64_t hash = 0;
     for (uint32_t index = 0; index < count; index++) {
@@ -128,8 +129,9 @@ int32_t clGetKernelWorkGroupInfo(void *kernel, void *device, QUERY) {
     return REAL(clGetKernelWorkGroupInfo)(kernel, device, name, capacity, value, size);
 }
 
-int32_t clEnqueueNDRangeKernel(void *queue, void *kernel, uint32_t dimensions, const size_t *offset, const size_t *global,
-                               const size_t *local, uint32_t count, const void *awaited, void *event) {
+int32_t clEnqueueNDRangeKernel(void *queue, void *kernel, uint32_t dimensions, const size_t *offset,
+                               const size_t *global, const size_t *local, uint32_t count, const void *awaited,
+                               void *event) {
     struct program *own = program_of(kernel);
     uint64_t local_bytes = 0;
     if (clGetKernelWorkGroupInfo(kernel, NULL, KERNEL_LOCAL_SIZE, sizeof local_bytes, &local_bytes, NULL)) abort();

@@ -1,5 +1,6 @@
 """Tuning for OpenCL, on PoCL."""
 
+import json
 from contextlib import closing
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tests.devices.conftest import phone  # noqa: F401
 from tests.devices.farm import Farm
 from tests.emulation import opencl
 from tests.frontend.models import Fed, Net, assert_same, run_reference, single
+from tests.gpu.cuda_stand_in import StandIn
 from tests.gpu.small_gpu import small_gpu, small_gpu_library  # noqa: F401
 
 # ruff: noqa: F811
@@ -184,3 +186,23 @@ def test_a_phone_without_a_driver_is_refused_or_tunes_its_processor(phone):
     assert any("built without measuring" in note for note in result["notes"])
     assert as_json("run", "m.so", "--device", "adb")["variant"] == "aarch64-android"
     check_rebuilt("--target", "opencl", "--target", "aarch64-android")
+
+
+@pytest.mark.slow
+def test_cuda_is_tuned_for_the_chosen_card(tmp_path):
+    driver, case = StandIn(tmp_path / "cuda"), dense()
+    saved(case.model, "m.onnx")
+    np.savez("in.npz", **case.inputs)
+
+    def command(*words):
+        return driver.attempt("-m", "luthier", *map(str, words), cards="61 80")
+
+    words = ("tune", "m.onnx", "-o", "m.so", "--trials", 3, "--build-timeout", 120, "--json", "--target")
+    assert "cannot run cuda-sm80" in command(*words, "cuda -arch=sm_80").stderr
+    ending = command(*words, "cuda", "--gpu", 1)
+    assert ending.returncode == 0, ending.stderr
+    assert [json.loads(ending.stdout)[key] for key in ("variants", "trials", "failures")] == [["cuda-sm80"], 3, {}]
+    assert command("run", "m.so", "--gpu", 1, "--input", "in.npz", "--output", "out.npz").returncode == 0
+    assert_same(dict(np.load("out.npz")), run_reference(case.model, case.inputs))
+    assert driver.take("violations") == []
+    check_rebuilt("--target", "cuda")

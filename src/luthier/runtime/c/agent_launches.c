@@ -22,7 +22,8 @@ void launches_open(const batch *work) {
     luthier_gpu_facts facts;
     driver = work->gpu.driver;
     require(child_open_gpu(&work->gpu, &gpu, &facts, &error));
-    if (strcmp(facts.name, work->gpu_name) != 0) child_fails("its GPU was %s, and is now %s", work->gpu_name, facts.name);
+    if (strcmp(facts.name, work->gpu_name) != 0)
+        child_fails("its GPU was %s, and is now %s", work->gpu_name, facts.name);
     require(driver->allocate(gpu, sizeof(int32_t), 0, &status_word, &error));
 }
 
@@ -67,7 +68,8 @@ void launches_bind(job *work) {
             size_t size = work->buffers[number].size;
             luthier_gpu_memory **memory = &work->mirrors[number].memory;
             if (!*memory) require(driver->allocate(gpu, size ? size : 1, width, memory, &error));
-            call->gpu_arguments[index] = (luthier_gpu_argument){width ? LUTHIER_GPU_IMAGE : LUTHIER_GPU_BUFFER, *memory, 0};
+            luthier_gpu_role role = width ? LUTHIER_GPU_IMAGE : LUTHIER_GPU_BUFFER;
+            call->gpu_arguments[index] = (luthier_gpu_argument){role, *memory, 0};
         }
         call->gpu_arguments[call->buffers.count] = (luthier_gpu_argument){LUTHIER_GPU_POINTER, status_word, 0};
         call->gpu_arguments[call->buffers.count + 1] = (luthier_gpu_argument){LUTHIER_GPU_INTEGER, NULL, 0};
@@ -107,8 +109,8 @@ static void launch(const job *work, const invocation *call, double *seconds) {
         work->mirrors[number].state = GPU_IS_NEWER;
     }
     size_t count = call->buffers.count + (call->reports_errors ? 2 : 0);
-    require(driver->launch(gpu, call->gpu_kernel, (size_t)call->items, call->threads, call->gpu_arguments, count, seconds,
-                           &error));
+    require(driver->launch(gpu, call->gpu_kernel, (size_t)call->items, call->threads, call->gpu_arguments, count,
+                           seconds, &error));
 }
 
 /* The seconds are by the device's own events, and by the clock for any call that stays on the host. */
