@@ -1,6 +1,7 @@
 """Tests and times Luthier on a GPU: random kernels of every space, small models, and then ResNet-18."""
 
 import argparse
+import logging
 import os
 import sys
 import tempfile
@@ -134,6 +135,8 @@ def time_resnet(arguments: argparse.Namespace, text: str, target: Target, folder
     untuned, tuned = (f"{each:.2f} ms" if each else "not measured" for each in (result.untuned_ms, result.tuned_ms))
     failures = "".join(f", {count} {kind}" for kind, count in result.failures.items())
     print(f"  ResNet-18 at 224x224: {untuned} untuned, {tuned} tuned ({result.trials} trials{failures})")
+    if result.unmeasured:
+        print(f"  tuning did not reach {len(result.unmeasured)} tasks; a longer --time would")
     return is_right and "wrong_result" not in result.failures
 
 
@@ -179,4 +182,6 @@ def main(given: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    # Tuning's notes say how to resume, in a folder that will be gone.
+    logging.getLogger("luthier").addFilter(lambda note: "luthier tune" not in note.getMessage())
     sys.exit(main())

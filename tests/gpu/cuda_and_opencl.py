@@ -50,8 +50,8 @@ def library_path():
 
 
 class Driver:
-    def __init__(self, api, index=0):
-        self.library = ctypes.CDLL(str(library_path()))
+    def __init__(self, api, index=0, path=None):
+        self.library = ctypes.CDLL(str(path or library_path()))
         table = (c_void_p * 13).in_dll(self.library, f"luthier_{api}")
         self._addresses = dict(zip(_FUNCTIONS.split(), table[1:], strict=True))
         self.gpu, self.facts, self.log = c_void_p(), Facts(), ctypes.create_string_buffer(1 << 16)

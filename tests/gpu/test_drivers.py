@@ -5,6 +5,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -18,7 +19,17 @@ from luthier.toolchain.linking import link_shared
 from luthier.toolchain.platforms import _PLATFORMS
 from luthier.toolchain.windows import link_dll
 from tests.emulation import oclgrind, opencl, program
-from tests.gpu.cuda_and_opencl import BUFFER, GPU_FAILED, INTEGER, NO_GPU, NO_RESOURCES, Driver, Failure, module_of
+from tests.gpu.cuda_and_opencl import (
+    BUFFER,
+    GPU_FAILED,
+    INTEGER,
+    NO_GPU,
+    NO_RESOURCES,
+    Driver,
+    Failure,
+    library_path,
+    module_of,
+)
 from tests.gpu.cuda_stand_in import HERE, StandIn
 
 SOURCES = {
@@ -83,6 +94,9 @@ def check_fork(api):
                 refused(GPU_FAILED, "forked", driver.take, memory, np.empty(4, np.int32))
                 refused(GPU_FAILED, "forked", driver.build, module)
                 refused(NO_GPU, "forked", Driver, api)
+                with tempfile.NamedTemporaryFile(buffering=0) as another_library:
+                    another_library.write(library_path().read_bytes())
+                    refused(NO_GPU, "forked", Driver, api, 0, another_library.name)
                 driver.call("release", memory), driver.call("release_program", built), driver.call("close")
                 status = 0
             finally:

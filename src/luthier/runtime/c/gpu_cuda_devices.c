@@ -82,7 +82,7 @@ static int start(luthier_gpu *gpu, luthier_error *error) {
 }
 
 int luthier_cuda_open(int32_t index, luthier_gpu **opened, luthier_gpu_facts *facts, luthier_error *error) {
-    static gpu_gate gate;
+    static gpu_gate gate = {.api = "cuda"};
     *opened = NULL;
     if (!gpu_enter(&gate)) return gpu_refuse_child(error, LUTHIER_NO_GPU);
     luthier_gpu *gpu = calloc(1, sizeof *gpu);

@@ -4,6 +4,7 @@
 
 #include "error.h"
 #include "gpu.h"
+#include "gpu_marks.h"
 
 static inline int gpu_no_memory(luthier_error *error) {
     return luthier_fail(error, LUTHIER_NO_RESOURCES, "out of memory while driving the GPU");
@@ -20,6 +21,7 @@ static inline int gpu_refuse_child(luthier_error *error, int status) {
 
 /* One for each driver. Starts take turns, because some drivers show no devices while another thread starts them. */
 typedef struct {
+    const char *api;
     _Atomic uint32_t process, is_busy;
     bool is_started;
     uint32_t float_mode;
@@ -27,6 +29,8 @@ typedef struct {
 
 /* False in a forked child. The driver's threads inherit the floating-point mode, and loading it may change ours. */
 static inline bool gpu_enter(gpu_gate *gate) {
+    uint32_t starter = gate->process ? 0 : gpu_read_mark(gate->api);
+    if (starter && gpu_is_inherited(starter)) return false;
     for (;; system_nap()) {
         uint32_t first = 0;
         if (!atomic_compare_exchange_strong(&gate->process, &first, system_process()) && gpu_is_inherited(first))
@@ -40,6 +44,7 @@ static inline bool gpu_enter(gpu_gate *gate) {
 
 static inline void gpu_leave(gpu_gate *gate, bool has_started) {
     system_swap_float_mode(gate->float_mode);
+    if (has_started && !gate->is_started) gpu_leave_mark(gate->api);
     gate->is_started |= has_started;
     if (!gate->is_started) gate->process = 0;
     gate->is_busy = 0;

@@ -52,9 +52,10 @@ static int upload(luthier_gpu *gpu, luthier_gpu_memory *to, size_t offset, const
                   luthier_error *error) {
     int status = check_transfer(gpu, to, offset, size, error);
     if (status || !size) return status;
-    int32_t code = *to->region ? gpu->EnqueueWriteImage(gpu->queue, to->handle, true, ORIGIN, to->region, 0, 0, from, 0,
-                                                        NULL, NULL)
-                               : gpu->EnqueueWriteBuffer(gpu->queue, to->handle, true, offset, size, from, 0, NULL, NULL);
+    int32_t code =
+        *to->region
+            ? gpu->EnqueueWriteImage(gpu->queue, to->handle, true, ORIGIN, to->region, 0, 0, from, 0, NULL, NULL)
+            : gpu->EnqueueWriteBuffer(gpu->queue, to->handle, true, offset, size, from, 0, NULL, NULL);
     return luthier_opencl_check(code, error, "send %zu bytes to the GPU", size);
 }
 

@@ -100,8 +100,8 @@ int luthier_opencl_build(luthier_gpu *gpu, const luthier_gpu_module *modules, si
     cache_header header = header_for(gpu, modules, count);
     char path[LUTHIER_LONGEST_PATH];
     unsigned long long name = luthier_scramble(header.source_key) + header.device_key;
-    bool is_cached = count && cache_dir && *cache_dir &&
-                     (size_t)snprintf(path, sizeof path, "%s/luthier-opencl-%016llx.bin", cache_dir, name) < sizeof path;
+    int length = cache_dir ? snprintf(path, sizeof path, "%s/luthier-opencl-%016llx.bin", cache_dir, name) : 0;
+    bool is_cached = count && length > 0 && (size_t)length < sizeof path && *cache_dir;
     /* The compiler runs on this thread, and folds constants in its mode. */
     uint32_t mode = system_swap_float_mode(SYSTEM_USUAL_FLOAT_MODE);
     int status = 0;
