@@ -66,8 +66,7 @@ OPENCL = Dialect(
 CUDA = Dialect(
     _types("signed char", "long long"),
     kernel='extern "C" __global__ void',
-    # Without the 1, the compiler spills a few registers so that one more block fits on a multiprocessor.
-    bounds="__launch_bounds__({}, 1)",
+    bounds="__launch_bounds__({})",
     global_space="",
     shared_array="__shared__ __align__(16) {}",
     group="blockIdx.x",

@@ -30,6 +30,10 @@ class Compiled:
     cubin: bytes
     usage: Mapping[str, Usage]  # by kernel
 
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(each.spilled_bytes for each in self.usage.values())
+
 
 def block_registers(registers: int, threads: int) -> int:
     """What a block takes, as the hardware rounds it."""
@@ -63,6 +67,16 @@ def check_architecture(architecture: int) -> None:
 def compile_cuda(text: str, architecture: int) -> Compiled:
     """The same text and NVRTC give the same bytes."""
     check_architecture(architecture)
+    compiled = _compile(text, architecture)
+    if not compiled.spilled_bytes:
+        return compiled
+    # The compiler may spill so that one more block fits on a multiprocessor. Told that one is enough, it takes every
+    # register that it can get, so this is only the second choice.
+    roomy = _compile(re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", text), architecture)
+    return roomy if roomy.spilled_bytes < compiled.spilled_bytes else compiled
+
+
+def _compile(text: str, architecture: int) -> Compiled:
     library, program, major, minor = _library(), c_void_p(), c_int(), c_int()
     # Denormals are flushed on processors too.
     options = [f"--gpu-architecture=sm_{architecture}", "--ftz=true", "--disable-warnings", "--ptxas-options=-v"]
