@@ -42,7 +42,13 @@ def oclgrind():
     """The environment in which OpenCL is Oclgrind's simulator, with race detection."""
     if not os.path.exists(OCLGRIND):
         lacking("Oclgrind is not installed")
-    return {"OCL_ICD_VENDORS": OCLGRIND, "OCLGRIND_DATA_RACES": "1", "OCLGRIND_UNIFORM_WRITES": "1"}
+    # With its optimiser, Oclgrind picks the wrong part of a texel where PoCL picks the right one.
+    return {
+        "OCLGRIND_BUILD_OPTIONS": "-cl-opt-disable",
+        "OCL_ICD_VENDORS": OCLGRIND,
+        "OCLGRIND_DATA_RACES": "1",
+        "OCLGRIND_UNIFORM_WRITES": "1",
+    }
 
 
 def wait_until(condition, seconds=60):

@@ -156,9 +156,17 @@ def variation(filters=8, pads=(1, 1, 1, 1), activation="Relu", last=None):
     ids=["shape", "attribute", "operator", "longer", "input"],
 )
 def test_a_model_that_does_not_fit_is_told_why(shipped, model, message):
-    Path("out.params").write_text("earlier")
+    shutil.copy(Path(shipped).with_suffix(".params"), "out.params")
+    earlier = Path("out.params").read_bytes()
     assert message in refusal("weights", saved(model, "m.onnx"), "--for", shipped, "-o", "out.params")
-    assert Path("out.params").read_text() == "earlier"
+    assert Path("out.params").read_bytes() == earlier
+
+
+def test_a_model_s_own_data_is_never_replaced(shipped):
+    onnx.save(small_net().model, "m.onnx", save_as_external_data=True, location="m.params", size_threshold=0)
+    data = Path("m.params").read_bytes()
+    assert "which Luthier did not write" in refusal("weights", "m.onnx", "--for", shipped, "-o", "m.params")
+    assert Path("m.params").read_bytes() == data
 
 
 def test_ties_may_be_made_but_not_undone():
@@ -190,7 +198,7 @@ def test_nothing_else_is_overwritten(shipped, tuned):
     Path("notes.txt").write_text("mine")
     assert "would replace the input" in refusal("weights", model, "--for", shipped, "-o", model)
     assert "would replace the input" in refusal("weights", model, "--for", shipped, "-o", shipped)
-    assert "no weights file" in refusal("weights", model, "--for", shipped, "-o", "notes.txt")
+    assert "did not write" in refusal("weights", model, "--for", shipped, "-o", "notes.txt")
     assert "no folder" in refusal("weights", model, "--for", shipped, "-o", "none/m.params")
     assert "--weights separate" in refusal("weights", model, "--for", tuned.library, "-o", "m.params")
     for _ in range(2):

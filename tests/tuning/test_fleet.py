@@ -200,3 +200,22 @@ def test_minimax_equals_brute_force(seed):
     picks, worst = minimax(parts, fixed)
     assert worst == pytest.approx(min(sum(each, fixed).max() for each in itertools.product(*parts)))
     assert worst == pytest.approx(sum((part[pick] for part, pick in zip(parts, picks, strict=True)), fixed).max())
+
+
+def test_each_thread_count_of_a_fleet_s_device_keeps_its_plan(tmp_path):
+    lab = Lab(tmp_path / "r.jsonl")
+    for device, target in (("Ash x2", TARGET), ("Ash x2", parse_target("x86-64-v3", 1)), ("Birch x2", TARGET)):
+        lab.tune(device, target)
+    known = {each.name: each.selection.target.threads for each in lab.variants().choices if each.known}
+    assert known == {"x86-64-v3@ash-x2-2t": 2, "x86-64-v3@ash-x2-1t": 1, "x86-64-v3@birch-x2": 2}
+
+
+def test_trials_after_a_device_s_last_plan_are_used(tmp_path):
+    lab = Lab(tmp_path / "r.jsonl")
+    lab.compare(lab.tune("Ash x2"), lab.tune("Birch x2"))
+    before = kernels(lab.variants().choices[0])
+    made_up = MadeUp(lambda instance: seconds_on("Ash x2", instance))
+    later = Tuned(layers(), lab.path, 150, made_up, TARGET, "Ash x2", tuner="random", seed=1)
+    after = kernels(lab.variants().choices[0])
+    assert candidates(after) == candidates(later.chosen())
+    assert total("Ash x2", after) < total("Ash x2", before)

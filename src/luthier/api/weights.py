@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from luthier.api.paths import PathLike, as_path, refuse_overwriting, replacing
 from luthier.api.request import Request
-from luthier.errors import ModelError, UsageError
+from luthier.errors import LuthierError, ModelError, UsageError
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -71,10 +71,10 @@ def _name(request: Request) -> str:
 
 
 def _check_destination(path: Path) -> None:
-    """A file of another name is replaced only if it holds weights, since an app may call its asset anything."""
+    """Whatever its name, a file is replaced only if Luthier wrote it: a model's own data may end in .params too."""
     from luthier.toolchain.weights_file import MAGIC
 
-    if path.suffix == ".params" or not os.path.isfile(path):
+    if not os.path.isfile(path):
         return
     try:
         with path.open("rb") as file:
@@ -82,7 +82,9 @@ def _check_destination(path: Path) -> None:
     except OSError as error:
         raise UsageError(f"cannot replace {path}: {error.strerror}", "choose another name") from None
     if start not in (b"", MAGIC):
-        raise UsageError(f"the weights would replace {path}, which is no weights file", "end the name in .params")
+        raise UsageError(
+            f"the weights would replace {path}, which Luthier did not write", "move it, or choose another name"
+        )
 
 
 def _graphs(request: Request, description: Mapping[str, Any], library: Path) -> list[Graph]:
@@ -91,7 +93,13 @@ def _graphs(request: Request, description: Mapping[str, Any], library: Path) -> 
     graphs: list[Graph] = []
     for plan in description["variants"][0]["plans"]:
         shapes = {name: [tuple(each["shape"])] for name, each in zip(names, plan["inputs"], strict=True)}
-        graphs += replace(request, shapes=shapes).read_model().graphs
+        try:
+            graphs += replace(request, shapes=shapes).read_model().graphs
+        except LuthierError as error:
+            if "--shape" not in (error.hint or ""):
+                raise
+            cause = f"{_name(request)} does not fit the shapes of {library}: {error.message}"
+            raise ModelError(cause, "build a new library for this model, with `luthier compile`") from None
     return graphs
 
 

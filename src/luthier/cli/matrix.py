@@ -7,7 +7,7 @@ from luthier.cli.output import counted, show, show_table
 
 LEGEND = (
     "A cell is the plan's time over the fastest on that device.\n"
-    "Each device gets the plan marked *, and unknown ones get the portable plan."
+    "Each device gets the plan marked *, and an unknown one the widest that is marked at the right."
 )
 
 
@@ -19,7 +19,7 @@ def matrix_table(matrix: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]
             cell if isinstance(cell, str) else f"{'*' * (device['plan'] == number)}{cell:.2f}x"
             for cell, device in zip(plan["slowdowns"], devices, strict=True)
         ]
-        role = "portable" if number == matrix["portable"] else ""
+        role = "portable" if number == matrix["portable"] else "unknown devices" * plan["for_unknown"]
         rows.append([plan["name"], f"{plan['target']}, {counted(plan['threads'], 'thread')}", *cells, role])
     return ["plan", "built for", *(f">{_letter(number)}" for number in range(len(devices))), ""], rows
 

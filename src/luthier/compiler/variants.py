@@ -61,8 +61,16 @@ class Chooser:
 
     def choose(self, records: Records, device: str | None) -> Variants:
         """Outside a fleet, the records of `device`, an identity, are preferred."""
-        fleet = self.fleet(records)
-        return self._with_gpus(self._for_fleet(fleet, records), records) if fleet else self.for_targets(records, device)
+        wanted = self.wanted
+        if fleet := self.fleet(records):
+            return self._with_gpus(self._for_fleet(fleet, records), records)
+        variants = self.for_targets(records, device)
+        if find_fleet(records, self._partition.signature, not wanted.allow_winograd, wanted.platform, wanted.threads):
+            flag = "with" if wanted.allow_winograd else "without"
+            return replace(
+                variants, notes=(f"the records hold a fleet that was tuned {flag} --no-winograd, and is not used",)
+            )
+        return variants
 
     def for_targets(self, records: Records, device: str | None) -> Variants:
         lookups = [self.look_up(target, records, device) for target in self.wanted.targets]
@@ -115,11 +123,14 @@ class Chooser:
 
     def _for_fleet(self, fleet: Fleet, records: Records) -> Variants:
         platform, portable = self.wanted.platform, fleet.portable
-        choices, lookups, notes = [], [], []
+        choices, lookups, notes, general = [], [], [], []
         for member, name in _names(fleet.members).items():
             if (row := fleet.best_for(member)) and (choice := self.restore(row.schedules)):
                 features = member.features if self.allows(member.features) else row.schedules.features
-                lookups.append(self.look_up(self.level(features, member.threads), records, member.device))
+                lookup = self.look_up(self.level(features, member.threads), records, member.device)
+                lookups.append(replace(lookup, summary=lookup.summary and f"{member.device}: {lookup.summary}"))
+                # A run that was cut short leaves trials that no plan has taken in.
+                choice = choice if lookup.planned or features != member.features else lookup.choice
                 if cores_of(member.device, platform):
                     choices.append(replace(choice, name=name, known=member))
                 else:
@@ -133,10 +144,14 @@ class Chooser:
             row = portable if is_portable else fleet.portable_at(level.features)
             if row and (choice := self.restore(row.schedules)):
                 choices.append(choice)
+                general.append(row)
             else:
                 lookup = self.look_up(replace(level, threads=threads), records, None)
                 choices.append(lookup.choice)
                 lookups += [lookup] * (level.features in named)
+        widest = next(each for each in choices if not each.known).selection.target
+        if len(widest.features) < max(len(each.features) for each in fleet.members) and not named:
+            notes.append(f"unknown devices get {widest.name} at most. For wider ones, name each target with --target")
         behind = [
             member.device
             for member in fleet.members
@@ -147,7 +162,7 @@ class Chooser:
                 f"some plans are unmeasured on {', '.join(dict.fromkeys(behind))}. "
                 "Tune there again with these records, however briefly, to time them"
             )
-        return Variants(choices, lookups, tuple(notes), fleet.matrix())
+        return Variants(choices, lookups, tuple(notes), fleet.matrix(general))
 
 
 def _names(members: Sequence[Machine]) -> dict[Machine, str]:

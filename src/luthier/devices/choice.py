@@ -83,12 +83,9 @@ def _best_for_processor(variants: Sequence[Description], hardware: Hardware, thr
     runnable = [each for each in variants if not each.get("gpu")]
     present = [core for kind in hardware.processors.kinds if (core := core_of(kind, hardware.target.platform))]
     known = [each for each in runnable if each.get("cores") and all(_has(present, core) for core in each["cores"])]
-    # Wider vectors are worth more than a thread count that is only nearer.
-    finalists = [
-        each
-        for each in known
-        if each["threads"] == threads or not any(set(each["features"]) < set(other["features"]) for other in known)
-    ]
+    # Wider vectors are worth more than a brand, which CPUs of several generations may share.
+    rivals = [*known, *(each for each in runnable if not each.get("cores"))]
+    finalists = [each for each in known if not any(set(each["features"]) < set(other["features"]) for other in rivals)]
     if finalists:
         return min(finalists, key=lambda each: (abs(each["threads"] - threads), -len(each["cores"])))
     return next((each for each in runnable if not each.get("cores")), None)

@@ -50,8 +50,8 @@ class Fleet:
         rows = [row for row in self.rows if row.schedules.features == features]
         return _minimax(rows, [member for member in self.members if features <= member.features])
 
-    def matrix(self) -> dict[str, Any]:
-        """As JSON. A cell is a slowdown, "unmeasured" or "cannot run"."""
+    def matrix(self, general: Sequence[Row] = ()) -> dict[str, Any]:
+        """As JSON. A cell is a slowdown, "unmeasured" or "cannot run". Unknown devices also get the `general` rows."""
         platform, portable = self.members[0].platform, self.portable
 
         def cell(row: Row, member: Machine) -> float | str:
@@ -75,6 +75,7 @@ class Fleet:
                     "target": level_name(platform, row.schedules.features),
                     "threads": row.schedules.threads,
                     "slowdowns": [cell(row, member) for member in self.members],
+                    "for_unknown": row is portable or row in general,
                 }
                 for row in self.rows
             ],
@@ -116,20 +117,24 @@ def find_fleet(
     plans = {here(each.machine): each for each in sorted(filter(concerns, records.plans), key=_age)}
     compared = {here(each.machine): each for each in sorted(filter(concerns, records.comparisons), key=_age)}
     known = {*compared, *map(here, attached)}
+
+    def is_wanted(schedules: Schedules) -> bool:
+        return threads in (None, schedules.threads) and usable(schedules)
+
     if len(_members(plans, known)) < 2:
         return None
     plans = {machine: plan for machine, plan in plans.items() if usable(plan.schedules)}
     if len(members := _members(plans, known)) < 2:
         return None
     own = {member: plans[member].schedules for member in members if member in plans}
-    columns = {member: _column(plans.get(member), compared.get(member), usable) for member in members}
+    columns = {member: _column(plans.get(member), compared.get(member), is_wanted) for member in members}
     names: dict[Schedules, str] = {}
     for machine in (*own, *plans):
         if machine in own or any(plans[machine].schedules in times for times in columns.values()):
             names.setdefault(plans[machine].schedules, f"{_TUNED} {machine.device}")
     for comparison in sorted((compared[member] for member in members if member in compared), key=_age, reverse=True):
         for each in comparison.contenders:
-            if usable(each.schedules):
+            if is_wanted(each.schedules):
                 names.setdefault(each.schedules, each.label or EARLIER)
     rows = [
         Row(
@@ -149,16 +154,19 @@ def _age(entry: Plan | Comparison) -> tuple[object, ...]:
 
 
 def _members(plans: Mapping[Machine, Plan], given: set[Machine]) -> tuple[Machine, ...]:
-    """A device may have plans for several variants and thread counts. Its widest, on its latest threads, counts."""
+    """A device counts once for each number of threads, with the widest variant that was tuned there.
+
+    One device alone is no fleet, unless it was compared with itself under other limits.
+    """
     known = set(given)
-    for device in {machine.device for machine in plans}:
-        own = [machine for machine in plans if machine.device == device]
-        threads = max(own, key=lambda machine: _age(plans[machine])).threads
-        if not any((machine.device, machine.threads) == (device, threads) for machine in known):
-            known.add(max((each for each in own if each.threads == threads), key=lambda each: len(each.features)))
+    for machine in sorted(plans, key=lambda each: -len(each.features)):
+        if not any((each.device, each.threads) == (machine.device, machine.threads) for each in known):
+            known.add(machine)
     # Times under emulation would only distort a choice for real devices.
     real = [machine for machine in known if not machine.device.startswith("emulated ")]
-    return tuple(sorted(real or known, key=lambda each: (-len(each.features), -each.threads, each.device)))
+    members = sorted(real or known, key=lambda each: (-len(each.features), -each.threads, each.device))
+    is_fleet = len({each.device for each in members}) > 1 or len(given.intersection(members)) > 1
+    return tuple(members) if is_fleet else ()
 
 
 def _column(

@@ -64,11 +64,13 @@ static const luthier_variant *best_known(const char *name, const luthier_setting
     const luthier_variant *best = NULL;
     EACH_VARIANT(variant) {
         if (variant >= end || !is_for_this_device(variant, name, setting)) continue;
-        /* Wider vectors are worth more than a thread count that is only nearer. */
+        /* Wider vectors are worth more than a brand, which CPUs of several generations may share. */
         int32_t gap = luthier_thread_gap(variant, setting);
         bool is_outdone = false;
         EACH_VARIANT(other) {
-            is_outdone |= gap && other < end && is_narrower(variant, other) && is_for_this_device(other, name, setting);
+            bool is_general = !other->kind_count && !other->gpu && answers_to(other, name);
+            bool suits = is_general ? luthier_can_run(other, setting, NULL) : is_for_this_device(other, name, setting);
+            is_outdone |= other < end && suits && is_narrower(variant, other);
         }
         if (is_outdone) continue;
         int32_t best_gap = best ? luthier_thread_gap(best, setting) : 0;
