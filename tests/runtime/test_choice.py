@@ -48,7 +48,7 @@ def fleet(tmp_path_factory):
         ("future@here", FUTURE, 3, HERE),
         ("wide@other", WIDE, 3, ELSEWHERE),
         ("wide@both", WIDE, 3, HERE + ELSEWHERE),
-        ("narrow@here-x1", NARROW, 1, HERE),
+        ("wide@here-x1", WIDE, 1, HERE),
         ("narrow@here-x4", NARROW, 4, HERE),
         ("wide@here-x6", WIDE, 6, HERE),
         ("wide@here-x10", WIDE, 10, HERE),
@@ -61,12 +61,12 @@ def fleet(tmp_path_factory):
 @pytest.mark.parametrize(
     ("threads", "name", "expected"),
     [
-        (1, None, "narrow@here-x1"),
-        (4, None, "narrow@here-x4"),
-        (3, None, "wide@here-x6"),
+        (1, None, "wide@here-x1"),
+        (4, None, "wide@here-x6"),
+        (3, None, "wide@here-x1"),
         (8, None, "wide@here-x6"),
         (9, None, "wide@here-x10"),
-        (1, "wide", "wide@here-x6"),
+        (5, "wide", "wide@here-x6"),
         (1, "narrow", "narrow"),
         (1, "wide@other", "wide@other"),
         (1, "odd", "odd@other"),
@@ -86,7 +86,7 @@ def test_names_that_cannot_be_had(fleet):
 
 def test_selected_follows_the_default_threads(fleet, monkeypatch):
     assert describe(fleet)["selected"] == chosen(fleet, usable_cores())
-    for threads, expected in (("1", "narrow@here-x1"), ("10", "wide@here-x10")):
+    for threads, expected in (("1", "wide@here-x1"), ("10", "wide@here-x10")):
         monkeypatch.setenv("LUTHIER_NUM_THREADS", threads)
         assert describe(fleet)["selected"] == expected
 
@@ -95,8 +95,13 @@ def test_the_commands_show_and_follow_the_choice(fleet):
     text = succeeds("inspect", fleet).out
     assert "variant wide@other (for a device)" in text and "variant narrow (portable" in text
     assert as_json("inspect", fleet)["variants"][1]["cores"] == [{"brand": "Another CPU", "design": 0, "megahertz": 0}]
-    assert as_json("run", fleet, "--device", "local:threads=1")["variant"] == "narrow@here-x1"
-    assert as_json("run", fleet, "--device", "local", "--threads", 4)["variant"] == "narrow@here-x4"
+    assert as_json("run", fleet, "--device", "local:threads=1")["variant"] == "wide@here-x1"
+    assert as_json("run", fleet, "--device", "local", "--threads", 4)["variant"] == "wide@here-x6"
+
+
+def test_a_wider_variant_for_any_device_beats_a_narrower_one_for_this_brand(tmp_path):
+    contents = holding(("narrow@here", NARROW, 1, HERE), ("future", FUTURE, 1, ()), ("wide", WIDE, 1, ()))
+    assert chosen(write(tmp_path, contents), 1) == "wide"
 
 
 def test_an_unknown_device_gets_the_first_portable_variant_that_it_can_run(tmp_path):

@@ -63,9 +63,10 @@ def bench(
             number = max(number or 1, ceil(min(min_repeat_ms / 1e3 / min(first.samples), MOST_REPEATS)))
         time_model = partial(device.time_model, *setup, number=number or 0, repeat=repeat or 0, weights=params)
         (timing,) = time_model(_SECONDS)
-        result: dict[str, Any] = {"variant": model.variant, "threads": model.threads, "device": device.identity}
-        result |= {"emulated": device.hardware.emulated, **_spread(timing.samples)}
         chosen = next(each for each in model.description["variants"] if each["name"] == model.variant)
+        identity = device.gpu(chosen["gpu"]["api"]).name if chosen.get("gpu") else device.identity
+        result: dict[str, Any] = {"variant": model.variant, "threads": model.threads, "device": identity}
+        result |= {"emulated": device.hardware.emulated, **_spread(timing.samples)}
         if profile:
             # In runs of its own, because reading the clock between kernels slows a small model.
             (timing,) = time_model(_PROFILE_SECONDS, True)
