@@ -20,7 +20,7 @@ _FAIR_RUNS, _FAIR_SECONDS = 7, 0.4  # no further plan is built at the cost of th
 _LEAST_RUNS = 4
 _LEAST_SECONDS = 0.08
 _LEAST_LEAD = 0.997
-_DRIVER_SECONDS = 0.3  # to build a kernel. A driver's cache may hide this while the untuned model is opened
+_DRIVER_SECONDS = 1.2  # to build a task. A driver's cache may hide this while the untuned model is opened
 
 
 @dataclass(frozen=True)
