@@ -8,12 +8,13 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from luthier.codegen import compile_functions
 from luthier.devices.protocol import integers, listed, string
 from luthier.graph.builder import GraphBuilder
-from luthier.graph.layouts import View, block_width
+from luthier.graph.layouts import View, block_width, storage_of
 from luthier.graph.nodes import Value
 from luthier.graph.tasks import Group
 from luthier.ir.evaluate import evaluate
@@ -132,6 +133,14 @@ def call_emulated(path, functions, ranges, memory, at_start, target):
         start += array.nbytes
 
 
+def as_stored(array, view):
+    return array.astype(ml_dtypes.bfloat16).view(np.uint16) if storage_of(view.layout) else array
+
+
+def as_float32(stored, view):
+    return stored.view(ml_dtypes.bfloat16).astype(np.float32) if storage_of(view.layout) else stored
+
+
 def run_kernel(kernel, target, inputs, random):
     """The result. Ranges of work items run in a random order, some on scratch full of NaN, as on a new thread."""
     at_start = bool(random.integers(2))
@@ -141,7 +150,7 @@ def run_kernel(kernel, target, inputs, random):
         memory[buffer][:] = 0
     for operand, array in zip(kernel.operands, inputs, strict=False):
         memory[operand.buffer][offsets(operand.view, with_halo=True)] = 0
-        memory[operand.buffer][offsets(operand.view)] = array
+        memory[operand.buffer][offsets(operand.view)] = as_stored(array, operand.view)
     functions = {f"function{number}": each for number, each in enumerate(kernel.prepare + kernel.phases)}
     for function in functions.values():
         verify_function(function)
@@ -162,7 +171,7 @@ def run_kernel(kernel, target, inputs, random):
     assert not stored[offsets(result.view, with_halo=True)].any(), "the halo is not zero"
     outside = np.delete(stored, offsets(result.view, with_halo=True).ravel())
     assert (outside.view(np.uint8) == 0xFF).all(), "memory outside the result was written"
-    return values
+    return as_float32(values, result.view)
 
 
 def awkward_views(instance, random):
@@ -189,6 +198,8 @@ def awkward_views(instance, random):
 
 def check_kernel(task, kernel, target, random, tolerance=1e-5, note=""):
     inputs = [random.standard_normal(each.shape).astype(each.dtype.numpy) for each in task.inputs]
+    views = [operand.view for operand in kernel.operands]
+    inputs = [as_float32(as_stored(array, view), view) for array, view in zip(inputs, views, strict=False)]
     expected = evaluate(task.output, dict(zip(task.tensors, inputs, strict=False)), precise=True)
     actual = run_kernel(kernel, target, inputs, random)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(), err_msg=note)

@@ -5,13 +5,23 @@ from collections.abc import Mapping
 from luthier.codegen.elementary import ELEMENTARY, expand_elementary
 from luthier.codegen.llvm_addresses import Addresses, TooWide, each_lane
 from luthier.codegen.llvm_arithmetic import Arithmetic
+from luthier.codegen.llvm_dots import Dots
 from luthier.codegen.llvm_loops import counted_loop
-from luthier.codegen.llvm_text import Text, constant, lane_list, register_lanes, scalar_type, value_type, vector_of
+from luthier.codegen.llvm_text import (
+    Text,
+    constant,
+    lane_list,
+    mangled,
+    register_lanes,
+    scalar_type,
+    value_type,
+    vector_of,
+)
 from luthier.ir import expressions as ex
 from luthier.ir import loops
 from luthier.ir.index import Index, Var
 from luthier.ir.tensors import identity
-from luthier.ir.types import BOOL, FLOAT32
+from luthier.ir.types import BOOL, FLOAT32, INT32
 from luthier.target.hardware import Target
 
 _PARAMETERS = "ptr %arguments, i64 %begin, i64 %end, ptr %scratch, i64 %done"
@@ -41,7 +51,7 @@ def _body(function: loops.Function, target: Target, declarations: dict[str, None
 
 class _Emitter:
     def __init__(self, function: loops.Function, target: Target, text: Text) -> None:
-        self._function, self._text = function, text
+        self._function, self._text, self._target = function, text, target
         self._addresses = Addresses(self._text, target, self._checked)
         self._registers: dict[loops.Register, str] = {}
 
@@ -144,6 +154,15 @@ class _Emitter:
                 return text.compute(f"extractelement {whole}, i64 {expr.number}")
             case loops.Narrow() | loops.Across():
                 return self._fewer_lanes(expr, self._value(expr.operands[0], expr.operands[0].lanes, values))
+            case loops.Word(operands=(parts,)):
+                whole = self._value(parts, parts.lanes, values)
+                return Dots(text, self._target, 1).word(whole, scalar_type(parts.dtype), parts.lanes)
+            case ex.Cast(operands=(ex.Unary(operation="round", operands=(real,)),)) if self._rounds_at_once(expr, real):
+                floats = (value_type(FLOAT32, lanes), self._value(real, lanes, values))
+                name = f"llvm.lrint.{mangled(INT32, lanes)}.{mangled(FLOAT32, lanes)}"
+                return Arithmetic(text, INT32, lanes).cast(
+                    text.call(value_type(INT32, lanes), name, floats), expr.dtype
+                )
             case ex.Unary() if expr.operation in ELEMENTARY and expr.dtype == FLOAT32:
                 return self._value(expand_elementary(expr.operation, expr.operands[0]), lanes, values)
         operands = [self._value(operand, lanes, values) for operand in expr.operands]
@@ -151,6 +170,10 @@ class _Emitter:
         match expr:
             case ex.MultiplyAdd():
                 return arithmetic.intrinsic("fmuladd", *operands)
+            case loops.DotAdd():
+                return Dots(text, self._target, lanes).add(expr.element, *operands)
+            case loops.Halve():
+                return Dots(text, self._target, lanes).halve(*operands)
             case ex.Binary():
                 return arithmetic.binary(expr.operation, *operands)
             case ex.Unary():
@@ -164,6 +187,11 @@ class _Emitter:
         assert isinstance(expr, ex.Reinterpret), f"{type(expr).__name__} has no place in a function"
         source, result = (value_type(dtype, lanes) for dtype in (expr.operands[0].dtype, expr.dtype))
         return text.compute(f"bitcast {source} {operands[0]} to {result}")
+
+    def _rounds_at_once(self, cast: ex.Cast, real: ex.Expr) -> bool:
+        """x86 converts to the nearest integer in one instruction."""
+        is_byte = cast.dtype.bytes == 1 and cast.dtype != BOOL
+        return is_byte and real.dtype == FLOAT32 and real.lanes > 2 and "sse2" in self._target.features
 
     def _guarded(self, expr: ex.Guarded, values: _Values) -> str:
         text = self._text

@@ -124,7 +124,9 @@ class PlanWriter:
     def _address(self, place: Place, before: int = 0) -> Address:
         """Of the element that lies so many before the view's first."""
         storage = place.storage
-        offset = self._offsets.get(storage, 0) + (place.view.offset - before) * storage.value.dtype.bytes
+        offset = (
+            self._offsets.get(storage, 0) + (place.view.offset - before) * place.view.element(storage.value.dtype).bytes
+        )
         if storage.kind == "constant":
             return Address("weight", self._contents.weight(storage.value), offset)
         return Address(storage.kind, storage.number, offset)

@@ -77,6 +77,13 @@ class GraphBuilder:
             return value
         return self.add(Node(name, operator, values, attributes, Value(name, result.shape, result.dtype)))
 
+    def unfolded(self, operator: str, *values: Value, name: str = "", **attributes: Any) -> Value:
+        """A new node even if its inputs are constants, for a pass to find."""
+        result = define(operator, values, attributes)[0]
+        if result.size == 0:
+            return empty(name, result.shape, result.dtype)
+        return self.add(Node(name, operator, values, attributes, Value(name, result.shape, result.dtype)))
+
     def add(self, node: Node) -> Value:
         self.producers[node.output] = node
         return node.output

@@ -155,6 +155,10 @@ def _may_expand(group: Group) -> bool:
     return _is_pointwise(group) or (first.attributes["groups"] == 1 and first.inputs[0].shape[1] <= _FEW_CHANNELS)
 
 
+def _is_float_or_byte(value: Value) -> bool:
+    return value.dtype.name in ("float32", "int8", "uint8")
+
+
 def _blocks(groups: Sequence[Group], results: set[Value]) -> tuple[Block, ...]:
     """Each depthwise convolution with the cheap ones around it."""
     users: dict[Value, list[Group]] = {}
@@ -177,6 +181,6 @@ def _blocks(groups: Sequence[Group], results: set[Value]) -> tuple[Block, ...]:
         # A pointwise convolution between two depthwise ones goes with the second.
         if after and _is_pointwise(after) and not ((beyond := successor(after)) and _is_depthwise(beyond)):
             parts.append(after)
-        if len(parts) > 1 and all(each.output.dtype.name == "float32" for each in parts):
+        if len(parts) > 1 and all(_is_float_or_byte(each.inputs[0]) for each in parts):
             blocks.append(Block(Group.of([node for part in parts for node in part.nodes]), tuple(parts)))
     return tuple(blocks)

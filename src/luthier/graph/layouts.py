@@ -8,6 +8,7 @@ from math import prod
 
 from luthier.ir.index import Index, IndexLike, weighted_sum
 from luthier.ir.tensors import Shape
+from luthier.ir.types import FLOAT32, UINT16, DType
 
 # A layout is its name, as records store it:
 #   "plain"          the model's own order
@@ -15,6 +16,7 @@ from luthier.ir.tensors import Shape
 #   "blocked16"      axis 1 split in blocks of 16, which it must fill, with the position in a block innermost
 #   "blocked4-image" the same with blocks of 4, which a GPU holds as the texels of an image
 #   "order-0.2.1.3"  any other order, outermost axis first
+# After any of them, ":bf16" says that float32 elements are stored rounded to 16 bits.
 Layout = str
 PLAIN = "plain"
 CHANNELS_LAST = "channels-last"
@@ -28,12 +30,36 @@ def blocked(width: int) -> Layout:
     return f"blocked{width}"
 
 
+def stored_as(layout: Layout, storage: str) -> Layout:
+    """An empty `storage` is the tensor's own type."""
+    return arrangement_of(layout) + f":{storage}" * bool(storage)
+
+
+def storage_of(layout: Layout) -> str:
+    return layout.partition(":")[2]
+
+
+def arrangement_of(layout: Layout) -> Layout:
+    return layout.partition(":")[0]
+
+
+def with_halves(layouts: Sequence[Layout], half: str, dtype: DType = FLOAT32) -> list[Layout]:
+    """These, and where `half` names a 16-bit float, those that are not blocked in that too."""
+    narrow = [stored_as(each, half) for each in layouts if half and dtype == FLOAT32 and not block_width(each)]
+    return [*layouts, *narrow]
+
+
 def block_width(layout: Layout) -> int:
     """0 if the layout is not blocked."""
-    return int(layout.removeprefix("blocked").removesuffix("-image")) if layout.startswith("blocked") else 0
+    return (
+        int(arrangement_of(layout).removeprefix("blocked").removesuffix("-image"))
+        if layout.startswith("blocked")
+        else 0
+    )
 
 
 def axis_order(layout: Layout, rank: int) -> Shape:
+    layout = arrangement_of(layout)
     if layout.startswith("order-"):
         return tuple(int(axis) for axis in layout.removeprefix("order-").split("."))
     if layout == CHANNELS_LAST and rank > 2:
@@ -53,6 +79,8 @@ def ordered(order: Sequence[int], shape: Shape) -> Layout:
 @lru_cache(maxsize=4096)
 def canonical(layout: Layout, shape: Shape) -> Layout:
     """The one name for this arrangement. A block that the shape cannot use means channels-last."""
+    if storage := storage_of(layout):
+        return stored_as(canonical(arrangement_of(layout), shape), storage)
     if width := block_width(layout):
         if len(shape) > 2 and shape[1] > width and shape[1] % width == 0 and prod(shape[2:]) > 1:
             return layout
@@ -100,6 +128,10 @@ class View:
             parts = [indices[0], channel // width, *indices[2:], channel % width]
             return weighted_sum(parts, (*self.strides, 1), self.offset)
         return weighted_sum(indices, self.strides, self.offset)
+
+    def element(self, dtype: DType) -> DType:
+        """What memory holds for a tensor of this type. A bfloat16 is held as its bits."""
+        return UINT16 if storage_of(self.layout) else dtype
 
     def margin(self, axis: int) -> tuple[int, int]:
         return self.halo[axis] if self.halo else (0, 0)

@@ -47,6 +47,7 @@ class Graph:
     folded_inputs: tuple[str, ...] = ()  # inputs of the model that became constants
     # Some outputs are not the model's, but the true extent of (an output, an axis) whose shape is only a bound.
     extents: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    unfused: tuple[str, ...] = ()  # names of the quantised products that run on wider numbers
 
     @property
     def results(self) -> dict[str, Value]:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from luthier.graph.layouts import View
+from luthier.graph.layouts import IMAGE, View, storage_of
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr
+from luthier.ir.expressions import Binary, Const, Expr, Reinterpret, cast
 from luthier.ir.index import Index, IndexLike
-from luthier.ir.loops import Buffer, Load
+from luthier.ir.loops import Buffer, Halve, Load
+from luthier.ir.types import FLOAT32, UINT32, DType
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,22 @@ class Operand:
     def address(self, indices: Sequence[IndexLike]) -> Index:
         return self.view.address(indices)
 
+    @property
+    def dtype(self) -> DType:
+        """Of the values that it gives and takes."""
+        return FLOAT32 if storage_of(self.view.layout) else self.buffer.dtype
+
+    @staticmethod
+    def of(name: str, dtype: DType, view: View) -> "Operand":
+        if view.layout == IMAGE:
+            return Operand(Buffer(name, dtype, view.span, "image", view.shape[-1]), view)
+        return Operand(Buffer(name, view.element(dtype), view.span), view)
+
     def load(self, indices: Sequence[IndexLike]) -> Expr:
-        return Load(self.buffer, self.address(indices))
+        value = Load(self.buffer, self.address(indices))
+        if storage_of(self.view.layout):
+            return Reinterpret(Binary("shift_left", cast(value, UINT32), Const(16, UINT32)), FLOAT32)
+        return value
 
     def store(self, builder: Builder, indices: Sequence[IndexLike], value: Expr) -> None:
-        builder.store(self.buffer, self.address(indices), value)
+        builder.store(self.buffer, self.address(indices), Halve(value) if storage_of(self.view.layout) else value)

@@ -100,7 +100,7 @@ def _control(
 def _alone(kind: StorageKind, form: Form, halo: Halo = (), number: int = 0) -> Place:
     value, layout = form
     view = View.dense(value.shape, layout, halo)
-    return Place(Storage(kind, value, view.span * value.dtype.bytes, number), view)
+    return Place(Storage(kind, value, view.span * view.element(value.dtype).bytes, number), view)
 
 
 def _in_arena(values: Sequence[Value]) -> list[Place]:

@@ -9,7 +9,7 @@ from typing import Literal
 from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, Indices, Var
 from luthier.ir.tensors import Reducer
-from luthier.ir.types import DType
+from luthier.ir.types import UINT16, UINT32, DType
 
 TEXEL = 4  # floats
 
@@ -84,6 +84,41 @@ class Across(Expr):
 
     def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
         return Across(self.reducer, operands[0])
+
+
+class Word(Expr):
+    """The bits of a few small lanes, as one uint32. The first lane is lowest, and what they do not fill is zero."""
+
+    def __init__(self, value: Expr) -> None:
+        super().__init__(UINT32, (value,))
+        self.lanes = 1
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Word(operands[0])
+
+
+class Halve(Expr):
+    """The bits of the bfloat16 that is nearest to a float32."""
+
+    def __init__(self, value: Expr) -> None:
+        super().__init__(UINT16, (value,))
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Halve(operands[0])
+
+
+class DotAdd(Expr):
+    """In each lane, the total plus the dot product of two words.
+
+    The left one holds four of `element` "uint8" or "int8" against four int8, or two "bfloat16" against two more.
+    """
+
+    def __init__(self, element: str, left: Expr, right: Expr, total: Expr) -> None:
+        super().__init__(total.dtype, (left, right, total))
+        self.element = element
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return DotAdd(self.element, *operands)
 
 
 class Exchange(Expr):

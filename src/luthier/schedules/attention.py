@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from luthier.graph.layouts import PLAIN, ordered
+from luthier.graph.layouts import PLAIN, canonical, ordered, with_halves
 from luthier.graph.operands import Operand
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.graph.tasks import Task
@@ -30,7 +30,11 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     # Heads that a reshape and a transpose cut out of wider rows can stay where they are.
     interleaved = ordered((*range(rank - 3), rank - 2, rank - 3, rank - 1), task.output.shape) if heads else PLAIN
     layout = choose("layout", list(dict.fromkeys((interleaved, PLAIN))))
-    layouts = layouts_like_result(task, layout, dict.fromkeys(step.inputs[3:], PLAIN))
+    result = choose("output_layout", with_halves([layout], target.half, task.output.dtype)) if target.half else layout
+    given = dict.fromkeys(step.inputs[3:], PLAIN) | {
+        each: canonical(layout, task.inputs[each].shape) for each in step.inputs[:3]
+    }
+    layouts = layouts_like_result(task, result, given)
     scoring = choose_tile(choose, target, keys, queries, "score_tile")
     block = min(scoring.width, queries)
     mixing = choose_tile(choose, target, block, width, "value_tile")

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from luthier.graph.layouts import CHANNELS_LAST, View
+from luthier.graph.layouts import CHANNELS_LAST, View, storage_of, stored_as
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.index import Index, IndexLike, greatest, least
 from luthier.ir.loops import Buffer, Function
-from luthier.ir.types import FLOAT32
+from luthier.ir.types import DType
 from luthier.schedules.convolution import Convolution, choose_layouts, convolution_at
-from luthier.schedules.depthwise import DepthwiseRow, choose_pixels, pack_windows, row_cycles
+from luthier.schedules.depthwise import DepthwiseRow, choose_pixels, is_exact_in_floats, pack_windows, row_cycles
 from luthier.schedules.direct import DirectTiles, along, pack_filters
+from luthier.schedules.dots import element_size
 from luthier.schedules.epilogue import Epilogue, Tail, input_bindings, tail_of
 from luthier.schedules.estimate import Work, features, product_cycles, total_seconds
 from luthier.schedules.kernel import Kernel
@@ -21,6 +22,7 @@ from luthier.schedules.products import Item, Part
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, pieces
 from luthier.schedules.tiles import TileShape, choose_tile
+from luthier.schedules.windows import Windows
 from luthier.target.hardware import Target
 
 
@@ -47,8 +49,8 @@ def _chain(task: Task) -> _Chain | None:
     starts = [number for number, step in enumerate(task.steps) if step.operator == "conv"]
     layers: list[_Layer] = []
     for first, following in zip(starts, [*starts[1:], len(task.steps)], strict=False):
-        conv = convolution_at(task, first)
-        if conv is None:
+        conv = convolution_at(task, first, or_bytes=True)
+        if conv is None or (conv.is_depthwise and not is_exact_in_floats(task, conv)):
             return None
         layers.append(_Layer(conv, tail_of(task, first, following - 1)))
     if len(layers) < 2:
@@ -65,19 +67,23 @@ class _Rows(Operand):
         return self.view.address((0, indices[1], indices[2] % self.view.shape[2], indices[3]))
 
     @staticmethod
-    def of(channels: int, rows: int, width: int) -> "_Rows":
-        view = View.dense((1, channels, rows, width), CHANNELS_LAST)
-        return _Rows(Buffer("rows", FLOAT32, view.span, "scratch"), view)
+    def ring(channels: int, rows: int, width: int, dtype: DType, storage: str = "") -> "_Rows":
+        view = View.dense((1, channels, rows, width), stored_as(CHANNELS_LAST, storage))
+        return _Rows(Buffer("rows", view.element(dtype), view.span, "scratch"), view)
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     chain = _chain(task)
     assert chain
     first, middle, last = chain.layers[0].conv, chain.depthwise.conv, chain.layers[-1].conv
-    layouts = choose_layouts(choose, task, first, last)
+    layouts = choose_layouts(choose, task, target, first, last)
+    # The projection's source is our own, so it is as narrow as the block's.
+    narrow = stored_as(CHANNELS_LAST, storage_of(layouts[first.source]))
+    dense = (("expand_tile", chain.expand, layouts[first.source]), ("project_tile", chain.project, narrow))
+    windows = {layer: Windows.of(task, target, layer.conv, layout) for _, layer, layout in dense if layer}
     tiles = {
-        layer: choose_tile(choose, target, layer.conv.columns.result, layer.conv.filters, name)
-        for name, layer in (("expand_tile", chain.expand), ("project_tile", chain.project))
+        layer: choose_tile(choose, target, layer.conv.columns.result, layer.conv.filters, name, dot=windows[layer].dot)
+        for name, layer, _ in dense
         if layer
     }
     pixels = choose_pixels(choose, target, middle)
@@ -87,25 +93,30 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     window = (down.taps - 1) * down.dilation + 1
     work.cycles = middle.images * down.result * row_cycles(target, middle, pixels, chain.depthwise.tail)
     for layer, tile in tiles.items():
-        conv = layer.conv
+        conv = windows[layer].conv
+        depth = conv.taps * windows[layer].steps * tile.dot.instructions
         rows = conv.rows.result + (layer is chain.expand) * (target.threads - 1) * max(0, window - down.stride)
         whole, rest = divmod(conv.filters, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
-            row = product_cycles(
-                target, conv.columns.result, tile.rows, vectors, conv.taps * conv.channels, unroll, layer.tail.cycles
-            )
+            row = product_cycles(target, conv.columns.result, tile.rows, vectors, depth, unroll, layer.tail.cycles)
             work.cycles += conv.images * rows * count * row
-        work.weight_bytes += 4 * conv.taps * conv.channels * conv.filters * (1.5 if target.threads > 1 else 1)
+        work.weight_bytes += 4 * conv.taps * windows[layer].steps * conv.filters * (1.5 if target.threads > 1 else 1)
     kept = 4 * middle.channels * (window * middle.columns.source + middle.columns.result) + work.weight_bytes
     work.read(target, middle.source_bytes * window + 2 * middle.result_bytes + work.weight_bytes * down.result, kept)
-    traffic = first.source_bytes + last.result_bytes * (1 + chain.layers[-1].tail.streams)
+    sizes = [element_size(task.tensors[each].dtype, layouts[each]) for each in (first.source, -1)]
+    traffic = first.source_bytes * sizes[0] // 4 + last.result_bytes * sizes[1] // 4 * (
+        1 + chain.layers[-1].tail.streams
+    )
     work.read(target, traffic, traffic / target.threads + kept)
     work.notes = {"block_in_l2": kept / target.l2_bytes, "tile_rows": pixels}
 
     def lower(operands: tuple[Operand, ...]) -> Kernel:
-        return _lower(task, chain, operands, tiles, pixels, unroll, target.lanes(4))
+        return _lower(task, chain, operands, tiles, windows, pixels, unroll, target)
 
-    return Schedule("bands", layouts, total_seconds(target, work), lower, features(target, work))
+    stem = windows.get(chain.layers[0])
+    halos = {first.source: stem.halo} if stem and stem.along_rows and stem.halo else {}
+    name = f"bands{next(iter(tiles.values())).dot.suffix}"
+    return Schedule(name, layouts, total_seconds(target, work), lower, features(target, work), halos)
 
 
 def _lower(
@@ -113,21 +124,29 @@ def _lower(
     chain: _Chain,
     operands: tuple[Operand, ...],
     tiles: dict[_Layer, TileShape],
+    windows: dict[_Layer, Windows],
     pixels: int,
     unroll: int,
-    lanes: int,
+    target: Target,
 ) -> Kernel:
     middle, bindings = chain.depthwise.conv, input_bindings(task, operands)
     down = middle.rows
     window = (down.taps - 1) * down.dilation + 1
-    entering = _Rows.of(middle.channels, window, middle.columns.source) if chain.expand else operands[middle.source]
-    leaving = _Rows.of(middle.channels, 1, middle.columns.result) if chain.project else operands[-1]
+    dtype, storage = task.tensors[middle.source].dtype, storage_of(operands[chain.layers[0].conv.source].view.layout)
+    entering = (
+        _Rows.ring(middle.channels, window, middle.columns.source, dtype) if chain.expand else operands[middle.source]
+    )
+    leaving = operands[-1]
+    if chain.project:
+        leaving = _Rows.ring(middle.channels, 1, middle.columns.result, chain.depthwise.tail.result.dtype, storage)
     packs: list[Function] = []
 
     def dense(layer: _Layer, source: Operand, result: Operand) -> DirectTiles:
-        panels, pack = pack_filters(layer.conv, operands[layer.conv.weight], tiles[layer])
+        panels, pack = pack_filters(
+            cut := windows[layer].fitted(source.view), operands[layer.conv.weight], tiles[layer]
+        )
         packs.append(pack)
-        return DirectTiles(layer.conv, source, panels, unroll, Epilogue(layer.tail, bindings, result))
+        return DirectTiles(cut, source, panels, unroll, Epilogue(layer.tail, bindings, result))
 
     builder = Builder("bands", middle.images, down.result)
     image, y = builder.item
@@ -139,7 +158,7 @@ def _lower(
         fresh = top + follows * max(0, window - down.stride)
         with builder.loop("row", least(top + window, down.source), greatest(fresh, 0)) as row:
             _dense_row(builder, dense(chain.expand, operands[chain.expand.conv.source], entering), image, row)
-    panels, pack = pack_windows(middle, operands[middle.weight], lanes)
+    panels, pack = pack_windows(middle, operands[middle.weight], target, dtype)
     packs.append(pack)
     rows = DepthwiseRow(middle, entering.load, panels, pixels, Epilogue(chain.depthwise.tail, bindings, leaving))
     rows.compute(builder, image, y, Index.of(0), middle.channels)

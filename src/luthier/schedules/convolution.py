@@ -4,15 +4,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from luthier.graph.layouts import CHANNELS_LAST, PLAIN, Halo, Layout, View, block_width, canonical, common_layouts
+from luthier.graph.layouts import (
+    CHANNELS_LAST,
+    PLAIN,
+    Halo,
+    Layout,
+    View,
+    block_width,
+    canonical,
+    common_layouts,
+    with_halves,
+)
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.index import Index, IndexLike, greatest, least
 from luthier.ir.tensors import Shape
-from luthier.ir.types import FLOAT32
+from luthier.ir.types import DType
+from luthier.schedules.dots import is_tiled
 from luthier.schedules.epilogue import layouts_like_result
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import alike, tile_sizes
+from luthier.target.hardware import Target
 
 # With so few channels, reading a plain input costs no more than converting it.
 _MOST_PLAIN_CHANNELS = 8
@@ -113,10 +125,10 @@ class Convolution:
 
 
 @lru_cache(maxsize=1024)
-def convolution_at(task: Task, number: int) -> Convolution | None:
+def convolution_at(task: Task, number: int, or_bytes: bool = False) -> Convolution | None:
     """That step's geometry, if it is a convolution that templates can take."""
     step, result = task.steps[number], task.tensors[len(task.inputs) + number]
-    if step.operator != "conv" or result.rank != 4 or result.dtype != FLOAT32:
+    if step.operator != "conv" or result.rank != 4 or not is_tiled(task, step, or_bytes):
         return None
     source, weight = (task.tensors[each] for each in step.inputs)
     if 0 in source.shape + weight.shape or step.inputs[0] == step.inputs[1]:
@@ -141,27 +153,33 @@ def convolution_at(task: Task, number: int) -> Convolution | None:
     )
 
 
-def sole_convolution(task: Task) -> Convolution | None:
+def sole_convolution(task: Task, or_bytes: bool = False) -> Convolution | None:
     """The geometry of a task that is one convolution and its epilogue."""
-    return convolution_at(task, 0) if all(step.kind == "elementwise" for step in task.steps[1:]) else None
+    return convolution_at(task, 0, or_bytes) if all(step.kind == "elementwise" for step in task.steps[1:]) else None
 
 
 @lru_cache(maxsize=1024)
-def _offered(shape: Shape, channels_per_group: int, plain: bool) -> list[Layout]:
+def _offered(shape: Shape, channels_per_group: int, plain: bool, dtype: DType, half: str) -> list[Layout]:
     last = canonical(CHANNELS_LAST, shape)
     offered = [
         each for each in common_layouts(shape) if block_width(each) and channels_per_group % block_width(each) == 0
     ]
-    return list(dict.fromkeys([last, *offered, *([PLAIN] if plain else [])]))
+    # Sixteen bytes are no cache line, so they gain nothing from a block.
+    every = dict.fromkeys([last, *offered * (dtype.bytes == 4), *([PLAIN] if plain else [])])
+    return with_halves(list(every), half, dtype)
 
 
-def choose_layouts(choose: Choose, task: Task, first: Convolution, last: Convolution) -> tuple[Layout, ...]:
+def choose_layouts(
+    choose: Choose, task: Task, target: Target, first: Convolution, last: Convolution
+) -> tuple[Layout, ...]:
     """For a task that starts with one convolution and ends with another, or with the same."""
     channels, filters = (
         count if each.is_depthwise else count // each.groups
         for each, count in ((first, first.channels), (last, last.filters))
     )
     plain = first.channels <= _MOST_PLAIN_CHANNELS and not first.is_depthwise
-    source = choose("input_layout", _offered(first.source_shape, channels, plain))
-    result = choose("output_layout", _offered(last.result_shape, filters, plain=False))
+    source = choose(
+        "input_layout", _offered(first.source_shape, channels, plain, task.tensors[first.source].dtype, target.half)
+    )
+    result = choose("output_layout", _offered(last.result_shape, filters, False, task.output.dtype, target.half))
     return layouts_like_result(task, result, {first.weight: PLAIN, first.source: source})

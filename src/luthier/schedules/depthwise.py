@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from luthier.graph.layouts import block_width
+from luthier.graph.layouts import PLAIN, block_width
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr, MultiplyAdd
+from luthier.ir.expressions import Expr, cast
 from luthier.ir.index import Index, Indices, lane
 from luthier.ir.loops import Function, Load
+from luthier.ir.types import FLOAT32, DType
 from luthier.schedules.convolution import Convolution, choose_layouts, sole_convolution
+from luthier.schedules.dots import FLOATS, dot_for, element_size
 from luthier.schedules.epilogue import Epilogue, Tail, tail_of
 from luthier.schedules.estimate import Work, features, total_seconds
 from luthier.schedules.kernel import Kernel
@@ -40,9 +42,9 @@ def row_cycles(target: Target, conv: Convolution, pixels: int, tail: Tail) -> fl
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv = sole_convolution(task)
+    conv = sole_convolution(task, or_bytes=True)
     assert conv
-    layouts, lanes = choose_layouts(choose, task, conv, conv), target.lanes(4)
+    layouts = choose_layouts(choose, task, target, conv, conv)
     pixels = choose_pixels(choose, target, conv)
     # How many channels one work item takes. All of them keeps a row on the core that the next layer wants it on.
     slab = choose("slab", [*(size for size in (16, 32, 64, 128, 256) if size < conv.channels), conv.channels])
@@ -50,7 +52,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 
     rows = conv.images * conv.rows.result
     work = Work(rows * slabs, rows * row_cycles(target, conv, pixels, tail), notes={"tile_rows": pixels})
-    traffic = conv.source_bytes + conv.result_bytes * (1 + tail.streams)
+    sizes = [element_size(task.tensors[each].dtype, layouts[each]) for each in (conv.source, -1)]
+    traffic = conv.source_bytes * sizes[0] // 4 + conv.result_bytes * sizes[1] // 4 * (1 + tail.streams)
     runs = [
         block_width(layouts[each]) / slab if block_width(layouts[each]) else slab / conv.channels for each in (0, -1)
     ]
@@ -61,7 +64,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 
     def lower(operands: tuple[Operand, ...]) -> Kernel:
         source = operands[conv.source]
-        panels, pack = pack_windows(conv, operands[conv.weight], lanes)
+        panels, pack = pack_windows(conv, operands[conv.weight], target, task.tensors[conv.source].dtype)
         tiles = DepthwiseRow(conv, source.load, panels, pixels, Epilogue.of(task, operands))
         builder = Builder("depthwise", conv.images, slabs, conv.rows.result)
         image, number, y = builder.item
@@ -77,10 +80,16 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     return Schedule("depthwise", layouts, total_seconds(target, work), lower, features(target, work))
 
 
-def pack_windows(conv: Convolution, weight: Operand, lanes: int) -> tuple[Panels, Function]:
-    panels = Panels.of(1, conv.taps, conv.channels, TileShape(1, 1, lanes))
-    window = (conv.rows.taps, conv.columns.taps)
-    return panels, panels.pack(window, lambda _, tap, channels: weight.load((channels, 0, *tap)))
+def pack_windows(conv: Convolution, weight: Operand, target: Target, source: DType) -> tuple[Panels, Function]:
+    """Bytes take a lane each. Without a dot product for them they become floats, in which such short sums are exact."""
+    dot = dot_for(target, source, PLAIN) if target.has_byte_products else FLOATS
+    panels = Panels.of(1, conv.taps, conv.channels, TileShape(1, 1, target.lanes(4), dot=dot))
+
+    def element(_: Index, tap: Indices, channels: Index) -> Expr:
+        value = weight.load((channels, 0, *tap))
+        return cast(value, FLOAT32) if dot == FLOATS else dot.placed(value, 0)
+
+    return panels, panels.pack((conv.rows.taps, conv.columns.taps), element)
 
 
 @dataclass(frozen=True)
@@ -99,7 +108,8 @@ class DepthwiseRow:
 
     def _tile(self, builder: Builder, at: Indices, width: int, needed: Sequence[Sequence[bool]], padded: bool) -> None:
         conv, (image, channel, y, start), across = self.conv, at, self.conv.columns
-        tile = Tile(builder, len(needed[0]), width, width)
+        dot, dtype = self.panels.shape.dot, self.epilogue.tail.anchor.dtype
+        tile = Tile(builder, len(needed[0]), width, width, dot=dot)
         uses: dict[int, list[tuple[int, int]]] = {}
         for tap, pixels in enumerate(needed):
             for pixel in (pixel for pixel, wanted in enumerate(pixels) if wanted):
@@ -111,19 +121,26 @@ class DepthwiseRow:
             weights = [builder.let(Load(self.panels.buffer, offset + lane(width))) for offset in offsets]
             for column in sorted(uses):
                 position = (image, channel + lane(width), conv.rows.at(y, down), across.at(start, 0) + column)
-                value = builder.let(self.load(position))
+                loaded = self.load(position)
+                value = builder.let(cast(loaded, FLOAT32) if dot == FLOATS else dot.placed(loaded, 0))
                 for pixel, tap in uses[column]:
                     (total,) = tile.totals[pixel]
-                    builder.assign(total, MultiplyAdd(value, weights[tap], total))
+                    builder.assign(total, dot.add(value, weights[tap], total))
         tile.finish(
-            lambda pixel, lanes, total: self.epilogue.store(builder, (image, channel + lanes, y, start + pixel), total),
+            lambda pixel, lanes, total: self.epilogue.store(
+                builder, (image, channel + lanes, y, start + pixel), cast(total, dtype)
+            ),
             self.epilogue.is_large,
         )
 
 
+def is_exact_in_floats(task: Task, conv: Convolution) -> bool:
+    return task.tensors[conv.source].dtype == FLOAT32 or conv.taps * 255 * 128 < 1 << 24
+
+
 def _applies(task: Task) -> bool:
-    conv = sole_convolution(task)
-    return conv is not None and conv.is_depthwise
+    conv = sole_convolution(task, or_bytes=True)
+    return conv is not None and conv.is_depthwise and is_exact_in_floats(task, conv)
 
 
 SPACE = Space("depthwise", 1, _applies, _make)

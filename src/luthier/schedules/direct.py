@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from luthier.graph.layouts import PLAIN, Layout, block_width
+from luthier.graph.layouts import CHANNELS_LAST, PLAIN, Layout, arrangement_of, block_width, canonical
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
@@ -11,6 +11,7 @@ from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, Indices, unflatten
 from luthier.ir.loops import Function
 from luthier.schedules.convolution import Convolution, choose_layouts, sole_convolution
+from luthier.schedules.dots import element_size
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import features, total_seconds
 from luthier.schedules.kernel import Kernel
@@ -18,45 +19,58 @@ from luthier.schedules.products import Extents, Item, Part, Product, choose_prod
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import alike, ceil_divide, depth_steps, even_tiles
 from luthier.schedules.tiles import LINE, Panels, Step, Tile, TileShape, prefetch_share
+from luthier.schedules.windows import Windows
 from luthier.target.hardware import Target
 
 
-def _extents(conv: Convolution, layout: Layout, spanning: bool) -> Extents:
+def _extents(windows: Windows, layout: Layout, spanning: bool, result_size: int) -> Extents:
     """`spanning` lets a tile run on into the next row, which needs a source without borders."""
+    conv = windows.conv
     lines, length = conv.images * conv.rows.result, conv.columns.result
     shape = (1, lines * length) if spanning else (lines, length)
-    filters, depth = conv.filters // conv.groups, conv.taps * conv.channels // conv.groups
-    pixel = 1 if layout == PLAIN else block_width(layout) or conv.channels
-    return Extents(conv.groups, *shape, filters, depth, conv.taps, pixel * conv.columns.stride)
+    filters, depth = conv.filters // conv.groups, conv.taps * windows.steps
+    pixel = 1 if arrangement_of(layout) == PLAIN else windows.dot.steps(block_width(layout) or conv.channels)
+    return Extents(
+        conv.groups, *shape, filters, depth, conv.taps, pixel * conv.columns.stride, windows.dot, result_size
+    )
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv = sole_convolution(task)
+    conv = sole_convolution(task, or_bytes=True)
     assert conv
-    layouts = choose_layouts(choose, task, conv, conv)
-    halo = bool(conv.halo) and choose("halo", (False, True))
+    layouts = choose_layouts(choose, task, target, conv, conv)
+    windows = Windows.of(task, target, conv, layouts[conv.source])
+    halo = bool(windows.halo) and choose("halo", (True,) if windows.along_rows else (False, True))
     dense = conv.taps == conv.rows.stride == conv.columns.stride == 1
-    spanning = (halo or not conv.halo) and (dense or choose("spanning", (False, True)))
-    product = choose_product(choose, target, _extents(conv, layouts[conv.source], spanning), in_parts=True)
+    spanning = (halo or not windows.halo) and (dense or choose("spanning", (False, True)))
+    result_size = element_size(task.output.dtype, layouts[-1])
+    extents = _extents(windows, layouts[conv.source], spanning, result_size)
+    product = choose_product(choose, target, extents, in_parts=not windows.along_rows)
 
-    work = product.work(target, tail_of(task), conv.source_bytes // (conv.rows.stride if conv.taps == 1 else 1))
+    source_bytes = conv.source_bytes // windows.dot.group
+    work = product.work(target, tail_of(task), source_bytes // (conv.rows.stride if conv.taps == 1 else 1))
+    # A word that is not one run of memory is put together from its elements.
+    is_run = conv.channels // conv.groups >= windows.dot.group and canonical(
+        CHANNELS_LAST, conv.source_shape
+    ) == arrangement_of(layouts[conv.source])
+    work.cycles *= 1 if windows.dot.group == 1 or windows.along_rows or is_run else 2
     if conv.halo and not halo:
         for axis in (conv.rows, conv.columns):
             work.cycles *= max(0.5, 1 - 0.7 * sum(axis.margin) / axis.result / axis.taps)
     # Zeroing a halo, and the divisions that find where each pixel of a spanning tile lies.
-    work.cycles += halo * (2000 + conv.source_bytes / min(conv.rows.source, conv.columns.source) / 4)
+    work.cycles += halo * (2000 + source_bytes / min(conv.rows.source, conv.columns.source) / 4)
     work.cycles *= 1 + (spanning and not dense) * 12 / product.extents.depth
     work.cycles *= 1.005 if any(map(block_width, layouts)) else 1
 
     def lower(operands: tuple[Operand, ...]) -> Kernel:
         source = operands[conv.source]
-        fitted = product
-        if spanning and not conv.is_padded_in(source.view):
-            extents = _extents(conv, source.view.layout, spanning=False)
+        fitted, cut = product, windows.fitted(source.view)
+        if cut != windows or (spanning and not conv.is_padded_in(source.view)):
+            extents = _extents(cut, source.view.layout, False, result_size)
             fitted = replace(product, extents=extents, blocks=min(product.blocks, extents.lines))
-        panels, pack = pack_filters(conv, operands[conv.weight], product.tile, product.parts)
+        panels, pack = pack_filters(cut, operands[conv.weight], product.tile, product.parts)
         prefetching = (fitted.tiles_per_block * product.prefetch_weights, product.prefetch_results)
-        tiles = DirectTiles(conv, source, panels, product.unroll, Epilogue.of(task, operands), *prefetching)
+        tiles = DirectTiles(cut, source, panels, product.unroll, Epilogue.of(task, operands), *prefetching)
         phase = _convolve(tiles, fitted)
         return (
             Kernel(operands, (phase,), (pack,))
@@ -64,30 +78,37 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
             else Kernel(operands, (pack, phase))
         )
 
-    halos = {conv.source: conv.halo} if halo else {}
-    return Schedule("direct", layouts, total_seconds(target, work), lower, features(target, work), halos)
+    halos = {conv.source: windows.halo} if halo else {}
+    return Schedule(
+        f"direct{windows.dot.suffix}", layouts, total_seconds(target, work), lower, features(target, work), halos
+    )
 
 
-def pack_filters(conv: Convolution, weight: Operand, shape: TileShape, parts: int = 1) -> tuple[Panels, Function]:
-    channels, filters = conv.channels // conv.groups, conv.filters // conv.groups
+def pack_filters(windows: Windows, weight: Operand, shape: TileShape, parts: int = 1) -> tuple[Panels, Function]:
+    conv = windows.conv
+    channels, filters = windows.steps, conv.filters // conv.groups
     panels = Panels.of(conv.groups, conv.taps * channels, filters, shape)
 
     def element(group: Index, at: Indices, columns: Index) -> Expr:
         part, y, x, channel = at
-        return weight.load((group * filters + columns, part * (channels // parts) + channel, y, x))
+        return windows.right(weight, group * filters + columns, part * (channels // parts) + channel, y, x)
 
     return panels, panels.pack((parts, conv.rows.taps, conv.columns.taps, channels // parts), element)
 
 
 @dataclass(frozen=True)
 class DirectTiles:
-    conv: Convolution
+    windows: Windows
     source: Operand
     panels: Panels
     unroll: int
     epilogue: Epilogue
     prefetch_turns: int = 0  # how many tiles share the fetching of the next weights, if any do
     prefetch_results: bool = False
+
+    @property
+    def conv(self) -> Convolution:
+        return self.windows.conv
 
     def compute(
         self,
@@ -106,9 +127,9 @@ class DirectTiles:
             for image, y, x in pixels:
                 for column in range(0, item.columns, LINE):
                     self.epilogue.prefetch(builder, (image, first_filter + column, y, x))
-        tile = Tile(builder, len(pixels), item.columns, panels.shape.lanes)
+        tile = Tile(builder, len(pixels), item.columns, panels.shape.lanes, dot=panels.shape.dot)
         part.resume(builder, tile, turn)
-        channels = conv.channels // conv.groups // part.count
+        channels = self.windows.steps // part.count
         depth, iterations = conv.taps * channels, ceil_divide(channels, self.unroll)
         begin, end = (0, conv.rows.taps) if conv.is_padded_in(view) else conv.rows.taps_inside(pixels[0][1])
         with builder.loop("down", end, begin) as down:
@@ -123,9 +144,11 @@ class DirectTiles:
                         prefetch_share(builder, panels.buffer, following, depth * panels.shape.width, *progress)
                     products: list[Step] = []
                     for step in steps:
-                        channel = (item.batch * part.count + part.number) * channels + step
+                        word = (item.batch, part.number * channels + step)
                         lefts = [
-                            self.source.load((image, channel, conv.rows.at(y, down), conv.columns.at(x, across)))
+                            self.windows.left(
+                                self.source, image, *word, conv.rows.at(y, down), conv.columns.at(x, across)
+                            )
                             if wanted
                             else None
                             for (image, y, x), wanted in zip(pixels, needed[first], strict=True)
@@ -176,7 +199,7 @@ def _convolve(tiles: DirectTiles, product: Product) -> Function:
 
 
 def _applies(task: Task) -> bool:
-    conv = sole_convolution(task)
+    conv = sole_convolution(task, or_bytes=True)
     return conv is not None and not conv.is_depthwise
 
 

@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from luthier.graph.layouts import PLAIN, Layout, canonical
+from luthier.graph.layouts import PLAIN, Layout, arrangement_of, canonical, with_halves
 from luthier.graph.operands import Operand
-from luthier.graph.tasks import Task
+from luthier.graph.tasks import Task, TaskInput
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, Unary, walk
 from luthier.ir.index import Index, IndexLike
 from luthier.ir.loops import Load
 from luthier.ir.tensors import Bindings, Read, Tensor, expand
+from luthier.schedules.space import Choose
+from luthier.target.hardware import Target
 
 _DEAR = {"exp": 12, "log": 16, "tanh": 18, "erf": 18, "sqrt": 6, "divide": 6, "power": 200, "sin": 200, "cos": 200}
 _DEAR |= dict.fromkeys(("asin", "acos", "atan"), _DEAR["sin"])
@@ -59,14 +61,26 @@ def tail_of(task: Task, first: int = 0, last: int = -1) -> Tail:
 
 def layouts_like_result(task: Task, result: Layout, given: dict[int, Layout]) -> tuple[Layout, ...]:
     """The task's layouts, where inputs that only the epilogue reads lie as the result does."""
-    rank = task.output.rank
+
+    def like_result(each: TaskInput) -> Layout:
+        layout = canonical(result, each.shape) if len(each.shape) == task.output.rank else PLAIN
+        return layout if (each.dtype, each.shape) == (task.output.dtype, task.output.shape) else arrangement_of(layout)
+
     inputs = (
-        PLAIN
-        if each.constant
-        else given.get(number, canonical(result, each.shape) if len(each.shape) == rank else PLAIN)
-        for number, each in enumerate(task.inputs)
+        PLAIN if each.constant else given.get(number, like_result(each)) for number, each in enumerate(task.inputs)
     )
     return (*inputs, result)
+
+
+def choose_plain_layouts(choose: Choose, task: Task, target: Target) -> tuple[Layout, ...]:
+    """Where the target has 16-bit floats, the first step's input and the result may each be stored in them."""
+    source = task.steps[0].inputs[0]
+    if not target.half or task.inputs[source].constant:
+        return (PLAIN,) * (len(task.inputs) + 1)
+    given = {source: choose("input_layout", with_halves([PLAIN], target.half, task.inputs[source].dtype))}
+    return layouts_like_result(
+        task, choose("output_layout", with_halves([PLAIN], target.half, task.output.dtype)), given
+    )
 
 
 @dataclass(frozen=True)

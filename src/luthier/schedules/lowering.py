@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from luthier.graph.layouts import IMAGE, View
+from luthier.graph.layouts import View
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
-from luthier.ir.loops import Buffer
-from luthier.ir.types import DType
 from luthier.schedules.halo import clear_halo
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Instance
@@ -17,16 +15,7 @@ from luthier.schedules.stages import plain_kernel
 def _operands(task: Task, views: Sequence[View]) -> tuple[Operand, ...]:
     tensors = (*task.tensors[: len(task.inputs)], task.output)
     names = [*(tensor.name for tensor in tensors[:-1]), "output"]
-    return tuple(
-        Operand(_buffer(name, tensor.dtype, view), view)
-        for name, tensor, view in zip(names, tensors, views, strict=True)
-    )
-
-
-def _buffer(name: str, dtype: DType, view: View) -> Buffer:
-    if view.layout == IMAGE:
-        return Buffer(name, dtype, view.span, "image", view.shape[-1])
-    return Buffer(name, dtype, view.span)
+    return tuple(Operand.of(name, tensor.dtype, view) for name, tensor, view in zip(names, tensors, views, strict=True))
 
 
 def preferred_views(instance: Instance) -> tuple[View, ...]:

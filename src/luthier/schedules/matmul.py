@@ -1,10 +1,9 @@
 """Matrix products, batched or not. The right side is packed: at open if it is a constant, and otherwise first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 
-from luthier.graph.layouts import PLAIN
 from luthier.graph.operands import Operand
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.graph.tasks import Task
@@ -12,8 +11,8 @@ from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, Indices, flatten, unflatten
 from luthier.ir.tensors import Shape
-from luthier.ir.types import FLOAT32
-from luthier.schedules.epilogue import Epilogue, tail_of
+from luthier.schedules.dots import dot_for, element_size, is_tiled
+from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
 from luthier.schedules.estimate import Work, features, total_seconds
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.products import Extents, Item, Part, Product, choose_product
@@ -35,9 +34,9 @@ class Matmul:
 
 
 @lru_cache(maxsize=1024)
-def matmul_of(task: Task) -> Matmul | None:
+def matmul_of(task: Task, or_bytes: bool = False) -> Matmul | None:
     step, result = task.steps[0], task.tensors[len(task.inputs)]
-    if step.operator != "matmul" or result.dtype != FLOAT32 or 0 in result.shape + result.reduction_shape:
+    if step.operator != "matmul" or not is_tiled(task, step, or_bytes) or 0 in result.shape + result.reduction_shape:
         return None
     left, right = step.inputs
     right_batch = task.inputs[right].shape[:-2]
@@ -49,11 +48,16 @@ def matmul_of(task: Task) -> Matmul | None:
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    matmul = matmul_of(task)
+    matmul = matmul_of(task, or_bytes=True)
     assert matmul
-    extents, constant = matmul.extents, task.inputs[matmul.right].constant
+    layouts, source = choose_plain_layouts(choose, task, target), task.inputs[matmul.left]
+    dot, constant = dot_for(target, source.dtype, layouts[matmul.left]), task.inputs[matmul.right].constant
+    terms, result_size = matmul.extents.depth, element_size(task.output.dtype, layouts[-1])
+    extents = replace(
+        matmul.extents, depth=dot.steps(terms), row_stride=dot.steps(terms), dot=dot, result_size=result_size
+    )
     product = choose_product(choose, target, extents, in_parts=True)
-    phases = [product.work(target, tail_of(task), 4 * prod(task.inputs[matmul.left].shape), constant)]
+    phases = [product.work(target, tail_of(task), 4 * prod(source.shape) // dot.group, constant)]
     if not constant:
         elements = prod(task.inputs[matmul.right].shape)
         phases.append(
@@ -64,8 +68,11 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         panels = Panels.of(prod(matmul.right_batch_shape), extents.depth, extents.columns, product.tile)
 
         def element(batch: Index, depth: Indices, columns: Index) -> Expr:
-            position = (columns, *depth) if matmul.transposed else (*depth, columns)
-            return operands[matmul.right].load((*unflatten(batch, matmul.right_batch_shape), *position))
+            def weight(term: Index) -> Expr:
+                position = (columns, term) if matmul.transposed else (term, columns)
+                return operands[matmul.right].load((*unflatten(batch, matmul.right_batch_shape), *position))
+
+            return dot.right(weight, depth[0], terms)
 
         pack, builder = panels.pack((extents.depth,), element), product.builder("matmul")
         tiles = _Tiles(matmul, product, operands[matmul.left], panels, Epilogue.of(task, operands))
@@ -77,8 +84,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
             Kernel(operands, (builder.finish(),), (pack,)) if constant else Kernel(operands, (pack, builder.finish()))
         )
 
-    layouts = (PLAIN,) * (len(task.inputs) + 1)
-    return Schedule("matmul", layouts, total_seconds(target, *phases), lower, features(target, *phases))
+    return Schedule(f"matmul{dot.suffix}", layouts, total_seconds(target, *phases), lower, features(target, *phases))
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,9 @@ class _Tiles:
     left: Operand
     panels: Panels
     epilogue: Epilogue
+
+    def _left(self, row: Indices, step: Index) -> Expr:
+        return self.product.tile.dot.left(self.left, lambda term: (*row, term), step, self.matmul.extents.depth)
 
     def compute(self, builder: Builder, item: Item, part: Part, turn: Index, start: Index, rows: int) -> None:
         matmul, product, panels = self.matmul, self.product, self.panels
@@ -104,7 +113,10 @@ class _Tiles:
                 for column in range(0, item.columns, LINE):
                     self.epilogue.prefetch(builder, (*at, item.first_column + column))
         sources = [broadcast_indices(self.left.view.shape[:-1], at) for at in places]
-        tile, depth = Tile(builder, rows, item.columns, product.tile.lanes), panels.depth // part.count
+        tile, depth = (
+            Tile(builder, rows, item.columns, product.tile.lanes, dot=product.tile.dot),
+            panels.depth // part.count,
+        )
         part.resume(builder, tile, turn)
         for iteration, steps in depth_steps(builder, depth, product.unroll):
             if product.prefetch_weights:
@@ -113,7 +125,7 @@ class _Tiles:
                 prefetch_share(builder, panels.buffer, following, panels.panel_size // part.count, *progress)
             products = [
                 (
-                    [self.left.load((*at, step)) for at in sources],
+                    [self._left(at, step) for at in sources],
                     panels.vectors(right, item.panel, step, len(tile.widths)),
                 )
                 for step in (part.number * depth + each for each in steps)
@@ -126,4 +138,4 @@ class _Tiles:
         part.finish(builder, tile, turn, store, self.epilogue.is_large)
 
 
-SPACE = Space("matmul", 1, lambda task: matmul_of(task) is not None, _make)
+SPACE = Space("matmul", 1, lambda task: matmul_of(task, or_bytes=True) is not None, _make)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
-from luthier.graph.layouts import PLAIN
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
@@ -14,7 +13,7 @@ from luthier.ir.expressions import Binary, Expr
 from luthier.ir.index import Index, Indices, Var, flatten, lane, unflatten
 from luthier.ir.loops import Buffer, Load
 from luthier.ir.tensors import Tensor, expand, reads, stages
-from luthier.schedules.epilogue import input_bindings, instruction_count
+from luthier.schedules.epilogue import choose_plain_layouts, input_bindings, instruction_count
 from luthier.schedules.estimate import Work, features, is_worth_sharing, total_seconds
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
@@ -77,6 +76,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     rows = rows_of(task)
     assert rows
     lanes = target.lanes(task.output.dtype.bytes)
+    layouts = choose_plain_layouts(choose, task, target)
     unroll = choose("unroll", [count for count in (1, 2, 4, 8) if count == 1 or count * lanes <= rows.length])
     counts = [count for count in counts_up_to(rows.count) if count <= 16 * target.threads]
     items = choose("items", counts[-1:] if target.threads == 1 and is_worth_sharing(task) else counts)
@@ -91,7 +91,6 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
             _normalise(builder, task, rows, operands, row, lanes, unroll)
         return Kernel(operands, (builder.finish(),))
 
-    layouts = (PLAIN,) * (len(task.inputs) + 1)
     return Schedule("normalisation", layouts, total_seconds(target, work), lower, features(target, work))
 
 

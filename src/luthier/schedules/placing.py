@@ -3,8 +3,9 @@
 from functools import lru_cache
 
 from luthier.graph.aliasing import free_layouts
-from luthier.graph.layouts import PLAIN, Layout, block_width, canonical, common_layouts
+from luthier.graph.layouts import PLAIN, Layout, block_width, canonical, common_layouts, stored_as
 from luthier.graph.tasks import Task
+from luthier.ir.types import FLOAT32
 from luthier.schedules import automatic
 from luthier.schedules.gpu import automatic as gpu_automatic
 from luthier.schedules.space import Choose, Schedule, Space
@@ -31,7 +32,13 @@ def _concat_options(task: Task) -> dict[str, tuple[Layout, ...]]:
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    options = _options(task)
+    options = dict(_options(task))
+    if target.half and task.output.dtype == FLOAT32 and not any(each.constant for each in task.inputs):
+        unblocked = {name: layouts for name, layouts in options.items() if not any(map(block_width, layouts))}
+        options |= {
+            f"{name}:{target.half}": tuple(stored_as(each, target.half) for each in layouts)
+            for name, layouts in unblocked.items()
+        }
     layouts = options[choose("layout", list(options))]
     kernel_for_views = gpu_automatic.kernel_for_views if target.gpu else automatic.kernel_for_views
     # The kernel runs only where the memory plan cannot place the data after all.

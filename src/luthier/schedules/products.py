@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from luthier.ir.builder import Builder
 from luthier.ir.index import Index
 from luthier.ir.loops import Buffer
-from luthier.ir.types import FLOAT32
+from luthier.schedules.dots import FLOATS, Dot
 from luthier.schedules.epilogue import Tail
 from luthier.schedules.estimate import Work, crowding, product_cycles
 from luthier.schedules.space import Choose
@@ -31,6 +31,8 @@ class Extents:
     depth: int
     taps: int = 1
     row_stride: int = 1  # elements between the values that neighbouring rows read
+    dot: Dot = FLOATS  # the depth and the stride count its words
+    result_size: int = 4  # bytes of an element
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Product:
 
     def depth_parts(self, builder: Builder) -> Iterator["Part"]:
         most = ceil_divide(self.units, self.blocks) * (self.tiles_per_line if self.extents.lines > 1 else 1)
-        partial = Buffer("partial", FLOAT32, most * self.tile.rows * self.tile.width, "scratch")
+        partial = Buffer("partial", self.tile.dot.total, most * self.tile.rows * self.tile.width, "scratch")
         with builder.loop("part", self.parts) as number:
             yield Part(number, self.parts, partial, self.tile)
 
@@ -85,16 +87,21 @@ class Product:
         finish, loops = tail.cycles + 2 * (self.parts - 1), (3 * extents.taps + 12) * self.parts - 12
         whole, rest = divmod(extents.columns, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
-            line = product_cycles(target, extents.length, tile.rows, vectors, extents.depth, self.unroll, finish)
+            line = product_cycles(
+                target, extents.length, tile.rows, vectors, extents.depth * tile.dot.instructions, self.unroll, finish
+            )
             work.cycles += extents.batches * extents.lines * count * (line + loops * self.tiles_per_line)
         work.cycles *= crowding(tile.rows, 4 * extents.row_stride)
         tiles = extents.batches * extents.lines * self.tiles_per_line * self.panels
         work.cycles += tiles * (0.3 * extents.depth / self.unroll * self.prefetch_weights + 6 * self.prefetch_results)
         rows = extents.lines * extents.length
-        panel_bytes, result_bytes = 4 * extents.depth * tile.width, 4 * extents.batches * rows * extents.columns
+        panel_bytes, result_bytes = (
+            4 * extents.depth * tile.width,
+            extents.result_size * extents.batches * rows * extents.columns,
+        )
         weight_bytes = extents.batches * self.panels * panel_bytes
         block_bytes = source_bytes / extents.batches / self.blocks
-        passing = 4 * rows / self.blocks * tile.width * (1 + tail.streams)
+        passing = extents.result_size * rows / self.blocks * tile.width * (1 + tail.streams)
         # While one part of a panel is used, the next is arriving.
         part_bytes = panel_bytes / self.parts
         work.read(target, tiles * panel_bytes, 2 * part_bytes + 4 * tile.rows * extents.depth / self.parts)
@@ -141,7 +148,7 @@ class Part:
 
     @staticmethod
     def whole(shape: TileShape) -> "Part":
-        return Part(Index.of(0), 1, Buffer("partial", FLOAT32, 0, "scratch"), shape)
+        return Part(Index.of(0), 1, Buffer("partial", shape.dot.total, 0, "scratch"), shape)
 
     @property
     def is_last(self) -> Index:
@@ -168,7 +175,7 @@ def choose_unroll(choose: Choose, target: Target, run: int) -> int:
 
 
 def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: bool = False) -> Product:
-    tile = choose_tile(choose, target, extents.length, extents.columns)
+    tile = choose_tile(choose, target, extents.length, extents.columns, dot=extents.dot)
     run = extents.depth // extents.taps
     counts = [count for count in divisors(run) if run // count % LINE == 0 and extents.depth // count >= _SHORTEST_PART]
     several_tiles = extents.lines * extents.length > tile.rows

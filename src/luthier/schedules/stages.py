@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
-from luthier.graph.layouts import View, canonical
+from luthier.graph.layouts import View, arrangement_of, canonical
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
@@ -98,7 +98,7 @@ def stored_operands(task: Task, phases: Sequence[Phase], operands: Sequence[Oper
         tensor, model = phase.result, operands[-1].view
         view = View.dense(tensor.shape)
         if tensor.rank == len(model.shape):
-            view = View.dense(tensor.shape, canonical(model.layout, tensor.shape))
+            view = View.dense(tensor.shape, canonical(arrangement_of(model.layout), tensor.shape))
         places[tensor] = places[phase.stored] = Operand(Buffer(tensor.name, tensor.dtype, view.span), view)
     return places | {phases[-1].result: operands[-1]}
 

@@ -135,7 +135,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     whole = _product(task)
     assert whole
     conv = whole.conv
-    layouts = choose_layouts(choose, task, conv, conv) if conv else (PLAIN,) * (len(task.inputs) + 1)
+    layouts = choose_layouts(choose, task, target, conv, conv) if conv else (PLAIN,) * (len(task.inputs) + 1)
     levels = choose("levels", whole.levels)
     lines = prod(whole.item_shape) * ceil_divide(whole.rows, 1 << levels)
     problem = Problem(7**levels, lines, 1, whole.depth >> levels, whole.columns >> levels)

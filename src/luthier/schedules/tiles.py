@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Const, Expr, MultiplyAdd
+from luthier.ir.expressions import Const, Expr
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane
 from luthier.ir.loops import Buffer, Function, Load, Narrow, Register
 from luthier.ir.types import FLOAT32
+from luthier.schedules.dots import FLOATS, Dot
 from luthier.schedules.lane_loads import LaneLoads
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, piece_at, vector_widths
@@ -31,6 +32,7 @@ class TileShape:
     lanes: int
     by_lane: bool = False  # neighbouring left values are loaded as one vector, whose lanes multiply
     ahead: int = 0  # with `by_lane`, how many vectors of weights are loaded before their turn
+    dot: Dot = FLOATS
 
     @property
     def width(self) -> int:
@@ -47,26 +49,28 @@ class TileShape:
 
 
 def choose_tile(
-    choose: Choose, target: Target, rows: int, columns: int, name: str = "tile", whole: bool = False
+    choose: Choose, target: Target, rows: int, columns: int, name: str = "tile", whole: bool = False, dot: Dot = FLOATS
 ) -> TileShape:
     """One question for both sides, since they compete for registers. With `whole`, a last panel is padded."""
-    count, vectors = map(int, choose(name, _tile_names(target, rows, columns, whole)).split("x"))
+    count, vectors = map(int, choose(name, _tile_names(target, rows, columns, whole, dot)).split("x"))
     if not target.has_lane_products:
-        return TileShape(count, vectors, target.lanes(4))
+        return TileShape(count, vectors, target.lanes(4), dot=dot)
     # A core that runs in order waits for a load that is used at once. Others find the order for themselves.
     early = choose(f"{name}_early_loads", (target.in_order, not target.in_order))
-    spare = target.registers - _registers_needed(target, count, vectors) + 1
-    return TileShape(count, vectors, target.lanes(4), True, min(spare, _MOST_AHEAD) if early else 0)
+    spare = target.registers - _registers_needed(target, count, vectors, dot) + 1
+    return TileShape(count, vectors, target.lanes(4), True, min(spare, _MOST_AHEAD) if early else 0, dot)
 
 
-def _registers_needed(target: Target, rows: int, vectors: int) -> int:
+def _registers_needed(target: Target, rows: int, vectors: int, dot: Dot) -> int:
     if target.has_lane_products:
         return rows * vectors + rows + 2
+    if dot.spare > 1:
+        return rows * vectors + dot.spare * (min(rows, vectors) + 2)
     return rows * vectors + min(rows, vectors) + (1 if target.has_fma else 2)
 
 
 @lru_cache(maxsize=4096)
-def _tile_names(target: Target, rows: int, columns: int, whole: bool) -> tuple[str, ...]:
+def _tile_names(target: Target, rows: int, columns: int, whole: bool, dot: Dot) -> tuple[str, ...]:
     needed, shapes = ceil_divide(columns, target.lanes(4)), []
     # By lane each row also holds a vector, and ARMv7 takes lanes from only half of its registers.
     most_rows = 3 * target.registers // 8 - 2 if target.has_lane_products else _MOST_ROWS
@@ -74,7 +78,7 @@ def _tile_names(target: Target, rows: int, columns: int, whole: bool) -> tuple[s
         fitting = [
             count
             for count in range(1, min(rows, most_rows) + 1)
-            if _registers_needed(target, count, vectors) <= target.registers
+            if _registers_needed(target, count, vectors, dot) <= target.registers
         ]
         wasteful = whole and -needed % vectors > needed * _MOST_PADDING
         if vectors <= needed and fitting and (vectors <= 4 or rows <= 2) and not wasteful:
@@ -87,11 +91,14 @@ def _tile_names(target: Target, rows: int, columns: int, whole: bool) -> tuple[s
 class Tile:
     """Accumulators for `rows` by `columns` results. If `padded`, the last vector is whole until `finish`."""
 
-    def __init__(self, builder: Builder, rows: int, columns: int, lanes: int, padded: bool = True) -> None:
-        self._builder, self._lanes = builder, lanes
+    def __init__(
+        self, builder: Builder, rows: int, columns: int, lanes: int, padded: bool = True, dot: Dot = FLOATS
+    ) -> None:
+        self._builder, self._lanes, self._dot = builder, lanes, dot
         self.widths = vector_widths(columns, lanes)
         self.totals = [
-            [builder.variable(ZERO, lanes if padded else width) for width in self.widths] for _ in range(rows)
+            [builder.variable(Const(0, dot.total), lanes if padded else width) for width in self.widths]
+            for _ in range(rows)
         ]
 
     def add(self, lefts: Sequence[Expr | None], rights: Sequence[Expr]) -> None:
@@ -103,13 +110,13 @@ class Tile:
             for left, totals in rows:
                 value = builder.let(left)
                 for right, total in zip(held, totals, strict=True):
-                    builder.assign(total, MultiplyAdd(value, right, total))
+                    builder.assign(total, self._dot.add(value, right, total))
         else:
             held = [builder.let(left) for left, _ in rows]
             for number, right in enumerate(rights):
                 value = builder.let(right)
                 for left, (_, totals) in zip(held, rows, strict=True):
-                    builder.assign(totals[number], MultiplyAdd(left, value, totals[number]))
+                    builder.assign(totals[number], self._dot.add(left, value, totals[number]))
 
     def add_steps(self, shape: TileShape, steps: Sequence[Step]) -> None:
         """The steps of one iteration."""
@@ -129,7 +136,7 @@ class Tile:
                     loaded.append(builder.let(waiting.popleft()))
                 right = loaded.popleft()
                 for left, totals in rows:
-                    builder.assign(totals[number], MultiplyAdd(left, right, totals[number]))
+                    builder.assign(totals[number], self._dot.add(left, right, totals[number]))
 
     def _places(self, corner: Index, row_stride: int) -> Iterator[tuple[Register, Index]]:
         for row, totals in enumerate(self.totals):
@@ -156,7 +163,7 @@ class Tile:
                         total if width == total.lanes else Narrow(total, width),
                     )
             return
-        stored = Buffer("tile", FLOAT32, len(self.totals) * stride, "scratch")
+        stored = Buffer("tile", self._dot.total, len(self.totals) * stride, "scratch")
         self.store(stored, Index.of(0), stride)
         with builder.loop("row", len(self.totals)) as each:
             for number, width in enumerate(self.widths):
@@ -193,7 +200,7 @@ class Panels:
     @staticmethod
     def of(batches: int, depth: int, columns: int, shape: TileShape) -> "Panels":
         size = batches * ceil_divide(columns, shape.width) * depth * shape.width
-        return Panels(Buffer("packed", FLOAT32, size), batches, depth, columns, shape)
+        return Panels(Buffer("packed", shape.dot.packed, size), batches, depth, columns, shape)
 
     @property
     def count(self) -> int:
@@ -220,6 +227,6 @@ class Panels:
                 for number, width in enumerate(vector_widths(columns, lanes)):
                     within = lane(width) + number * lanes
                     if width < lanes:
-                        builder.store(self.buffer, start + lane(lanes) + number * lanes, ZERO)
+                        builder.store(self.buffer, start + lane(lanes) + number * lanes, Const(0, self.buffer.dtype))
                     builder.store(self.buffer, start + within, element(batch, position, first + within))
         return builder.finish()

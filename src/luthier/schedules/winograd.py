@@ -28,7 +28,7 @@ from luthier.target.hardware import Target
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     conv = sole_convolution(task)
     assert conv
-    layouts = choose_layouts(choose, task, conv, conv)
+    layouts = choose_layouts(choose, task, target, conv, conv)
     plan = choose_plan(choose, target, separated(conv))
     work = plan_work(plan, target, tail_of(task))
 

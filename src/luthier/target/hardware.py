@@ -44,6 +44,16 @@ class Target:
         return "neon" in self.features
 
     @property
+    def has_byte_products(self) -> bool:
+        """Whether one instruction adds four products of bytes to each lane."""
+        return not self.features.isdisjoint(("avx512vnni", "avxvnni", "dotprod"))
+
+    @property
+    def half(self) -> str:
+        """The 16-bit floats that kernels may use, if any: "bf16"."""
+        return "bf16" if "avx512bf16" in self.features else ""
+
+    @property
     def address_bits(self) -> int:
         return 32 if self.platform.startswith("armv7") else 64
 

@@ -155,9 +155,9 @@ def _job(recipe: _Recipe, built: Mapping[Order, Built], labels: dict[Hashable, i
     for number, each in enumerate(task.inputs):
         if number in recipe.copies:
             role = None if each.constant else (number, views[number])
-            operands[number] = allocate(views[number].span * each.dtype.bytes, role)
+            operands[number] = allocate(kernel.outline.operands[number].buffer.bytes, role)
             setup += copy(number, number, operands[number])
-    result = output = allocate(views[count].span * task.output.dtype.bytes, "output")
+    result = output = allocate(kernel.outline.operands[count].buffer.bytes, "output")
     if count in recipe.copies:
         result = allocate(task.output.size * task.output.dtype.bytes, "result")
         finish = copy(count, output, result)

@@ -1,4 +1,4 @@
-"""Quantised operators, as their plain definitions: products are exact in int32, and scaling is in floating point."""
+"""Quantised operators, as products between dequantised tensors. A pass turns those into products of bytes."""
 
 from dataclasses import replace
 
@@ -8,9 +8,7 @@ from luthier.frontend.calls import CONVERTERS, Call, checked_axis, converts
 from luthier.frontend.tensors import element_type
 from luthier.frontend.wording import quoted
 from luthier.graph.nodes import Value
-from luthier.ir.types import BY_NAME, FLOAT16, FLOAT32, INT64, UINT8, DType
-
-_INT32 = BY_NAME["int32"]
+from luthier.ir.types import FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
 
 
 def _along(call: Call, parameter: Value, axis: int, rank: int) -> Value:
@@ -38,55 +36,58 @@ def _wanted_type(call: Call, default: DType) -> DType:
     return element_type(number, f"the result of node {quoted(call.name)}") if number else default
 
 
-def _rounded(call: Call, x: Value, zero: Value | None, dtype: DType) -> Value:
-    whole = call.apply("round", x)
-    if zero:
-        whole = call.apply("add", whole, call.cast(zero, x.dtype))
-    return call.cast(call.apply("clip", whole, *(call.constant(limit, x.dtype) for limit in dtype.limits)), dtype)
+def _zero(call: Call, zero: Value | None) -> Value:
+    return call.cast(zero, INT32) if zero else call.constant(0, INT32)
 
 
-def _centred(call: Call, x: Value, zero: Value | None) -> Value:
-    wide = call.cast(x, _INT32)
-    return call.apply("subtract", wide, call.cast(zero, _INT32)) if zero else wide
+def quantised(call: Call, x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
+    return call.apply("quantise", call.cast(x, FLOAT32), _zero(call, zero), call.cast(scale, FLOAT32), to=dtype.name)
+
+
+def dequantised(call: Call, whole: Value, scale: Value | None, zero: Value | None) -> Value:
+    """Weights stay as they are, for the product that reads them. Without a scale the result is int32."""
+    operands = (whole, _zero(call, zero), *([call.cast(scale, FLOAT32)] if scale else []))
+    if whole.dtype.bytes == 1 and len(whole.shape) > 1:
+        return call.builder.unfolded("dequantise", *operands, name=call.name)
+    return call.apply("dequantise", *operands)
 
 
 @converts("QuantizeLinear")
 def quantise(call: Call) -> Value:
     (x, scale), zero = call.inputs[:2], call.optional(2)
-    ratio = call.apply("divide", call.cast(x, FLOAT32), call.cast(_spread(call, scale, x), FLOAT32))
-    return _rounded(call, ratio, zero and _spread(call, zero, x), zero.dtype if zero else _wanted_type(call, UINT8))
+    dtype = zero.dtype if zero else _wanted_type(call, UINT8)
+    return quantised(call, x, _spread(call, scale, x), zero and _spread(call, zero, x), dtype)
 
 
 @converts("DequantizeLinear")
 def dequantise(call: Call) -> Value:
     (x, scale), zero = call.inputs[:2], call.optional(2)
-    whole = call.cast(_centred(call, x, zero and _spread(call, zero, x)), FLOAT32)
-    result = call.apply("multiply", whole, call.cast(_spread(call, scale, x), FLOAT32))
+    result = dequantised(call, x, _spread(call, scale, x), zero and _spread(call, zero, x))
     return call.cast(result, _wanted_type(call, FLOAT16 if scale.dtype == FLOAT16 else FLOAT32))
 
 
-def _sums(call: Call, x: Value, weight: Value, x_zero: Value | None, weight_zero: Value | None, *bias: Value) -> Value:
+def _product(call: Call, *sides: tuple[Value, Value | None, Value | None], bias: Value | None = None) -> Value:
+    """Each side is a tensor, its scale and its zero point."""
     is_conv = "Conv" in call.operator
-    operands = (
-        _centred(call, x, x_zero and _along(call, x_zero, -2, len(x.shape))),
-        _centred(call, weight, weight_zero and _along(call, weight_zero, 0 if is_conv else -1, len(weight.shape))),
-    )
-    result = CONVERTERS["Conv" if is_conv else "MatMul"](replace(call, operands=(*operands, *bias)))
+    operands = [
+        dequantised(call, whole, *(each and _along(call, each, axis, len(whole.shape)) for each in (scale, zero)))
+        for (whole, scale, zero), axis in zip(sides, (-2, 0 if is_conv else -1), strict=True)
+    ]
+    result = CONVERTERS["Conv" if is_conv else "MatMul"](replace(call, operands=(*operands, bias)))
     assert isinstance(result, Value)
     return result
 
 
 @converts("ConvInteger", "MatMulInteger")
 def integer_product(call: Call) -> Value:
-    return _sums(call, call.inputs[0], call.inputs[1], call.optional(2), call.optional(3))
+    return _product(call, (call.inputs[0], None, call.optional(2)), (call.inputs[1], None, call.optional(3)))
 
 
 @converts("QLinearConv", "QLinearMatMul")
 def quantised_product(call: Call) -> Value:
-    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *bias = call.inputs
-    sums = _sums(call, x, weight, x_zero, weight_zero, *bias)
-    rank, columns = len(sums.shape), 1 if "Conv" in call.operator else -1
-    factor = call.apply("multiply", _along(call, x_scale, -2, rank), _along(call, weight_scale, columns, rank))
-    factor = call.apply("divide", factor, _along(call, scale, -2, rank))
-    scaled = call.apply("multiply", call.cast(sums, factor.dtype), factor)
-    return _rounded(call, scaled, _along(call, zero, -2, rank), zero.dtype)
+    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *biases = call.inputs
+    unit = call.apply("multiply", call.cast(x_scale, FLOAT32), call.cast(weight_scale, FLOAT32)) if biases else scale
+    bias = dequantised(call, biases[0], call.reshape(unit, (unit.size,)), None) if biases else None
+    result = _product(call, (x, x_scale, x_zero), (weight, weight_scale, weight_zero), bias=bias)
+    scale, zero = (_along(call, each, -2, len(result.shape)) for each in (scale, zero))
+    return quantised(call, result, scale, zero, zero.dtype)

@@ -5,9 +5,15 @@ from operator import mul
 
 from luthier.graph.operators.broadcasting import broadcast_indices, broadcast_shape
 from luthier.graph.operators.registry import operator
-from luthier.ir.expressions import Expr, Unary, guarded
+from luthier.ir.expressions import Expr, Unary, cast, guarded
 from luthier.ir.index import Index, Indices, within
 from luthier.ir.tensors import Shape, Tensor, compute, reduce
+from luthier.ir.types import INT32
+
+
+def _times(first: Expr, second: Expr) -> Expr:
+    """Bytes are multiplied and summed in int32."""
+    return cast(first, INT32) * cast(second, INT32) if first.dtype.bytes == 1 else first * second
 
 
 @operator("anchor")
@@ -36,7 +42,7 @@ def conv(x: Tensor, weight: Tensor, *, strides: Shape, pads: Shape, dilations: S
         source = [place[a] * strides[a] + tap[a] * dilations[a] - pads[a] for a in range(spatial)]
         inside = [condition for a in range(spatial) for condition in within(source[a], 0, x.shape[2 + a])]
         first = channel // max(filters // groups, 1) * depth
-        return guarded(inside, x[image, first + inner, *source] * weight[channel, inner, *tap], 0)
+        return guarded(inside, _times(x[image, first + inner, *source], weight[channel, inner, *tap]), 0)
 
     shape = (x.shape[0], filters, *(room[a] // strides[a] + 1 for a in range(spatial)))
     return reduce("conv", "add", shape, (*window, depth), term)
@@ -102,7 +108,7 @@ def matmul(left: Tensor, right: Tensor, *, transposed: bool) -> Tensor:
         batch, row, column, inner = at[:-2], at[-2], at[-1], over[0]
         position = (column, inner) if transposed else (inner, column)
         first = left[*broadcast_indices(left.shape[:-2], batch), row, inner]
-        return first * right[*broadcast_indices(right.shape[:-2], batch), *position]
+        return _times(first, right[*broadcast_indices(right.shape[:-2], batch), *position])
 
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
     return reduce("matmul", "add", (*batch, left.shape[-2], columns), (depth,), term)

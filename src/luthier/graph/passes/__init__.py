@@ -10,6 +10,7 @@ from luthier.graph.passes.gelu import recognise_gelu
 from luthier.graph.passes.layer_norm import recognise_layer_norm
 from luthier.graph.passes.narrowing import narrow
 from luthier.graph.passes.padding import fold_padding
+from luthier.graph.passes.quantisation import fuse_quantised
 from luthier.graph.passes.rewriting import rewrite
 from luthier.graph.passes.rows import keep_rows
 from luthier.graph.passes.scales import fold_scales
@@ -20,10 +21,12 @@ from luthier.graph.passes.views import merge_views
 __all__ = ["simplify"]
 
 
-def simplify(graph: Graph) -> Graph:
-    nodes = (replace(node, bodies=tuple(map(simplify, node.bodies))) if node.bodies else node for node in graph.nodes)
+def simplify(graph: Graph, signed: bool = False) -> Graph:
+    """`signed` says that the target multiplies activations as int8 rather than uint8."""
+    nodes = (replace(node, bodies=tuple(simplify(body, signed) for body in node.bodies)) for node in graph.nodes)
     graph = rewrite(replace(graph, nodes=tuple(nodes)), merge_views)
     graph = merge_duplicates(rewrite(graph, cancel_transposes))
+    graph = fuse_quantised(rewrite(graph, fold_padding), signed)
     # Patterns come before folding, which would take their scalars into weights.
     for rule in (
         recognise_gelu,

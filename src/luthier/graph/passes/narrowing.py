@@ -89,7 +89,7 @@ def _input_windows(node: Node, window: _Window) -> list[_Window | None] | None:
         return replace(window, axis=own) if own >= 0 and value.shape[own] > 1 else None
 
     match node.operator:
-        case _ if node.kind == "elementwise":
+        case _ if node.kind == "elementwise" and not node.attributes.get("borders"):
             return list(map(aligned, node.inputs))
         case "layer_norm" | "softmax" | "log_softmax" if axis < node.attributes["axis"]:
             return list(map(aligned, node.inputs))

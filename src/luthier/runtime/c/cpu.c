@@ -7,7 +7,7 @@
 #include <cpuid.h>
 
 /* The CPUID results that hold feature bits. */
-enum { BASIC_ECX, BASIC_EDX, STRUCTURED_EBX, EXTENDED_ECX, WORD_COUNT };
+enum { BASIC_ECX, BASIC_EDX, STRUCTURED_EBX, STRUCTURED_ECX, SECOND_EAX, EXTENDED_ECX, WORD_COUNT };
 /* Registers that the operating system must save, as bits of XCR0. */
 enum { NO_STATE = 0, YMM_STATE = 0x06, ZMM_STATE = 0xE6 };
 enum { OSXSAVE_BIT = 27 };
@@ -23,6 +23,9 @@ static const struct {
     {"avx512dq", STRUCTURED_EBX, 17, ZMM_STATE},
     {"avx512f", STRUCTURED_EBX, 16, ZMM_STATE},
     {"avx512vl", STRUCTURED_EBX, 31, ZMM_STATE},
+    {"avx512bf16", SECOND_EAX, 5, ZMM_STATE},
+    {"avx512vnni", STRUCTURED_ECX, 11, ZMM_STATE},
+    {"avxvnni", SECOND_EAX, 4, YMM_STATE},
     {"bmi", STRUCTURED_EBX, 3, NO_STATE},
     {"bmi2", STRUCTURED_EBX, 8, NO_STATE},
     {"cx16", BASIC_ECX, 13, NO_STATE},
@@ -44,7 +47,8 @@ enum { FEATURE_COUNT = sizeof FEATURES / sizeof *FEATURES };
 luthier_cpu luthier_detect_cpu(void) {
     unsigned words[WORD_COUNT] = {0}, state = 0, a, b, c, d;
     __get_cpuid(1, &a, &b, &words[BASIC_ECX], &words[BASIC_EDX]);
-    __get_cpuid_count(7, 0, &a, &words[STRUCTURED_EBX], &c, &d);
+    if (__get_cpuid_count(7, 0, &a, &words[STRUCTURED_EBX], &words[STRUCTURED_ECX], &d) && a >= 1)
+        __get_cpuid_count(7, 1, &words[SECOND_EAX], &b, &c, &d);
     __get_cpuid(0x80000001, &a, &b, &words[EXTENDED_ECX], &d);
     if (words[BASIC_ECX] >> OSXSAVE_BIT & 1) __asm__ volatile("xgetbv" : "=a"(state), "=d"(d) : "c"(0));
 

@@ -127,7 +127,7 @@ def accumulated(reducer: Reducer, total: Expr, term: Expr) -> Expr:
 
 
 def copy_function(source: Operand, result: Operand, lanes: int, items: int) -> Function:
-    tensor = placeholder("source", source.view.shape, source.buffer.dtype)
+    tensor = placeholder("source", source.view.shape, source.dtype)
     phase, bindings = Phase(compute("copy", tensor.shape, tensor.__getitem__), None), {tensor: source.load}
     direction = ranked_directions(phase, bindings, result, lanes)[0][1]
     return Nest(phase, bindings, result, direction, lanes, 2).function(items if tensor.size > 1 << 13 else 1)

@@ -5,10 +5,21 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from math import prod
 
-from luthier.graph.layouts import PLAIN, Halo, Layout, View, all_layouts, block_width, canonical, common_layouts
+from luthier.graph.layouts import (
+    PLAIN,
+    Halo,
+    Layout,
+    View,
+    all_layouts,
+    arrangement_of,
+    block_width,
+    canonical,
+    common_layouts,
+    with_halves,
+)
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
-from luthier.ir.loops import Buffer, Function
+from luthier.ir.loops import Function
 from luthier.ir.tensors import Tensor
 from luthier.schedules.automatic.contractions import Contraction, find_contraction, reads_of
 from luthier.schedules.automatic.directions import Direction, ranked_directions
@@ -29,6 +40,8 @@ _MOST_RATIO = 1.6
 _MOST_DIRECTIONS, _MOST_TILINGS = 3, 4
 # What a term other than a product needs for its intermediate values.
 _SPARE_REGISTERS = 3
+# A smaller tensor saves nothing in 16 bits, and may well hold masks or statistics, which need all 32.
+_FEWEST_HALVED = 4096
 
 
 @dataclass(frozen=True)
@@ -68,11 +81,11 @@ def _analysis(task: Task, parts: int) -> tuple[tuple[Phase, ...], tuple[Contract
     return phases, tuple(found)
 
 
-def _choose_layouts(choose: Choose, task: Task) -> tuple[Layout, ...]:
+def _choose_layouts(choose: Choose, task: Task, half: str) -> tuple[Layout, ...]:
     """The largest input and the result are free. Other inputs lie as the result does."""
     if task.steps[0].operator == "copy" and len(task.steps) == 1:
-        shape = task.output.shape
-        return choose("input_layout", all_layouts(shape)), choose("output_layout", all_layouts(shape))
+        every = with_halves(all_layouts(task.output.shape), half, task.output.dtype)
+        return choose("input_layout", every), choose("output_layout", every)
     contracted = {read.tensor for each in _analysis(task, 1)[1] if each for read in reads_of(each.term)}
     flowing = [number for number, each in enumerate(task.inputs) if not each.constant] or [0]
     factors = [number for number in flowing if task.tensors[number] in contracted]
@@ -82,10 +95,12 @@ def _choose_layouts(choose: Choose, task: Task) -> tuple[Layout, ...]:
         sources, results = ([each for each in common_layouts(s) if not block_width(each)] for s in (shape, result))
         given = dict.fromkeys(factors, PLAIN) | {main: choose("input_layout", sources)}
         return layouts_like_result(task, choose("output_layout", results), given)
-    source = choose("input_layout", common_layouts(shape))
+    may_halve = half * (not task.inputs[main].constant and prod(shape) >= _FEWEST_HALVED)
+    source = choose("input_layout", with_halves(common_layouts(shape), may_halve, task.inputs[main].dtype))
     # A result like its source keeps the layout or turns plain. Other changes are left to conversions.
-    same = [canonical(source, result), PLAIN] if len(shape) == len(result) else common_layouts(result)
-    return layouts_like_result(task, choose("output_layout", list(dict.fromkeys(same))), {main: source})
+    same = [canonical(arrangement_of(source), result), PLAIN] if len(shape) == len(result) else common_layouts(result)
+    results = with_halves(list(dict.fromkeys(same)), half * (prod(result) >= _FEWEST_HALVED), task.output.dtype)
+    return layouts_like_result(task, choose("output_layout", results), {main: source})
 
 
 @lru_cache(maxsize=4096)
@@ -93,7 +108,7 @@ def _options(task: Task, target: Target, layouts: tuple[Layout, ...], parts: int
     """For each phase, by name and fastest first."""
     tensors, lanes = (*_inputs(task), task.output), _lanes(task, target)
     views = (View.dense(tensor.shape, layout) for tensor, layout in zip(tensors, layouts, strict=True))
-    operands = [Operand(Buffer(t.name, t.dtype, view.span), view) for t, view in zip(tensors, views, strict=True)]
+    operands = [Operand.of(t.name, t.dtype, view) for t, view in zip(tensors, views, strict=True)]
     phases, contractions = _analysis(task, parts)
     places, offered = stored_operands(task, phases, operands), []
     for phase, contraction in zip(phases, contractions, strict=True):
@@ -116,7 +131,7 @@ def _numbered(choose: Choose, number: int) -> Choose:
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    layouts, lanes, threads = _choose_layouts(choose, task), _lanes(task, target), target.threads
+    layouts, lanes, threads = _choose_layouts(choose, task, target.half), _lanes(task, target), target.threads
     is_long = threads > 1 and any(map(may_split, phases_of(task)))
     parts = choose("parts", (1, threads, 4 * threads)) if is_long else 1
     phases, offered = _analysis(task, parts)[0], _options(task, target, layouts, parts)

@@ -10,7 +10,6 @@ from luthier.graph.layouts import Halo, View, axis_order
 from luthier.graph.operands import Operand
 from luthier.ir.expressions import Binary, Const, Expr, rewrite, walk
 from luthier.ir.index import Index, Indices, Var, lane, unflatten
-from luthier.ir.loops import Buffer
 from luthier.ir.tensors import Read, Tensor
 from luthier.ir.types import FLOAT32
 from luthier.schedules.automatic.contractions import (
@@ -54,7 +53,7 @@ def loaded(value: Expr, operands: Operands, values: Mapping[Var, Index]) -> Expr
 
 def with_margins(operand: Operand, margins: Halo) -> Operand:
     view = View.dense(operand.view.shape, operand.view.layout, margins)
-    return Operand(Buffer("padded", operand.buffer.dtype, view.span), view)
+    return Operand.of("padded", operand.dtype, view)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +86,8 @@ class Tiling:
 
     @cached_property
     def extents(self) -> Extents:
-        counts = map(size_of, (self.batch, self.lines, self.rows, (self.column,), self.over, self.taps))
-        return Extents(*counts)
+        batches, lines, rows, over, taps = map(size_of, (self.batch, self.lines, self.rows, self.over, self.taps))
+        return Extents(batches, lines, rows, size_of((self.column,)), over, taps)
 
     @cached_property
     def margins(self) -> Mapping[Tensor, Halo]:

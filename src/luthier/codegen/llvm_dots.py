@@ -1,0 +1,98 @@
+"""Dot products of words, and rounding to bfloat16. Each has a plain form, for targets without the instruction."""
+
+from luthier.codegen.llvm_text import Text, lane_list, register_lanes, vector_of
+from luthier.target.hardware import Target
+
+
+class Dots:
+    """For vectors of so many 32-bit lanes."""
+
+    def __init__(self, text: Text, target: Target, lanes: int) -> None:
+        self._text, self._features, self._lanes = text, target.features, register_lanes(lanes)
+        self._words, self._floats, self._bits = vector_of("i32", lanes), vector_of("float", lanes), 32 * self._lanes
+        self._is_register = 128 <= self._bits <= 8 * target.vector_bytes
+
+    def _has(self, *features: str) -> bool:
+        return self._is_register and not self._features.isdisjoint(features)
+
+    def _as(self, element: str, parts: int, words: str) -> tuple[str, str]:
+        kind = f"<{parts * self._lanes} x {element}>"
+        return kind, self._text.once(f"bitcast {self._words} {words} to {kind}")
+
+    def _with(self, instruction: str, kind: str, value: str, number: int) -> str:
+        element = kind.rpartition(" ")[2].removesuffix(">")
+        return self._text.once(
+            f"{instruction} {kind} {value}, {f'splat ({element} {number})' if '<' in kind else number}"
+        )
+
+    def add(self, element: str, left: str, right: str, total: str) -> str:
+        if element == "bfloat16":
+            return self._halves(left, right, total)
+        text, words = self._text, self._words
+        if element == "uint8" and self._has("avx512vnni", "avxvnni"):
+            operands = (words, total), self._as("i8", 4, left), self._as("i8", 4, right)
+            return text.call(words, f"llvm.x86.avx512.vpdpbusd.{self._bits}", *operands)
+        if element == "int8" and self._has("dotprod"):
+            operands = (words, total), self._as("i8", 4, right), self._as("i8", 4, left)
+            return text.call(words, "llvm.aarch64.neon.sdot.v4i32.v16i8", *operands)
+        if self._has({128: "sse2", 256: "avx2", 512: "avx512bw"}.get(self._bits, "")):
+            function = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[self._bits]
+            for odd in (False, True):
+                pair = self._widened(left, element == "int8", odd), self._widened(right, True, odd)
+                total = text.compute(f"add {words} {total}, {text.call(words, f'llvm.x86.{function}', *pair)}")
+            return total
+        for number in range(4):
+            first, second = self._byte(left, element == "int8", number), self._byte(right, True, number)
+            total = text.compute(f"add {words} {total}, {text.compute(f'mul {words} {first}, {second}')}")
+        return total
+
+    def _widened(self, words: str, signed: bool, odd: bool) -> tuple[str, str]:
+        kind, value = self._as("i16", 2, words)
+        if not (odd or signed):
+            return kind, self._with("and", kind, value, 255)
+        return kind, self._with(
+            "ashr" if signed else "lshr", kind, value if odd else self._with("shl", kind, value, 8), 8
+        )
+
+    def _byte(self, words: str, signed: bool, number: int) -> str:
+        raised = self._with("shl", self._words, words, 24 - 8 * number)
+        return self._with("ashr" if signed else "lshr", self._words, raised, 24)
+
+    def _halves(self, left: str, right: str, total: str) -> str:
+        text, words, floats = self._text, self._words, self._floats
+        if self._has("avx512bf16"):
+            operands = (floats, total), self._as("bfloat", 2, left), self._as("bfloat", 2, right)
+            return text.call(floats, f"llvm.x86.avx512bf16.dpbf16ps.{self._bits}", *operands)
+        for instruction, number in (("and", -65536), ("shl", 16)):
+            bits = (self._with(instruction, words, each, number) for each in (left, right))
+            factors = [(floats, text.once(f"bitcast {words} {each} to {floats}")) for each in bits]
+            name = f"llvm.fmuladd.{f'v{self._lanes}' * (self._lanes > 1)}f32"
+            total = text.call(floats, name, *factors, (floats, total))
+        return total
+
+    def halve(self, value: str) -> str:
+        """The bits of the nearest bfloat16, with ties to even."""
+        text, words, lanes = self._text, self._words, self._lanes
+        halves = vector_of("i16", lanes)
+        if self._has("avx512bf16") and self._bits >= 256:
+            brains = vector_of("bfloat", lanes)
+            rounded = text.call(brains, f"llvm.x86.avx512bf16.cvtneps2bf16.{self._bits}", (self._floats, value))
+            return text.compute(f"bitcast {brains} {rounded} to {halves}")
+        bits = text.compute(f"bitcast {self._floats} {value} to {words}")
+        odd = self._with("and", words, self._with("lshr", words, bits, 16), 1)
+        raised = text.compute(f"add {words} {self._with('add', words, bits, 0x7FFF)}, {odd}")
+        is_nan = text.compute(f"fcmp uno {self._floats} {value}, {value}")
+        quiet = self._with("or", words, bits, 1 << 22)
+        chosen = text.compute(f"select {vector_of('i1', lanes)} {is_nan}, {words} {quiet}, {words} {raised}")
+        return text.compute(f"trunc {words} {self._with('lshr', words, chosen, 16)} to {halves}")
+
+    def word(self, value: str, element: str, count: int) -> str:
+        """Of `count` small elements. The rest of it is zeros."""
+        text, whole = self._text, 32 // int(element[1:])
+        if count == 1:
+            return text.compute(f"zext {element} {value} to i32")
+        if count < whole:
+            kind, width = vector_of(element, count), register_lanes(count)
+            picks = lane_list("i32", (each if each < count else width for each in range(whole)))
+            value = text.compute(f"shufflevector {kind} {value}, {kind} zeroinitializer, {picks}")
+        return text.compute(f"bitcast <{whole} x {element}> {value} to i32")

@@ -1,0 +1,77 @@
+"""Keeps tensors in eight bits, and of one signedness, while they are only moved about."""
+
+from math import prod
+
+from luthier.graph.builder import constant
+from luthier.graph.nodes import Node, Value
+from luthier.graph.passes.rewriting import Rewriter
+from luthier.ir.types import INT8, INT32, UINT8, DType
+
+# These pick among their first input's elements, by position or by order, and scales are positive.
+_PICKING = ("expand", "gather", "max_pool", "reshape", "slice", "transpose")
+
+
+def with_sign(graph: Rewriter, whole: Value, zero: Value, dtype: DType) -> tuple[Value, Value]:
+    """The same numbers as the other 8-bit type, if need be, with their new zero point."""
+    if whole.dtype == dtype:
+        return whole, zero
+    earlier = graph.producer(whole, "change_sign")
+    changed = earlier.inputs[0] if earlier else graph.apply("change_sign", whole, name=whole.name)
+    return changed, _moved(graph, zero, dtype)
+
+
+def _moved(graph: Rewriter, zero: Value, dtype: DType) -> Value:
+    return graph.apply("add", zero, constant(zero.name, 128 if dtype == UINT8 else -128, INT32), name=zero.name)
+
+
+def unify_sign(activations: DType, graph: Rewriter, node: Node) -> Value | None:
+    """A change of sign is made at each source, and travels on until a dequantisation undoes it."""
+    source = node.inputs[0]
+    if node.operator == "quantise" and node.output.dtype in {INT8, UINT8} - {activations}:
+        own = graph.again(node, source, _moved(graph, node.inputs[1], activations), node.inputs[2], to=activations.name)
+        return graph.apply("change_sign", own, name=node.name)
+    changes = [graph.producer(value, "change_sign") for value in node.inputs]
+    if not changes[0]:
+        return None
+    if node.operator == "dequantise":
+        return graph.again(node, *with_sign(graph, source, node.inputs[1], activations), *node.inputs[2:])
+    if node.operator in _PICKING or (node.operator == "concat" and all(changes)):
+        moved = range(len(changes) if node.operator == "concat" else 1)
+        inputs = (
+            each.inputs[0] if each and number in moved else node.inputs[number] for number, each in enumerate(changes)
+        )
+        return graph.apply("change_sign", graph.again(node, *inputs), name=node.name)
+    return None
+
+
+def keep_narrow(graph: Rewriter, node: Node) -> Value | None:
+    """Dequantises after picking, and quantises before concatenating."""
+    if node.operator == "quantise" and all(each.size == 1 for each in node.inputs[1:]):
+        joined = graph.private_producer(node.inputs[0], "concat")
+        if joined is None:
+            return None
+        return graph.again(joined, *(graph.again(node, part, *node.inputs[1:]) for part in joined.inputs))
+    earlier = graph.producer(node.inputs[0], "dequantise")
+    if earlier is None or node.operator not in _PICKING or earlier.inputs[0].shape != earlier.output.shape:
+        return None
+    parameters = [_following(graph, node, each) for each in earlier.inputs[1:]]
+    if None in parameters:
+        return None
+    picked = graph.again(node, earlier.inputs[0], *node.inputs[1:])
+    return graph.unfolded("dequantise", picked, *filter(None, parameters), name=earlier.name)
+
+
+def _following(graph: Rewriter, node: Node, parameter: Value) -> Value | None:
+    """A scale or a zero point, as it lies along the node's result."""
+    if parameter.size == 1:
+        return graph.apply("reshape", parameter, shape=())
+    source, result = node.inputs[0].shape, node.output.shape
+    shape = (1,) * (len(source) - len(parameter.shape)) + parameter.shape
+    if node.operator == "transpose":
+        return graph.again(node, graph.apply("reshape", parameter, shape=shape))
+    if node.operator == "reshape" and parameter.size in shape:
+        before = prod(source[: shape.index(parameter.size)])
+        for axis, extent in enumerate(result):
+            if extent == parameter.size and prod(result[:axis]) == before:
+                return graph.apply("reshape", parameter, shape=(extent, *(1,) * (len(result) - axis - 1)))
+    return None

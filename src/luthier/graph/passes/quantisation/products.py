@@ -1,0 +1,116 @@
+"""A product of dequantised tensors as a product of their bytes, and what the zero points add to it.
+
+    sum((x - zx) * (w - zw)) = sum(x * w) - zw * sum(x) - zx * sum(w - zw)
+
+Padding stands for zx, so the sums leave it out, and the last term differs along the borders of a convolution.
+"""
+
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from luthier.graph.builder import constant
+from luthier.graph.nodes import Node, Value
+from luthier.graph.operators.quantised import Borders
+from luthier.graph.passes.quantisation.moving import with_sign
+from luthier.graph.passes.rewriting import Rewriter
+from luthier.ir.types import INT8, INT32, DType
+
+
+def integer_product(activations: DType, graph: Rewriter, node: Node) -> Value | None:
+    if node.operator not in ("conv", "matmul"):
+        return None
+    left, right = (graph.producer(value, "dequantise") for value in node.inputs)
+    if not (left and right and _is_byte_by_byte(node, left, right)):
+        return None
+
+    def apply(operator: str, *values: Value, **attributes: object) -> Value:
+        return graph.apply(operator, *values, name=node.name, **attributes)
+
+    x, x_zero = with_sign(graph, left.inputs[0], left.inputs[1], activations)
+    weight, weight_zero = with_sign(graph, right.inputs[0], right.inputs[1], INT8)
+    sums = graph.again(node, x, weight)
+    # Whether weights are symmetric is a setting of the quantiser, and so part of the model's structure.
+    if weight_zero.constant is None or weight_zero.constant.any():
+        totals = graph.again(node, x, constant(node.name, np.ones(_shape_of_ones(node)), INT8))
+        sums = apply("subtract", sums, apply("multiply", totals, _along_result(graph, node, weight_zero)))
+    centred = apply("dequantise", weight, weight_zero)
+    borders: Borders = ()
+    if node.operator == "conv":
+        weight_sums, borders = _sums_inside(graph, node, centred)
+    else:
+        depth = len(weight.shape) - (1 if node.attributes["transposed"] else 2)
+        weight_sums = _along_result(graph, node, apply("reduce_sum", centred, axes=(depth,), keep=True))
+    x_zero = apply("reshape", x_zero, shape=()) if x_zero.size == 1 else x_zero
+    shift, scale = apply("multiply", weight_sums, apply("negate", x_zero)), constant(node.name, 1, INT32)
+    if node.output.dtype.is_float:
+        scale = apply("multiply", left.inputs[2], _along_result(graph, node, right.inputs[2]))
+        along = apply("reshape", scale, shape=(scale.size,)) if borders else scale
+        shift = apply("multiply", apply("cast", shift, to="float32"), along)
+    return apply("scale_shift", sums, scale, shift, borders=borders)
+
+
+def _is_byte_by_byte(node: Node, left: Node, right: Node) -> bool:
+    """Scales and zero points must not change along the sum."""
+    if any(each.inputs[0].dtype.bytes != 1 or each.inputs[0].shape != each.output.shape for each in (left, right)):
+        return False
+
+    def varying(dequantisation: Node) -> set[int]:
+        """Axes, counted from the end."""
+        return {
+            axis for each in dequantisation.inputs[1:] for axis in range(-len(each.shape), 0) if each.shape[axis] > 1
+        }
+
+    if node.operator == "conv":
+        return not varying(left) and varying(right) <= {-len(right.output.shape)}
+    return -1 not in varying(left) and (-1 if node.attributes["transposed"] else -2) not in varying(right)
+
+
+def _shape_of_ones(node: Node) -> tuple[int, ...]:
+    """Of the weights that give the sums of the left side."""
+    shape = node.inputs[1].shape
+    if node.operator == "conv":
+        return (1 if node.attributes["groups"] == 1 else shape[0], *shape[1:])
+    return (1, shape[-1]) if node.attributes["transposed"] else (shape[-2], 1)
+
+
+def _along_result(graph: Rewriter, node: Node, value: Value) -> Value:
+    """Something that lies along the weights' filters or columns, laid along the result's."""
+    if value.size == 1:
+        return graph.apply("reshape", value, shape=())
+    if node.operator == "conv":
+        return graph.apply("reshape", value, shape=(value.size, *(1,) * (len(node.output.shape) - 2)))
+    if node.attributes["transposed"]:
+        return graph.apply("reshape", value, shape=(*value.shape[:-2], 1, value.shape[-2]))
+    return value
+
+
+def _sums_inside(graph: Rewriter, node: Node, weight: Value) -> tuple[Value, Borders]:
+    """Each filter's sum over the taps that fall within the input, as `scale_shift` takes it."""
+    filters, _, *window = weight.shape
+    axes = [_kinds_of_position(node, axis) for axis in range(len(window))]
+    borders = tuple(border for border, _ in axes)
+    if not any(map(any, borders)) and all(kinds.all() for _, kinds in axes):
+        whole = graph.apply("reduce_sum", weight, axes=tuple(range(1, len(weight.shape))), keep=True)
+        return _along_result(graph, node, whole), ()
+    by_tap = graph.apply(
+        "reshape", graph.apply("reduce_sum", weight, axes=(1,), keep=True), shape=(filters, prod(window))
+    )
+    inside = [
+        np.prod(np.meshgrid(*rows, indexing="ij"), axis=0).ravel() for rows in product(*(kinds for _, kinds in axes))
+    ]
+    table = graph.apply("matmul", constant(node.name, inside, INT32), by_tap, transposed=True)
+    return graph.apply("reshape", table, shape=(*(len(kinds) for _, kinds in axes), filters)), borders
+
+
+def _kinds_of_position(node: Node, axis: int) -> tuple[tuple[int, int], np.ndarray]:
+    """How many positions at each end reach the padding, and for each kind of position which taps do not."""
+    source, taps, result = (value.shape[2 + axis] for value in (*node.inputs, node.output))
+    stride, dilation, pad = (node.attributes[key][axis] for key in ("strides", "dilations", "pads"))
+    places = np.arange(result)[:, None] * stride + np.arange(taps) * dilation - pad
+    before, after = int((places[:, 0] < 0).sum()), int((places[:, -1] >= source).sum())
+    if before + after >= result:
+        before, after = result - 1, 0
+    kept = places[[*range(before + 1), *range(result - after, result)]]
+    return (before, after), (kept >= 0) & (kept < source)

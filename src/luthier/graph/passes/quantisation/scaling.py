@@ -1,0 +1,73 @@
+"""Folds biases, scales and zero points, so that requantising is one multiply-add and a rounding."""
+
+from luthier.graph.builder import constant
+from luthier.graph.nodes import Node, Value
+from luthier.graph.passes.rewriting import Rewriter, operand_orders
+from luthier.ir.types import FLOAT32
+
+
+def fold_scaling(graph: Rewriter, node: Node) -> Value | None:
+    if node.operator == "add" and node.output.dtype == FLOAT32:
+        for value, bias in operand_orders(node):
+            if bias.constant is not None and graph.private_producer(value, "scale_shift"):
+                return _rescaled(graph, value, constant(node.name, 1, FLOAT32), bias)
+    if node.operator == "quantise" and node.output.dtype.bytes == 1:
+        x, zero, scale = node.inputs
+        if all(each.constant is not None and each.size == 1 for each in (zero, scale)):
+            rescaled = _rescaled(graph, x, scale, graph.apply("cast", zero, to="float32"))
+            return rescaled and graph.apply("saturate", rescaled, name=node.name, **node.attributes)
+    return None
+
+
+def _rescaled(graph: Rewriter, value: Value, divisor: Value, addend: Value) -> Value | None:
+    """value / divisor + addend, if that costs no more than the value does. The divisor is a positive scalar."""
+    node = graph.producer(value, "dequantise") or graph.private_producer(value, "scale_shift", "add", "relu", "clip")
+    if node is None or value.dtype != FLOAT32:
+        return None
+
+    def apply(operator: str, *values: Value, **attributes: object) -> Value:
+        return graph.apply(operator, *values, name=node.name, **attributes)
+
+    def moved(number: Value, by: Value = addend) -> Value:
+        return apply("add", apply("divide", number, divisor), by)
+
+    if node.operator in ("relu", "clip"):
+        inner = _rescaled(graph, node.inputs[0], divisor, addend)
+        if inner is None or not _are_constant(node):
+            return None
+        return (
+            apply("at_least", inner, addend)
+            if node.operator == "relu"
+            else apply("clip", inner, *map(moved, node.inputs[1:]))
+        )
+    if node.operator == "scale_shift":
+        x, scale, shift = node.inputs
+        if not _are_constant(node) or (node.attributes["borders"] and not _is_per_channel(addend, value)):
+            return None
+        by = apply("reshape", addend, shape=(addend.size,)) if node.attributes["borders"] else addend
+        by_divisor = apply("reshape", divisor, shape=())
+        return graph.again(
+            node, x, apply("divide", scale, by_divisor), apply("add", apply("divide", shift, by_divisor), by)
+        )
+    terms = [node] if node.operator == "dequantise" else [graph.producer(each, "dequantise") for each in node.inputs]
+    operands = []
+    for term in terms:
+        if term is None or not _are_constant(term) or term.inputs[0].dtype.bytes > 1:
+            return None
+        whole, zero, scale = term.inputs
+        operands += [whole, factor := apply("divide", scale, divisor)]
+        addend = apply("subtract", addend, apply("multiply", apply("cast", zero, to="float32"), factor))
+    return (
+        apply("scaled_sum", *operands, addend)
+        if len(terms) > 1
+        else apply("scale_shift", *operands, addend, borders=())
+    )
+
+
+def _are_constant(node: Node) -> bool:
+    return all(each.constant is not None for each in node.inputs[1:])
+
+
+def _is_per_channel(amount: Value, result: Value) -> bool:
+    axis = 1 - len(result.shape)
+    return amount.size == 1 or (len(amount.shape) >= -axis and amount.shape[axis] == amount.size)

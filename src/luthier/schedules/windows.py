@@ -1,0 +1,66 @@
+"""How a convolution's windows are cut into the words of a dot product."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from luthier.graph.layouts import CHANNELS_LAST, PLAIN, Halo, Layout, View, arrangement_of, canonical
+from luthier.graph.operands import Operand
+from luthier.graph.tasks import Task
+from luthier.ir.expressions import Expr, guarded
+from luthier.ir.index import Index
+from luthier.schedules.convolution import Convolution
+from luthier.schedules.dots import Dot, dot_for
+from luthier.target.hardware import Target
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A word is neighbouring channels. Where there are too few, it may be neighbouring pixels of a padded source."""
+
+    whole: Convolution
+    dot: Dot
+    along_rows: bool = False
+
+    @cached_property
+    def conv(self) -> Convolution:
+        """As tiles see it, with a word for each tap."""
+        across, group = self.whole.columns, self.dot.group
+        if not self.along_rows:
+            return self.whole
+        return replace(self.whole, columns=replace(across, taps=self.dot.steps(across.taps), dilation=group))
+
+    @cached_property
+    def halo(self) -> Halo:
+        across = self.whole.columns
+        # A word shorter than the row of taps is read whole.
+        reach = replace(across, taps=self.dot.group * self.conv.columns.taps) if self.along_rows else across
+        return replace(self.whole, columns=reach).halo
+
+    @property
+    def steps(self) -> int:
+        """For each tap."""
+        channels = self.whole.channels // self.whole.groups
+        return channels if self.along_rows else self.dot.steps(channels)
+
+    def left(self, source: Operand, image: Index, group: Index, step: Index, y: Index, x: Index) -> Expr:
+        channels, dot = self.whole.channels // self.whole.groups, self.dot
+        if self.along_rows:
+            return dot.left(source, lambda more: (image, group * channels + step, y, x + more), Index.of(0), dot.group)
+        return dot.left(source, lambda channel: (image, group * channels + channel, y, x), step, channels)
+
+    def right(self, weight: Operand, filters: Index, step: Index, y: Index, x: Index) -> Expr:
+        taps, dot = self.whole.columns.taps, self.dot
+        if not self.along_rows:
+            return dot.right(lambda channel: weight.load((filters, channel, y, x)), step, weight.view.shape[1])
+        padded = dot.group * self.conv.columns.taps
+        return dot.right(lambda tap: guarded((taps - 1 - tap,), weight.load((filters, step, y, tap)), 0), x, padded)
+
+    def fitted(self, view: View) -> "Windows":
+        margins = zip(self.halo, view.halo or ((0, 0),) * 4, strict=False)
+        return replace(self, along_rows=self.along_rows and all(a <= c and b <= d for (a, b), (c, d) in margins))
+
+    @staticmethod
+    def of(task: Task, target: Target, conv: Convolution, layout: Layout) -> "Windows":
+        dot = dot_for(target, task.tensors[conv.source].dtype, layout)
+        is_planar = arrangement_of(layout) == PLAIN != canonical(CHANNELS_LAST, conv.source_shape) or conv.channels == 1
+        return Windows(conv, dot, dot.group > 1 and is_planar and conv.columns.dilation == 1 < conv.columns.taps)
