@@ -18,9 +18,10 @@ def read_model(
     source: str | PathLike[str] | Any,
     shapes: Shapes | None = None,
     consts: Mapping[str, Any] | None = None,
+    signed: bool = False,
 ) -> Partition:
-    """From an ONNX file or message to tasks."""
-    graphs = [simplify(import_model(source, each, consts)) for each in shape_sets(shapes or {})]
+    """From an ONNX file or message to tasks. With `signed`, quantised activations become int8 and not uint8."""
+    graphs = [simplify(import_model(source, each, consts), signed) for each in shape_sets(shapes or {})]
     return partition(*graphs)
 
 

@@ -8,7 +8,7 @@ from math import prod
 
 from luthier.ir.index import Index, IndexLike, weighted_sum
 from luthier.ir.tensors import Shape
-from luthier.ir.types import FLOAT32, UINT16, DType
+from luthier.ir.types import FLOAT16, FLOAT32, UINT16, DType
 
 # A layout is its name, as records store it:
 #   "plain"          the model's own order
@@ -16,7 +16,7 @@ from luthier.ir.types import FLOAT32, UINT16, DType
 #   "blocked16"      axis 1 split in blocks of 16, which it must fill, with the position in a block innermost
 #   "blocked4-image" the same with blocks of 4, which a GPU holds as the texels of an image
 #   "order-0.2.1.3"  any other order, outermost axis first
-# After any of them, ":bf16" says that float32 elements are stored rounded to 16 bits.
+# After any of them, ":bf16" or ":f16" says that float32 elements are stored rounded to 16 bits.
 Layout = str
 PLAIN = "plain"
 CHANNELS_LAST = "channels-last"
@@ -131,7 +131,7 @@ class View:
 
     def element(self, dtype: DType) -> DType:
         """What memory holds for a tensor of this type. A bfloat16 is held as its bits."""
-        return UINT16 if storage_of(self.layout) else dtype
+        return {"bf16": UINT16, "f16": FLOAT16}.get(storage_of(self.layout), dtype)
 
     def margin(self, axis: int) -> tuple[int, int]:
         return self.halo[axis] if self.halo else (0, 0)

@@ -34,9 +34,11 @@ class Operand:
 
     def load(self, indices: Sequence[IndexLike]) -> Expr:
         value = Load(self.buffer, self.address(indices))
-        if storage_of(self.view.layout):
+        if storage_of(self.view.layout) == "bf16":
             return Reinterpret(Binary("shift_left", cast(value, UINT32), Const(16, UINT32)), FLOAT32)
-        return value
+        return cast(value, self.dtype)
 
     def store(self, builder: Builder, indices: Sequence[IndexLike], value: Expr) -> None:
-        builder.store(self.buffer, self.address(indices), Halve(value) if storage_of(self.view.layout) else value)
+        if storage := storage_of(self.view.layout):
+            value = Halve(value) if storage == "bf16" else cast(value, self.buffer.dtype)
+        builder.store(self.buffer, self.address(indices), value)

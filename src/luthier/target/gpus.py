@@ -45,6 +45,7 @@ class Gpu:
     shared_bytes: int = 16 << 10  # of local memory for a work-group
     image_extent: int = 0  # the most texels along a side; 0 if images are not used
     architecture: int = 0  # CUDA's, such as 61
+    half: int = 0  # 1 if kernels may use float16
     stated: frozenset[str] = field(default=frozenset(), compare=False)  # the fields that a target string gave
 
     @property
@@ -72,4 +73,4 @@ class Gpu:
         return replace(Gpu(api, family), **numbers)  # type: ignore[arg-type]
 
 
-_NUMBERS = ("most_threads", "shared_bytes", "image_extent", "architecture")
+_NUMBERS = ("most_threads", "shared_bytes", "image_extent", "architecture", "half")

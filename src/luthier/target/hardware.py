@@ -50,8 +50,10 @@ class Target:
 
     @property
     def half(self) -> str:
-        """The 16-bit floats that kernels may use, if any: "bf16"."""
-        return "bf16" if "avx512bf16" in self.features else ""
+        """The 16-bit floats that kernels may use, if any: "bf16" or "f16"."""
+        if self.gpu:
+            return "f16" if self.gpu.half else ""
+        return "bf16" if "avx512bf16" in self.features else "f16" if "fullfp16" in self.features else ""
 
     @property
     def address_bits(self) -> int:
