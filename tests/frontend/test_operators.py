@@ -13,6 +13,7 @@ from luthier.frontend import import_model
 from luthier.frontend.operators import CONVERTERS
 from luthier.frontend.support import is_supported
 from luthier.graph.evaluate import define, evaluate_graph
+from luthier.graph.passes.quantisation import fuse_quantised
 from luthier.graph.tasks import Group, Task
 from luthier.ir.tensors import reads
 from tests.frontend.cases import data, fed
@@ -37,7 +38,7 @@ def test_random_case_matches_onnx_runtime(family, seed):
 @pytest.mark.parametrize("name", CASES)
 def test_case_folds_when_its_inputs_are_constants(name):
     case = CASES[name]
-    graph = import_model(case.model, consts=case.inputs)
+    graph = fuse_quantised(import_model(case.model, consts=case.inputs))
     assert not graph.nodes
     assert_same(evaluate_graph(graph, {}), run_reference(case.model, case.inputs))
 

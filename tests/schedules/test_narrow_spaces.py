@@ -52,7 +52,9 @@ class ByteTracer(Tracer):
             x = self.builder.apply("saturate", x, to=self._activations)
         else:
             x = self.input(*x.shape, dtype=self._activations)
-        weight = Value("weight", weight.shape, INT8, None if weight.constant is None else np.zeros(weight.shape, np.int8))
+        weight = Value(
+            "weight", weight.shape, INT8, None if weight.constant is None else np.zeros(weight.shape, np.int8)
+        )
         sums = self.builder.apply(operator, x, weight, **attributes)
         return self.builder.apply("scale_shift", sums, self.constant(), self.constant(), borders=())
 
