@@ -26,6 +26,16 @@ struct alignas(16) float4 {
     float x, y, z, w;
 };
 
+struct alignas(8) ushort4 {
+    unsigned short x, y, z, w;
+};
+
+// PTX instructions, to which cuda_stand_in.py turns inline assembly. The last letters are the operands' constraints.
+static inline float cvt_f32_f16_fh(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+static inline unsigned short cvt_rn_f16_f32_hf(float value) {
+    return __builtin_bit_cast(unsigned short, (_Float16)value);
+}
+
 extern "C" {
 float acosf(float), acoshf(float), asinf(float), asinhf(float), atanf(float), atanhf(float), ceilf(float), cosf(float),
     coshf(float), erff(float), expf(float), expm1f(float), fabsf(float), floorf(float), log1pf(float), logf(float),

@@ -18,6 +18,12 @@ from luthier.errors import ToolchainError
 HERE = Path(__file__).parent
 _COMPILE = ("g++", "-std=c++20", "-shared", "-fPIC", f"-I{HERE}")
 _CHECKS = ("-fsanitize=alignment,bounds,shift,integer-divide-by-zero", "-fno-sanitize-recover=all")
+_ASSEMBLY = re.compile(r'asm\("([\w.]+) %0, %1;" : "=(\w)"\((\w+)\) : "(\w)"\((.*)\)\);')
+
+
+def without_assembly(text):
+    """Each PTX instruction becomes a call of its namesake in cuda_device.h."""
+    return _ASSEMBLY.sub(lambda m: f"{m[3]} = {m[1].replace('.', '_')}_{m[2]}{m[4]}({m[5]});", text)
 
 
 def need_nvrtc():
@@ -35,7 +41,8 @@ def record_kernels():
 
     def recording(text, architecture):
         compiled, names = real(text, architecture), re.findall(r"__global__ void\s+(?:__launch.*?\)\s+)?(\w+)\(", text)
-        source = '#include "cuda_device.h"\n' + text + "".join(f"STAND_IN_ENTRY({name})\n" for name in names)
+        source = '#include "cuda_device.h"\n' + without_assembly(text)
+        source += "".join(f"STAND_IN_ENTRY({name})\n" for name in names)
         # A folder of its own, because a name may come again with other code, and the loader goes by paths.
         own = Path(tempfile.mkdtemp(dir=folder))
         for suffix, contents in (("cu", source.encode()), ("ptx", compiled.ptx), ("cubin", compiled.cubin)):

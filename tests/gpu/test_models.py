@@ -275,11 +275,13 @@ def test_operators(cases, tmp_path):
 
 
 CONVOLUTIONAL = ["resnet18", "mobilenetv2", "rfb320", "yunet"]
+# PoCL takes long over each new kernel, and "generic" and "cpu" offer nothing that these do not.
+GPU_FAMILIES = ["adreno", "mali", "intel_graphics", "nvidia"]
 
 
 @slow
 @pytest.mark.parametrize(
-    ("name", "family"), [("minilm", "generic"), *((name, family) for name in CONVOLUTIONAL for family in FAMILIES)]
+    ("name", "family"), [("minilm", "generic"), *((name, family) for name in CONVOLUTIONAL for family in GPU_FAMILIES)]
 )
 def test_a_real_model(name, family, tmp_path):
     path, inputs = model_and_inputs(name)

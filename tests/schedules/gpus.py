@@ -2,15 +2,20 @@
 
 import sys
 from dataclasses import replace
+from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 
 from luthier.graph.layouts import IMAGE
+from luthier.ir.types import FLOAT16
 from luthier.schedules.catalogue import SPACES
+from luthier.schedules.gpu import halves
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import Rejected, instantiate
 from luthier.target import parse_target
 from luthier.target.gpus import FAMILIES, Gpu
+from tests.schedules import harness
 from tests.schedules import test_spaces as cpu
 from tests.schedules.harness import Tracer, awkward_views, check_kernel
 
@@ -19,10 +24,10 @@ NAMES = [name for name in SPACES if name.startswith("gpu-")]
 LIMITS = ((64, 16 << 10), (256, 32 << 10))
 
 
-def gpu_target(seed, api="opencl"):
+def gpu_target(seed, api="opencl", half=0):
     family = FAMILIES["nvidia"] if api == "cuda" else list(FAMILIES.values())[seed % len(FAMILIES)]
     limits = LIMITS[seed // len(FAMILIES) % len(LIMITS)]
-    gpu = Gpu(api, family, *limits, 8192 * family.has_images, 61 * (api == "cuda"))
+    gpu = Gpu(api, family, *limits, 8192 * family.has_images, 61 * (api == "cuda"), half)
     return replace(parse_target("x86-64-v2", 1), gpu=gpu)
 
 
@@ -91,7 +96,31 @@ def check(name, seed, most_flops=2e7):
     check_kernel(instance.task, kernel, target, random, tolerance, f"{instance.task.signature} {instance.candidate}")
 
 
+def kernel_with_halves(name, target, random, most_flops):
+    """Tensors of any size may be halved here, so that tasks can be small."""
+    with patch.object(halves, "FEWEST_HALVED", 0):
+        while True:
+            instance, kernel = random_kernel(name, target, random, most_flops)
+            if any(each.dtype == FLOAT16 for function in kernel.phases for each in function.parameters):
+                return instance, kernel
+
+
+def check_halves(name, seed, most_flops=2e7, api="opencl"):
+    """The evaluator is given the rounded inputs, so only the weights' and the result's rounding remain."""
+    random, target = np.random.default_rng(seed), gpu_target(seed, api, half=1)
+    instance, kernel = kernel_with_halves(name, target, random, most_flops)
+    conversions = {
+        "as_stored": lambda array, view: array.astype(np.float16) if view.layout.endswith(":f16") else array,
+        "as_float32": lambda array, view: array.astype(np.float32) if view.layout.endswith(":f16") else array,
+    }
+    tolerance = 5e-3 if any(each.dtype == FLOAT16 for each in kernel.packed) else 6e-4
+    with patch.multiple(harness, **conversions):
+        note = f"{instance.task.signature} {instance.candidate}"
+        check_kernel(instance.task, kernel, target, random, tolerance, note)
+
+
 if __name__ == "__main__":
-    for seed in sys.argv[2:]:
-        check(sys.argv[1], int(seed), most_flops=1e5)
+    names, _, storage = sys.argv[1].partition(":")
+    for name, seed in product(names.split(","), sys.argv[2:]):
+        (check_halves if storage else check)(name, int(seed), most_flops=1e5)
         print("checked", seed)

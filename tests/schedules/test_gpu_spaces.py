@@ -12,15 +12,16 @@ from luthier.schedules.defaults import default_schedules
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import Rejected, adapt
 from tests.emulation import oclgrind, opencl
-from tests.schedules.gpus import LIMITS, NAMES, check, gpu_target
+from tests.schedules.gpus import LIMITS, NAMES, check, check_halves, gpu_target
 from tests.schedules.harness import Tracer
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("seed", [1, 9, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 48))])
+@pytest.mark.parametrize("seed", [1, 9, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 18))])
 @pytest.mark.parametrize("name", NAMES)
 def test_random_choices_match_the_evaluator(name, seed):
+    """Larger tasks than Oclgrind can take, once for each family. It has the other seeds."""
     opencl()
     check(name, seed)
 
@@ -37,6 +38,21 @@ def test_random_choices_are_clean_under_oclgrind(name, first):
     """Six seeds are one of each family. Oclgrind ends with status 0 whatever it finds, so its output is the verdict."""
     done = simulate(LIMITS[first // 6 % 2], "-m", "tests.schedules.gpus", name, *map(str, range(first, first + 6)))
     assert (done.stderr, done.stdout.count("checked")) == ("", 6)
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 4, 6, 8, 10))])
+def test_halves_are_right_and_clean_under_oclgrind(first):
+    every = f"{','.join(NAMES)}:f16"
+    done = simulate(LIMITS[first // 6], "-m", "tests.schedules.gpus", every, str(first), str(first + 1))
+    assert (done.stderr, done.stdout.count("checked")) == ("", 2 * len(NAMES))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [3, 5])
+@pytest.mark.parametrize("name", NAMES)
+def test_halves_match_the_evaluator(name, seed):
+    opencl()
+    check_halves(name, seed, 1e6)
 
 
 def test_oclgrind_notices_a_missing_barrier():
@@ -73,6 +89,23 @@ def test_d6_a_default_can_be_launched_in_any_driver_s_groups(seed):
     (default,) = default_schedules(large_product(), gpu_target(6 + seed)).values()
     for function in lower(default, preferred_views(default)).phases:
         assert function.threads <= 32 or (not function.is_cooperative and function.threads.bit_count() == 1)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_halves_are_the_default_where_they_are_allowed(seed):
+    defaults = default_schedules(large_product(), gpu_target(seed, half=1))
+    best = min(defaults.values(), key=lambda each: each.schedule.seconds)
+    assert best.schedule.layouts == ("plain:f16", "plain", "plain:f16")
+    assert dict(best.candidate.choices)["weights"] == "halves"
+
+
+def test_halves_need_the_feature_and_a_large_tensor_of_floats():
+    small, mask = Tracer(), Tracer()
+    small.matmul(small.input(8, 32), small.constant(32, 32), transposed=False)
+    mask.where(mask.input(128, 128, dtype="bool"), mask.constant(), mask.constant())
+    for task, half in ((large_product(), 0), (small.task(), 1), (mask.task(), 1)):
+        (only,) = default_schedules(task, gpu_target(0, half=half)).values()
+        assert set(only.schedule.layouts) == {"plain"} and "halves" not in only.questions.get("weights", ())
 
 
 def test_families_differ_in_what_is_offered():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from luthier.ir.types import DType
+from luthier.ir.types import FLOAT16, DType
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,18 @@ class Dialect:
     bits_from_float: str
     atomic_max: str
     shuffle: str
+    half: str  # what memory holds for a float16
     # The preprocessor's test for subgroups, and what asks for their size. Empty where they always exist.
     subgroups_exist: str = ""
     subgroup_size: str = ""
 
     def type(self, dtype: DType) -> str:
-        return self.types[dtype.name]
+        """Of a value. Kernels only load and store float16, so it is held as a float, and rounded when it is stored."""
+        return self.types["float32" if dtype == FLOAT16 else dtype.name]
+
+    def element(self, dtype: DType) -> str:
+        """Of a buffer."""
+        return self.half if dtype == FLOAT16 else self.type(dtype)
 
     def unsigned(self, dtype: DType) -> str:
         """The type in which this one's arithmetic wraps without harm."""
@@ -60,6 +66,7 @@ OPENCL = Dialect(
     bits_from_float="as_int({})",
     atomic_max="atomic_max",
     shuffle="intel_sub_group_shuffle_xor({}, {})",
+    half="half",
     subgroups_exist="defined(cl_intel_subgroups) && defined(cl_intel_required_subgroup_size)",
     subgroup_size="__attribute__((intel_reqd_sub_group_size({})))",
 )
@@ -80,5 +87,6 @@ CUDA = Dialect(
     bits_from_float="__float_as_int({})",
     atomic_max="atomicMax",
     shuffle="__shfl_xor_sync(0xffffffffu, {}, {})",
+    half="unsigned short",
 )
 DIALECTS = {"opencl": OPENCL, "cuda": CUDA}

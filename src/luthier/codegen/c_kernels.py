@@ -76,7 +76,7 @@ class _Emitter:
                 continue
             kind = f"{space}{'' if buffer in written else 'const '}"
             parameters.append(f"{kind}char *{name}_memory, unsigned {name}_offset")
-            pointer = f"{kind}{self._dialect.type(buffer.dtype)} *"
+            pointer = f"{kind}{self._dialect.element(buffer.dtype)} *"
             restrict = "restrict" if self._dialect.has_vectors else "__restrict__"
             source.line(f"{pointer}{restrict} {name} = ({pointer})({name}_memory + {name}_offset);")
         if any(buffer.scope == "image" and buffer not in written for buffer in function.parameters):
@@ -155,6 +155,8 @@ class _Emitter:
             case ex.Guarded():
                 return self._guarded(expr, values)
         operands = [self._value(operand, values) for operand in expr.operands]
+        if isinstance(expr, ex.Cast) and expr.dtype.is_float and expr.operands[0].dtype.is_float:
+            return operands[0]
         if isinstance(expr, loops.Pick | loops.Narrow | loops.Across | loops.Exchange):
             return self._across_lanes(expr, source.lanes(operands[0], expr.operands[0].lanes))
         if source.is_vector(expr.dtype, lanes) and isinstance(expr, ex.Unary | ex.Binary | ex.MultiplyAdd):

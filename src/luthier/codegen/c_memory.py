@@ -9,7 +9,7 @@ from luthier.codegen.llvm_addresses import TooWide, each_lane
 from luthier.ir.expressions import DataIndex
 from luthier.ir.index import Atom, Greatest, Index, Indices, Least, Quotient, Remainder, Var
 from luthier.ir.loops import TEXEL, Buffer
-from luthier.ir.types import FLOAT32, DType
+from luthier.ir.types import FLOAT16, DType
 
 # A value's lanes, each a name; or for a vector of the dialect's own, its one name.
 Value = tuple[str, ...] | str
@@ -45,7 +45,7 @@ class Source:
         return name
 
     def is_vector(self, dtype: DType, lanes: int) -> bool:
-        return self.dialect.has_vectors and dtype == FLOAT32 and lanes in (2, 4, 8, 16)
+        return self.dialect.has_vectors and dtype.is_float and lanes in (2, 4, 8, 16)
 
     def lanes(self, value: Value, count: int) -> tuple[str, ...]:
         if isinstance(value, str):
@@ -93,6 +93,8 @@ class Source:
 
     def load(self, buffer: Buffer, offset: Index) -> Value:
         name, lanes, start = self.names[buffer], _width(offset), _run_start(offset)
+        if buffer.dtype == FLOAT16:
+            return self._load_halves(buffer, offset)
         if buffer.scope == "image":
             if lanes == TEXEL and _is_multiple(start, TEXEL):
                 return self._texel(buffer, start)
@@ -112,7 +114,9 @@ class Source:
 
     def store(self, buffer: Buffer, offset: Index, value: Value) -> None:
         name, lanes, start = self.names[buffer], _width(offset), _run_start(offset)
-        if buffer.scope == "image":
+        if buffer.dtype == FLOAT16:
+            self._store_halves(buffer, offset, value)
+        elif buffer.scope == "image":
             assert start is not None and lanes == TEXEL and _is_multiple(start, TEXEL), "images take whole texels"
             self.line(f"write_imagef({name}, {self._coordinates(buffer, start)}, {self.vector(value, lanes)});")
         elif start is not None and self.is_vector(buffer.dtype, lanes):
@@ -121,9 +125,48 @@ class Source:
             for each, part in zip(each_lane(offset, lanes), self.lanes(value, lanes), strict=True):
                 self.line(f"{name}[{self.index(each)}] = {part};")
 
+    def _load_halves(self, buffer: Buffer, offset: Index) -> Value:
+        """As floats. Neither dialect needs an extension or a header for this."""
+        name, lanes, start = self.names[buffer], _width(offset), _run_start(offset)
+        if start is not None and self.is_vector(buffer.dtype, lanes):
+            return self.let(f"float{lanes}", f"vload_half{lanes}(0, {name} + ({self.index(start)}))")
+        if start is not None and self._is_whole(buffer, start, lanes):
+            pointers = (f"{name} + ({self.index(start + first)})" for first in range(0, lanes, 4))
+            parts = [self.let("ushort4", f"*(const ushort4 *)({pointer})") for pointer in pointers]
+            return tuple(self._widened(f"{part}.{letter}") for part in parts for letter in "xyzw")
+        places = [self.index(each) for each in each_lane(offset, lanes)]
+        if self.dialect.has_vectors:
+            return tuple(self.let("float", f"vload_half(0, {name} + ({place}))") for place in places)
+        return tuple(self._widened(f"{name}[{place}]") for place in places)
+
+    def _store_halves(self, buffer: Buffer, offset: Index, value: Value) -> None:
+        name, lanes, start = self.names[buffer], _width(offset), _run_start(offset)
+        if start is not None and self.is_vector(buffer.dtype, lanes):
+            self.line(f"vstore_half{lanes}_rte({self.vector(value, lanes)}, 0, {name} + ({self.index(start)}));")
+        elif start is not None and self._is_whole(buffer, start, lanes):
+            for first in range(0, lanes, 4):
+                parts = ", ".join(map(self._rounded, self.lanes(value, lanes)[first : first + 4]))
+                self.line(f"*(ushort4 *)({name} + ({self.index(start + first)})) = ushort4{{{parts}}};")
+        else:
+            for each, part in zip(each_lane(offset, lanes), self.lanes(value, lanes), strict=True):
+                if self.dialect.has_vectors:
+                    self.line(f"vstore_half_rte({part}, 0, {name} + ({self.index(each)}));")
+                else:
+                    self.line(f"{name}[{self.index(each)}] = {self._rounded(part)};")
+
+    def _widened(self, bits: str) -> str:
+        name = self.name("v")
+        self.line(f'float {name}; asm("cvt.f32.f16 %0, %1;" : "=f"({name}) : "h"({bits}));')
+        return name
+
+    def _rounded(self, value: str) -> str:
+        name = self.name("v")
+        self.line(f'unsigned short {name}; asm("cvt.rn.f16.f32 %0, %1;" : "=h"({name}) : "f"({value}));')
+        return name
+
     def _is_whole(self, buffer: Buffer, start: Index, lanes: int) -> bool:
-        """Whether a run can be loaded as CUDA's vectors, which must be aligned."""
-        fits = buffer.dtype == FLOAT32 and lanes % 4 == 0 and not self.dialect.has_vectors
+        """Whether a run can be moved as CUDA's vectors, which must be aligned."""
+        fits = buffer.dtype.is_float and lanes % 4 == 0 and not self.dialect.has_vectors
         return fits and buffer in self.aligned and _is_multiple(start, 4)
 
     def _texel(self, image: Buffer, offset: Index | None) -> str:

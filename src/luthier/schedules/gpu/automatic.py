@@ -9,7 +9,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd, prod
 
-from luthier.graph.layouts import IMAGE, PLAIN, Layout, View, all_layouts, axis_order, block_width, canonical
+from luthier.graph.layouts import (
+    IMAGE,
+    PLAIN,
+    Layout,
+    View,
+    all_layouts,
+    arrangement_of,
+    axis_order,
+    block_width,
+    canonical,
+    storage_of,
+    with_halves,
+)
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
@@ -22,6 +34,7 @@ from luthier.schedules.epilogue import instruction_count, layouts_like_result
 from luthier.schedules.gpu import grids
 from luthier.schedules.gpu.contractions import Contraction, find_contraction
 from luthier.schedules.gpu.direct import without_odd_images
+from luthier.schedules.gpu.halves import and_halves
 from luthier.schedules.gpu.tiles import Tiling, choose_tiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
@@ -79,17 +92,24 @@ def _choose_layouts(choose: Choose, task: Task, gpu: Gpu) -> tuple[Layout, ...]:
     result = task.output
     if task.steps[0].operator == "copy" and len(task.steps) == 1:
         every = all_layouts(result.shape) + [IMAGE] * grids.fits_image(gpu, result.shape, result.dtype)
+        # Whatever the size: a small view of a large tensor lies as that does.
+        every = with_halves(every, "f16" * gpu.half, result.dtype)
         return choose("input_layout", every), choose("output_layout", every)
     if not runs_on_gpu(task):
         return (PLAIN,) * (len(task.inputs) + 1)
 
     def offered(tensor: Tensor) -> list[Layout]:
-        return grids.offered_layouts(gpu, tensor.shape, tensor.dtype) if tensor.rank in (3, 4, 5) else [PLAIN]
+        if tensor.rank in (3, 4, 5):
+            return grids.offered_layouts(gpu, tensor.shape, tensor.dtype)
+        return and_halves(gpu, [PLAIN], tensor.shape, tensor.dtype)
 
     flowing = [number for number, each in enumerate(task.inputs) if not each.constant]
     main = max(flowing, key=lambda number: task.tensors[number].size, default=None)
     given = {} if main is None else {main: choose("input_layout", offered(task.tensors[main]))}
-    return without_odd_images(gpu, task, layouts_like_result(task, choose("output_layout", offered(result)), given))
+    # What is made from integers and truth values alone may be a mask or positions, which halves cannot hold.
+    from_floats = any(task.inputs[number].dtype.is_float for number in flowing)
+    results = [each for each in offered(result) if from_floats or not storage_of(each)]
+    return without_odd_images(gpu, task, layouts_like_result(task, choose("output_layout", results), given))
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
@@ -112,7 +132,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         else:
             run = _runs(result.shape, layout)[-1][1]
             ways.append(spread := _choose_spread(choose, gpu, each, run, is_image, prefix))
-            follows = all(each in (layouts[-1], PLAIN) for each in layouts) and layouts[0] == layouts[-1]
+            orders = [*map(arrangement_of, layouts)]
+            follows = all(each in (orders[-1], PLAIN) for each in orders) and orders[0] == orders[-1]
             launches.append(_grid(gpu, each, spread, follows, IMAGE in layouts[:-1]))
     return grids.gpu_schedule("automatic", task, gpu, layouts, launches, lambda operands: _kernel(task, ways, operands))
 

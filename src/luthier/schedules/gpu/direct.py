@@ -1,12 +1,13 @@
 """Convolution on a GPU as a product of pixels and filters, which reads its windows in place."""
 
-from luthier.graph.layouts import IMAGE, PLAIN, Layout
+from luthier.graph.layouts import IMAGE, PLAIN, Layout, arrangement_of
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, guarded
 from luthier.ir.index import Index, Indices, greatest, least, unflatten, within
 from luthier.ir.loops import TEXEL
+from luthier.ir.types import DType
 from luthier.schedules.convolution import Convolution, sole_convolution
 from luthier.schedules.epilogue import Epilogue, layouts_like_result, tail_of
 from luthier.schedules.gpu.grids import fits_image, gpu_of, gpu_schedule, offered_layouts
@@ -20,13 +21,13 @@ _MOST_PLAIN_CHANNELS = 8
 
 
 def choose_layouts(choose: Choose, gpu: Gpu, task: Task, conv: Convolution) -> tuple[Layout, ...]:
-    def offered(shape: tuple[int, ...], plain: bool) -> list[Layout]:
+    def offered(shape: tuple[int, ...], plain: bool, dtype: DType) -> list[Layout]:
         whole = conv.is_depthwise or shape[1] // conv.groups % TEXEL == 0
-        return [each for each in offered_layouts(gpu, shape, plain=plain) if whole or each != IMAGE]
+        return [each for each in offered_layouts(gpu, shape, dtype, plain) if whole or each != IMAGE]
 
     is_narrow = conv.channels <= _MOST_PLAIN_CHANNELS and not conv.is_depthwise
-    source = choose("input_layout", offered(conv.source_shape, is_narrow))
-    result = choose("output_layout", offered(conv.result_shape, False))
+    source = choose("input_layout", offered(conv.source_shape, is_narrow, task.tensors[conv.source].dtype))
+    result = choose("output_layout", offered(conv.result_shape, False, task.output.dtype))
     return without_odd_images(gpu, task, layouts_like_result(task, result, {conv.weight: PLAIN, conv.source: source}))
 
 
@@ -55,7 +56,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         conv.groups, pixels[0] * pixels[1] * pixels[2], filters, depth, (conv.rows.taps, conv.columns.taps)
     )
     source_layout = layouts[conv.source]
-    runs_deep = source_layout != PLAIN or conv.rows.source * conv.columns.source == 1
+    runs_deep = arrangement_of(source_layout) != PLAIN or conv.rows.source * conv.columns.source == 1
     tiling = choose_tiling(choose, gpu, extents, layouts[-1] == IMAGE, runs_deep, constant)
 
     def lower(operands: tuple[Operand, ...]) -> Kernel:

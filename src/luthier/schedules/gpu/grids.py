@@ -14,6 +14,7 @@ from luthier.ir.index import Indices, unflatten
 from luthier.ir.loops import TEXEL, Exchange
 from luthier.ir.tensors import Reducer, Shape
 from luthier.ir.types import FLOAT32, DType
+from luthier.schedules.gpu.halves import and_halves, halved_share
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Rejected, Schedule
 from luthier.schedules.splitting import ceil_divide
@@ -27,6 +28,8 @@ _MOST_THREADS = 512
 _LAUNCH_SECONDS = 5e-6
 _BARRIER_CYCLES, _THREAD_CYCLES = 20, 20
 _IMAGE_SAVING = 0.6
+# Of a kernel's work, if every tensor is in halves. A prior: about half of it is waiting for memory.
+_HALVES_SAVE = 0.25
 
 
 def gpu_of(target: Target) -> Gpu:
@@ -43,7 +46,7 @@ def fits_image(gpu: Gpu, shape: Shape, dtype: DType = FLOAT32) -> bool:
 
 def offered_layouts(gpu: Gpu, shape: Shape, dtype: DType = FLOAT32, plain: bool = True) -> list[Layout]:
     offered = [canonical(CHANNELS_LAST, shape), *[PLAIN] * plain, *[IMAGE] * fits_image(gpu, shape, dtype)]
-    return list(dict.fromkeys(offered))
+    return and_halves(gpu, list(dict.fromkeys(offered)), shape, dtype)
 
 
 def powers_of_two(most: int, enough: int | None = None) -> list[int]:
@@ -147,4 +150,5 @@ def gpu_schedule(
     is_safe = gpu.api == "cuda" or all(grid.threads <= _MOST_SAFE_THREADS for grid in grids if grid.barriers)
     is_safe &= all(grid.registers <= family.registers for grid in grids)
     seconds = sum(grid.seconds(family) for grid in grids)
+    seconds -= (seconds - len(grids) * _LAUNCH_SECONDS) * _HALVES_SAVE * halved_share(task, layouts)
     return Schedule(algorithm, layouts, seconds, lower, features, may_be_default=is_safe)

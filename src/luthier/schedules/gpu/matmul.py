@@ -2,7 +2,6 @@
 
 from math import prod
 
-from luthier.graph.layouts import PLAIN
 from luthier.graph.operands import Operand
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.graph.tasks import Task
@@ -11,6 +10,7 @@ from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, Indices, unflatten
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu.grids import gpu_of, gpu_schedule
+from luthier.schedules.gpu.halves import choose_storage
 from luthier.schedules.gpu.tiles import Extents, Panels, Sides, choose_tiling, product
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.matmul import matmul_of
@@ -21,6 +21,7 @@ from luthier.target.hardware import Target
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     matmul, gpu = matmul_of(task), gpu_of(target)
     assert matmul
+    layouts = choose_storage(choose, gpu, task, {"input_layout": matmul.left, "right_layout": matmul.right})
     constant = task.inputs[matmul.right].constant and prod(matmul.right_batch_shape) == prod(matmul.batch_shape)
     extents = Extents(prod(matmul.batch_shape), prod(matmul.row_shape), matmul.extents.columns, matmul.extents.depth)
     tiling = choose_tiling(choose, gpu, extents, packs_right=constant)
@@ -47,7 +48,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         return Kernel(operands, (product("matmul", tiling, Sides(left, panels.load, store)),), (panels.pack(right),))
 
     grid = tiling.grid(gpu, tail_of(task).instructions)
-    return gpu_schedule("matmul", task, gpu, (PLAIN,) * (len(task.inputs) + 1), [grid], lower)
+    return gpu_schedule("matmul", task, gpu, layouts, [grid], lower)
 
 
 SPACE = Space("gpu-matmul", 1, lambda task: matmul_of(task) is not None, _make)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-from luthier.graph.layouts import PLAIN
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
@@ -11,6 +10,7 @@ from luthier.ir.index import Index, Indices, lane, least, unflatten
 from luthier.ir.tensors import Tensor, expand, identity
 from luthier.schedules.epilogue import input_bindings
 from luthier.schedules.gpu import grids
+from luthier.schedules.gpu.halves import choose_storage
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.normalisation import always, rows_of
 from luthier.schedules.space import Choose, Schedule, Space
@@ -22,6 +22,8 @@ from luthier.target.hardware import Target
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     rows, gpu = rows_of(task), grids.gpu_of(target)
     assert rows
+    largest = max(range(len(task.inputs)), key=lambda each: (not task.inputs[each].constant, task.tensors[each].size))
+    layouts = choose_storage(choose, gpu, task, {"input_layout": largest})
     lanes = grids.choose_lanes(choose, gpu, rows.length, is_image=False)
     team = grids.choose_threads(choose, rows.length // lanes, "team", 256)
     teams = grids.choose_threads(choose, rows.count, "teams", 64)
@@ -66,7 +68,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     grid = grids.Grid(
         ceil_divide(rows.count, teams), teams * team, turns * step, 3 * lanes + 16, 16 * teams * team, barriers
     )
-    return grids.gpu_schedule("normalisation", task, gpu, (PLAIN,) * (len(task.inputs) + 1), [grid], lower)
+    return grids.gpu_schedule("normalisation", task, gpu, layouts, [grid], lower)
 
 
 SPACE = Space("gpu-normalisation", 1, lambda task: rows_of(task) is not None, _make)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from math import prod
 
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Const, Expr, MultiplyAdd
+from luthier.ir.expressions import Const, Expr, MultiplyAdd, cast
 from luthier.ir.index import Index, Indices, flatten, lane, least, unflatten
 from luthier.ir.loops import TEXEL, Buffer, Function, Load, Pick, Register
 from luthier.ir.tensors import Shape
-from luthier.ir.types import FLOAT32
+from luthier.ir.types import FLOAT16, FLOAT32
 from luthier.schedules.gpu.grids import Grid, arithmetic_cycles, choose_lanes, choose_threads, load_cycles
+from luthier.schedules.gpu.halves import may_halve
 from luthier.schedules.space import Choose, Rejected
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.gpus import Gpu
@@ -22,6 +23,7 @@ _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 14)
 _MOST_VECTORS = 4
 _MOST_PRODUCTS = 1024  # instructions in an unrolled step: drivers are slow to build more
 _IMAGE_WIDTH = 1024  # texels
+_HALF_LOAD = 0.55  # of the cost of loading floats
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Tiling:
     stage: int  # steps of the depth in local memory; 0 without staging
     rows_first: bool  # neighbouring groups share columns
     right_is_image: bool = False
+    right_is_half: bool = False
 
     @property
     def group_rows(self) -> int:
@@ -78,6 +81,7 @@ class Tiling:
         family, extents, threads = gpu.family, self.extents, self.across * self.down
         rows, vectors, lanes = self.rows, self.vectors, self.lanes
         left, right = load_cycles(family, 1, left_is_image), load_cycles(family, lanes, self.right_is_image)
+        right *= _HALF_LOAD if self.right_is_half else 1
         loads = rows * left / self.left_lanes + vectors * right
         if self.stage:
             assert family.shared_cycles
@@ -106,13 +110,17 @@ def choose_tiling(
     left_runs_deep: bool = True,
     packs_right: bool = False,
     prefix: str = "",
+    may_round_right: bool = True,
 ) -> Tiling:
     """`left_runs_deep` says that the left side's depth is contiguous."""
     family, depth = gpu.family, extents.depth
     texels = extents.batches * extents.terms * (extents.columns + 512) // TEXEL
     may_be_image = packs_right and extents.columns % TEXEL == 0 and gpu.image_extent >= _IMAGE_WIDTH
     storages = ["image", "buffer"] if may_be_image and texels <= _IMAGE_WIDTH * gpu.image_extent else ["buffer"]
-    right_is_image = choose(f"{prefix}weights", storages) == "image"
+    if packs_right and may_round_right and may_halve(gpu, extents.batches * extents.terms * extents.columns):
+        storages.insert(0, "halves")
+    storage = choose(f"{prefix}weights", storages)
+    right_is_image, right_is_half = storage == "image", storage == "halves"
     is_image = result_is_image or right_is_image
     lanes = choose_lanes(choose, gpu, extents.run or extents.columns, is_image, f"{prefix}lanes")
     vectors = choose(f"{prefix}vectors", range(1, min(_MOST_VECTORS, extents.columns // lanes) + 1))
@@ -131,7 +139,20 @@ def choose_tiling(
         raise Rejected(f"an unrolled step has more than {_MOST_PRODUCTS} multiplications")
     # A processor multiplies by a value straight from memory, and gains nothing from loading four.
     left_lanes = 4 if left_runs_deep and unroll % 4 == 0 and family.wave > 1 and not stage else 1
-    return Tiling(extents, lanes, vectors, rows, across, down, unroll, left_lanes, stage, rows_first, right_is_image)
+    return Tiling(
+        extents,
+        lanes,
+        vectors,
+        rows,
+        across,
+        down,
+        unroll,
+        left_lanes,
+        stage,
+        rows_first,
+        right_is_image,
+        right_is_half,
+    )
 
 
 def product(name: str, tiling: Tiling, sides: Sides) -> Function:
@@ -232,7 +253,7 @@ class Panels:
     def of(tiling: Tiling) -> "Panels":
         size = tiling.extents.batches * tiling.blocks[1] * tiling.extents.terms * tiling.group_columns
         if not tiling.right_is_image:
-            return Panels(tiling, Buffer("panels", FLOAT32, size))
+            return Panels(tiling, Buffer("panels", FLOAT16 if tiling.right_is_half else FLOAT32, size))
         row = _IMAGE_WIDTH * TEXEL
         return Panels(tiling, Buffer("panels", FLOAT32, ceil_divide(size, row) * row, "image", _IMAGE_WIDTH))
 
@@ -242,12 +263,12 @@ class Panels:
         return flatten((batch, column // width, *taps, depth, column % width), shape)
 
     def load(self, batch: Index, taps: Indices, depth: Index, column: Index) -> Expr:
-        return Load(self.buffer, self.offset(batch, taps, depth, column))
+        return cast(Load(self.buffer, self.offset(batch, taps, depth, column)), FLOAT32)
 
     def pack(self, element: Callable[[Index, Indices, Index, Index], Expr]) -> Function:
         extents, lanes = self.tiling.extents, min(self.tiling.lanes, 4)
         builder = Builder("pack", extents.batches, extents.columns // lanes)
         with builder.nest("term", (extents.depth, *extents.taps)) as (depth, *taps):
             at = (builder.item[0], tuple(taps), depth, builder.item[1] * lanes + lane(lanes))
-            builder.store(self.buffer, self.offset(*at), element(*at))
+            builder.store(self.buffer, self.offset(*at), cast(element(*at), self.buffer.dtype))
         return builder.finish()

@@ -8,7 +8,7 @@ from luthier.graph.layouts import IMAGE
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr
+from luthier.ir.expressions import Expr, cast
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32
@@ -60,7 +60,9 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     layouts, family = choose_layouts(choose, gpu, task, conv), gpu.family
     cut = _Cutting(conv, choose("size", (2, 4)))
     positions, tiles = cut.side**2, prod(cut.tiles)
-    tiling = choose_tiling(choose, gpu, Extents(positions, tiles, conv.filters, conv.channels), packs_right=True)
+    extents = Extents(positions, tiles, conv.filters, conv.channels)
+    # The larger transform would magnify the rounding of its weights too much.
+    tiling = choose_tiling(choose, gpu, extents, packs_right=True, may_round_right=cut.size == 2)
     entering = grids.choose_lanes(choose, gpu, conv.channels, layouts[conv.source] == IMAGE, "input_lanes")
     leaving = grids.choose_lanes(choose, gpu, conv.filters, layouts[-1] == IMAGE, "output_lanes")
     threads = grids.choose_threads(choose, tiles * conv.channels // entering, "transform_threads", 128)
@@ -143,7 +145,8 @@ def _pack(cut: _Cutting, weights: Operand, panels: Panels) -> Function:
         for position, value in enumerate(
             each for row in _both_ways(builder, cut.method.weights, values) for each in row
         ):
-            builder.store(panels.buffer, panels.offset(Index.of(position), (), channel, column), value)
+            offset = panels.offset(Index.of(position), (), channel, column)
+            builder.store(panels.buffer, offset, cast(value, panels.buffer.dtype))
     return builder.finish()
 
 

@@ -1,0 +1,41 @@
+"""Which tensors a GPU may store as float16. Kernels widen them as they load, and compute in float32."""
+
+from collections.abc import Sequence
+from math import prod
+
+from luthier.graph.layouts import PLAIN, Layout, storage_of, with_halves
+from luthier.graph.tasks import Task
+from luthier.ir.tensors import Shape
+from luthier.ir.types import FLOAT32, DType
+from luthier.schedules.epilogue import layouts_like_result
+from luthier.schedules.space import Choose
+from luthier.target.gpus import Gpu
+
+# A smaller tensor saves nothing in 16 bits, and may well hold masks or statistics, which need all 32.
+FEWEST_HALVED = 4096
+
+
+def may_halve(gpu: Gpu, elements: int) -> bool:
+    return bool(gpu.half) and elements >= FEWEST_HALVED
+
+
+def and_halves(gpu: Gpu, layouts: Sequence[Layout], shape: Shape, dtype: DType = FLOAT32) -> list[Layout]:
+    return with_halves(layouts, "f16" * may_halve(gpu, prod(shape)), dtype)
+
+
+def choose_storage(choose: Choose, gpu: Gpu, task: Task, sources: dict[str, int]) -> tuple[Layout, ...]:
+    """Plain layouts, where the result and these inputs, by their questions' names, may each be in halves."""
+    if not gpu.half:
+        return (PLAIN,) * (len(task.inputs) + 1)
+
+    def ask(name: str, number: int) -> Layout:
+        return choose(name, and_halves(gpu, [PLAIN], task.tensors[number].shape, task.tensors[number].dtype))
+
+    given = {number: ask(name, number) for name, number in sources.items() if not task.inputs[number].constant}
+    return layouts_like_result(task, ask("output_layout", -1), given)
+
+
+def halved_share(task: Task, layouts: Sequence[Layout]) -> float:
+    """Of the elements that the task reads and writes."""
+    sizes = [*(prod(each.shape) for each in task.inputs), task.output.size]
+    return sum(size for size, layout in zip(sizes, layouts, strict=True) if storage_of(layout)) / max(sum(sizes), 1)
