@@ -83,13 +83,13 @@ class LuthierBackend(Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-        """`threads`, `records` and `no_winograd` mean what they do for `luthier.compile`."""
+        """`threads`, `records`, `precision` and `no_winograd` mean what they do for `luthier.compile`."""
         if not cls.supports_device(device):
             raise DeviceError(f"there is no device {device!r}", 'use "CPU"')
         if not isinstance(model, onnx.ModelProto):
             raise UsageError(f"a model cannot be of type {type(model).__name__}", "read it with onnx.load")
         return PreparedModel(
-            model, {name: kwargs[name] for name in ("threads", "records", "no_winograd") if name in kwargs}
+            model, {name: kwargs[name] for name in ("threads", "records", "no_winograd", "precision") if name in kwargs}
         )
 
     @classmethod

@@ -15,6 +15,7 @@ from luthier.api.paths import PathLike
 from luthier.api.request import Request, Shapes
 from luthier.errors import UsageError
 from luthier.target import Target, for_platform, host_platform, host_processors, parse_targets, usable_cores
+from luthier.target.extensions import every_form
 from luthier.target.gpu_fitting import best_fitting
 from luthier.target.gpus import Gpu
 from luthier.target.levels import LEVELS, gpu_target
@@ -59,6 +60,7 @@ def compile(
     cores: Literal["fast", "all", "slow"] | None = None,
     weights: Literal["embed", "separate"] = "embed",
     target_host: str | None = None,
+    precision: Literal["f32", "bf16", "f16"] = "f32",
 ) -> CompileResult:
     """Builds the library `output` and its header, from records where there are any and from defaults elsewhere.
 
@@ -66,7 +68,19 @@ def compile(
     Notes go to the logger "luthier" as well as into the result.
     """
     request = Request.of(
-        model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores, weights, target_host
+        model,
+        output,
+        targets,
+        shapes,
+        consts,
+        threads,
+        records,
+        no_winograd,
+        prefix,
+        cores,
+        weights,
+        target_host,
+        precision,
     )
     result = build(request, targets_without_device(request), strict)
     for note in result.notes:
@@ -88,7 +102,8 @@ def targets_without_device(request: Request) -> Sequence[Target]:
         host = "x86-64" if platform == "x86-64-linux" else platform
         targets = parse_targets(request.targets, request.threads, request.cores, host)
     if targets[0].platform != host_platform() and not request.stated_threads:
-        own = (each for each in machines if not each.api and any(map(each.has_instructions_of, targets)))
+        forms = [form for target in targets for form in every_form(target)]
+        own = (each for each in machines if not each.api and any(map(each.has_instructions_of, forms)))
         if latest := next(own, None):
             targets = parse_targets(request.targets, latest.threads, host=host)
     return distinct(for_platform(found.get(each.name, each), each.platform) for each in targets)
@@ -108,10 +123,10 @@ def recorded_gpus(targets: Sequence[Target], machines: Sequence[Machine]) -> dic
     platforms: dict[Gpu, str] = {}
     for machine in machines:
         if (gpu := Gpu.from_tags(machine.features)) and machine.platform in LEVELS:
-            platforms.setdefault(gpu, machine.platform)
+            platforms.setdefault(replace(gpu, half=0), machine.platform)
     names = {target.name for target in targets}
     return {
-        target.name: gpu_target(gpu, platforms[gpu])
+        target.name: gpu_target(replace(gpu, stated=target.gpu.stated), platforms[gpu])
         for target in targets
         if target.gpu and (gpu := best_fitting(target.gpu, list(platforms), names - {target.name}))
     }
@@ -134,15 +149,16 @@ def _records(request: Request) -> tuple[Path, ...]:
 def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileResult:
     started = time.monotonic()
     from luthier.compiler.assembly import Assembler, host_notes
+    from luthier.compiler.narrow import unfused_notes, variants_for
     from luthier.compiler.variants import Chooser
     from luthier.records import read_records
     from luthier.toolchain import write_library
 
     files = request.check_library_path(targets[0].platform)
     request = replace(request, records=_records(request) or request.records)
-    records, partition = read_records(request.records or ()), request.read_model()
+    records, partition = read_records(request.records or ()), request.read_model(targets[0].platform)
     command, device = request.tune_command(), local_identity(request.cores)
-    chooser = Chooser(partition, request.wanted(targets), command)
+    chooser = Chooser(partition, request.wanted(variants_for(partition, targets, request.precision)), command)
     variants = chooser.choose(records, device)
     notes = lookup_notes(variants.lookups, command)
     # In a fleet's records, it is enough that what was asked for is tuned, if some other device is not.
@@ -154,7 +170,8 @@ def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileR
         )
     program = Assembler(partition).program(variants.choices, variants.library_notes)
     write_library(program, request.library, request.prefix, request.weights)
-    return built(variants, files, time.monotonic() - started, (*notes, *variants.notes, *host_notes(program)))
+    notes += (*variants.notes, *host_notes(program), *unfused_notes(partition))
+    return built(variants, files, time.monotonic() - started, notes)
 
 
 def built(variants: Variants, files: tuple[Path, ...], seconds: float, notes: tuple[str, ...]) -> CompileResult:
@@ -171,10 +188,12 @@ def _untuned(lookups: Sequence[Lookup]) -> int:
 
 def choose_schedules(request: Request, targets: Sequence[Target]) -> tuple[Partition, list[Lookup]]:
     from luthier.compiler.lookup import look_up
+    from luthier.compiler.narrow import variants_for
     from luthier.records import read_records
 
     records = read_records(request.records or ())
-    partition = request.read_model()
+    partition = request.read_model(targets[0].platform)
+    targets = variants_for(partition, targets, request.precision)
     device, command = local_identity(request.cores), request.tune_command()
     return partition, [look_up(partition, each, records, not request.no_winograd, device, command) for each in targets]
 

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from luthier.api.paths import PathLike, as_path, refuse_overwriting
 from luthier.api.values import as_whole, parse_extents
 from luthier.errors import UsageError
-from luthier.target import Target, stated_threads
+from luthier.target import Target, host_platform, stated_threads
+from luthier.target.extensions import check_precision, multiplies_signed_bytes
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -39,6 +40,7 @@ class Request:
     cores: str | None
     weights: str  # "embed" or "separate"
     target_host: str | None
+    precision: str
 
     @staticmethod
     def of(
@@ -54,6 +56,7 @@ class Request:
         cores: str | None = None,
         weights: str | None = None,
         target_host: str | None = None,
+        precision: str | None = None,
     ) -> Request:
         """Takes a lone value where a list is expected."""
         if not isinstance(consts, Mapping | None):
@@ -80,6 +83,7 @@ class Request:
             cores,
             weights or "embed",
             target_host,
+            check_precision(precision),
         )
 
     @property
@@ -109,17 +113,18 @@ class Request:
     def wanted(self, targets: Sequence[Target]) -> Wanted:
         from luthier.compiler.variants import Wanted
 
-        return Wanted(targets, bool(self.targets), self.stated_threads, not self.no_winograd)
+        return Wanted(targets, bool(self.targets), self.stated_threads, not self.no_winograd, self.precision)
 
     @property
     def stated_threads(self) -> int | None:
         return stated_threads(self.targets) if self.threads is None else self.threads
 
-    def read_model(self) -> Partition:
+    def read_model(self, platform: str | None = None) -> Partition:
+        """For that platform, or else for this machine's."""
         from luthier.compiler.pipeline import read_model
 
         consts = {name: _read_constant(each) if isinstance(each, Path) else each for name, each in self.consts.items()}
-        return read_model(self.model, self.shapes, consts)
+        return read_model(self.model, self.shapes, consts, multiplies_signed_bytes(platform or host_platform()))
 
     def tune_command(self, flags: Mapping[str, object] | None = None) -> str:
         """The shell command that tunes this, with any of these flags that are not None."""
@@ -134,6 +139,7 @@ class Request:
         others = {"--threads": self.threads, "--cores": self.cores, "--prefix": self.prefix, **(flags or {})}
         pairs += [(flag, value) for flag, values in others.items() for value in _listed(values)]
         pairs += [("--weights", self.weights)] * (self.weights != "embed")
+        pairs += [("--precision", self.precision)] * (self.precision != "f32")
         words = ["luthier", "tune", _word(self.model) if isinstance(self.model, Path) else "MODEL.onnx"]
         words += [word for flag, value in pairs if value is not None for word in (flag, _word(value))]
         return " ".join(words + ["--no-winograd"] * self.no_winograd)

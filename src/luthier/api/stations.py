@@ -4,9 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from luthier.api.compiling import distinct
+from luthier.compiler.narrow import extend_all, uses_for
 from luthier.devices import Device
 from luthier.errors import DeviceError
+from luthier.graph.fusion import Partition
 from luthier.target import Target, for_platform
+from luthier.target.extensions import extended, require_precision
 from luthier.target.levels import LEVELS
 from luthier.target.parsing import in_order
 from luthier.tuning import Station
@@ -63,6 +66,25 @@ def assign(
     # Each processor's variant takes the place of one that was named, and a baseline that was added comes last.
     targets = [for_platform(fitted.get(each, each), each.platform) if each.gpu else next(others) for each in named]
     return Assignment(stations, [*in_order(distinct([*targets, *others]))], notes)
+
+
+def with_variants(assigned: Assignment, partition: Partition, precision: str) -> Assignment:
+    """With the extensions that the model and the precision have a use for."""
+    uses, platform = uses_for(partition, precision), assigned.targets[0].platform
+    stations = []
+    for station in assigned.stations:
+        variants = [each for target in station.targets for each in extended(target, uses)]
+        # `host` may have been named for a device that lacks this machine's extensions.
+        stations.append(Station(station.device, [*filter(station.device.can_run, variants)] or station.targets))
+    measured = [each for station in stations for each in station.targets]
+    if not any(each.half for each in measured):
+        names = " or ".join(f"device {each.device.link.name!r}" for each in stations)
+        require_precision(precision, measured, f"{names} with {', '.join(each.name for each in distinct(measured))}")
+    # The devices of a fleet may share a level, and differ in its extensions.
+    own = [for_platform(each, platform) for each in measured if not each.gpu]
+    targets = distinct([*extend_all(assigned.targets, uses), *own])
+    processors = iter(sorted((each for each in targets if not each.gpu), key=lambda each: -len(each.features)))
+    return Assignment(stations, [each if each.gpu else next(processors) for each in targets], assigned.notes)
 
 
 def _home(target: Target, gpus: Sequence[Target], devices: Sequence[Device]) -> tuple[Device, Target]:

@@ -45,6 +45,8 @@ class TuneResult(CompileResult):
     interrupted: bool
     device: str  # its hardware, as the records name it. In a fleet, this and the latencies are the first device's
     emulated: bool  # so the times say nothing about real hardware
+    # With 16-bit floats: the outputs' largest difference from float32, over their largest magnitude.
+    float32_difference: float | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ def tune(
     device_wait: Duration | None = None,
     weights: Literal["embed", "separate"] = "embed",
     target_host: str | None = None,
+    precision: Literal["f32", "bf16", "f16"] = "f32",
     gpu: int | None = None,
 ) -> TuneResult:
     """Searches for fast schedules, appends them to the records, and builds the library `output` and its header.
@@ -125,7 +128,19 @@ def tune(
             LOG.warning("%s", text)
 
     request = Request.of(
-        model, output, targets, shapes, consts, threads, records, no_winograd, prefix, cores, weights, target_host
+        model,
+        output,
+        targets,
+        shapes,
+        consts,
+        threads,
+        records,
+        no_winograd,
+        prefix,
+        cores,
+        weights,
+        target_host,
+        precision,
     )
     search = Search(
         time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
@@ -174,7 +189,7 @@ class Tuning:
         devices: Iterable[str] | None = None,
         access: Access | None = None,
     ) -> None:
-        from luthier.api.stations import assign
+        from luthier.api.stations import assign, with_variants
         from luthier.devices import Access, open_device
         from luthier.tuning import TuneOptions
 
@@ -204,11 +219,14 @@ class Tuning:
             assigned = assign(
                 named, opened, request.stated_threads, lambda: recorded_gpus(named, recorded_machines(earlier))
             )
+            platform = assigned.targets[0].platform
+            if platform.endswith("android") and all(each.gpu for each in assigned.targets):
+                as_compiled = replace(request, target_host=platform, records=earlier)
+                assigned.targets.append(targets_without_device(as_compiled)[-1])
+            self._files = request.check_library_path(platform, *input_files)
+            self._partition = request.read_model(platform)
+            assigned = with_variants(assigned, self._partition, request.precision)
             self.stations, self.targets, self._notes = assigned.stations, assigned.targets, assigned.notes
-            if self.targets[0].platform.endswith("android") and all(each.gpu for each in self.targets):
-                as_compiled = replace(request, target_host=self.targets[0].platform, records=earlier)
-                self.targets.append(targets_without_device(as_compiled)[-1])
-            self._files = request.check_library_path(self.targets[0].platform, *input_files)
             self._devices = stack.pop_all()
 
     def __enter__(self) -> Tuning:
@@ -222,8 +240,7 @@ class Tuning:
         from luthier.api.inputs import graph_inputs
         from luthier.tuning import tune_model
 
-        request, device = self._request, self.stations[0].device
-        partition = request.read_model()
+        request, device, partition = self._request, self.stations[0].device, self._partition
         options = replace(self._options, inputs=graph_inputs(partition.graphs, self._inputs))
         command = command or self._command()
         for note in self._notes:
@@ -261,6 +278,7 @@ class Tuning:
             interrupted=outcome.interrupted,
             device=device.identity_for(self.stations[0].targets[0]),
             emulated=device.hardware.emulated,
+            float32_difference=outcome.float32_difference,
         )
 
     def _command(self) -> str:

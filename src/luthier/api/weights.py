@@ -94,7 +94,7 @@ def _graphs(request: Request, description: Mapping[str, Any], library: Path) -> 
     for plan in description["variants"][0]["plans"]:
         shapes = {name: [tuple(each["shape"])] for name, each in zip(names, plan["inputs"], strict=True)}
         try:
-            graphs += replace(request, shapes=shapes).read_model().graphs
+            graphs += replace(request, shapes=shapes).read_model(description["platform"]).graphs
         except LuthierError as error:
             if "--shape" not in (error.hint or ""):
                 raise

@@ -1,5 +1,6 @@
 """`luthier bench`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from math import ceil, inf
@@ -12,6 +13,7 @@ from luthier.api.paths import as_path
 from luthier.cli import flags, run_flags
 from luthier.cli.output import counted, note, print_json, show, show_table, time_text
 from luthier.errors import UsageError
+from luthier.target.extensions import BYTES, peak_gain
 
 _SECONDS = 2.0
 _PROFILE_SECONDS = 1.0
@@ -76,7 +78,8 @@ def bench(
                 each for each in plans if all(list(arrays[x["name"]].shape) == x["shape"] for x in each["inputs"])
             )
             times = zip(plan["kernels"], timing.kernel_seconds, strict=True)
-            result |= {"peak_gflops": peak and peak / 1e9, "kernels": [_kernel(*each, peak) for each in times]}
+            kernels = [_kernel(*each, peak, set(chosen["features"])) for each in times]
+            result |= {"peak_gflops": peak and peak / 1e9, "kernels": kernels}
     if result["emulated"]:
         note("the device is emulated: these times say nothing about real hardware")
     if as_json:
@@ -96,9 +99,12 @@ def _spread(samples: Sequence[float]) -> dict[str, float]:
     return {**{f"{name}_ms": 1e3 * value for name, value in seconds.items()}, "samples": len(samples)}
 
 
-def _kernel(kernel: Mapping[str, Any], seconds: float, peak: float | None) -> dict[str, Any]:
+def _kernel(kernel: Mapping[str, Any], seconds: float, peak: float | None, features: set[str]) -> dict[str, Any]:
+    """`peak` is that of float32. An algorithm's name says if it multiplies narrower numbers."""
+    words = re.findall(r"\w+", kernel["algorithm"])
+    gain = max((peak_gain(features, BYTES if word == "int8" else word) for word in words), default=1)
     rate = kernel["flops"] / seconds if seconds else 0.0
-    return {**kernel, "ms": 1e3 * seconds, "gflops": rate / 1e9, "share_of_peak": peak and rate / peak}
+    return {**kernel, "ms": 1e3 * seconds, "gflops": rate / 1e9, "share_of_peak": peak and rate / (gain * peak)}
 
 
 def _show_kernels(kernels: Sequence[Mapping[str, Any]], peak_gflops: float | None) -> None:
@@ -118,5 +124,7 @@ def _show_kernels(kernels: Sequence[Mapping[str, Any]], peak_gflops: float | Non
     show_table(("<layer", "kernel", "algorithm", ">time", ">share", ">GFLOP/s", ">of peak"), rows, may_cut=True)
     remark = f"; the peak is {peak_gflops:.0f} GFLOP/s" if peak_gflops else ", without transfers to and from the GPU"
     show(f"\n{counted(len(kernels), 'kernel')} take {time_text(total / 1e3)}{remark}")
+    if peak_gflops and any(re.search(r"\b(int8|b?f16)\b", kernel["algorithm"]) for kernel in kernels):
+        show("that is for float32: a kernel on int8 or 16-bit floats is held against the higher peak of its type")
     if any(kernel["algorithm"].startswith(("winograd", "strassen")) for kernel in kernels):
         show("GFLOP/s counts the operations of plain arithmetic, so Winograd and Strassen can pass the peak")

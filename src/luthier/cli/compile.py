@@ -24,6 +24,7 @@ def compile(
     cores: flags.Cores = None,
     records: flags.Records = None,
     strict: Annotated[bool, Option("--strict", help="Fail unless every task has a record of its own.")] = False,
+    precision: flags.Precision = "f32",
     no_winograd: flags.NoWinograd = False,
     prefix: flags.Prefix = None,
     weights: flags.Weights = "embed",
@@ -35,7 +36,7 @@ def compile(
     """
     named = flags.read_shapes(shapes), flags.read_consts(consts)
     request = Request.of(
-        model, output, targets, *named, threads, records, no_winograd, prefix, cores, weights, target_host
+        model, output, targets, *named, threads, records, no_winograd, prefix, cores, weights, target_host, precision
     )
     variants = targets_without_device(request)
     announce_targets(variants, detected=not targets)

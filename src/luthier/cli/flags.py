@@ -53,6 +53,9 @@ Records = Annotated[
     ),
 ]
 NoWinograd = Annotated[bool, Option("--no-winograd", help="Plain arithmetic only: no Winograd or Strassen.")]
+Precision = Annotated[
+    str, Option(metavar="TYPE", help="The lowest that a task may use: f32, bf16 (AVX-512) or f16 (ARMv8.2, GPUs).")
+]
 Prefix = Annotated[
     str | None, Option(metavar="NAME", help='Of the C functions. Default: the library\'s name without "lib".')
 ]

@@ -47,7 +47,8 @@ def load_on(
     if device:
         threads = device.target(threads).threads
         # Only the library itself can tell whether a GPU variant opens.
-        if not ((budget or has_gpu) and device.link.is_local and device.hardware.target.name == host_target().name):
+        own, host = device.hardware.target, host_target()
+        if not ((budget or has_gpu) and device.link.is_local and (own.name, own.barred) == (host.name, host.barred)):
             variant = str(find_variant(description, variant, device.hardware, library, threads)["name"])
             if budget:
                 variant, budget = _fastest(device, library, variant, threads, weights, budget), 0

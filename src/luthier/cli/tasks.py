@@ -21,6 +21,7 @@ def tasks(
     records: Annotated[
         list[str] | None, Option("--records", metavar="FILE", help="Tuning records to look in. Repeatable.")
     ] = None,
+    precision: flags.Precision = "f32",
     no_winograd: flags.NoWinograd = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -30,11 +31,21 @@ def tasks(
     """
     named = flags.read_shapes(shapes), flags.read_consts(consts)
     request = Request.of(
-        model, None, targets, *named, threads, records, no_winograd, cores=cores, target_host=target_host
+        model,
+        None,
+        targets,
+        *named,
+        threads,
+        records,
+        no_winograd,
+        cores=cores,
+        target_host=target_host,
+        precision=precision,
     )
-    variants = targets_without_device(request)
-    announce_targets(variants, detected=not targets)
-    partition, lookups = choose_schedules(request, variants)
+    levels = targets_without_device(request)
+    announce_targets(levels, detected=not targets)
+    partition, lookups = choose_schedules(request, levels)
+    variants = [lookup.choice.selection.target for lookup in lookups]
     for text in lookup_notes(lookups, request.tune_command()):
         note(text)
     # A task that only places data has no schedule, and is left out.

@@ -59,6 +59,7 @@ def tune(
     consts: flags.Consts = None,
     threads: flags.Threads = None,
     records: flags.Records = None,
+    precision: flags.Precision = "f32",
     no_winograd: flags.NoWinograd = False,
     prefix: flags.Prefix = None,
     weights: flags.Weights = "embed",
@@ -91,7 +92,7 @@ def tune(
 
     named = flags.read_shapes(shapes), flags.read_consts(consts)
     request = Request.of(
-        model, output, targets, *named, threads, records, no_winograd, prefix, cores, weights, target_host
+        model, output, targets, *named, threads, records, no_winograd, prefix, cores, weights, target_host, precision
     )
     search = Search(
         time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
@@ -112,12 +113,12 @@ def tune(
     if as_json:
         print_json(asdict(result))
     else:
-        _show_result(result)
+        _show_result(result, inputs)
     if result.interrupted:
         raise Exit(INTERRUPTED)
 
 
-def _show_result(result: TuneResult) -> None:
+def _show_result(result: TuneResult, inputs: str | None) -> None:
     failures = f" (failed: {counts_text(result.failures)})" if result.failures else ""
     show(f"measured {counted(result.trials, 'trial')}{failures}, recorded in {printable(result.records)}")
     if result.untuned_ms and result.tuned_ms:
@@ -125,4 +126,7 @@ def _show_result(result: TuneResult) -> None:
         caveat = ", under emulation, which says nothing about real hardware" if result.emulated else ""
         where = f" on {result.device}" if result.fleet else ""
         show(f"latency{where}: {untuned} untuned, {tuned} tuned ({result.untuned_ms / result.tuned_ms:.2f}x){caveat}")
+    if result.float32_difference is not None:
+        data = "seeded data" if inputs is None else printable(inputs)
+        show(f"difference from float32 on {data}: {result.float32_difference:.2g} of the largest output")
     show_built(result)

@@ -137,7 +137,8 @@ def _order(choice: Choice, launch: Launch, instance: Instance) -> Order:
 def _variant(choice: Choice, plans: tuple[Plan, ...], modules: tuple[Module, ...]) -> Variant:
     target, known = choice.selection.target, choice.known
     if gpu := target.gpu:
-        info = GpuInfo(gpu.api, gpu.family.name, gpu.most_threads, gpu.shared_bytes, gpu.image_extent, gpu.architecture)
+        limits = (gpu.most_threads, gpu.shared_bytes, gpu.image_extent)
+        info = GpuInfo(gpu.api, gpu.family.name, *limits, gpu.architecture, gpu.half)
         return Variant(choice.name, target.features, target.threads, plans, gpu=info, modules=modules)
     if known is None:
         return Variant(choice.name, target.features, target.threads, plans)

@@ -11,6 +11,7 @@ from typing import Any
 from luthier.compiler.assembly import Choice
 from luthier.compiler.costs import Costs
 from luthier.compiler.lookup import Lookup, look_up
+from luthier.compiler.narrow import uses_for
 from luthier.compiler.plans import restore_plan
 from luthier.compiler.recognition import cores_of
 from luthier.graph.fusion import Partition
@@ -18,7 +19,8 @@ from luthier.records import Machine, Records, Schedules
 from luthier.records.fleet import Fleet, find_fleet
 from luthier.schedules.space import Rejected
 from luthier.target import Target, level_name
-from luthier.target.levels import LEVELS, best_level
+from luthier.target.extensions import uses_of, with_extensions
+from luthier.target.levels import all_forms, best_level
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Wanted:
     are_named: bool = True  # and not merely what a device reported
     threads: int | None = None  # if they were stated
     allow_winograd: bool = True
+    precision: str = "f32"
 
     @property
     def platform(self) -> str:
@@ -58,6 +61,8 @@ class Chooser:
         self._partition, self.wanted, self._command = partition, wanted, command
         self.defaults: Callable[[Target], Costs] = cache(lambda target: Costs(target, wanted.allow_winograd))
         self._restored: dict[Schedules, Choice | None] = {}
+        self._uses = uses_for(partition, wanted.precision)
+        self._levels = all_forms(wanted.platform, self._uses)
 
     def choose(self, records: Records, device: str | None) -> Variants:
         """Outside a fleet, the records of `device`, an identity, are preferred."""
@@ -92,14 +97,15 @@ class Chooser:
             wanted.threads,
             lambda schedules: self.restore(schedules) is not None,
             attached,
+            lambda machine: uses_of(machine.features) <= self._uses,
         )
 
     def level(self, features: frozenset[str], threads: int) -> Target:
         """Caches guide only estimates, so the usual ones will do for a plan that is already made."""
-        return replace(best_level(self.wanted.platform, features), threads=threads)
+        return replace(with_extensions(best_level(self.wanted.platform, features), features), threads=threads)
 
     def allows(self, features: frozenset[str]) -> bool:
-        levels = self.wanted.processors if self.wanted.are_named else LEVELS[self.wanted.platform]
+        levels = self.wanted.processors if self.wanted.are_named else self._levels
         return any(each.features == features for each in levels)
 
     def restore(self, schedules: Schedules) -> Choice | None:
@@ -137,9 +143,9 @@ class Chooser:
                     notes.append(f"a library cannot recognise {member.device}, which gets the portable plan")
         named = {each.features: each for each in self.wanted.processors if self.wanted.are_named}
         threads = portable.schedules.threads if portable else self.wanted.processors[0].threads
-        for level in reversed(LEVELS[platform]):
+        for level in self._levels:
             is_portable = portable is not None and portable.schedules.features == level.features
-            if not (is_portable or level.features in named or level is LEVELS[platform][0]):
+            if not (is_portable or level.features in named or level is self._levels[-1]):
                 continue
             row = portable if is_portable else fleet.portable_at(level.features)
             if row and (choice := self.restore(row.schedules)):
@@ -152,6 +158,8 @@ class Chooser:
         widest = next(each for each in choices if not each.known).selection.target
         if len(widest.features) < max(len(each.features) for each in fleet.members) and not named:
             notes.append(f"unknown devices get {widest.name} at most. For wider ones, name each target with --target")
+        if self.wanted.precision != "f32" and not any(each.selection.target.half for each in choices):
+            notes.append(f"no plan of this fleet uses {self.wanted.precision}. Tune its devices with that --precision")
         behind = [
             member.device
             for member in fleet.members

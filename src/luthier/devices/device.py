@@ -19,6 +19,7 @@ from luthier.errors import DeviceError, DeviceLost, UsageError
 from luthier.runtime.abi import MOST_THREADS
 from luthier.target import Target, default_threads, usable_cores
 from luthier.target.gpu_fitting import GpuFacts, on_device
+from luthier.target.gpus import Gpu
 from luthier.target.levels import gpu_target
 
 MOST_REPEATS = 1_000_000
@@ -90,7 +91,13 @@ class Device:
         return "emulated " * self.hardware.emulated + " ".join(self.gpu(target.gpu.api).name.split())
 
     def can_run(self, target: Target) -> bool:
+        if target.gpu and not self._has_gpu_for(target.gpu):
+            return False
         return target.platform == self.hardware.target.platform and target.features <= self.features
+
+    def _has_gpu_for(self, gpu: Gpu) -> bool:
+        """`gpu_target` has checked all but what 16-bit floats add."""
+        return not gpu.half or (self.gpu(gpu.api).has_half and self.gpu(gpu.api).architecture >= gpu.architecture)
 
     def measure(self, batch: Batch) -> list[Outcome]:
         """Checks and times the jobs: an outcome for each, in order. A dropped job has fewer samples.

@@ -21,9 +21,9 @@ def describe_gpu(link: Link, api: str, index: int) -> GpuFacts:
         status, message = answer.integer(), answer.text()
         if not status:
             name, vendor, driver = (answer.text() for _ in range(3))
-            return GpuFacts(
-                api, index, name, vendor, driver, bool(answer.integer()), *(answer.integer() for _ in range(5))
-            )
+            is_processor, architecture, threads, shared, extent, limit, half = (answer.integer() for _ in range(7))
+            limits = (threads, shared, extent, limit)
+            return GpuFacts(api, index, name, vendor, driver, bool(is_processor), architecture, *limits, bool(half))
     except Garbled as error:
         raise DeviceError(f"device {link.name!r} does not answer as Luthier's agent: {error}") from None
     raise (NoGpu if status == NO_GPU else DeviceError)(

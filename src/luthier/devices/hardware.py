@@ -11,6 +11,7 @@ from luthier.devices.protocol import Reader
 from luthier.devices.transport import Transport
 from luthier.errors import DeviceError
 from luthier.target import Target, arm
+from luthier.target.extensions import detected, with_extensions
 from luthier.target.gpu_fitting import GpuFacts
 from luthier.target.levels import best_level
 from luthier.target.processors import Processors, Read, read_processors
@@ -84,7 +85,8 @@ def read_hardware(transport: Transport, hello: Reader, read: Read) -> Hardware:
                 f"this machine cannot run {transport.level.name}: it lacks {', '.join(sorted(missing))}",
                 f"use isa={level.name.removeprefix('x86-64-')} or lower",
             )
-        level, features = transport.level, transport.level.features
+        level, features = with_extensions(transport.level, set()), transport.level.features
+    level = detected(level, features)
     boot, *gpu_files = read([_BOOT_FILE, _ADRENO, _MALI, *_CARDS])
     if cpu := transport.emulates:
         # The files are the host's.

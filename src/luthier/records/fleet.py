@@ -101,6 +101,7 @@ def find_fleet(
     threads: int | None = None,
     usable: Callable[[Schedules], bool] = lambda schedules: True,
     attached: Collection[Machine] = (),
+    admits: Callable[[Machine], bool] = lambda machine: True,
 ) -> Fleet | None:
     """None unless the model was tuned on several devices: on so many `threads`, if those are given.
 
@@ -109,6 +110,7 @@ def find_fleet(
 
     def concerns(entry: Plan | Comparison) -> bool:
         same = (entry.model, entry.winograd) == (model, winograd) and threads in (None, entry.machine.threads)
+        same = same and admits(entry.machine)
         return same and not entry.machine.api and architecture(entry.machine.platform) == architecture(platform)
 
     def here(machine: Machine) -> Machine:

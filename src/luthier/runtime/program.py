@@ -193,6 +193,7 @@ class GpuInfo:
     shared_bytes: int
     image_extent: int = 0
     architecture: int = 0
+    half: int = 0  # 1 if its kernels need float16
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ CPUS = (
     *("a64fx", "ampere1", "carmel", "cortex-a34", "cortex-a320", "exynos-m3", "exynos-m4", "exynos-m5", "falkor"),
     *("krait", "kryo", "oryon-1", "thunderx2t99", "tsv110"),
 )
-# Float32 kernels use NEON alone, so asking for any of these selects the baseline.
+# Asking for any of these selects the baseline, which gets its extensions where a model has a use for them.
 FEATURES = (
     *("aes", "bf16", "crc", "crypto", "d32", "dotprod", "fp-armv8", "fp16", "fp16fml", "fullfp16", "i8mm", "lse"),
     *("neon", "rdm", "sve", "sve2", "thumb-mode", "thumb2", "v7", "v8a", "v9a", "vfp3", "vfp4"),

@@ -26,6 +26,7 @@ class GpuFacts:
     shared_bytes: int
     image_extent: int
     kernel_threads: int  # the limit of one small kernel, if that is known; otherwise 0
+    has_half: bool = False  # float16 arithmetic
 
     @property
     def family(self) -> Family:

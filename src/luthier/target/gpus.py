@@ -51,9 +51,9 @@ class Gpu:
     @property
     def name(self) -> str:
         """Of its variant in a library."""
-        if self.api == "cuda":
-            return f"cuda-sm{self.architecture}"
-        return "opencl" if self.family.name == "generic" else f"opencl-{self.family.name.replace('_', '-')}"
+        family = "" if self.family.name == "generic" else f"-{self.family.name.replace('_', '-')}"
+        stem = f"cuda-sm{self.architecture}" if self.api == "cuda" else f"opencl{family}"
+        return f"{stem}-f16" if self.half else stem
 
     @property
     def tags(self) -> frozenset[str]:

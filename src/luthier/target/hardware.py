@@ -1,6 +1,6 @@
 """Hardware as the few numbers that schedules and code generation depend on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from luthier.target.gpus import Gpu
 
@@ -24,6 +24,9 @@ class Target:
     l3_bytes: int = 8 << 20  # shared
     in_order: bool = False  # a load that is used at once stalls the core
     gpu: Gpu | None = None  # if kernels run there. The rest then describes its host
+    # These two say only which variants it stands for (extensions.py).
+    barred: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # extensions that it must not get
+    is_detected: bool = field(default=False, compare=False, repr=False)  # so it has all the others
 
     @property
     def tags(self) -> frozenset[str]:

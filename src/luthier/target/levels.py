@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from luthier.errors import DeviceError, UsageError
 from luthier.target import arm, x86
+from luthier.target.extensions import every_form
 from luthier.target.gpus import Gpu
 from luthier.target.hardware import Target, architecture
 
@@ -24,7 +25,7 @@ def for_platform(target: Target, platform: str) -> Target:
         return gpu_target(target.gpu, platform)
     if platform not in LEVELS or architecture(platform) != architecture(target.platform):
         raise UsageError(f"code for {target.name} cannot run on {platform}", f"use --target {platform}")
-    name = platform if target.name == target.platform else target.name
+    name = target.name.replace(target.platform, platform)
     return replace(target, name=name, platform=platform, triple=LEVELS[platform][0].triple)
 
 
@@ -48,4 +49,9 @@ def level_name(platform: str, features: Set[str]) -> str:
     """The platform's own name, if no level has these features."""
     if gpu := Gpu.from_tags(features):
         return gpu.name
-    return next((level.name for level in LEVELS.get(platform, ()) if level.features == features), platform)
+    return next((each.name for each in all_forms(platform) if each.features == features), platform)
+
+
+def all_forms(platform: str, uses: Set[str] | None = None) -> list[Target]:
+    """Every level with and without its extensions, or those for `uses`. The best is first, and the baseline last."""
+    return [form for level in reversed(LEVELS.get(platform, ())) for form in every_form(level, uses)]

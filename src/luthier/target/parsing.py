@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from luthier.errors import UsageError
-from luthier.target import arm, x86
+from luthier.target import arm, extensions, x86
 from luthier.target.gpu_strings import parse_gpu, with_images_of_family
 from luthier.target.gpus import APIS
 from luthier.target.hardware import Target, architecture
@@ -104,7 +104,7 @@ def _variants(text: str, threads: int | None, cores: str | None) -> list[Target]
     if target.gpu or target.platform == x86.PLATFORM or target.platform not in x86.TRIPLES:
         return [target]
     kind, options = split_target(text)
-    levels = [_fitted(level, target.threads, cores) for level in LEVELS[target.platform]]
+    levels = [replace(_fitted(each, target.threads, cores), barred=target.barred) for each in LEVELS[target.platform]]
     if _x86_cpu(kind, options) is None and not re.search(r"(^|,)[+\w]", options.get("mattr", "")):
         forbidden = set(options.get("mattr", "").replace(",-", ",").removeprefix("-").split(","))
         return [level for level in levels if not level.features & forbidden]
@@ -147,8 +147,20 @@ def _level(text: str, kind: str, options: Mapping[str, str]) -> Target:
         if attribute.lstrip("+-") not in known:
             raise unknown("CPU feature", attribute.lstrip("+-"), known, f"{platform} has no such feature")
     if platform in x86.TRIPLES:
-        return for_platform(_x86_level(text, platform, _x86_cpu(kind, options), attributes), platform)
-    return _arm_level(text, platform, options, attributes)
+        level = for_platform(_x86_level(text, platform, _x86_cpu(kind, options), attributes), platform)
+    else:
+        level = _arm_level(text, platform, options, attributes)
+    if _is_this_machine(kind, options, platform):
+        level = extensions.detected(level, host_features())
+    left_out = extensions.FEATURES.intersection(word[1:] for word in attributes if word.startswith("-"))
+    return replace(level, barred=level.barred | left_out)
+
+
+def _is_this_machine(kind: str, options: Mapping[str, str], platform: str) -> bool:
+    if platform != host_platform() or re.search(r"(^|,)[+\w]", options.get("mattr", "")):
+        return False
+    is_bare = kind == "llvm" and options.keys().isdisjoint(("mtriple", "target", "model"))
+    return options.get("mcpu", "host" if is_bare else kind) in ("host", "native")
 
 
 def _platform(text: str, kind: str, options: Mapping[str, str]) -> str:
@@ -213,7 +225,7 @@ def _other_platform(text: str, name: str) -> UsageError:
 
 
 def _host_level() -> Target:
-    return best_level(host_platform(), host_features())
+    return extensions.detected(best_level(host_platform(), host_features()), host_features())
 
 
 def default_threads(cores: str | None = None) -> int:

@@ -102,7 +102,7 @@ class _GraphRequest(Request):
 
     graph: Graph
 
-    def read_model(self) -> Partition:
+    def read_model(self, platform: str | None = None) -> Partition:
         return partition(self.graph)
 
     def tune_command(self, flags: Mapping[str, object] | None = None) -> str:

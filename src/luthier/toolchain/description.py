@@ -8,7 +8,7 @@ from typing import Any
 
 from luthier.errors import ModelError
 from luthier.runtime import abi
-from luthier.runtime.program import Plan, Program, TensorInfo
+from luthier.runtime.program import GpuInfo, Plan, Program, TensorInfo
 
 
 def describe_program(program: Program, prefix: str, params_name: str | None = None) -> str:
@@ -37,7 +37,7 @@ def description_of(program: Program, prefix: str) -> dict[str, Any]:
                 "threads": variant.threads,
                 "device": variant.device,
                 "cores": [asdict(core) for core in variant.cores],
-                "gpu": asdict(variant.gpu) if variant.gpu else None,
+                "gpu": _gpu(variant.gpu) if variant.gpu else None,
                 "plans": [_plan(plan) for plan in variant.plans],
             }
             for variant in program.variants
@@ -82,3 +82,8 @@ def _tensors(tensors: Iterable[TensorInfo]) -> list[dict[str, Any]]:
         | ({"varying": list(tensor.varying)} if tensor.varying else {})
         for tensor in tensors
     ]
+
+
+def _gpu(gpu: GpuInfo) -> dict[str, Any]:
+    """Only a variant that needs float16 says so."""
+    return {name: value for name, value in asdict(gpu).items() if name != "half" or value}

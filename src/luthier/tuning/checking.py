@@ -3,19 +3,33 @@
 from collections.abc import Iterator
 from math import prod, sqrt
 
+from luthier.compiler.narrow import rounds_to_bytes
 from luthier.devices import Input
 from luthier.graph.tasks import Task
 from luthier.ir.expressions import Binary, Cast, Const, Expr, Unary, data_indices, walk
 from luthier.ir.tensors import Read, Tensor, reads, stages
+from luthier.tuning.byte_inputs import Range, byte_ranges
 
-Range = tuple[float, float]
+# About twice what rounding the operands and the result can do.
+_HALF_TOLERANCES = {"bf16": 1e-2, "f16": 4e-3}
+_FEW_RESULTS = 16  # which may all be small beside the terms that were rounded
 
 
-def tolerance(task: Task) -> float:
-    """Of the result's largest magnitude. Winograd's large tiles need half the base; a lost term shows far above it."""
+def tolerance(task: Task, half: str = "") -> float:
+    """Of the result's largest magnitude. Winograd's large tiles need half the base; a lost term shows far above it.
+
+    `half` is the 16-bit type that kernels may use. For a result that is rounded to integers, it is a number of steps.
+    """
+    if not task.output.dtype.is_float and rounds_to_bytes(task):
+        return 1.0
     narrowest = min((tensor.dtype.bytes for tensor in task.tensors if tensor.dtype.is_float), default=0)
     base = {0: 0.0, 2: 4e-3, 4: 1e-4, 8: 1e-11}[narrowest]
-    return base * (1 + sqrt(task.reduction_length) / 100)
+    growth = 1 + sqrt(task.reduction_length) / 100
+    if not half or not 0 < narrowest <= 4:
+        return base * growth
+    # Sums of bfloat16s are float32, so their length does not matter.
+    rounding = _HALF_TOLERANCES[half] * (1 if half == "bf16" else growth)
+    return max(base * growth, rounding * (4 if task.output.size < _FEW_RESULTS else 1))
 
 
 def seeded_inputs(task: Task) -> tuple[Input, ...]:
@@ -42,6 +56,7 @@ def seeded_inputs(task: Task) -> tuple[Input, ...]:
     for part in parts:
         if isinstance(part, Binary) and part.operation == "power" and (exponent := _source(part.operands[1])):
             ranges[exponent] = (2, 2)  # any base will do for a square
+    ranges |= byte_ranges(task)
     for tensor, extent in _index_limits(parts).items():
         ranges[tensor] = (0, min(extent, tensor.dtype.limits[1]))
     return tuple(Input(tensor.dtype.onnx, tensor.size, *ranges[tensor]) for tensor in tensors)

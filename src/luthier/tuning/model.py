@@ -4,20 +4,23 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from math import ceil, inf
+from math import ceil, inf, isfinite
 from pathlib import Path
 
 from luthier.compiler.assembly import Choice, host_notes
 from luthier.compiler.lookup import TUNE_COMMAND
+from luthier.compiler.narrow import unfused_notes
 from luthier.compiler.variants import Chooser, Wanted
 from luthier.devices import Device, ModelTiming
 from luthier.errors import DeviceError, DeviceLost, UsageError
 from luthier.graph.fusion import Partition
 from luthier.records import Machine, Records, read_records
 from luthier.target import Target, for_platform
+from luthier.target.extensions import uses_of, with_extensions
 from luthier.toolchain import check_output_path, write_library, written_files
 from luthier.tuning.assembling import PooledAssembler
 from luthier.tuning.builder import Builder
+from luthier.tuning.difference import float32_difference
 from luthier.tuning.fleet import FleetTuner
 from luthier.tuning.options import DEFAULT_SECONDS, DEFAULT_SECONDS_ELSEWHERE, TuneOptions
 from luthier.tuning.plan_timing import most_plans_at_once, time_plans
@@ -28,6 +31,7 @@ from luthier.tuning.variant import VariantTuner
 # Of the time, for timing plans across a fleet: with one of its devices attached, and with several.
 _FLEET_SHARE_ALONE, _FLEET_SHARE = 0.1, 0.22
 _LEAST_PLAN_SECONDS, _MOST_PLAN_SECONDS, _MOST_RUNS = 0.08, 0.4, 100
+_SHARE_OF_CHOSEN = 0.75  # for a variant with extensions that the device picks, beside its fallbacks
 
 
 @dataclass(frozen=True)
@@ -79,9 +83,8 @@ def tune_model(
             and any(device.can_run(target) for device in devices)
             and not any(x.machine for x in stations)
         ):
-            session.note(
-                f"{target.name} is built without measuring, as a fallback; add --target {target.name} to tune it"
-            )
+            level = with_extensions(target, set()).name
+            session.note(f"{target.name} is built without measuring, as a fallback; add --target {level} to tune it")
         elif wanted.are_named:
             session.note(f"{subject} run {target.name}, so that variant is built without measuring")
     chooser = Chooser(partition, wanted, command)
@@ -112,6 +115,7 @@ def tune_model(
         *(note for lookup in variants.lookups for note in lookup.skipped),
         *variants.notes,
         *host_notes(program),
+        *unfused_notes(partition),
     ):
         session.note(note)
     if unmeasured:
@@ -129,6 +133,7 @@ def tune_model(
         tuple(unmeasured),
         interrupted,
         tuple(session.notes),
+        max(run.differences, default=None),
     )
 
 
@@ -147,12 +152,14 @@ class _Run:
         self._attached = {station.machine: station.device for station in stations if station.machine}
         self.assembler = PooledAssembler(partition, builder)
         self.tuners: list[VariantTuner] = []
+        self.differences: list[float] = []
 
     def tune(self) -> None:
         """Targets share the budget as their default times do."""
         session, wanted = self._session, self._chooser.wanted
         turns = [(station, target) for station in self._stations for target in station.targets]
         claims = [claim for station in self._stations for claim in _claims(station)]
+        weights = [weight for station in self._stations for weight in _weights(station)]
         in_fleet = len(self._attached) > 1 or (self._attached and self._chooser.fleet(session.earlier, self._attached))
         reserve = (_FLEET_SHARE if len(self._attached) > 1 else _FLEET_SHARE_ALONE) if in_fleet else 0.0
         deadline = session.deadline - reserve * (session.deadline - session.started)
@@ -164,12 +171,29 @@ class _Run:
                 session.earlier = self._records()  # so that one device's findings seed the next one's search
             self._enter(station.device)
             share, limit = claims[number] / sum(claims[number:]), session.options.trials
-            trials = inf if limit is None else ceil((limit - session.trials) / (len(turns) - number))
+            trials = inf if limit is None else ceil((limit - session.trials) * weights[number] / sum(weights[number:]))
             tuner = VariantTuner(
                 self._partition, self._chooser.defaults(target), station.device, self.assembler, session
             )
             self.tuners.append(tuner)
-            tuner.tune(self._builder, deadline, share, trials, others)
+            # The float32 plan that a half one is compared with takes as long to build as another variant.
+            tuner.tune(self._builder, deadline, share, trials, others + 2 * bool(target.half))
+            if target.half and tuner.verdict:
+                self._compare_with_float32(station.device, tuner.verdict.choice)
+
+    def _compare_with_float32(self, device: Device, choice: Choice) -> None:
+        session, name = self._session, choice.selection.target.name
+        try:
+            difference = float32_difference(self._partition, self.assembler, device, choice, session.options.inputs)
+        except DeviceLost:
+            raise
+        except DeviceError as error:
+            session.note(f"{name} cannot be compared with float32, which does not run: {error.message}")
+            return
+        if isfinite(difference):
+            self.differences.append(difference)
+        else:
+            session.note(f"{name} gives infinities, NaNs or other values where float32 does not: leave --precision out")
 
     def compare(self) -> None:
         session, wanted = self._session, self._chooser.wanted
@@ -226,7 +250,23 @@ def _claims(station: Station) -> list[float]:
     """Each target's default time. A processor's targets share its time."""
     whole = DEFAULT_SECONDS if station.device.link.is_local else DEFAULT_SECONDS_ELSEWHERE
     sharing = sum(not target.gpu for target in station.targets)
-    return [DEFAULT_SECONDS_ELSEWHERE if target.gpu else whole / sharing for target in station.targets]
+    gpus = [target for target in station.targets if target.gpu]
+    each_gpu = DEFAULT_SECONDS_ELSEWHERE * sum(not target.half for target in gpus) / max(1, len(gpus))
+    pairs = zip(station.targets, _weights(station), strict=True)
+    return [weight * (each_gpu if target.gpu else whole / sharing) for target, weight in pairs]
+
+
+def _weights(station: Station) -> list[float]:
+    """1 on average. Where the device picks a variant with extensions, the others are only fallbacks, and get less."""
+    weights = []
+    for target in station.targets:
+        first, *others = (each for each in station.targets if bool(each.gpu) == bool(target.gpu))
+        if others and (first.half or uses_of(first.features)):
+            share = _SHARE_OF_CHOSEN if target is first else (1 - _SHARE_OF_CHOSEN) / len(others)
+            weights.append(share * (1 + len(others)))
+        else:
+            weights.append(1.0)
+    return weights
 
 
 def for_stations(options: TuneOptions, *stations: Station) -> TuneOptions:

@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 from luthier.compiler.assembly import Assembler, Choice
+from luthier.compiler.narrow import rounds_to_bytes
 from luthier.devices import Device, ModelTiming
 from luthier.runtime.program import Program
 from luthier.schedules.catalogue import SPACES
@@ -18,6 +19,8 @@ from luthier.toolchain import write_library
 # How far a plan that saves multiplications may move the outputs. Checks of single kernels use random weights, and so
 # miss what badly scaled ones do. A space that is never a default gets less room.
 _MOST_DEVIATION, _MOST_DEVIATION_IF_OPTIONAL = 1e-4, 5e-5
+# Where values are rounded this coarsely, any two plans differ by some of those roundings.
+_COARSE_DEVIATIONS = {"": 0.0, "f16": 1e-2, "bf16": 4e-2, "bytes": 4e-2}
 _MOST_PLANS = 7
 _MOST_OPEN_BYTES = 1 << 30  # of weights, of which each open plan holds a packed copy
 
@@ -51,9 +54,11 @@ def time_plans(
 def deviation_allowed(choice: Choice) -> float:
     """Plain arithmetic in another order is as right as the untuned model is."""
     spaces = [SPACES[instance.candidate.space] for instance in choice.selection.instances.values()]
+    is_quantised = any(rounds_to_bytes(instance.task) for instance in choice.selection.instances.values())
+    coarse = _COARSE_DEVIATIONS["bytes" if is_quantised else choice.selection.target.half]
     if any(space.needs_tuning for space in spaces):
-        return _MOST_DEVIATION_IF_OPTIONAL
-    return _MOST_DEVIATION if any(space.rounds_more for space in spaces) else inf
+        return max(coarse, _MOST_DEVIATION_IF_OPTIONAL)
+    return max(coarse, _MOST_DEVIATION) if any(space.rounds_more for space in spaces) else inf
 
 
 def quiet_seconds(timing: ModelTiming) -> float:

@@ -60,3 +60,4 @@ class TuneOutcome:
     unmeasured: tuple[int, ...]  # numbers of the tasks that the budget did not reach
     interrupted: bool
     notes: tuple[str, ...]  # all that the observer was given
+    float32_difference: float | None = None  # the largest among the measured variants with 16-bit floats

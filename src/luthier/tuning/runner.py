@@ -106,7 +106,8 @@ class Runner:
         if task not in self._inputs:
             self._inputs[task] = seeded_inputs(task)
         key = f"{self._target.name} {task.signature}"
-        return Problem(key, self._inputs[task], reference, task.output.dtype.onnx, task.output.size, tolerance(task))
+        allowed = tolerance(task, self._target.half)
+        return Problem(key, self._inputs[task], reference, task.output.dtype.onnx, task.output.size, allowed)
 
 
 def _orders(recipes: Sequence[_Recipe]) -> list[Order]:

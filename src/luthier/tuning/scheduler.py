@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf, prod
 
+from luthier.compiler.narrow import multiplies_bytes
+from luthier.target.extensions import BYTES, peak_gain, uses_of
 from luthier.tuning.history import TaskHistory
 
 _RECENT_TRIALS = 32
@@ -22,13 +24,19 @@ _FAILURES_IN_A_ROW = 16
 class Roofline:
     flops: float  # a second
     weight_bytes: float  # a second; infinite where the weights stay in cache
+    features: frozenset[str] = frozenset()  # of the target. With its extensions, a kernel may pass `flops`
 
     @staticmethod
-    def of(peak: tuple[float, float] | None, cold: bool, histories: Iterable[TaskHistory]) -> "Roofline":
+    def of(
+        peak: tuple[float, float] | None,
+        cold: bool,
+        histories: Iterable[TaskHistory],
+        features: frozenset[str] = frozenset(),
+    ) -> "Roofline":
         """A peak that was measured on a busy machine is too low, as any kernel that beats it shows."""
         flops, bandwidth = peak or (inf, inf)
-        reached = (_least_flops(each) / best.score.seconds for each in histories if (best := each.best()))
-        return Roofline(max((flops, *reached)), bandwidth if cold else inf)
+        reached = (_least_flops(each, features) / best.score.seconds for each in histories if (best := each.best()))
+        return Roofline(max((flops, *reached)), bandwidth if cold else inf, features)
 
     def share(self, history: TaskHistory) -> float:
         """How much of the task's best time no schedule could save."""
@@ -36,14 +44,19 @@ class Roofline:
         if best is None:
             return 0.0
         weights = sum(prod(each.shape) * each.dtype.bytes for each in history.task.inputs if each.constant)
+        if uses_of(self.features) - {BYTES} and not multiplies_bytes(history.task):
+            weights //= 2
         # A look-up in a table reads little of it.
         streamed = min(weights, 2 * history.task.flops)
-        return max(_least_flops(history) / self.flops, streamed / self.weight_bytes) / best.score.seconds
+        return max(_least_flops(history, self.features) / self.flops, streamed / self.weight_bytes) / best.score.seconds
 
 
-def _least_flops(history: TaskHistory) -> float:
+def _least_flops(history: TaskHistory, features: frozenset[str]) -> float:
+    """Of float32, that take as long as the task must."""
+    uses = {BYTES} if multiplies_bytes(history.task) else uses_of(features) - {BYTES}
+    gain = max((peak_gain(features, use) for use in uses), default=1)
     savings = (_SAVING_IF_OPTIONAL if space.needs_tuning else _SAVING for space in history.spaces if space.rounds_more)
-    return history.task.flops / max(savings, default=1)
+    return history.task.flops / max(savings, default=1) / gain
 
 
 def trial_seconds(history: TaskHistory) -> float:

@@ -244,7 +244,8 @@ class Search:
         return True
 
     def _roofline(self) -> scheduler.Roofline:
-        return scheduler.Roofline.of(self._batches.runner.peak(), self._batches.coldness == "flush", self._tuned)
+        peak, cold = self._batches.runner.peak(), self._batches.coldness == "flush"
+        return scheduler.Roofline.of(peak, cold, self._tuned, self._defaults.target.features)
 
     def _room(self, history: TaskHistory, budget: Budget) -> int:
         """How many new candidates the task's next batch may hold."""

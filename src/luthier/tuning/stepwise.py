@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cache
 from math import inf
 from pathlib import Path
 from time import monotonic
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from luthier.compiler.costs import Costs
 from luthier.compiler.lookup import look_up
+from luthier.compiler.narrow import uses_for, variants_for
 from luthier.compiler.pipeline import read_model
 from luthier.devices import Access, Device, open_device
 from luthier.errors import UsageError
@@ -23,6 +25,7 @@ from luthier.records import Trial
 from luthier.records.ranking import typical
 from luthier.schedules.catalogue import is_tunable
 from luthier.target import parse_target, stated_threads
+from luthier.target.extensions import check_precision, extended, multiplies_signed_bytes, require_precision
 from luthier.target.parsing import stated_platform
 from luthier.tuning import builder as building
 from luthier.tuning import runner as running
@@ -42,19 +45,27 @@ _UNLIMITED_SECONDS = 1e9
 
 @dataclass(frozen=True, eq=False)
 class _Source:
-    partition: Partition
+    read: Callable[[bool], Partition]  # the model, with signed activations or not
     defaults: Costs
+    precision: str
     names_target: bool  # or else it is the device's, and so are the threads unless they were named
     threads: int | None
     platform: str | None  # None leaves it to the device
 
+    def partition(self, platform: str) -> Partition:
+        return self.read(multiplies_signed_bytes(platform))
+
     def on(self, device: Device) -> Costs:
+        """For the variant that the device would pick."""
         target = device.target(self.threads)
         if self.defaults.target.gpu:
             target = device.gpu_target(self.defaults.target)
         elif self.names_target:
             (named,) = runnable_targets([self.defaults.target], device)
             target = replace(device.hardware.processors.fit(named), threads=target.threads)
+        uses = uses_for(self.partition(target.platform), self.precision)
+        target = next(filter(device.can_run, extended(target, uses)), target)
+        require_precision(self.precision, [target], f"device {device.link.name!r} with {target.name}")
         return self.defaults if target == self.defaults.target else Costs(target, self.defaults.allow_winograd)
 
 
@@ -144,15 +155,20 @@ def extract_tasks(
     threads: int | None = None,
     no_winograd: bool = False,
     target_host: str | None = None,
+    precision: Literal["f32", "bf16", "f16"] = "f32",
 ) -> list[TuningTask]:
     """The model's tunable tasks, each once, for this target. What is left out is taken from the runner's device."""
     defaults = Costs(parse_target(target, threads, host=target_host), not no_winograd)
     threads = stated_threads([target]) if threads is None and target else threads
     platform = stated_platform([target] if target else [], target_host)
-    source = _Source(read_model(model, shapes, consts), defaults, target is not None, threads, platform)
+    read = cache(lambda signed: read_model(model, shapes, consts, signed))
+    source = _Source(read, defaults, check_precision(precision), target is not None, threads, platform)
+    partition = source.partition(defaults.target.platform)
+    if target is not None:
+        variants_for(partition, [defaults.target], source.precision)  # refuses a precision that it lacks
     return [
         TuningTask(number, task.summary, count, task.flops, source)
-        for number, (task, count) in enumerate(source.partition.tasks.items())
+        for number, (task, count) in enumerate(partition.tasks.items())
         if is_tunable(task)
     ]
 
@@ -193,9 +209,15 @@ def tune_tasks(
         session = Session.open(for_stations(options, station), paths, observer, started)
         session.listen_to(device)
         for done, (source, chosen) in enumerate(by_source.items()):
-            signatures = [task.signature for task in source.partition.tasks]
+            partition = source.partition(defaults[source].target.platform)
+            signatures = [task.signature for task in partition.tasks]
+            if len(signatures) != len(source.partition(source.defaults.target.platform).tasks):
+                raise UsageError(
+                    f"this quantised model has other tasks on {defaults[source].target.platform} than were extracted",
+                    "give extract_tasks the device's target, or target_host for a GPU",
+                )
             observer.tasks = {signatures[task.number]: task for task in chosen}
-            _search(source.partition, defaults[source], chosen, device, pool, session, len(by_source) - done)
+            _search(partition, defaults[source], chosen, device, pool, session, len(by_source) - done)
     return TasksResult(paths[0], session.trials, dict(session.failures), monotonic() - started, tuple(session.notes))
 
 

@@ -74,6 +74,7 @@ void answer_gpu(request *incoming) {
         write_integer((int64_t)facts->shared_bytes);
         write_integer((int64_t)facts->image_extent);
         write_integer((int64_t)found->kernel_threads);
+        write_integer(facts->has_half);
     }
     send_frame(FRAME_ANSWER);
     buffer_release(&shared);

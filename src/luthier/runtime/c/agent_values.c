@@ -118,11 +118,12 @@ static bool floats_within(const float *actual, const float *expected, size_t cou
 }
 
 /* Floating types may differ by `tolerance` times `magnitude`, and always by their own last bit. NaN and
- * infinities must be where the reference has them. Integers and booleans must be equal. */
+ * infinities must be where the reference has them. Integers may differ by the whole part of `tolerance`. */
 void compare_values(const void *actual, const void *expected, int dtype, size_t count, double magnitude,
                     double tolerance, verdict *result) {
     double last_bit = dtype == FLOAT16 ? 0x1p-10 : dtype == BFLOAT16 ? 0x1p-7 : 0;
-    double limit = !is_floating(dtype) ? 0 : magnitude * (tolerance > last_bit ? tolerance : last_bit);
+    double limit = !is_floating(dtype) ? (double)round_down(tolerance)
+                                       : magnitude * (tolerance > last_bit ? tolerance : last_bit);
     if (dtype == FLOAT32 && floats_within(actual, expected, count, (float)limit)) return;
 
     size_t size = element_size(dtype), wrong = 0, worst = 0;
@@ -132,6 +133,7 @@ void compare_values(const void *actual, const void *expected, int dtype, size_t 
         if (memcmp((const uint8_t *)actual + offset, (const uint8_t *)expected + offset, size) == 0) continue;
         double ours = load(actual, dtype, index), theirs = load(expected, dtype, index), error = fabs(ours - theirs);
         if (is_floating(dtype) && (error <= limit || (isnan(ours) && isnan(theirs)))) continue;
+        if (limit > 0 && error <= limit) continue;
         if (isnan(error)) error = INFINITY;
         if (wrong++ == 0 || error > largest) {
             largest = error;

@@ -17,6 +17,7 @@ typedef struct luthier_gpu_memory luthier_gpu_memory;
 typedef struct {
     char name[128], vendor[64], driver[128];
     bool is_processor;     /* the driver runs kernels on the CPU */
+    bool has_half;         /* float16 arithmetic */
     int32_t architecture;  /* CUDA's, such as 61 */
     size_t most_threads;   /* in a work-group */
     size_t shared_bytes;   /* of local memory */

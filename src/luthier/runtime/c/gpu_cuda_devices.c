@@ -66,6 +66,7 @@ static int read_facts(luthier_gpu *gpu) {
     snprintf(facts->vendor, sizeof facts->vendor, "NVIDIA");
     snprintf(facts->driver, sizeof facts->driver, "CUDA %d.%d", version / 1000, version % 1000 / 10);
     facts->architecture = 10 * major + minor, facts->largest_size = size;
+    facts->has_half = facts->architecture >= 53;
     facts->most_threads = (size_t)threads, facts->shared_bytes = (size_t)shared;
     return code;
 }

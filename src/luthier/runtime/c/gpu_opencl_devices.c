@@ -105,6 +105,18 @@ static uint64_t read_text(luthier_gpu *gpu, uint32_t name, char *text, size_t ca
 
 static size_t least(uint64_t first, size_t second) { return first < second ? (size_t)first : second; }
 
+static bool has_extension(luthier_gpu *gpu, const char *name) {
+    enum { CAPACITY = 1 << 16 };
+    char *list = calloc(CAPACITY + 1, 1);
+    size_t length = strlen(name);
+    bool found = false;
+    if (list && !gpu->GetDeviceInfo(gpu->device, CL_DEVICE_EXTENSIONS, CAPACITY, list, NULL))
+        for (const char *at = list; *at && !found; at++)
+            found = (at == list || at[-1] == ' ') && !strncmp(at, name, length) && (!at[length] || at[length] == ' ');
+    free(list);
+    return found;
+}
+
 static int read_facts(luthier_gpu *gpu, luthier_gpu_facts *facts, luthier_error *error) {
     *facts = (luthier_gpu_facts){.is_processor = type_of(gpu, gpu->device) == CL_DEVICE_TYPE_CPU};
     char version[64];
@@ -129,6 +141,7 @@ static int read_facts(luthier_gpu *gpu, luthier_gpu_facts *facts, luthier_error 
         !READ(IMAGE2D_MAX_HEIGHT, height))
         facts->image_extent = least(width, height);
     if (!READ(SINGLE_FP_CONFIG, arithmetic)) gpu->divides_exactly = arithmetic & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
+    facts->has_half = has_extension(gpu, "cl_khr_fp16");
     facts->most_threads = least(group, *sides), facts->shared_bytes = least(shared, INT32_MAX);
     return luthier_opencl_check(code, error, "read the limits of %s", facts->name) ? LUTHIER_NO_GPU : 0;
 }

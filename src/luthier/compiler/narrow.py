@@ -1,0 +1,58 @@
+"""What a model and a precision ask of a target: products of bytes, and 16-bit floats."""
+
+from collections.abc import Sequence
+
+from luthier.graph.fusion import Partition
+from luthier.graph.tasks import Step, Task
+from luthier.ir.types import INT8, UINT8
+from luthier.target import Target
+from luthier.target.extensions import BYTES, extended, require_precision
+from luthier.target.levels import LEVELS
+
+_PRODUCTS = ("conv", "conv_transpose", "einsum", "matmul")
+_MOST_NAMED = 5
+
+
+def is_byte_product(task: Task, step: Step) -> bool:
+    return step.operator in _PRODUCTS and task.tensors[step.inputs[0]].dtype in (INT8, UINT8)
+
+
+def multiplies_bytes(task: Task) -> bool:
+    return any(is_byte_product(task, step) for step in task.steps)
+
+
+def rounds_to_bytes(task: Task) -> bool:
+    return any(step.operator in ("quantise", "saturate") for step in task.steps)
+
+
+def uses_for(partition: Partition, precision: str) -> frozenset[str]:
+    """The uses of the extensions that its variants may have."""
+    return frozenset((precision, BYTES) if any(map(multiplies_bytes, partition.tasks)) else (precision,))
+
+
+def variants_for(partition: Partition, targets: Sequence[Target], precision: str) -> list[Target]:
+    """Raises if none has the precision."""
+    variants = extend_all(targets, uses_for(partition, precision))
+    require_precision(precision, variants)
+    return variants
+
+
+def extend_all(targets: Sequence[Target], uses: frozenset[str]) -> list[Target]:
+    """Each target's variants in its place. An app cannot choose its devices, so Android keeps its baseline."""
+    variants: list[Target] = []
+    for target in targets:
+        variants += extended(target, uses)
+        is_baseline = not target.gpu and target.features == LEVELS[target.platform][0].features
+        if is_baseline and target.platform.endswith("android") and variants[-1] != target:
+            variants.append(target)
+    return list({each.name: each for each in variants}.values())
+
+
+def unfused_notes(partition: Partition) -> tuple[str, ...]:
+    names = list(dict.fromkeys(name for graph in partition.all_graphs for name in graph.unfused))
+    if not names:
+        return ()
+    listed = ", ".join(f'"{name}"' for name in names[:_MOST_NAMED])
+    rest = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    subject = "1 quantised product runs" if len(names) == 1 else f"{len(names)} quantised products run"
+    return (f"{subject} in float, for want of an integer kernel that fits: {listed}{rest}",)

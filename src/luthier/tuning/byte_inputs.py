@@ -1,0 +1,77 @@
+"""Seeded values for quantised tasks: bytes over their whole range, and scales that keep results off their limits."""
+
+from math import hypot, prod, sqrt
+
+from luthier.compiler.narrow import is_byte_product, multiplies_bytes
+from luthier.graph.tasks import Step, Task
+from luthier.ir.tensors import Tensor, stages
+from luthier.ir.types import INT8, UINT8, DType
+
+Range = tuple[float, float]
+
+_QUANTISED = ("dequantise", "quantise", "saturate", "scale_shift", "scaled_sum")
+_SPREAD = 30.0  # in steps, of a result that is rounded to bytes: its limits are four times as far
+# Weights must have no mean, or a long sum would have one.
+_WHOLE_RANGE: dict[DType, Range] = {UINT8: (0, 256), INT8: (-127, 128)}
+_ROOT_MEAN_SQUARE = {UINT8: 147.0, INT8: 74.0}
+
+
+def byte_ranges(task: Task) -> dict[Tensor, Range]:
+    """For those inputs of a quantised task that need their own. It follows the size of the values step by step."""
+    if not (multiplies_bytes(task) or any(step.operator in _QUANTISED for step in task.steps)):
+        return {}
+    inputs = task.tensors[: len(task.inputs)]
+    ranges = {each: _WHOLE_RANGE[each.dtype] for each in inputs if each.dtype in _WHOLE_RANGE}
+    sizes = [_ROOT_MEAN_SQUARE.get(each.dtype, 1.0) for each in inputs]
+    for step, result in zip(task.steps, task.tensors[len(inputs) :], strict=True):
+        operands, given = [task.tensors[each] for each in step.inputs], [sizes[each] for each in step.inputs]
+        size = max(given, default=1.0)
+        if is_byte_product(task, step):
+            size = prod(given) * sqrt(_terms(result, operands))
+        elif step.operator in ("scale_shift", "scaled_sum") and result.dtype.is_float:
+            rounded = _rounded_to(task, len(sizes))
+            size, middle = (_SPREAD, _middle(rounded)) if rounded else (1.0, 0.0)
+            share = size / sqrt(len(operands) // 2)
+            for scale, own in zip(operands[1::2], given[::2], strict=False):
+                ranges[scale] = (0.5 * share / own, share / own)
+            ranges[operands[-1]] = (middle - size / 3, middle + size / 3)
+        elif step.operator == "dequantise":
+            ranges[operands[1]] = _near(_middle(operands[0].dtype))
+            if len(operands) > 2:
+                ranges[operands[2]], size = (0.5 / given[0], 1 / given[0]), 1.0
+        elif step.operator == "quantise":
+            ranges[operands[1]] = _near(_middle(result.dtype))
+            ranges[operands[2]] = (given[0] / _SPREAD, 2 * given[0] / _SPREAD)
+        elif step.operator == "at_least":
+            ranges[operands[1]] = _near(_middle(result.dtype) - _SPREAD)
+        elif step.operator in ("add", "subtract"):
+            size = hypot(*given)
+        elif step.operator == "multiply":
+            size = prod(given)
+        elif step.operator == "reduce_sum":
+            size *= _terms(result, operands)
+        sizes.append(_ROOT_MEAN_SQUARE.get(result.dtype, size))
+    return {tensor: span for tensor, span in ranges.items() if tensor in inputs}
+
+
+def _terms(result: Tensor, operands: list[Tensor]) -> int:
+    earlier = {stage for each in operands for stage in stages(each)}
+    return max((1, *(prod(each.reduction_shape) for each in stages(result) if each.reducer and each not in earlier)))
+
+
+def _rounded_to(task: Task, number: int) -> DType | None:
+    """The type that this tensor is saturated to, if it is."""
+
+    def saturates(step: Step) -> bool:
+        return step.operator == "saturate" and step.inputs[0] == number
+
+    results = zip(task.steps, task.tensors[len(task.inputs) :], strict=True)
+    return next((result.dtype for step, result in results if saturates(step)), None)
+
+
+def _middle(dtype: DType) -> float:
+    return 128.0 if dtype == UINT8 else 0.0
+
+
+def _near(value: float) -> Range:
+    return value - 8, value + 8
