@@ -1,4 +1,4 @@
-"""Times Luthier, ONNX Runtime, OpenVINO and ncnn in float32, and prints one Markdown table."""
+"""Times Luthier, ONNX Runtime, OpenVINO and ncnn in float32, bf16 or int8, and prints one Markdown table."""
 
 import argparse
 import sys
@@ -11,6 +11,7 @@ from benchmarks.engines import ENGINES
 from benchmarks.models import MODELS, Unavailable
 from benchmarks.options import add_shared_flags, positive
 from benchmarks.plot import write_plot
+from benchmarks.precision import BF16_MODELS
 from benchmarks.results import Row, merge, read_rows, write_rows
 from benchmarks.table import render_table, threads_title
 from luthier.errors import LuthierError
@@ -19,14 +20,19 @@ from luthier.errors import LuthierError
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=[name for name, model in MODELS.items() if model.default])
+    add("--models", nargs="+", choices=MODELS, help="those that end in -int8 are quantised")
+    add("--precision", choices=("f32", "bf16"), default="f32", help="of float models; bf16 is against OpenVINO alone")
     add("--threads", nargs="+", type=positive, default=[1, 2])
-    add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    engines = [name for name, engine in ENGINES.items() if not engine.is_setting]
+    add("--engines", nargs="+", choices=engines, default=engines)
     add_shared_flags(parser, tuning="120s")
     add("--json", type=Path, help="merge the results into this file after each model")
     add("--from-json", type=Path, help="measure nothing: show the results in this file")
     add("--plot", type=Path, help="draw the results, as SVG or PNG")
     options = parser.parse_args(arguments)
+    if options.models is None:
+        usual = [name for name, model in MODELS.items() if model.default]
+        options.models = BF16_MODELS if options.precision == "bf16" else usual
     if options.plot and options.plot.suffix not in (".svg", ".png"):
         parser.error("--plot takes a name that ends in .svg or .png")
     if options.plot and find_spec("matplotlib") is None:
@@ -36,7 +42,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def measure(options: argparse.Namespace) -> list[Row]:
     engines = [name for name in options.engines if name != "tuned" or options.time]
-    settings = Settings(engines, options.target, options.time, options.rounds, options.folder, options.reuse)
+    settings = Settings(
+        engines, options.target, options.time, options.rounds, options.folder, options.reuse, options.precision
+    )
     rows = read_rows(options.json) if options.json and options.json.exists() else []
     for model in options.models:
         for threads in options.threads:

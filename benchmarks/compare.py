@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -12,15 +12,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.engines import ENGINES, REFERENCE, Setup
+from benchmarks.engines import AVX2, ENGINES, REFERENCE, Setup
 from benchmarks.libraries import Library, build_library
-from benchmarks.models import MODELS, Unavailable, input_shapes, make_inputs, model_path, ncnn_folder
+from benchmarks.models import MODELS, Arrays, Unavailable, input_shapes, make_inputs, model_path, ncnn_folder
+from benchmarks.precision import GOALS, Runs, engines_for, has_bf16, processor_notes, relative_rms
 from benchmarks.results import Result, Row
 from benchmarks.worker import Worker
 from luthier.devices import open_device
 
 TURN_SECONDS = 0.35  # one engine's part of a round
 DISTINCT_INPUTS = 4  # taken in turn, so that no call finds its input in a core's cache
+REDUCED_INPUTS = 8  # in int8 and bf16, where errors are compared, and few inputs would make that a matter of chance
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Settings:
     rounds: int
     folder: Path
     reuse: bool
+    precision: str = "f32"
 
 
 def relative_error(outputs: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> float:
@@ -59,9 +62,25 @@ def alternate(workers: Mapping[str, Worker], rounds: int, skipped: dict[str, str
     return times
 
 
+def original_outputs(model: str, inputs: Sequence[Arrays]) -> Runs:
+    """Of the float32 model, under ONNX Runtime."""
+    ENGINES[REFERENCE].require()
+    setup = Setup(model_path(MODELS[model].original or model), input_shapes(model), 1, "host")
+    with closing(Worker(ENGINES[REFERENCE].open, setup, inputs)) as worker:
+        return worker.run_all()
+
+
 def compare(model: str, threads: int, settings: Settings, say: Callable[[str], None]) -> Row:
     source = model_path(model)
-    inputs = [make_inputs(model, seed) for seed in range(DISTINCT_INPUTS)]
+    precision = "int8" if MODELS[model].original else settings.precision
+    goal = GOALS.get(precision)
+    inputs = [make_inputs(model, seed) for seed in range(REDUCED_INPUTS if goal else DISTINCT_INPUTS)]
+    with open_device() as host:
+        hardware, widest, features = host.identity, host.target().vector_bytes, host.target().features
+    has_amx = goal is not None and "amx-tile" in features and settings.target != AVX2
+    in_use = "f32" if precision == "bf16" and not has_bf16(features, settings.target) else precision
+    engines = engines_for(precision, settings.engines, has_amx)
+    checker = goal.peer if goal else REFERENCE
     libraries: dict[str, Library] = {}
     workers: dict[str, Worker] = {}
     skipped: dict[str, str] = {}
@@ -70,27 +89,38 @@ def compare(model: str, threads: int, settings: Settings, say: Callable[[str], N
         if ENGINES[name].peer:
             return ncnn_folder(model) if name == "ncnn" else source
         tuning = settings.tuning_seconds if name == "tuned" else 0
-        libraries[name] = build_library(model, settings.folder, threads, settings.target, tuning, settings.reuse)
+        libraries[name] = build_library(
+            model,
+            settings.folder,
+            threads,
+            settings.target,
+            tuning,
+            settings.reuse,
+            "bf16" if in_use == "bf16" else "f32",
+        )
         return libraries[name].path
 
     with ExitStack() as stack:
-        for name in dict.fromkeys([*settings.engines, REFERENCE]):
+        for name in dict.fromkeys([*engines, checker]):
             say(f"preparing {ENGINES[name].title}")
             try:
                 ENGINES[name].require()
-                setup = Setup(prepare(name), input_shapes(model), threads, settings.target)
+                setup = Setup(prepare(name), input_shapes(model), threads, settings.target, in_use, has_amx)
                 workers[name] = Worker(ENGINES[name].open, setup, inputs)
                 stack.callback(workers[name].close)
             except Unavailable as error:
-                if name == REFERENCE:
-                    raise Unavailable(f"ONNX Runtime checks all outputs, and cannot run: {error}") from error
+                if name == checker:
+                    raise Unavailable(f"{ENGINES[name].title} checks all outputs, and cannot run: {error}") from error
                 skipped[name] = str(error)
+        if goal:
+            expected = original_outputs(model, inputs)
+            errors = {name: relative_rms(worker.run_all(), expected) for name, worker in workers.items()}
+        else:
+            errors = {name: relative_error(each.outputs, workers[checker].outputs) for name, each in workers.items()}
         say("measuring")
-        timed = {name: worker for name, worker in workers.items() if name in settings.engines}
+        timed = {name: worker for name, worker in workers.items() if name in engines}
         times = alternate(timed, settings.rounds, skipped)
 
-    with open_device() as host:
-        hardware, widest = host.identity, host.target().vector_bytes
     with open_device("local" if settings.target == "host" else f"local:isa={settings.target}") as device:
         peak_flops, bandwidth = device.peak(threads)
         is_widest = device.target().vector_bytes == widest
@@ -98,10 +128,10 @@ def compare(model: str, threads: int, settings: Settings, say: Callable[[str], N
     results = {
         name: Result(
             rounds=[seconds / batch for seconds in rounds],
-            error=relative_error(workers[name].outputs, workers[REFERENCE].outputs),
+            error=errors[name],
             version=workers[name].version,
             build_seconds=libraries[name].seconds if name in libraries else None,
-            on_target=is_widest or ENGINES[name].follows_target,
+            on_target=(is_widest and not has_amx) or ENGINES[name].follows_target,
         )
         for name, rounds in times.items()
     }
@@ -117,4 +147,7 @@ def compare(model: str, threads: int, settings: Settings, say: Callable[[str], N
         weight_bytes=source.stat().st_size / batch,
         results=results,
         skipped=skipped,
+        precision=precision,
+        peer_error=errors[checker] if goal else None,
+        notes=list(processor_notes(precision, features, settings.target)),
     )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +24,8 @@ class Setup:
     shapes: Mapping[str, tuple[int, ...]]
     threads: int
     target: str
+    precision: str = "f32"  # "int8" for a quantised model
+    has_amx: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Engine:
     open: Callable[[Setup], Session]
     peer: bool = True
     follows_target: bool = False  # whether it can be held to an instruction set below the machine's
+    is_setting: bool = False  # of another engine, and timed with it where it applies
 
     def require(self) -> None:
         if find_spec(self.package) is None:
@@ -61,26 +65,32 @@ def open_onnxruntime(setup: Setup) -> Session:
     return Session(lambda inputs: session.run(None, inputs), onnxruntime.__version__)
 
 
-def open_openvino(setup: Setup) -> Session:
+def open_openvino(setup: Setup, hinted: bool = True, amx: bool = False) -> Session:
+    """Unless `hinted`, it chooses the precision of a quantised model's float operators itself."""
     if find_spec("openvino_telemetry"):
         raise Unavailable("OpenVINO would report usage on import: pip uninstall openvino-telemetry")
     if setup.target == AVX2:
         # One is for oneDNN's kernels, and the other for OpenVINO's own.
-        os.environ.update(ONEDNN_MAX_CPU_ISA="AVX2", OV_CPU_MAX_ISA="AVX2")
+        os.environ.update(
+            ONEDNN_MAX_CPU_ISA="AVX2_VNNI" if setup.precision == "int8" else "AVX2", OV_CPU_MAX_ISA="AVX2"
+        )
+    elif setup.has_amx and not amx:
+        os.environ.update(ONEDNN_MAX_CPU_ISA="AVX512_CORE_BF16", OV_CPU_MAX_ISA="AVX512_CORE_BF16")
     import openvino
 
     core = openvino.Core()
     model = core.read_model(setup.path)
     model.reshape({name: list(shape) for name, shape in setup.shapes.items()})
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        **({"INFERENCE_PRECISION_HINT": "bf16" if setup.precision == "bf16" else "f32"} if hinted else {}),
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": setup.threads,
     }
     compiled = core.compile_model(model, "CPU", settings)
-    if setup.target == AVX2:
+    if setup.target == AVX2 or (setup.has_amx and not amx):
         operations = compiled.get_runtime_model().get_ordered_ops()
-        require_avx2([operation.get_rt_info()["primitiveType"].astype(str) for operation in operations])
+        confirm = require_avx2 if setup.target == AVX2 else require_no_amx
+        confirm([operation.get_rt_info()["primitiveType"].astype(str) for operation in operations])
     request = compiled.create_infer_request()
     return Session(lambda inputs: request.infer(inputs, share_inputs=True).to_tuple(), version("openvino"))
 
@@ -91,6 +101,11 @@ def require_avx2(kernels: Sequence[str]) -> None:
         raise Unavailable(f"OpenVINO was not held to AVX2: it chose {', '.join(wider)}")
     if not any("avx2" in name for name in kernels):
         raise Unavailable(f"OpenVINO chose no AVX2 kernel, only {', '.join(sorted(set(kernels)))}")
+
+
+def require_no_amx(kernels: Sequence[str]) -> None:
+    if wider := sorted({name for name in kernels if "amx" in name}):
+        raise Unavailable(f"OpenVINO was not held to AVX-512: it chose {', '.join(wider)}")
 
 
 def open_ncnn(setup: Setup) -> Session:
@@ -125,5 +140,15 @@ ENGINES: Mapping[str, Engine] = {
     "tuned": Engine("Luthier tuned", "luthier", open_luthier, peer=False, follows_target=True),
     "onnxruntime": Engine("ONNX Runtime", "onnxruntime", open_onnxruntime),
     "openvino": Engine("OpenVINO", "openvino", open_openvino, follows_target=True),
+    "openvino-default": Engine(
+        "OpenVINO, default precision",
+        "openvino",
+        partial(open_openvino, hinted=False),
+        follows_target=True,
+        is_setting=True,
+    ),
+    "openvino-amx": Engine(
+        "OpenVINO with AMX", "openvino", partial(open_openvino, hinted=False, amx=True), is_setting=True
+    ),
     "ncnn": Engine("ncnn", "ncnn", open_ncnn),
 }

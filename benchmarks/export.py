@@ -13,6 +13,8 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.models import IMAGE, make_inputs
 
+MINILM_FILES = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+
 
 class Outputs(torch.nn.Module):
     """A network with a tensor and perhaps a mask in, and these of its outputs out."""
@@ -69,8 +71,8 @@ def network(name: str) -> torch.nn.Module:
 
 
 def export(name: str, path: Path) -> None:
-    if name == "minilm":
-        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    if name in MINILM_FILES:
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", MINILM_FILES[name]), path)
         return
     inputs = make_inputs(name)
     outputs = {"whisper": ["last_hidden_state"], "detr": ["logits", "pred_boxes"]}.get(name, ["logits"])

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -35,13 +35,14 @@ class Model:
     file: str | None = None  # within the folder of outside models; None for one that `export` makes
     default: bool = True
     pixels: bool = False  # takes values up to 255; on smaller ones its scores vanish, and errors in them mean nothing
+    original: str | None = None  # the float32 model that this one is quantised from
 
     @property
     def batch(self) -> int:
         return next(iter(self.shapes.values()))[0]
 
 
-MODELS: Mapping[str, Model] = {
+_FLOAT_MODELS: Mapping[str, Model] = {
     "resnet18": Model("ResNet-18", {"input": IMAGE}),
     "resnet50": Model("ResNet-50", {"input": IMAGE}),
     "mobilenetv2": Model("MobileNetV2", {"input": IMAGE}),
@@ -68,6 +69,14 @@ MODELS: Mapping[str, Model] = {
     "whisper": Model("Whisper-tiny's encoder", {"input": (1, 80, 3000)}, convolutional=False, default=False),
     "detr": Model("DETR", {"input": (1, 3, 480, 640)}, convolutional=False, default=False),
     **{f"light-{name}": Model(title, {"input": IMAGE}, default=False) for name, title in LIGHT_MODELS.items()},
+}
+MODELS: Mapping[str, Model] = {
+    **_FLOAT_MODELS,
+    **{
+        f"{name}-int8": replace(model, title=f"{model.title}, int8", default=False, original=name)
+        for name, model in _FLOAT_MODELS.items()
+        if name in ("resnet50", "mobilenetv2", "minilm")
+    },
 }
 
 
@@ -120,12 +129,17 @@ def _export(name: str, path: Path) -> None:
         partial.write_bytes(randomised(name.removeprefix("light-")).SerializeToString())
         partial.replace(path)
         return
-    if not (find_spec("torch") and find_spec("transformers")):
+    original = MODELS[name].original
+    if original and MODELS[name].convolutional:
+        script = ["benchmarks.quantise", original]
+    elif find_spec("torch") and find_spec("transformers"):
+        script = ["benchmarks.export", name]
+    else:
         raise Unavailable(f"exporting {name} needs torch and transformers: pip install -e '.[benchmark]'")
     # In a process of its own, so that the caller carries neither torch's memory nor its threads.
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         partial = Path(folder) / path.name
-        command = [sys.executable, "-m", "benchmarks.export", name, str(partial)]
+        command = [sys.executable, "-m", *script, str(partial)]
         done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
         if done.returncode:
             raise Unavailable(f"exporting {name} failed:\n{done.stderr[-2000:]}")

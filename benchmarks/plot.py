@@ -7,7 +7,15 @@ from benchmarks.engines import ENGINES
 from benchmarks.results import Row
 from benchmarks.table import case_title, threads_title
 
-COLOURS = {"untuned": "#f0b27a", "tuned": "#c0500f", "onnxruntime": "#34506b", "openvino": "#7593b0", "ncnn": "#bcc8d4"}
+COLOURS = {
+    "untuned": "#f0b27a",
+    "tuned": "#c0500f",
+    "onnxruntime": "#34506b",
+    "openvino": "#7593b0",
+    "openvino-default": "#5f9ea0",
+    "openvino-amx": "#8a7fb0",
+    "ncnn": "#bcc8d4",
+}
 
 
 def write_plot(path: Path, rows: Sequence[Row]) -> None:
@@ -36,7 +44,7 @@ def write_plot(path: Path, rows: Sequence[Row]) -> None:
         panel.set_xticks(range(len(cases)), [case.replace(", ", "\n", 1) for case in cases], fontsize=9)
         panel.set(title=threads_title(threads), ylabel="speed over the fastest peer", xlim=(-0.5, len(cases) - 0.5))
         panel.spines[["top", "right"]].set_visible(False)
-    figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=len(ENGINES), frameon=False)
+    figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=5, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Without dates and random ids, the same results give the same file.
     with rc_context({"svg.hashsalt": "luthier", "svg.fonttype": "none"}):

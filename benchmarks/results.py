@@ -8,11 +8,14 @@ from statistics import median
 
 from benchmarks.engines import ENGINES
 from benchmarks.models import MODELS, Unavailable
+from benchmarks.precision import GOALS
 
 FORMAT_VERSION = 1
 TOLERANCE = 2e-4
 # A peer this far off has computed something else, most likely because its converter misread the model.
 PEER_TOLERANCE = 1e-2
+# In int8 and bf16, an engine this far from the float32 original is wrong whatever the others do. Zeros would give 1.
+REDUCED_TOLERANCE = 0.7
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Result:
     """One engine on one model."""
 
     rounds: Sequence[float]  # each round's median, in seconds per image
-    error: float  # largest error over the output's largest value, against ONNX Runtime
+    error: float  # against ONNX Runtime in float32: largest over largest, or in int8 and bf16 the relative RMS
     version: str
     build_seconds: float | None = None
     on_target: bool = True  # False for a peer that used a wider instruction set than the target's
@@ -52,10 +55,13 @@ class Row:
     weight_bytes: float  # per image
     results: Mapping[str, Result]
     skipped: Mapping[str, str] = field(default_factory=dict)  # the reason, by engine
+    precision: str = "f32"
+    peer_error: float | None = None  # of the peer that this precision's goal names
+    notes: Sequence[str] = field(default_factory=list)
 
     @property
-    def key(self) -> tuple[str, str, int, int]:
-        return self.hardware, self.target, list(MODELS).index(self.model), self.threads
+    def key(self) -> tuple[str, str, bool, int, int]:
+        return self.hardware, self.target, self.precision == "bf16", list(MODELS).index(self.model), self.threads
 
     @property
     def luthier(self) -> str | None:
@@ -63,7 +69,12 @@ class Row:
         return next((name for name in ("tuned", "untuned") if name in self.results), None)
 
     def is_right(self, engine: str) -> bool:
-        return self.results[engine].error <= (PEER_TOLERANCE if ENGINES[engine].peer else TOLERANCE)
+        error, is_peer = self.results[engine].error, ENGINES[engine].peer
+        if self.precision == "f32":
+            return error <= (PEER_TOLERANCE if is_peer else TOLERANCE)
+        if is_peer or self.peer_error is None:
+            return error <= REDUCED_TOLERANCE
+        return error <= min(REDUCED_TOLERANCE, max(TOLERANCE, GOALS[self.precision].ratio * self.peer_error))
 
     @property
     def fastest_peer(self) -> str | None:

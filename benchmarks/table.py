@@ -5,6 +5,7 @@ from statistics import median
 
 from benchmarks.engines import ENGINES, REFERENCE
 from benchmarks.models import MODELS
+from benchmarks.precision import GOALS
 from benchmarks.results import Ratio, Row
 
 LEGEND = (
@@ -12,6 +13,12 @@ LEGEND = (
     "The share of the FMA peak counts the operators' direct arithmetic, so Winograd can exceed 100%. "
     "The share of the bandwidth counts one read of the weights. "
     "The error is the largest difference from ONNX Runtime over the output's largest value."
+)
+
+
+REDUCED_LEGEND = (
+    "In int8 and bf16 the error is the RMS difference from the float32 original over its RMS, on several inputs. "
+    "The FMA peak is that of float32, so these rows can exceed it."
 )
 
 
@@ -26,7 +33,11 @@ def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
 
 
 def case_title(row: Row) -> str:
-    return MODELS[row.model].title + ("" if row.target == "host" else f", {row.target}")
+    return (
+        MODELS[row.model].title
+        + ", bf16" * (row.precision == "bf16")
+        + ("" if row.target == "host" else f", {row.target}")
+    )
 
 
 def threads_title(threads: int) -> str:
@@ -55,6 +66,7 @@ def _cells(row: Row) -> dict[str, str]:
         "FMA peak": f"{row.flops / ours.seconds / row.peak_flops:.0%}" if ours else "",
         "Bandwidth": f"{row.weight_bytes / ours.seconds / row.bandwidth:.0%}" if ours else "",
         "Error": f"{max(errors):.0e}" if errors else "",
+        "Error over peer's": f"{max(errors) / row.peer_error:.2f}x" if errors and row.peer_error else "",
         "Compile (s)": f"{untuned.build_seconds:.1f}" if untuned else "",
         "Tune (s)": f"{tuned.build_seconds:.0f}" if tuned else "",
     }
@@ -74,6 +86,15 @@ def _ratio(ratio: Ratio | None) -> str:
     return f"{ratio.median:.2f}x ({ratio.low:.2f}-{ratio.high:.2f})" if ratio else ""
 
 
+def _errors_note(row: Row) -> str:
+    goal = GOALS[row.precision]
+    errors = ", ".join(f"{ENGINES[name].title} {result.error:.2e}" for name, result in row.results.items())
+    return (
+        f"Errors on {case_title(row)}, {threads_title(row.threads)}: {errors}. "
+        f"Luthier's may be {goal.ratio} times {ENGINES[goal.peer].title}'s."
+    )
+
+
 def _notes(rows: Sequence[Row]) -> Iterator[str]:
     for case in sorted({(row.hardware, row.target, row.threads) for row in rows}):
         alike = [row for row in rows if (row.hardware, row.target, row.threads) == case]
@@ -85,9 +106,12 @@ def _notes(rows: Sequence[Row]) -> Iterator[str]:
     versions = {f"{ENGINES[name].package} {result.version}" for row in rows for name, result in row.results.items()}
     yield f"Versions: {', '.join(sorted(versions))}."
     for row in rows:
+        if row.precision != "f32":
+            yield from (REDUCED_LEGEND, *row.notes, _errors_note(row))
         for name, result in row.results.items():
             if not result.on_target:
-                yield f"{ENGINES[name].title} cannot be held to {row.target}: in brackets, and never the fastest peer."
+                limit = "AVX-512" if row.target == "host" else row.target
+                yield f"{ENGINES[name].title} cannot be held to {limit}: in brackets, and never the fastest peer."
             if not row.is_right(name):
                 yield f"{ENGINES[name].title} is wrong on {case_title(row)}: its error is {result.error:.1e}."
         for name, reason in row.skipped.items():

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from benchmarks.engines import Session, Setup
 from benchmarks.models import Arrays, Unavailable
@@ -41,12 +42,19 @@ class Worker:
 
     def time(self, seconds: float) -> list[float]:
         """Seconds per call, for calls that last about `seconds` together."""
+        return list(self._ask(seconds))
+
+    def run_all(self) -> list[list[NDArray[Any]]]:
+        """The outputs for each input."""
+        return list(self._ask(None))
+
+    def _ask(self, seconds: float | None) -> Any:
         os.kill(self.pid, signal.SIGCONT)
         try:
             self._connection.send(seconds)
         except OSError as error:
             raise Unavailable("its process has ended") from error
-        return list(self._receive_and_freeze())
+        return self._receive_and_freeze()
 
     def close(self) -> None:
         self._process.kill()
@@ -75,7 +83,10 @@ def _serve(
         session = open_engine(setup)
         connection.send((session.version, [np.array(output) for output in session.run(inputs[0])]))
         while True:
-            connection.send(_time_calls(session, inputs, connection.recv()))
+            if (seconds := connection.recv()) is None:
+                connection.send([[np.array(output) for output in session.run(feed)] for feed in inputs])
+            else:
+                connection.send(_time_calls(session, inputs, seconds))
     except Unavailable as error:
         connection.send(error)
     except Exception as error:
