@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from benchmarks.engines import AVX2, ENGINES, REFERENCE, Setup
 from benchmarks.libraries import Library, build_library
 from benchmarks.models import MODELS, Arrays, Unavailable, input_shapes, make_inputs, model_path, ncnn_folder
-from benchmarks.precision import GOALS, Runs, engines_for, has_bf16, processor_notes, relative_rms
+from benchmarks.precision import GOALS, Runs, engines_for, has_bf16, processor_flags, processor_notes, relative_rms
 from benchmarks.results import Result, Row
 from benchmarks.worker import Worker
 from luthier.devices import open_device
@@ -76,8 +76,8 @@ def compare(model: str, threads: int, settings: Settings, say: Callable[[str], N
     goal = GOALS.get(precision)
     inputs = [make_inputs(model, seed) for seed in range(REDUCED_INPUTS if goal else DISTINCT_INPUTS)]
     with open_device() as host:
-        hardware, widest, features = host.identity, host.target().vector_bytes, host.target().features
-    has_amx = goal is not None and "amx-tile" in features and settings.target != AVX2
+        hardware, widest, features = host.identity, host.target().vector_bytes, processor_flags()
+    has_amx = goal is not None and "amx_tile" in features and settings.target != AVX2
     in_use = "f32" if precision == "bf16" and not has_bf16(features, settings.target) else precision
     engines = engines_for(precision, settings.engines, has_amx)
     checker = goal.peer if goal else REFERENCE

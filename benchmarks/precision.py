@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,18 +46,24 @@ def engines_for(precision: str, wanted: Sequence[str], has_amx: bool) -> list[st
     return names
 
 
+def processor_flags() -> set[str]:
+    """As Linux names them."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return {flag for line in lines if line.startswith(("flags", "Features")) for flag in line.split()}
+
+
 def has_bf16(features: Collection[str], target: str) -> bool:
-    return "avx512bf16" in features and target != AVX2
+    return "avx512_bf16" in features and target != AVX2
 
 
 def processor_notes(precision: str, features: Collection[str], target: str) -> Iterator[str]:
     if precision == "bf16" and not has_bf16(features, target):
         yield "This processor or target lacks AVX-512 BF16, so the bf16 rows were measured in float32."
-    if precision == "int8" and not {"avxvnni", "dotprod", *["avx512vnni"] * (target != AVX2)} & set(features):
+    if precision == "int8" and not {"avx_vnni", "asimddp", *["avx512_vnni"] * (target != AVX2)} & set(features):
         yield "This processor or target lacks VNNI, so the int8 rows were measured with widening products."
     if precision != "f32" and target != AVX2:
         yield (
             "This processor has AMX. OpenVINO is held to AVX-512, and shown unrestricted too."
-            if "amx-tile" in features
+            if "amx_tile" in features
             else "This processor lacks AMX, so the peers run unrestricted."
         )

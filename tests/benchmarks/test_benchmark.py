@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import compare, farm
+from benchmarks import compare, farm, precision
 from benchmarks.__main__ import main
-from benchmarks.engines import Setup, require_avx2
+from benchmarks.engines import Setup, require_avx2, require_no_amx
 from benchmarks.models import Unavailable, model_path
 from benchmarks.results import Ratio, Result, Row, merge, read_rows, write_rows
 from benchmarks.table import render_table
@@ -141,3 +141,39 @@ def test_a_whole_run_on_a_real_model(tmp_path):
 def test_the_farm_s_benchmark_searches_on_simulated_devices():
     partition = read_model(products().model)
     assert farm.trials_a_second(partition, Costs(farm.TARGET), devices=2, latency=0.01, seconds=2) > 0
+
+
+def test_reduced_errors_are_an_rms_over_all_inputs():
+    expected = [[np.array([3.0, 0])], [np.array([0, 4.0])]]
+    assert precision.relative_rms([[np.array([3.0, 1])], expected[1]], expected) == pytest.approx(0.2)
+    assert precision.relative_rms([[np.array([3.0, np.nan])], expected[1]], expected) == math.inf
+    assert precision.relative_rms(expected[:1], expected) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "error", "status"),
+    [
+        ("resnet50-int8", "int8", 0.023, 0),
+        ("resnet50-int8", "int8", 0.025, 1),
+        ("minilm", "bf16", 0.029, 0),
+        ("minilm", "bf16", 0.031, 1),
+    ],
+)
+def test_a_reduced_row_fails_when_luthier_is_further_off_than_its_goal(tmp_path, capsys, model, kind, error, status):
+    reduced = replace(row(model, tuned=result(1, 1, 1, error=error, build_seconds=1)), precision=kind, peer_error=0.02)
+    write_rows(tmp_path / "r.json", [row("minilm"), reduced])
+    assert len(read_rows(tmp_path / "r.json")) == 2
+    assert main(["--from-json", str(tmp_path / "r.json")]) == status
+    assert f"{error / 0.02:.2f}x" in capsys.readouterr().out
+
+
+def test_peers_and_notes_follow_the_precision_and_the_processor():
+    wanted = ["tuned", "onnxruntime", "openvino", "ncnn"]
+    assert precision.engines_for("f32", wanted, False) == wanted
+    assert precision.engines_for("int8", wanted, False) == [*wanted[:3], "openvino-default"]
+    assert precision.engines_for("bf16", wanted, True) == ["tuned", "openvino", "openvino-amx"]
+    for kind, flag, words in (("int8", "avx512_vnni", "lacks VNNI"), ("bf16", "avx512_bf16", "lacks AVX-512 BF16")):
+        assert words in " ".join(precision.processor_notes(kind, {"avx2"}, "host"))
+        assert words not in " ".join(precision.processor_notes(kind, {flag}, "host"))
+    with pytest.raises(Unavailable, match="not held"):
+        require_no_amx(["brgconv_avx512_amx_bf16"])
