@@ -5,7 +5,7 @@ import functools
 import mmap
 import subprocess
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import ml_dtypes
@@ -46,6 +46,11 @@ def _targets():
 
 
 TARGETS = _targets()
+
+
+def arm_target(cpu):
+    target = parse_target(f"{CPUS[cpu]} -mcpu={cpu}", 2)
+    return replace(target, features=target.features | {"dotprod", "fullfp16"}) if cpu == "cortex-a76" else target
 
 
 class Tracer:
@@ -115,8 +120,9 @@ def call_here(path, functions, ranges, memory, at_start):
 
 
 @functools.cache
-def caller(platform):
-    cpu = next(cpu for cpu in CPUS if CPUS[cpu] == platform)
+def caller(platform, extended=False):
+    """On the oldest core that will do, so that an instruction which the target lacks is an error."""
+    cpu = "cortex-a76" if extended else next(cpu for cpu in CPUS if CPUS[cpu] == platform)
     return [*emulator(cpu), build_executable([str(Path(__file__).with_name("call_kernels.c"))], platform)]
 
 
@@ -125,7 +131,8 @@ def call_emulated(path, functions, ranges, memory, at_start, target):
     for function, calls in zip(functions.values(), ranges, strict=True):
         request += integers(function.scratch_size) + listed([*map([*memory].index, function.parameters)], integers)
         request += listed(calls, lambda call: integers(*call))
-    done = subprocess.run([*caller(target.platform), path], input=request, capture_output=True)
+    extended = target.has_byte_products or bool(target.half)
+    done = subprocess.run([*caller(target.platform, extended), path], input=request, capture_output=True)
     assert done.returncode == 0, done.stderr
     start = 0
     for array in memory.values():
@@ -134,10 +141,14 @@ def call_emulated(path, functions, ranges, memory, at_start, target):
 
 
 def as_stored(array, view):
+    if storage_of(view.layout) == "f16":
+        return array.astype(np.float16)
     return array.astype(ml_dtypes.bfloat16).view(np.uint16) if storage_of(view.layout) else array
 
 
 def as_float32(stored, view):
+    if storage_of(view.layout) == "f16":
+        return stored.astype(np.float32)
     return stored.view(ml_dtypes.bfloat16).astype(np.float32) if storage_of(view.layout) else stored
 
 

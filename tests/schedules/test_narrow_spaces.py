@@ -11,10 +11,11 @@ from luthier.ir.evaluate import evaluate
 from luthier.ir.types import INT8
 from luthier.schedules.catalogue import SPACES
 from luthier.schedules.lowering import lower, preferred_views
-from luthier.schedules.space import instantiate
+from luthier.schedules.space import adapt, instantiate
 from luthier.target import Target, host_features, parse_target
+from tests.emulation import CPUS
 from tests.schedules import test_spaces as floats
-from tests.schedules.harness import TARGETS, Tracer, awkward_views, check_kernel, run_kernel
+from tests.schedules.harness import TARGETS, Tracer, arm_target, awkward_views, check_kernel, run_kernel
 
 BYTE_SPACES = ("direct", "depthwise", "bands", "matmul")
 HALF_SPACES = (*BYTE_SPACES, "winograd", "strassen", "attention", "normalisation", "automatic", "placing")
@@ -114,3 +115,50 @@ def test_bfloat16_is_within_its_rounding(name, seed):
         name, Tracer, target, random, lambda each: any(map(storage_of, each.schedule.layouts))
     )
     check_kernel(instance.task, kernel, target, random, 2e-2, f"{instance.task.signature} {instance.candidate}")
+
+
+@pytest.mark.parametrize("seed", seeds(1, 7))
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("name", BYTE_SPACES)
+def test_products_of_bytes_are_exact_on_emulated_arm(name, cpu, seed):
+    target = arm_target(cpu)
+    target = replace(target, features=target.features - {"fullfp16"})  # which would round the results
+    check_bytes(name, target, np.random.default_rng([seed, [*CPUS].index(cpu)]))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 7))
+@pytest.mark.parametrize("name", HALF_SPACES)
+def test_float16_is_within_its_rounding_on_emulated_arm(name, seed):
+    def is_wanted(instance):
+        layouts = instance.schedule.layouts
+        return any(map(storage_of, layouts[:-1] if name in BYTE_SPACES else layouts))
+
+    random, target = np.random.default_rng(seed), arm_target("cortex-a76")
+    instance, kernel = random_instance(name, Tracer, target, random, is_wanted)
+    check_kernel(instance.task, kernel, target, random, 6e-3, f"{instance.task.signature} {instance.candidate}")
+
+
+def float16_product(left, right, result_layout, **answers):
+    t, target = Tracer(), arm_target("cortex-a76")
+    t.matmul(t.input(*left.shape), t.constant(*right.shape), transposed=False)
+    answers |= {"input_layout": "plain:f16", "output_layout": result_layout}
+    instance = adapt(SPACES["matmul"], t.task(), target, answers)
+    assert answers.items() <= dict(instance.candidate.choices).items()
+    inputs = [left.astype(np.float32), right.astype(np.float32)]
+    return run_kernel(lower(instance, preferred_views(instance)), target, inputs, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize(("depth", "parts"), [(4099, 1), (4096, 2)])
+def test_long_sums_of_float16_are_kept_in_float32(depth, parts):
+    """In float16 alone, a sum of ones stops at 2048."""
+    result = float16_product(np.ones((23, depth)), np.ones((depth, 19)), "plain", depth_parts=parts)
+    assert (result == depth).all()
+
+
+def test_float16_saturates_and_keeps_nans():
+    left, right = np.full((3, 256), 6e4), np.zeros((256, 9))
+    left[2, 0] = np.nan
+    right[:, 0], right[0, 1] = 1, -3e38
+    right[:128, 2], right[128:, 2] = 1, -1
+    result = float16_product(left, right, "plain:f16")
+    assert result[0, :4].tolist() == [65504, -65504, 0, 0] and np.isnan(result[2]).all()

@@ -7,6 +7,7 @@ from luthier.codegen.llvm_text import Text, lane_list, mangled, memory_type, reg
 from luthier.ir.expressions import DataIndex
 from luthier.ir.index import Atom, Greatest, Index, Indices, Least, Quotient, Remainder, Var
 from luthier.ir.loops import Buffer
+from luthier.ir.types import INT8, UINT8
 from luthier.target.hardware import Target
 
 # Up to this stride, loading the whole run and shuffling beats loading lane by lane.
@@ -133,6 +134,9 @@ class Addresses:
         if stride == 1 and lanes < whole and self._target.has_lane_masks:
             vector, function = vector_of(element, lanes), f"llvm.masked.load.{mangled(buffer.dtype, lanes)}.p0"
             return text.call(vector, function, ("ptr", pointer), self._mask(lanes), (vector, "zeroinitializer"))
+        if stride == 1 and lanes == 8 and buffer.dtype in (INT8, UINT8) and self._target.address_bits == 32:
+            # For ARMv7, LLVM would copy unaligned bytes that it widens through the stack.
+            return text.call("<8 x i8>", "llvm.arm.neon.vld1.v8i8.p0", ("ptr", pointer), ("i32", "1"))
         loaded = text.compute(f"load <{run} x {element}>, ptr {pointer}, align {align}")
         if stride == 1 and lanes == whole:
             return loaded

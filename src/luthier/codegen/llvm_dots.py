@@ -28,6 +28,8 @@ class Dots:
     def add(self, element: str, left: str, right: str, total: str) -> str:
         if element == "bfloat16":
             return self._halves(left, right, total)
+        if element == "int16":
+            return self._text.compute(f"add {self._words} {total}, {self._long_product(right, left)}")
         text, words = self._text, self._words
         if element == "uint8" and self._has("avx512vnni", "avxvnni"):
             operands = (words, total), self._as("i8", 4, left), self._as("i8", 4, right)
@@ -45,6 +47,21 @@ class Dots:
             first, second = self._byte(left, element == "int8", number), self._byte(right, True, number)
             total = text.compute(f"add {words} {total}, {text.compute(f'mul {words} {first}, {second}')}")
         return total
+
+    def _long_product(self, first: str, second: str) -> str:
+        """Of int16s. LLVM would merge a plain widening with the one from bytes, and then multiply 32-bit lanes."""
+        text, lanes, four = self._text, self._lanes, "<4 x i32>"
+        if "neon" not in self._features or lanes not in (4, 8):
+            wide = (text.once(f"sext {vector_of('i16', lanes)} {each} to {self._words}") for each in (first, second))
+            return text.compute(f"mul {self._words} {', '.join(wide)}")
+        name = "llvm.aarch64.neon.smull.v4i32" if "fp-armv8" in self._features else "llvm.arm.neon.vmulls.v4i32"
+        products = []
+        for start in range(0, lanes, 4):
+            parts = (text.shuffle(each, "i16", lanes, range(start, start + 4)) for each in (first, second))
+            products.append(text.call(four, name, *(("<4 x i16>", part) for part in parts)))
+        if lanes == 4:
+            return products[0]
+        return text.compute(f"shufflevector {four} {products[0]}, {four} {products[1]}, {lane_list('i32', range(8))}")
 
     def _widened(self, words: str, signed: bool, odd: bool) -> tuple[str, str]:
         kind, value = self._as("i16", 2, words)
@@ -95,4 +112,4 @@ class Dots:
             kind, width = vector_of(element, count), register_lanes(count)
             picks = lane_list("i32", (each if each < count else width for each in range(whole)))
             value = text.compute(f"shufflevector {kind} {value}, {kind} zeroinitializer, {picks}")
-        return text.compute(f"bitcast <{whole} x {element}> {value} to i32")
+        return text.compute(f"bitcast <{whole * self._lanes} x {element}> {value} to {self._words}")

@@ -7,6 +7,7 @@ from luthier.codegen.llvm_addresses import Addresses, TooWide, each_lane
 from luthier.codegen.llvm_arithmetic import Arithmetic
 from luthier.codegen.llvm_dots import Dots
 from luthier.codegen.llvm_loops import counted_loop
+from luthier.codegen.llvm_narrowing import Narrowing
 from luthier.codegen.llvm_text import (
     Text,
     constant,
@@ -135,6 +136,10 @@ class _Emitter:
 
     def _compute(self, expr: ex.Expr, values: _Values) -> str:
         text, lanes = self._text, expr.lanes
+        if self._target.has_lane_products and isinstance(expr, ex.Cast | ex.Unary | ex.Binary):
+            narrowing = Narrowing(text, self._target, lanes, lambda part: self._value(part, lanes, values))
+            if short := narrowing.emit(expr):
+                return short
         match expr:
             case loops.Register():
                 name = self._registers[expr]
@@ -156,7 +161,7 @@ class _Emitter:
                 return self._fewer_lanes(expr, self._value(expr.operands[0], expr.operands[0].lanes, values))
             case loops.Word(operands=(parts,)):
                 whole = self._value(parts, parts.lanes, values)
-                return Dots(text, self._target, 1).word(whole, scalar_type(parts.dtype), parts.lanes)
+                return Dots(text, self._target, lanes).word(whole, scalar_type(parts.dtype), parts.lanes)
             case ex.Cast(operands=(ex.Unary(operation="round", operands=(real,)),)) if self._rounds_at_once(expr, real):
                 floats = (value_type(FLOAT32, lanes), self._value(real, lanes, values))
                 name = f"llvm.lrint.{mangled(INT32, lanes)}.{mangled(FLOAT32, lanes)}"

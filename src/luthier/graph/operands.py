@@ -5,10 +5,17 @@ from dataclasses import dataclass
 
 from luthier.graph.layouts import IMAGE, View, storage_of
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Const, Expr, Reinterpret, cast
+from luthier.ir.expressions import Binary, Const, Expr, Reinterpret, cast, maximum, minimum
 from luthier.ir.index import Index, IndexLike
 from luthier.ir.loops import Buffer, Halve, Load
 from luthier.ir.types import FLOAT32, UINT32, DType
+
+_LARGEST_FLOAT16 = 65504.0
+
+
+def within_float16(value: Expr) -> Expr:
+    """Saturates, since an infinity would turn a mask of -1e9, or a large activation, into NaNs. A NaN stays one."""
+    return minimum(value.like(_LARGEST_FLOAT16), maximum(value.like(-_LARGEST_FLOAT16), value))
 
 
 @dataclass(frozen=True)
@@ -40,5 +47,5 @@ class Operand:
 
     def store(self, builder: Builder, indices: Sequence[IndexLike], value: Expr) -> None:
         if storage := storage_of(self.view.layout):
-            value = Halve(value) if storage == "bf16" else cast(value, self.buffer.dtype)
+            value = Halve(value) if storage == "bf16" else cast(within_float16(value), self.buffer.dtype)
         builder.store(self.buffer, self.address(indices), value)

@@ -87,11 +87,14 @@ class Across(Expr):
 
 
 class Word(Expr):
-    """The bits of a few small lanes, as one uint32. The first lane is lowest, and what they do not fill is zero."""
+    """The bits of a few small lanes, as one uint32. The first lane is lowest, and what they do not fill is zero.
+
+    Lanes that fill several words give a vector of them.
+    """
 
     def __init__(self, value: Expr) -> None:
         super().__init__(UINT32, (value,))
-        self.lanes = 1
+        self.lanes = max(1, value.lanes * value.dtype.bytes // 4)
 
     def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
         return Word(operands[0])
@@ -111,6 +114,7 @@ class DotAdd(Expr):
     """In each lane, the total plus the dot product of two words.
 
     The left one holds four of `element` "uint8" or "int8" against four int8, or two "bfloat16" against two more.
+    With "int16", each side is one such number instead of a word.
     """
 
     def __init__(self, element: str, left: Expr, right: Expr, total: Expr) -> None:

@@ -12,9 +12,16 @@ from luthier.ir.index import Index, IndexLike, greatest, least
 from luthier.ir.loops import Buffer, Function
 from luthier.ir.types import DType
 from luthier.schedules.convolution import Convolution, choose_layouts, convolution_at
-from luthier.schedules.depthwise import DepthwiseRow, choose_pixels, is_exact_in_floats, pack_windows, row_cycles
+from luthier.schedules.depthwise import (
+    DepthwiseRow,
+    choose_pixels,
+    is_exact_in_floats,
+    pack_windows,
+    row_cycles,
+    window_shape,
+)
 from luthier.schedules.direct import DirectTiles, along, pack_filters
-from luthier.schedules.dots import element_size
+from luthier.schedules.dots import FLOATS, HALVES, element_size
 from luthier.schedules.epilogue import Epilogue, Tail, input_bindings, tail_of
 from luthier.schedules.estimate import Work, features, product_cycles, total_seconds
 from luthier.schedules.kernel import Kernel
@@ -68,7 +75,7 @@ class _Rows(Operand):
 
     @staticmethod
     def ring(channels: int, rows: int, width: int, dtype: DType, storage: str = "") -> "_Rows":
-        view = View.dense((1, channels, rows, width), stored_as(CHANNELS_LAST, storage))
+        view = View.dense((1, channels, rows, width), stored_as(CHANNELS_LAST, storage if dtype.is_float else ""))
         return _Rows(Buffer("rows", view.element(dtype), view.span, "scratch"), view)
 
 
@@ -86,21 +93,27 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         for name, layer, _ in dense
         if layer
     }
-    pixels = choose_pixels(choose, target, middle)
-    unroll = choose("unroll", (2, 4))
+    channels = window_shape(target, middle, task.tensors[middle.source].dtype, narrow)
+    pixels = choose_pixels(choose, target, middle, channels)
+    dot = next(iter(tiles.values())).dot
+    # By lane, an iteration should use up a vector of left values.
+    unroll = choose(
+        "unroll", (target.lanes(dot.packed.bytes),) if target.has_lane_products and dot != FLOATS else (2, 4)
+    )
 
     down, work = middle.rows, Work(middle.images * middle.rows.result)
     window = (down.taps - 1) * down.dilation + 1
-    work.cycles = middle.images * down.result * row_cycles(target, middle, pixels, chain.depthwise.tail)
+    work.cycles = middle.images * down.result * row_cycles(target, middle, pixels, chain.depthwise.tail, channels)
     for layer, tile in tiles.items():
         conv = windows[layer].conv
-        depth = conv.taps * windows[layer].steps * tile.dot.instructions
+        steps = conv.taps * windows[layer].steps
+        depth, finish = steps * tile.dot.cost(steps), layer.tail.cycles * (tile.lanes // target.lanes(4))
         rows = conv.rows.result + (layer is chain.expand) * (target.threads - 1) * max(0, window - down.stride)
         whole, rest = divmod(conv.filters, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
-            row = product_cycles(target, conv.columns.result, tile.rows, vectors, depth, unroll, layer.tail.cycles)
+            row = product_cycles(target, conv.columns.result, tile.rows, vectors, depth, unroll, finish)
             work.cycles += conv.images * rows * count * row
-        work.weight_bytes += 4 * conv.taps * windows[layer].steps * conv.filters * (1.5 if target.threads > 1 else 1)
+        work.weight_bytes += tile.dot.packed.bytes * steps * conv.filters * (1.5 if target.threads > 1 else 1)
     kept = 4 * middle.channels * (window * middle.columns.source + middle.columns.result) + work.weight_bytes
     work.read(target, middle.source_bytes * window + 2 * middle.result_bytes + work.weight_bytes * down.result, kept)
     sizes = [element_size(task.tensors[each].dtype, layouts[each]) for each in (first.source, -1)]
@@ -111,11 +124,11 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     work.notes = {"block_in_l2": kept / target.l2_bytes, "tile_rows": pixels}
 
     def lower(operands: tuple[Operand, ...]) -> Kernel:
-        return _lower(task, chain, operands, tiles, windows, pixels, unroll, target)
+        return _lower(task, chain, operands, tiles, windows, pixels, unroll, channels)
 
     stem = windows.get(chain.layers[0])
     halos = {first.source: stem.halo} if stem and stem.along_rows and stem.halo else {}
-    name = f"bands{next(iter(tiles.values())).dot.suffix}"
+    name = f"bands{dot.suffix}"
     return Schedule(name, layouts, total_seconds(target, work), lower, features(target, work), halos)
 
 
@@ -127,15 +140,14 @@ def _lower(
     windows: dict[_Layer, Windows],
     pixels: int,
     unroll: int,
-    target: Target,
+    channels: TileShape,
 ) -> Kernel:
     middle, bindings = chain.depthwise.conv, input_bindings(task, operands)
     down = middle.rows
     window = (down.taps - 1) * down.dilation + 1
     dtype, storage = task.tensors[middle.source].dtype, storage_of(operands[chain.layers[0].conv.source].view.layout)
-    entering = (
-        _Rows.ring(middle.channels, window, middle.columns.source, dtype) if chain.expand else operands[middle.source]
-    )
+    ring = _Rows.ring(middle.channels, window, middle.columns.source, dtype, storage if channels.dot == HALVES else "")
+    entering = ring if chain.expand else operands[middle.source]
     leaving = operands[-1]
     if chain.project:
         leaving = _Rows.ring(middle.channels, 1, middle.columns.result, chain.depthwise.tail.result.dtype, storage)
@@ -158,7 +170,7 @@ def _lower(
         fresh = top + follows * max(0, window - down.stride)
         with builder.loop("row", least(top + window, down.source), greatest(fresh, 0)) as row:
             _dense_row(builder, dense(chain.expand, operands[chain.expand.conv.source], entering), image, row)
-    panels, pack = pack_windows(middle, operands[middle.weight], target, dtype)
+    panels, pack = pack_windows(middle, operands[middle.weight], channels)
     packs.append(pack)
     rows = DepthwiseRow(middle, entering.load, panels, pixels, Epilogue(chain.depthwise.tail, bindings, leaving))
     rows.compute(builder, image, y, Index.of(0), middle.channels)

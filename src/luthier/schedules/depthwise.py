@@ -1,9 +1,9 @@
 """Depthwise convolution: a vector of channels along a row of pixels, each source vector loaded once per window row."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from luthier.graph.layouts import PLAIN, block_width
+from luthier.graph.layouts import Layout, block_width, storage_of
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
@@ -12,46 +12,71 @@ from luthier.ir.index import Index, Indices, lane
 from luthier.ir.loops import Function, Load
 from luthier.ir.types import FLOAT32, DType
 from luthier.schedules.convolution import Convolution, choose_layouts, sole_convolution
-from luthier.schedules.dots import FLOATS, dot_for, element_size
+from luthier.schedules.dots import FLOATS, LONGEST_RUN, Dot, dot_for, element_size, widening
 from luthier.schedules.epilogue import Epilogue, Tail, tail_of
 from luthier.schedules.estimate import Work, features, total_seconds
+from luthier.schedules.half_tiles import tile_for
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, piece_at, pieces, tile_sizes
-from luthier.schedules.tiles import Panels, Tile, TileShape
+from luthier.schedules.tiles import Panels, TileShape
 from luthier.target.hardware import Target
 
 
-def choose_pixels(choose: Choose, target: Target, conv: Convolution) -> int:
+def window_shape(target: Target, conv: Convolution, dtype: DType, layout: Layout) -> TileShape:
+    """How a vector of channels is multiplied, for a source of this type that lies like this.
+
+    Bytes take a lane each. With no instruction for them they become floats, in which such short sums are exact.
+    """
+    if dtype.bytes == 1 and target.has_lane_products:
+        return TileShape(1, 1, target.lanes(2), dot=widening(dtype))
+    is_half = storage_of(layout) == "f16" and conv.taps <= LONGEST_RUN
+    dot = dot_for(target, dtype, layout) if is_half or (dtype.bytes == 1 and target.has_byte_products) else FLOATS
+    return TileShape(1, 1, dot.lanes(target), dot=dot)
+
+
+def _registers_per_sum(target: Target, shape: TileShape) -> int:
+    return shape.lanes // shape.dot.lanes(target)
+
+
+def _factor(dot: Dot, value: Expr) -> Expr:
+    return dot.factor(value) if dot.group == 1 else dot.placed(value, 0)
+
+
+def choose_pixels(choose: Choose, target: Target, conv: Convolution, shape: TileShape) -> int:
     """How many pixels a tile has. A window row's weights share the registers with them."""
-    room = max(4, min(16, target.registers - conv.columns.taps - (1 if target.has_fma else 2)))
+    free = target.registers - conv.columns.taps - (1 if target.has_fma else 2)
+    if _registers_per_sum(target, shape) > 1:
+        free = (free - 4) // _registers_per_sum(target, shape)  # LLVM loads and widens a few vectors early
+    room = max(4, min(16, free))
     width = conv.columns.result
     sizes = {ceil_divide(width, ceil_divide(width, most)) for most in range(min(4, room), room + 1)}
     return choose("pixels", sorted(sizes)[-5:])
 
 
-def row_cycles(target: Target, conv: Convolution, pixels: int, tail: Tail) -> float:
+def row_cycles(target: Target, conv: Convolution, pixels: int, tail: Tail, shape: TileShape) -> float:
     """For one row of the result, over all channels."""
     axis, cycles = conv.columns, 0.0
     for size, count in tile_sizes(axis.result, pixels):
         loads = axis.taps + min(size * axis.taps, (size - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1)
-        products = size * axis.taps * (1 if target.has_fma else 2)
+        products = size * axis.taps * (1 if target.has_fma else 2) * _registers_per_sum(target, shape)
         window_row = max(products / 2, (loads + products) / 3.5, 3 * axis.taps) + 2
-        cycles += count * (conv.rows.taps * window_row + size * tail.cycles + 5)
-    return cycles * ceil_divide(conv.channels, target.lanes(4))
+        cycles += count * (conv.rows.taps * window_row + size * tail.cycles * (shape.lanes // target.lanes(4)) + 5)
+    return cycles * ceil_divide(conv.channels, shape.lanes)
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     conv = sole_convolution(task, or_bytes=True)
     assert conv
     layouts = choose_layouts(choose, task, target, conv, conv)
-    pixels = choose_pixels(choose, target, conv)
+    shape = window_shape(target, conv, task.tensors[conv.source].dtype, layouts[conv.source])
+    pixels = choose_pixels(choose, target, conv, shape)
     # How many channels one work item takes. All of them keeps a row on the core that the next layer wants it on.
     slab = choose("slab", [*(size for size in (16, 32, 64, 128, 256) if size < conv.channels), conv.channels])
     slabs, tail = ceil_divide(conv.channels, slab), tail_of(task)
 
     rows = conv.images * conv.rows.result
-    work = Work(rows * slabs, rows * row_cycles(target, conv, pixels, tail), notes={"tile_rows": pixels})
+    work = Work(rows * slabs, rows * row_cycles(target, conv, pixels, tail, shape), notes={"tile_rows": pixels})
     sizes = [element_size(task.tensors[each].dtype, layouts[each]) for each in (conv.source, -1)]
     traffic = conv.source_bytes * sizes[0] // 4 + conv.result_bytes * sizes[1] // 4 * (1 + tail.streams)
     runs = [
@@ -64,7 +89,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 
     def lower(operands: tuple[Operand, ...]) -> Kernel:
         source = operands[conv.source]
-        panels, pack = pack_windows(conv, operands[conv.weight], target, task.tensors[conv.source].dtype)
+        panels, pack = pack_windows(conv, operands[conv.weight], shape)
         tiles = DepthwiseRow(conv, source.load, panels, pixels, Epilogue.of(task, operands))
         builder = Builder("depthwise", conv.images, slabs, conv.rows.result)
         image, number, y = builder.item
@@ -80,14 +105,11 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     return Schedule("depthwise", layouts, total_seconds(target, work), lower, features(target, work))
 
 
-def pack_windows(conv: Convolution, weight: Operand, target: Target, source: DType) -> tuple[Panels, Function]:
-    """Bytes take a lane each. Without a dot product for them they become floats, in which such short sums are exact."""
-    dot = dot_for(target, source, PLAIN) if target.has_byte_products else FLOATS
-    panels = Panels.of(1, conv.taps, conv.channels, TileShape(1, 1, target.lanes(4), dot=dot))
+def pack_windows(conv: Convolution, weight: Operand, shape: TileShape) -> tuple[Panels, Function]:
+    panels = Panels.of(1, conv.taps, conv.channels, shape)
 
     def element(_: Index, tap: Indices, channels: Index) -> Expr:
-        value = weight.load((channels, 0, *tap))
-        return cast(value, FLOAT32) if dot == FLOATS else dot.placed(value, 0)
+        return _factor(shape.dot, weight.load((channels, 0, *tap)))
 
     return panels, panels.pack((conv.rows.taps, conv.columns.taps), element)
 
@@ -109,7 +131,7 @@ class DepthwiseRow:
     def _tile(self, builder: Builder, at: Indices, width: int, needed: Sequence[Sequence[bool]], padded: bool) -> None:
         conv, (image, channel, y, start), across = self.conv, at, self.conv.columns
         dot, dtype = self.panels.shape.dot, self.epilogue.tail.anchor.dtype
-        tile = Tile(builder, len(needed[0]), width, width, dot=dot)
+        tile = tile_for(builder, len(needed[0]), width, replace(self.panels.shape, lanes=width), conv.taps)
         uses: dict[int, list[tuple[int, int]]] = {}
         for tap, pixels in enumerate(needed):
             for pixel in (pixel for pixel, wanted in enumerate(pixels) if wanted):
@@ -121,8 +143,7 @@ class DepthwiseRow:
             weights = [builder.let(Load(self.panels.buffer, offset + lane(width))) for offset in offsets]
             for column in sorted(uses):
                 position = (image, channel + lane(width), conv.rows.at(y, down), across.at(start, 0) + column)
-                loaded = self.load(position)
-                value = builder.let(cast(loaded, FLOAT32) if dot == FLOATS else dot.placed(loaded, 0))
+                value = builder.let(_factor(dot, self.load(position)))
                 for pixel, tap in uses[column]:
                     (total,) = tile.totals[pixel]
                     builder.assign(total, dot.add(value, weights[tap], total))

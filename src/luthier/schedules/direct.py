@@ -14,11 +14,12 @@ from luthier.schedules.convolution import Convolution, choose_layouts, sole_conv
 from luthier.schedules.dots import element_size
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import features, total_seconds
+from luthier.schedules.half_tiles import tile_for
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.products import Extents, Item, Part, Product, choose_product
 from luthier.schedules.space import Choose, Schedule, Space
-from luthier.schedules.splitting import alike, ceil_divide, depth_steps, even_tiles
-from luthier.schedules.tiles import LINE, Panels, Step, Tile, TileShape, prefetch_share
+from luthier.schedules.splitting import alike, ceil_divide, even_tiles
+from luthier.schedules.tiles import LINE, Panels, Step, TileShape, prefetch_share
 from luthier.schedules.windows import Windows
 from luthier.target.hardware import Target
 
@@ -47,7 +48,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     extents = _extents(windows, layouts[conv.source], spanning, result_size)
     product = choose_product(choose, target, extents, in_parts=not windows.along_rows)
 
-    source_bytes = conv.source_bytes // windows.dot.group
+    source_bytes = conv.source_bytes * windows.dot.size // 4
     work = product.work(target, tail_of(task), source_bytes // (conv.rows.stride if conv.taps == 1 else 1))
     # A word that is not one run of memory is put together from its elements.
     is_run = conv.channels // conv.groups >= windows.dot.group and canonical(
@@ -127,17 +128,17 @@ class DirectTiles:
             for image, y, x in pixels:
                 for column in range(0, item.columns, LINE):
                     self.epilogue.prefetch(builder, (image, first_filter + column, y, x))
-        tile = Tile(builder, len(pixels), item.columns, panels.shape.lanes, dot=panels.shape.dot)
+        tile = tile_for(builder, len(pixels), item.columns, panels.shape, panels.depth)
         part.resume(builder, tile, turn)
         channels = self.windows.steps // part.count
         depth, iterations = conv.taps * channels, ceil_divide(channels, self.unroll)
         begin, end = (0, conv.rows.taps) if conv.is_padded_in(view) else conv.rows.taps_inside(pixels[0][1])
-        with builder.loop("down", end, begin) as down:
+        with builder.loop("down", end, begin) as down, tile.run(conv.columns.taps * channels):
             for across, first in alike(builder, conv.columns.taps, lambda tap: tuple(needed[tap])):
                 if not any(needed[first]):
                     continue
                 tap = down * conv.columns.taps + across
-                for iteration, steps in depth_steps(builder, channels, self.unroll, block_width(view.layout)):
+                for iteration, steps in tile.steps(channels, self.unroll, block_width(view.layout)):
                     if self.prefetch_turns:
                         following = panels.offset(item.batch, item.panel, (part.number + 1) * depth)
                         progress = (turn, self.prefetch_turns, tap * iterations + iteration, conv.taps * iterations)

@@ -1,17 +1,20 @@
-"""What one instruction of a register tile multiplies and adds: floats, or words of bytes or of bfloat16s."""
+"""What one instruction of a register tile multiplies and adds: single numbers, or words of bytes or bfloat16s."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from luthier.graph.layouts import Layout, storage_of
-from luthier.graph.operands import Operand
+from luthier.graph.operands import Operand, within_float16
 from luthier.graph.tasks import Step, Task
-from luthier.ir.expressions import Binary, Const, Expr, MultiplyAdd, Reinterpret, cast, guarded
+from luthier.ir.expressions import Binary, Cast, Const, Expr, MultiplyAdd, Reinterpret, cast, guarded
 from luthier.ir.index import Index, Indices, lane, least
 from luthier.ir.loops import DotAdd, Halve, Load, Word
-from luthier.ir.types import FLOAT32, INT8, INT32, UINT8, UINT32, DType
+from luthier.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT32, DType
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.hardware import Target
+
+# The most terms that are summed in float16. Such a sum is typically wrong by 0.15% of its size.
+LONGEST_RUN = 128
 
 
 @dataclass(frozen=True)
@@ -23,21 +26,44 @@ class Dot:
     total: DType = FLOAT32
     instructions: int = 1  # for a product of vectors
     spare: int = 1  # registers for each operand that is held
+    packed: DType = FLOAT32  # what both sides are when they are multiplied
 
     @property
-    def packed(self) -> DType:
-        return FLOAT32 if self.group == 1 else UINT32
+    def running(self) -> DType:
+        """Of the sums in registers."""
+        return FLOAT16 if self.packed == FLOAT16 else self.total
+
+    @property
+    def size(self) -> int:
+        """Bytes of an element of the left side."""
+        return 4 if self.element == "float32" else 1 if self.total == INT32 else 2
+
+    def lanes(self, target: Target) -> int:
+        return target.lanes(self.running.bytes)
+
+    def cost(self, terms: int) -> float:
+        """Instructions for a product of vectors, with its share of the nine that end a run."""
+        return 1 + 9 / LONGEST_RUN if self.running != self.total and terms > LONGEST_RUN else self.instructions
+
+    def factor(self, value: Expr) -> Expr:
+        """A single number, in the type that is multiplied."""
+        if self.packed != FLOAT16:
+            return cast(value, self.packed)
+        is_stored_so = isinstance(value, Cast) and value.operands[0].dtype == FLOAT16
+        return value.operands[0] if is_stored_so else cast(within_float16(value), FLOAT16)
 
     @property
     def suffix(self) -> str:
         """For the name of an algorithm."""
-        return "" if self.group == 1 else f" {self.element.replace('bfloat', 'bf').removeprefix('u')}"
+        return "" if self.size == 4 else f" {self.element.replace('float', 'f').removeprefix('u')}"
 
     def steps(self, depth: int) -> int:
         return ceil_divide(depth, self.group)
 
     def add(self, left: Expr, right: Expr, total: Expr) -> Expr:
-        return MultiplyAdd(left, right, total) if self.group == 1 else DotAdd(self.element, left, right, total)
+        if self.packed.is_float:
+            return MultiplyAdd(left, right, total)
+        return DotAdd(self.element if self.group > 1 else self.packed.name, left, right, total)
 
     def _start(self, step: Index, depth: int) -> Index:
         """A last word that would pass the end starts earlier instead, and its first weights are zeros."""
@@ -46,13 +72,13 @@ class Dot:
     def left(self, source: Operand, at: Callable[[Index], Indices], step: Index, depth: int) -> Expr:
         """`at` gives the place in the source of a position along the depth."""
         if self.group == 1:
-            return source.load(at(step))
+            return self.factor(source.load(at(step)))
         return Word(Load(source.buffer, source.address(at(self._start(step, depth) + lane(min(self.group, depth))))))
 
     def right(self, element: Callable[[Index], Expr], step: Index, depth: int) -> Expr:
         """The word to pack, from the weight at each position along the depth."""
         if self.group == 1:
-            return element(step)
+            return self.factor(element(step))
         word: Expr = Const(0, UINT32)
         for number in range(min(self.group, depth)):
             position = self._start(step, depth) + number
@@ -67,14 +93,23 @@ class Dot:
 
 
 FLOATS = Dot()
+HALVES = Dot("float16", packed=FLOAT16)
 
 
 def dot_for(target: Target, dtype: DType, layout: Layout) -> Dot:
     """For a product whose left side has this type and lies like this."""
+    if dtype.bytes == 1 and target.has_lane_products and not (target.has_byte_products and dtype == INT8):
+        return widening(dtype)
     if dtype.bytes == 1:
         # Without the instruction, even and odd bytes are widened and multiplied apart, so nothing saturates.
-        return Dot(dtype.name, 4, INT32) if target.has_byte_products else Dot(dtype.name, 4, INT32, 4, 2)
-    return Dot("bfloat16", 2) if storage_of(layout) == "bf16" else FLOATS
+        instructions, spare = (1, 1) if target.has_byte_products else (4, 2)
+        return Dot(dtype.name, 4, INT32, instructions, spare, UINT32)
+    return {"bf16": Dot("bfloat16", 2, packed=UINT32), "f16": HALVES}.get(storage_of(layout), FLOATS)
+
+
+def widening(dtype: DType) -> Dot:
+    """Bytes as int16s, whose products are added to 32-bit lanes, so nothing saturates."""
+    return Dot(dtype.name, 1, INT32, packed=INT16)
 
 
 def is_tiled(task: Task, step: Step, or_bytes: bool) -> bool:

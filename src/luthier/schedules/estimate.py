@@ -36,7 +36,7 @@ def step_cycles(target: Target, rows: int, vectors: int, unroll: int) -> float:
 
 @lru_cache(maxsize=4096)
 def product_cycles(
-    target: Target, extent: int, rows: int, vectors: int, depth: int, unroll: int, finish: float
+    target: Target, extent: int, rows: int, vectors: int, depth: float, unroll: int, finish: float
 ) -> float:
     """One panel over `extent` rows, with `finish` cycles for each vector of results."""
     return sum(

@@ -3,9 +3,21 @@
 from collections.abc import Sequence
 
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr
+from luthier.ir.expressions import Cast, Expr
 from luthier.ir.index import Index, lane
-from luthier.ir.loops import Buffer, Load, Pick
+from luthier.ir.loops import Buffer, Load, Pick, Word
+
+
+def _place(scalar: Expr) -> tuple[Buffer, Index, int] | None:
+    """The buffer, start and count of the elements behind a plain load, a widened one, or a whole word."""
+    load = scalar.operands[0] if isinstance(scalar, Cast | Word) else scalar
+    if not isinstance(load, Load) or (offset := load.indices[0]).reads_data:
+        return None
+    if not isinstance(scalar, Word):
+        return (load.buffer, offset, 1) if load.lanes == 1 else None
+    if not offset.lane or offset.stride(offset.lane) != 1 or load.lanes * load.dtype.bytes != scalar.dtype.bytes:
+        return None
+    return load.buffer, offset.substitute({offset.lane: Index.of(0)}), load.lanes
 
 
 class LaneLoads:
@@ -15,18 +27,22 @@ class LaneLoads:
         self._builder = builder
         self._places: dict[Expr, tuple[Expr, int]] = {}  # the vector that holds each, and its lane
         self._loaded: dict[Expr, Expr] = {}
-        runs: dict[tuple[Buffer, Index], dict[int, list[Expr]]] = {}
+        runs: dict[tuple[Buffer, Index, int], dict[int, list[Expr]]] = {}
         for scalar in scalars:
-            if isinstance(scalar, Load) and scalar.lanes == 1 and not (offset := scalar.indices[0]).reads_data:
-                run = runs.setdefault((scalar.buffer, offset - offset.constant), {})
+            if place := _place(scalar):
+                buffer, offset, size = place
+                run = runs.setdefault((buffer, offset - offset.constant, size), {})
                 run.setdefault(offset.constant, []).append(scalar)
-        for (buffer, base), run in runs.items():
+        for (buffer, base, size), run in runs.items():
             for first in sorted(run):
-                whole = (width for width in (lanes, lanes // 2) if all(first + each in run for each in range(width)))
+                starts = range(first, first + lanes * size, size)
+                whole = (width for width in (lanes, lanes // 2) if all(each in run for each in starts[:width]))
                 if width := next(whole, 0):
-                    vector = Load(buffer, base + first + lane(width))
+                    vector: Expr = Load(buffer, base + first + lane(width * size))
+                    if (sample := run[first][0]).operands:
+                        vector = sample.rebuild([vector], ())
                     self._places |= {
-                        scalar: (vector, each) for each in range(width) for scalar in run.pop(first + each)
+                        scalar: (vector, each) for each in range(width) for scalar in run.pop(starts[each])
                     }
 
     def get(self, scalar: Expr) -> Expr:

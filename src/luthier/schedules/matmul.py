@@ -14,11 +14,12 @@ from luthier.ir.tensors import Shape
 from luthier.schedules.dots import dot_for, element_size, is_tiled
 from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
 from luthier.schedules.estimate import Work, features, total_seconds
+from luthier.schedules.half_tiles import tile_for
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.products import Extents, Item, Part, Product, choose_product
 from luthier.schedules.space import Choose, Schedule, Space
-from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles
-from luthier.schedules.tiles import LINE, Panels, Tile, prefetch_share
+from luthier.schedules.splitting import ceil_divide, even_tiles
+from luthier.schedules.tiles import LINE, Panels, prefetch_share
 from luthier.target.hardware import Target
 
 
@@ -57,7 +58,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         matmul.extents, depth=dot.steps(terms), row_stride=dot.steps(terms), dot=dot, result_size=result_size
     )
     product = choose_product(choose, target, extents, in_parts=True)
-    phases = [product.work(target, tail_of(task), 4 * prod(source.shape) // dot.group, constant)]
+    phases = [product.work(target, tail_of(task), dot.size * prod(source.shape), constant)]
     if not constant:
         elements = prod(task.inputs[matmul.right].shape)
         phases.append(
@@ -113,12 +114,9 @@ class _Tiles:
                 for column in range(0, item.columns, LINE):
                     self.epilogue.prefetch(builder, (*at, item.first_column + column))
         sources = [broadcast_indices(self.left.view.shape[:-1], at) for at in places]
-        tile, depth = (
-            Tile(builder, rows, item.columns, product.tile.lanes, dot=product.tile.dot),
-            panels.depth // part.count,
-        )
+        tile, depth = tile_for(builder, rows, item.columns, product.tile, panels.depth), panels.depth // part.count
         part.resume(builder, tile, turn)
-        for iteration, steps in depth_steps(builder, depth, product.unroll):
+        for iteration, steps in tile.steps(depth, product.unroll):
             if product.prefetch_weights:
                 following = panels.offset(right, item.panel, (part.number + 1) * depth)
                 progress = (turn, product.tiles_per_block, iteration, ceil_divide(depth, product.unroll))

@@ -84,19 +84,21 @@ class Product:
     def work(self, target: Target, tail: Tail, source_bytes: int, cold_weights: bool = True) -> Work:
         extents, tile = self.extents, self.tile
         work = Work(extents.batches * self.blocks * self.panels, prefetched=self.prefetch_weights, notes=tile.notes)
-        finish, loops = tail.cycles + 2 * (self.parts - 1), (3 * extents.taps + 12) * self.parts - 12
+        finish, loops = (
+            (tail.cycles + 2 * (self.parts - 1)) * tile.lanes / target.lanes(4),
+            (3 * extents.taps + 12) * self.parts - 12,
+        )
+        depth = extents.depth * tile.dot.cost(extents.depth)
         whole, rest = divmod(extents.columns, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
-            line = product_cycles(
-                target, extents.length, tile.rows, vectors, extents.depth * tile.dot.instructions, self.unroll, finish
-            )
+            line = product_cycles(target, extents.length, tile.rows, vectors, depth, self.unroll, finish)
             work.cycles += extents.batches * extents.lines * count * (line + loops * self.tiles_per_line)
-        work.cycles *= crowding(tile.rows, 4 * extents.row_stride)
+        work.cycles *= crowding(tile.rows, tile.dot.size * tile.dot.group * extents.row_stride)
         tiles = extents.batches * extents.lines * self.tiles_per_line * self.panels
         work.cycles += tiles * (0.3 * extents.depth / self.unroll * self.prefetch_weights + 6 * self.prefetch_results)
         rows = extents.lines * extents.length
         panel_bytes, result_bytes = (
-            4 * extents.depth * tile.width,
+            tile.dot.packed.bytes * extents.depth * tile.width,
             extents.result_size * extents.batches * rows * extents.columns,
         )
         weight_bytes = extents.batches * self.panels * panel_bytes
@@ -165,11 +167,13 @@ class Part:
             tile.finish(emit, as_loop)
 
 
-def choose_unroll(choose: Choose, target: Target, run: int) -> int:
+def choose_unroll(choose: Choose, target: Target, run: int, dot: Dot = FLOATS) -> int:
     if run <= 4:
         return choose("unroll", [run])
     if not target.has_lane_products:
         return choose("unroll", [2, 4, *([8] if run >= 64 else [])])
+    if dot.packed.bytes == 2:
+        return choose("unroll", [8 if run >= 8 else 4])
     # A vector of left values lasts four steps. With few registers, LLVM spills a second one.
     return choose("unroll", [4, *([8] if run >= 64 and target.registers > 16 else [])])
 
@@ -180,7 +184,7 @@ def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: b
     counts = [count for count in divisors(run) if run // count % LINE == 0 and extents.depth // count >= _SHORTEST_PART]
     several_tiles = extents.lines * extents.length > tile.rows
     parts = choose("depth_parts", sorted({1, *counts}) if several_tiles else [1]) if in_parts else 1
-    unroll = choose_unroll(choose, target, run // parts)
+    unroll = choose_unroll(choose, target, run // parts, extents.dot)
     units = extents.lines if extents.lines > 1 else ceil_divide(extents.length, tile.rows)
     blocks = choose("blocks", counts_up_to(units))
     panels = ceil_divide(extents.columns, tile.width)

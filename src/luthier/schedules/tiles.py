@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,7 +14,7 @@ from luthier.ir.types import FLOAT32
 from luthier.schedules.dots import FLOATS, Dot
 from luthier.schedules.lane_loads import LaneLoads
 from luthier.schedules.space import Choose
-from luthier.schedules.splitting import ceil_divide, piece_at, vector_widths
+from luthier.schedules.splitting import ceil_divide, depth_steps, piece_at, vector_widths
 from luthier.target.hardware import Target
 
 LINE = 16  # floats in a cache line
@@ -54,11 +55,11 @@ def choose_tile(
     """One question for both sides, since they compete for registers. With `whole`, a last panel is padded."""
     count, vectors = map(int, choose(name, _tile_names(target, rows, columns, whole, dot)).split("x"))
     if not target.has_lane_products:
-        return TileShape(count, vectors, target.lanes(4), dot=dot)
+        return TileShape(count, vectors, dot.lanes(target), dot=dot)
     # A core that runs in order waits for a load that is used at once. Others find the order for themselves.
     early = choose(f"{name}_early_loads", (target.in_order, not target.in_order))
     spare = target.registers - _registers_needed(target, count, vectors, dot) + 1
-    return TileShape(count, vectors, target.lanes(4), True, min(spare, _MOST_AHEAD) if early else 0, dot)
+    return TileShape(count, vectors, dot.lanes(target), True, min(spare, _MOST_AHEAD) if early else 0, dot)
 
 
 def _registers_needed(target: Target, rows: int, vectors: int, dot: Dot) -> int:
@@ -71,7 +72,7 @@ def _registers_needed(target: Target, rows: int, vectors: int, dot: Dot) -> int:
 
 @lru_cache(maxsize=4096)
 def _tile_names(target: Target, rows: int, columns: int, whole: bool, dot: Dot) -> tuple[str, ...]:
-    needed, shapes = ceil_divide(columns, target.lanes(4)), []
+    needed, shapes = ceil_divide(columns, dot.lanes(target)), []
     # By lane each row also holds a vector, and ARMv7 takes lanes from only half of its registers.
     most_rows = 3 * target.registers // 8 - 2 if target.has_lane_products else _MOST_ROWS
     for vectors in (2, 3, 4, 1, 6, 8):
@@ -97,9 +98,18 @@ class Tile:
         self._builder, self._lanes, self._dot = builder, lanes, dot
         self.widths = vector_widths(columns, lanes)
         self.totals = [
-            [builder.variable(Const(0, dot.total), lanes if padded else width) for width in self.widths]
+            [builder.variable(Const(0, dot.running), lanes if padded else width) for width in self.widths]
             for _ in range(rows)
         ]
+
+    @contextmanager
+    def run(self, terms: int) -> Iterator[None]:
+        """Surrounds a part of the sum with so many terms. A tile whose registers are too narrow empties them after."""
+        yield
+
+    def steps(self, depth: int, unroll: int, block: int = 0) -> Iterator[tuple[Index, Sequence[Index]]]:
+        """The innermost loop, as `depth_steps` gives it."""
+        return depth_steps(self._builder, depth, unroll, block)
 
     def add(self, lefts: Sequence[Expr | None], rights: Sequence[Expr]) -> None:
         """One step of the reduction. A row without a left value is skipped. The shorter side stays in registers."""
@@ -125,7 +135,8 @@ class Tile:
                 self.add(lefts, rights)
             return
         builder = self._builder
-        values = LaneLoads(builder, [left for lefts, _ in steps for left in lefts if left is not None], self._lanes)
+        scalars = [left for lefts, _ in steps for left in lefts if left is not None]
+        values = LaneLoads(builder, scalars, self._lanes * self._dot.running.bytes // self._dot.packed.bytes)
         waiting, loaded = deque(right for _, rights in steps for right in rights), deque[Expr]()
         for lefts, rights in steps:
             rows = [
@@ -148,14 +159,18 @@ class Tile:
             self._builder.assign(total, Load(buffer, offset))
 
     def store(self, buffer: Buffer, corner: Index, row_stride: int) -> None:
-        for total, offset in self._places(corner, row_stride):
-            self._builder.store(buffer, offset, total)
+        results = (result for row in self._results() for result in row)
+        for result, (_, offset) in zip(results, self._places(corner, row_stride), strict=True):
+            self._builder.store(buffer, offset, result)
+
+    def _results(self) -> Sequence[Sequence[Expr]]:
+        return self.totals
 
     def finish(self, emit: Emit, as_loop: bool = False) -> None:
         """Calls `emit(row, columns, totals)` for each vector; with `as_loop`, from a loop over the stored tile."""
-        builder, lanes, stride = self._builder, self._lanes, len(self.widths) * self._lanes
+        lanes, stride = self._lanes, len(self.widths) * self._lanes
         if not as_loop:
-            for row, totals in enumerate(self.totals):
+            for row, totals in enumerate(self._results()):
                 for number, (total, width) in enumerate(zip(totals, self.widths, strict=True)):
                     emit(
                         Index.of(row),
@@ -165,7 +180,11 @@ class Tile:
             return
         stored = Buffer("tile", self._dot.total, len(self.totals) * stride, "scratch")
         self.store(stored, Index.of(0), stride)
-        with builder.loop("row", len(self.totals)) as each:
+        self._finish_from(stored, emit)
+
+    def _finish_from(self, stored: Buffer, emit: Emit) -> None:
+        lanes, stride = self._lanes, len(self.widths) * self._lanes
+        with self._builder.loop("row", len(self.totals)) as each:
             for number, width in enumerate(self.widths):
                 columns = lane(width) + number * lanes
                 emit(each, columns, Load(stored, each * stride + columns))
@@ -183,7 +202,7 @@ def prefetch_share(
 ) -> None:
     """Spreads the prefetching of `size` elements over every iteration of several tiles, so memory never idles."""
     step = ceil_divide(size, turns * iterations)
-    for offset in range(0, step, LINE):
+    for offset in range(0, step, LINE * FLOAT32.bytes // buffer.dtype.bytes):
         builder.prefetch(buffer, start + (turn * iterations + iteration) * step + offset)
 
 
