@@ -151,7 +151,7 @@ def test_the_build_names_a_quantised_product_that_runs_in_float(tmp_path):
 
 @pytest.mark.parametrize("platform", ["x86-64-linux", "aarch64-linux"])
 def test_seeded_bytes_span_their_range_and_results_do_not_saturate(platform):
-    from luthier.ir.evaluation import evaluate
+    from luthier.ir.evaluate import evaluate
     from luthier.tuning.checking import seeded_inputs, tolerance
 
     tasks = [task for task in Request.of(network(True)).read_model(platform).tasks if multiplies_bytes(task)]
@@ -220,3 +220,32 @@ def test_a_fleet_has_plans_with_the_extensions_of_its_devices(tmp_path):
     before = library.read_bytes()
     luthier.compile(model, library, threads=1)
     assert library.read_bytes() == before
+
+
+def test_narrow_kernels_are_held_against_their_own_peak():
+    from types import SimpleNamespace
+
+    from luthier.cli.bench import _kernel
+    from luthier.tuning.scheduler import Roofline
+
+    def shares(quantised, algorithm, features):
+        """Of a kernel that runs exactly at the peak of float32."""
+        task = max(Request.of(network(quantised)).read_model().tasks, key=lambda each: each.flops)
+        best = SimpleNamespace(score=SimpleNamespace(seconds=1.0))
+        history = SimpleNamespace(task=task, spaces=(), best=lambda: best)
+        roofline = Roofline.of((task.flops, 1.0), False, [history], frozenset(features))
+        profiled = _kernel({"algorithm": algorithm, "flops": task.flops}, 1.0, task.flops, set(features))
+        return {roofline.share(history), profiled["share_of_peak"]}
+
+    assert shares(False, "direct", []) == {1}
+    assert shares(False, "direct bf16", ["avx512bf16"]) == shares(True, "direct int8", []) == {0.5}
+    assert shares(True, "direct int8", ["avx512vnni"]) == {0.25}
+
+
+@pytest.mark.slow
+@needs("avx512vnni")
+def test_tasks_that_are_tuned_step_by_step_serve_the_extended_variant(tmp_path):
+    model, records = network(True), tmp_path / "records.jsonl"
+    result = luthier.tune_tasks(luthier.extract_tasks(model, threads=1), records=records, trials=12)
+    assert not result.failures
+    assert luthier.compile(model, tmp_path / "m.so", threads=1, records=records).tasks["tuned"] >= 2

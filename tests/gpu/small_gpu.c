@@ -4,6 +4,7 @@
  * SMALL_GPU_FOLDER        gets a file for each program, and a line for each launch in "launches" or in "broken"
  * SMALL_GPU_KERNEL_LIMIT  the work-group limit of every kernel but the agent's probe
  * SMALL_GPU_NAME          the device's
+ * SMALL_GPU_EXTENSIONS    the device's, in place of the real ones
  * SMALL_GPU_FAULTS        a letter for each distinct program, in the order that they are first seen: b fails to build,
  *                         c crashes, h hangs at its second launch, B hangs in its build, s is slow to compile */
 #include <dirent.h>
@@ -24,6 +25,7 @@
 
 enum { DEVICE_TYPE = 0x1000, GROUP_SIZE = 0x1004, LOCAL_SIZE = 0x1023, NAME = 0x102B, BUILD_LOG = 0x1183 };
 enum { KERNEL_PROGRAM = 0x1194, KERNEL_GROUP_SIZE = 0x11B0, KERNEL_LOCAL_SIZE = 0x11B2, TYPE_GPU = 4 };
+enum { EXTENSIONS = 0x1030 };
 
 int32_t clGetKernelInfo(void *kernel, QUERY);
 
@@ -89,6 +91,8 @@ static int32_t answer(const void *data, size_t length, size_t capacity, void *va
 int32_t clGetDeviceInfo(void *device, QUERY) {
     const char *own = setting("SMALL_GPU_NAME", "Small GPU");
     if (!strcmp(own, "crash")) raise(SIGSEGV);
+    const char *extensions = getenv("SMALL_GPU_EXTENSIONS");
+    if (name == EXTENSIONS && extensions) return answer(extensions, strlen(extensions) + 1, capacity, value, size);
     switch (name) {
     case DEVICE_TYPE: return answer(&(uint64_t){TYPE_GPU}, 8, capacity, value, size);
     case GROUP_SIZE: return answer(&(size_t){DEVICE_THREADS}, sizeof(size_t), capacity, value, size);

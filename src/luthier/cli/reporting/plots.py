@@ -92,7 +92,7 @@ def roofline(study: Study) -> str | None:
             gflops, gigabytes = (each / 1e9 for each in study.plan.peak)
             ridge = gflops / gigabytes
             corners = [min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2]
-            label = f"the device: {gflops:.0f} GFLOP/s, and {gigabytes:.0f} GB/s from memory"
+            label = f"the device: {gflops:.0f} GFLOP/s in float32, and {gigabytes:.0f} GB/s from memory"
             axes.plot(corners, [min(gflops, gigabytes * x) for x in corners], color=_MODEL, label=label)
         axes.set(xscale="log", yscale="log", xlabel="operations per byte of inputs and result", ylabel="GFLOP/s")
         for axis in (axes.xaxis, axes.yaxis):
