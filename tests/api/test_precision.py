@@ -137,6 +137,7 @@ def test_open_picks_the_dot_product_and_both_variants_agree(tmp_path):
         np.testing.assert_allclose(output(library, variant=name), expected(model), atol=0.041)
 
 
+@pytest.mark.slow
 def test_new_weights_are_read_with_the_signedness_of_the_library(tmp_path):
     options = {"targets": ["aarch64-linux -mattr=-dotprod"], "weights": "separate"}
     luthier.compile(network(True), tmp_path / "m.so", **options)
@@ -215,7 +216,7 @@ def test_a_fleet_has_plans_with_the_extensions_of_its_devices(tmp_path):
     model, library = network(True), tmp_path / "m.so"
     tuned = luthier.tune(model, library, trials=8, threads=1, devices=["local", "local:isa=v3-vnni"])
     assert [each["target"] for each in tuned.fleet["devices"]] == ["x86-64-v4-vnni", "x86-64-v3-vnni"]
-    assert tuned.variants[-2:] == ("x86-64-v3-vnni", "x86-64-v2")
+    assert tuned.variants[-2:] == ("x86-64-v3", "x86-64-v2")
     assert "avxvnni" in json.loads(tuned.records.read_text().splitlines()[-1])["target"]["features"]
     before = library.read_bytes()
     luthier.compile(model, library, threads=1)

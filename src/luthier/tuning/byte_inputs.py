@@ -3,7 +3,7 @@
 from math import hypot, prod, sqrt
 
 from luthier.compiler.narrow import is_byte_product, multiplies_bytes
-from luthier.graph.tasks import Step, Task
+from luthier.graph.tasks import Task
 from luthier.ir.tensors import Tensor, stages
 from luthier.ir.types import INT8, UINT8, DType
 
@@ -43,7 +43,7 @@ def byte_ranges(task: Task) -> dict[Tensor, Range]:
             ranges[operands[1]] = _near(_middle(result.dtype))
             ranges[operands[2]] = (given[0] / _SPREAD, 2 * given[0] / _SPREAD)
         elif step.operator == "at_least":
-            ranges[operands[1]] = _near(_middle(result.dtype) - _SPREAD)
+            ranges[operands[1]] = _near(_middle(_rounded_to(task, len(sizes)) or result.dtype) - _SPREAD)
         elif step.operator in ("add", "subtract"):
             size = hypot(*given)
         elif step.operator == "multiply":
@@ -61,12 +61,12 @@ def _terms(result: Tensor, operands: list[Tensor]) -> int:
 
 def _rounded_to(task: Task, number: int) -> DType | None:
     """The type that this tensor is saturated to, if it is."""
-
-    def saturates(step: Step) -> bool:
-        return step.operator == "saturate" and step.inputs[0] == number
-
-    results = zip(task.steps, task.tensors[len(task.inputs) :], strict=True)
-    return next((result.dtype for step, result in results if saturates(step)), None)
+    for result, step in enumerate(task.steps, len(task.inputs)):
+        if step.operator == "saturate" and step.inputs[0] == number:
+            return task.tensors[result].dtype
+        if step.operator == "at_least" and step.inputs[0] == number:
+            number = result
+    return None
 
 
 def _middle(dtype: DType) -> float:

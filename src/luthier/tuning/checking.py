@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import prod, sqrt
 
-from luthier.compiler.narrow import rounds_to_bytes
+from luthier.compiler.narrow import multiplies_bytes, rounds_to_bytes
 from luthier.devices import Input
 from luthier.graph.tasks import Task
 from luthier.ir.expressions import Binary, Cast, Const, Expr, Unary, data_indices, walk
@@ -12,16 +12,19 @@ from luthier.tuning.byte_inputs import Range, byte_ranges
 
 # About twice what rounding the operands and the result can do.
 _HALF_TOLERANCES = {"bf16": 1e-2, "f16": 4e-3}
+_ONE_STEP = 2e-2  # of a result that has been bytes, which seeded values spread over 50 steps each way or more
 _FEW_RESULTS = 16  # which may all be small beside the terms that were rounded
 
 
 def tolerance(task: Task, half: str = "") -> float:
     """Of the result's largest magnitude. Winograd's large tiles need half the base; a lost term shows far above it.
 
-    `half` is the 16-bit type that kernels may use. For a result that is rounded to integers, it is a number of steps.
+    `half` is the 16-bit type that kernels may use. For a result that is rounded to bytes, it is a number of steps.
     """
-    if not task.output.dtype.is_float and rounds_to_bytes(task):
+    if rounds_to_bytes(task) and task.output.dtype.bytes == 1:
         return 1.0
+    if rounds_to_bytes(task) and task.output.dtype.is_float and not multiplies_bytes(task):
+        return _ONE_STEP  # floats that are summed in another order may round to the next one
     narrowest = min((tensor.dtype.bytes for tensor in task.tensors if tensor.dtype.is_float), default=0)
     base = {0: 0.0, 2: 4e-3, 4: 1e-4, 8: 1e-11}[narrowest]
     growth = 1 + sqrt(task.reduction_length) / 100

@@ -51,7 +51,9 @@ class FleetTuner:
         self._timer, self._most_plans = timer, most_plans
         # Every device can run it. The others' outputs are checked against its own.
         narrowest = min((row.schedules for row in fleet.rows), key=lambda each: len(each.features))
-        target = chooser.level(narrowest.features, narrowest.threads)
+        # Extensions do not nest as levels do: AVX-512 VNNI and AVX-VNNI have only AVX2 in common.
+        common = narrowest.features.intersection(*(member.features for member in fleet.members))
+        target = chooser.level(common, narrowest.threads)
         self._untuned = Choice(target.name, select(partition, chooser.defaults(target)), chooser.defaults(target))
 
     def compare(self, seconds: Callable[[], float], date: Callable[[], datetime]) -> Iterator[Comparison]:
@@ -70,7 +72,9 @@ class FleetTuner:
 
     def finalists(self) -> Plans:
         """Each device's plan and its runners-up, from the records, so that the device need not be attached."""
-        found = [self._untuned]
+        found, common = [self._untuned], self._untuned.selection.target
+        if all(row.schedules.features != common.features for row in self._fleet.rows):
+            found.append(self._chooser.look_up(common, self._records, None).choice)
         for row in self._fleet.rows:
             for owner in row.owners:
                 if plan := self._chooser.restore(row.schedules):
