@@ -159,6 +159,8 @@ class _Emitter:
                 return text.compute(f"extractelement {whole}, i64 {expr.number}")
             case loops.Narrow() | loops.Across():
                 return self._fewer_lanes(expr, self._value(expr.operands[0], expr.operands[0].lanes, values))
+            case loops.Word(operands=(loops.Load() as parts,)) if self._is_loaded_whole(parts):
+                return text.compute(f"load i32, ptr {self._addresses.pointer(parts.buffer, parts.indices[0])}, align 1")
             case loops.Word(operands=(parts,)):
                 whole = self._value(parts, parts.lanes, values)
                 return Dots(text, self._target, lanes).word(whole, scalar_type(parts.dtype), parts.lanes)
@@ -192,6 +194,12 @@ class _Emitter:
         assert isinstance(expr, ex.Reinterpret), f"{type(expr).__name__} has no place in a function"
         source, result = (value_type(dtype, lanes) for dtype in (expr.operands[0].dtype, expr.dtype))
         return text.compute(f"bitcast {source} {operands[0]} to {result}")
+
+    def _is_loaded_whole(self, parts: loops.Load) -> bool:
+        """NEON has no vector of one word's size, so LLVM would widen its lanes and then narrow them."""
+        offset = parts.indices[0]
+        is_run = offset.lane is not None and offset.stride(offset.lane) == 1
+        return self._target.has_lane_products and is_run and parts.lanes * parts.dtype.bytes == 4
 
     def _rounds_at_once(self, cast: ex.Cast, real: ex.Expr) -> bool:
         """x86 converts to the nearest integer in one instruction."""
