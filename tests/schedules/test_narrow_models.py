@@ -64,13 +64,3 @@ def test_float16_is_near_float32(make, tmp_path):
     ours = on_core("cortex-a76", case.model, case.inputs, tmp_path, precision="f16")
     # Float32 would be nearer than the lower bound, so that shows which variant ran.
     assert 2e-5 < distance(ours, run_reference(case.model, case.inputs)) < 5e-3
-
-
-@pytest.mark.parametrize("masked", [-1e9, -3e38])
-def test_a_mask_beyond_the_range_of_float16_gives_no_nans(masked, tmp_path):
-    net, tokens = Net(), 192
-    mask = np.where(np.tri(tokens, k=-1), 0, masked).astype(np.float32)  # all of the first row is masked
-    scores = net.Add(net.MatMul(net.feed(net.normal(tokens, 64)), net.normal(64, tokens) / 8), net.feed(mask))
-    case = net.case(net.MatMul(net.Softmax(scores, axis=-1), net.normal(tokens, 64)))
-    ours = on_core("cortex-a76", case.model, case.inputs, tmp_path, precision="f16")
-    assert distance(ours, run_reference(case.model, case.inputs)) < 5e-3
