@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx
 
+from luthier.frontend.microsoft_schemas import OPERATORS as MICROSOFT_OPERATORS
 from luthier.frontend.support import is_supported
 from tests.conformance.suite import DISPUTED, has_supported_types, node_tests, run
 
@@ -38,9 +39,11 @@ def section(outcomes):
         (
             "## Operators",
             listed(filter(is_supported, operators)),
+            "Of the domain `com.microsoft`, those that ONNX Runtime's quantiser writes:",
+            listed(sorted(MICROSOFT_OPERATORS)),
             "## Refused",
             listed(operator for operator in operators if not is_supported(operator)),
-            "So are the operators of other domains, unless you [define them](custom-operators.md).",
+            "So are all other operators of other domains, unless you [define them](custom-operators.md).",
             "## ONNX's test suite",
             f"ONNX {onnx.__version__} has {len(outcomes):,} node tests whose inputs and outputs have supported types. "
             f"{passed:,} pass ({passed / len(outcomes):.1%}), and {causes.total()} are refused:",

@@ -9,12 +9,14 @@ import onnx
 from onnx.defs import OpSchema
 
 from luthier.errors import ModelError
+from luthier.frontend import microsoft_schemas
 from luthier.frontend.calls import Call
 from luthier.frontend.custom import custom_attributes, custom_converter
 from luthier.frontend.files import EXPORT_AGAIN
 from luthier.frontend.functions import function_body, has_body
 from luthier.frontend.halves import Halves
 from luthier.frontend.operators import CONVERTERS
+from luthier.frontend.operators.microsoft import convert_microsoft
 from luthier.frontend.operators.varying import convert_varying
 from luthier.frontend.ordering import needed_nodes
 from luthier.frontend.refusals import NotKnown, Refusal, UndecidedShape, Unsupported
@@ -24,6 +26,20 @@ from luthier.frontend.tensors import read_tensor
 from luthier.frontend.tracking import TrackingBuilder
 from luthier.frontend.wording import node_name, plain, quoted
 from luthier.graph.nodes import Value
+
+# These leave dequantised weights as bytes, for an integer product. All others are given them as float constants.
+_KEEP_WEIGHTS_QUANTISED = (
+    "Conv",
+    "Gather",
+    "Gemm",
+    "Identity",
+    "MatMul",
+    "Reshape",
+    "Shape",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 
 
 @dataclass
@@ -87,8 +103,9 @@ class Scope:
                 raise too_many_nodes(self.source.name)
             title = _title(node)
             operands = tuple(self.value(name, title) if name else None for name in node.input)
+            prepare = self.builder.local if node.op_type in _KEEP_WEIGHTS_QUANTISED else self.builder.folded
             try:
-                results = self._convert(node, operands)
+                results = self._convert(node, tuple(each and prepare(each) for each in operands))
             except (ValueError, OverflowError) as error:
                 if self.caller is not None:
                     raise
@@ -117,13 +134,20 @@ class Scope:
         if custom := custom_converter(node):
             given = custom_attributes(node, path)
             return custom(Call(self.builder, name, node.op_type, self.opset, operands, given, len(node.output)))
+        is_microsoft = microsoft_schemas.is_known(node)
         try:
-            schema = onnx.defs.get_schema(node.op_type, self.opset)
+            schema = (
+                microsoft_schemas.schema_of(node.op_type)
+                if is_microsoft
+                else onnx.defs.get_schema(node.op_type, self.opset)
+            )
         except onnx.defs.SchemaError:
             raise ValueError(f"the operator does not exist in opset {self.opset}") from None
         check_inputs(schema, operands)
         attributes = read_attributes(schema, node, path, lambda graph: Subgraph(graph, self.source, self.opset, self))
         call = Call(self.builder, name, node.op_type, self.opset, operands, attributes, len(node.output))
+        if is_microsoft:
+            return self.source.halves.convert(call, schema, convert_microsoft)
         try:
             if node.op_type not in CONVERTERS:
                 raise Unsupported(f"the operator {node.op_type} of opset {self.opset}")

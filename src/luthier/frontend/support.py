@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import onnx
 
 from luthier.errors import ModelError
+from luthier.frontend import microsoft_schemas
 from luthier.frontend.custom import STANDARD_DOMAINS, custom_converter
 from luthier.frontend.functions import is_function
 from luthier.frontend.operators import CONVERTERS
@@ -57,7 +58,8 @@ def refuse_unsupported(nodes: Sequence[onnx.NodeProto], model_name: str) -> None
     def visit(some: Iterable[onnx.NodeProto]) -> None:
         for node in some:
             standard = node.domain in STANDARD_DOMAINS
-            if not (standard and is_supported(node.op_type)) and not custom_converter(node):
+            is_built_in = is_supported(node.op_type) if standard else microsoft_schemas.is_known(node)
+            if not is_built_in and not custom_converter(node):
                 operator = plain(node.op_type if standard else f"{node.domain}.{node.op_type}")
                 found.setdefault(operator, []).append(node_name(node))
             for graph in subgraphs(node):

@@ -14,7 +14,7 @@ import numpy as np
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.builder import GraphBuilder, constant
 from luthier.graph.evaluate import define
-from luthier.graph.nodes import Value
+from luthier.graph.nodes import Node, Value
 from luthier.ir.evaluate import Array
 from luthier.ir.index import Var
 from luthier.ir.tensors import reads, stages
@@ -43,6 +43,37 @@ class TrackingBuilder(GraphBuilder):
         self._outer = outer
         self._extents: dict[Value, Extents] = outer._extents if outer else {}
         self._bounds: dict[Value, Bounds] = outer._bounds if outer else {}
+        self._deferred: dict[Value, Node] = outer._deferred if outer else {}
+        self._folded: dict[Value, Value] = {}
+        self.zero_points: dict[Value | None, Value] = {}  # as int32, by the model's own
+
+    def deferred(self, operator: str, *values: Value, name: str = "") -> Value:
+        """As `apply`, but constants are not folded until `folded` asks for it."""
+        if any(value.constant is None or value in self._extents for value in values):
+            return self.apply(operator, *values, name=name)
+        return self._noted(self.unfolded(operator, *values, name=name))
+
+    def folded(self, value: Value) -> Value:
+        """The constant that a deferred value stands for, and any other value as it is."""
+        if (node := self._deferred.get(value)) is None:
+            return value
+        if value not in self._folded:
+            inputs = map(self.folded, node.inputs)
+            self._folded[value] = self.apply(node.operator, *inputs, name=node.name, **node.attributes)
+        return self._folded[value]
+
+    def local(self, value: Value) -> Value:
+        """A branch or a loop makes a deferred value again, so that its own products see the weights behind it."""
+        if (node := self._deferred.get(value)) is None or value in self.producers:
+            return value
+        return self._noted(
+            self.unfolded(node.operator, *map(self.local, node.inputs), name=node.name, **node.attributes)
+        )
+
+    def _noted(self, value: Value) -> Value:
+        if node := self.producers.get(value):
+            self._deferred[value] = node
+        return value
 
     def extents(self, value: Value) -> Extents:
         return self._extents.get(value, {})
@@ -65,6 +96,9 @@ class TrackingBuilder(GraphBuilder):
         if any(value in self._extents for value in values):
             merged = self._merged(values[0], result) if operator == "reshape" else None
             return self._varying(result, merged or self._followed(operator, values, attributes, name))
+        waiting = [value for value in values if value.constant is None]
+        if waiting and all(value in self._deferred for value in waiting):
+            return self._noted(result)
         if result.size <= _LARGEST_SHAPE and any(value in self._bounds for value in values):
             given = [bounds for value in values if (bounds := self.bounds(value))]
             if len(given) == len(values) and (found := _bounds_after(operator, given, attributes)):

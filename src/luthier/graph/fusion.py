@@ -109,9 +109,15 @@ def _with_epilogue(
         if following.kind != "elementwise" or following.output.shape != anchor.output.shape:
             break
         nodes.append(following)
-        if all(user is following for user in waiting):
+        if all(user is following for user in waiting) and not _is_better_left(following, consumers, results):
             kept = len(nodes)
     return nodes[:kept]
+
+
+def _is_better_left(node: Node, consumers: Mapping[Value, Sequence[Node]], results: set[Value]) -> bool:
+    """A dequantisation that its one reader can do instead, so that bytes are stored and not floats."""
+    readers = [user.kind for user in consumers[node.output]]
+    return node.operator == "dequantise" and node.output not in results and readers == ["elementwise"]
 
 
 def _may_join(node: Node, group: Sequence[Node]) -> bool:

@@ -11,7 +11,7 @@ from luthier.graph.nodes import Value
 from luthier.ir.types import FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
 
 
-def _along(call: Call, parameter: Value, axis: int, rank: int) -> Value:
+def along(call: Call, parameter: Value, axis: int, rank: int) -> Value:
     """One for the tensor, or one for each position of an axis."""
     if parameter.size == 1:
         return call.reshape(parameter, ())
@@ -28,7 +28,7 @@ def _spread(call: Call, parameter: Value, x: Value) -> Value:
         if len(parameter.shape) != len(x.shape):
             raise ValueError(f"blocks of shape {list(parameter.shape)} do not fit an input of shape {list(x.shape)}")
         return call.apply("gather", parameter, call.constant(np.arange(x.shape[axis]) // block, INT64), axis=axis)
-    return _along(call, parameter, axis, len(x.shape))
+    return along(call, parameter, axis, len(x.shape))
 
 
 def _wanted_type(call: Call, default: DType) -> DType:
@@ -37,7 +37,11 @@ def _wanted_type(call: Call, default: DType) -> DType:
 
 
 def _zero(call: Call, zero: Value | None) -> Value:
-    return call.cast(zero, INT32) if zero else call.constant(0, INT32)
+    """Made once, so that nodes which quantise one tensor alike are found to be duplicates."""
+    known = call.builder.zero_points
+    if zero not in known:
+        known[zero] = call.cast(zero, INT32) if zero else call.constant(0, INT32)
+    return known[zero]
 
 
 def quantised(call: Call, x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
@@ -48,7 +52,7 @@ def dequantised(call: Call, whole: Value, scale: Value | None, zero: Value | Non
     """Weights stay as they are, for the product that reads them. Without a scale the result is int32."""
     operands = (whole, _zero(call, zero), *([call.cast(scale, FLOAT32)] if scale else []))
     if whole.dtype.bytes == 1 and len(whole.shape) > 1:
-        return call.builder.unfolded("dequantise", *operands, name=call.name)
+        return call.builder.deferred("dequantise", *operands, name=call.name)
     return call.apply("dequantise", *operands)
 
 
@@ -70,7 +74,7 @@ def _product(call: Call, *sides: tuple[Value, Value | None, Value | None], bias:
     """Each side is a tensor, its scale and its zero point."""
     is_conv = "Conv" in call.operator
     operands = [
-        dequantised(call, whole, *(each and _along(call, each, axis, len(whole.shape)) for each in (scale, zero)))
+        dequantised(call, whole, *(each and along(call, each, axis, len(whole.shape)) for each in (scale, zero)))
         for (whole, scale, zero), axis in zip(sides, (-2, 0 if is_conv else -1), strict=True)
     ]
     result = CONVERTERS["Conv" if is_conv else "MatMul"](replace(call, operands=(*operands, bias)))
@@ -89,5 +93,5 @@ def quantised_product(call: Call) -> Value:
     unit = call.apply("multiply", call.cast(x_scale, FLOAT32), call.cast(weight_scale, FLOAT32)) if biases else scale
     bias = dequantised(call, biases[0], call.reshape(unit, (unit.size,)), None) if biases else None
     result = _product(call, (x, x_scale, x_zero), (weight, weight_scale, weight_zero), bias=bias)
-    scale, zero = (_along(call, each, -2, len(result.shape)) for each in (scale, zero))
+    scale, zero = (along(call, each, -2, len(result.shape)) for each in (scale, zero))
     return quantised(call, result, scale, zero, zero.dtype)

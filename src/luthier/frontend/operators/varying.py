@@ -24,6 +24,7 @@ _FOLLOWED = (
     "GlobalMaxPool", "If", "LayerNormalization", "LogSoftmax", "MatMul", "MaxPool", "Conv", "ConvTranspose",
     "NonMaxSuppression", "NonZero", "ReduceLogSumExp", "ReduceMean", "RoiAlign", "Scatter", "ScatterElements",
     "ScatterND", "Softmax", "Split", "TopK", "Transpose", "Unsqueeze",
+    "QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger",
 )  # fmt: skip
 _REDUCERS: dict[str, Reducer] = {"ReduceMax": "max", "ReduceMin": "min", "ReduceProd": "multiply"}
 _REDUCERS |= dict.fromkeys(("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum"), "add")

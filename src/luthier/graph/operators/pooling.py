@@ -5,6 +5,7 @@ With `ceil`, a last window that overhangs the padded input counts too, unless it
 
 from math import prod
 
+from luthier.graph.operators.quantised import summand
 from luthier.graph.operators.registry import operator
 from luthier.ir.expressions import Const, Expr, IndexValue, Select, cast, guarded
 from luthier.ir.index import Indices, flatten, greatest, least, within
@@ -30,7 +31,8 @@ def _pool(
     def term(at: Indices, tap: Indices) -> Expr:
         source = [at[2 + a] * strides[a] + tap[a] * dilations[a] - pads[a] for a in range(spatial)]
         inside = [condition for a in range(spatial) for condition in within(source[a], 0, x.shape[2 + a])]
-        return guarded(inside, x[*at[:2], *source], identity(reducer, x.dtype))
+        element = summand(x[*at[:2], *source]) if reducer == "add" else x[*at[:2], *source]
+        return guarded(inside, element, identity(reducer, element.dtype))
 
     return reduce("pool", reducer, (*x.shape[:2], *extents), window, term)
 
@@ -59,10 +61,10 @@ def average_pool(
             start, step = at[2 + a] * strides[a] - pads[a], dilations[a]
             taps = least(window[a], (end - start + step - 1) // step) - greatest(0, (begin - start + step - 1) // step)
             if taps.terms:
-                varying.append(cast(IndexValue(taps), x.dtype))
+                varying.append(cast(IndexValue(taps), total.dtype))
             else:
                 fixed *= taps.constant
-        count: Expr = Const(fixed, x.dtype)
+        count: Expr = Const(fixed, total.dtype)
         for factor in varying:
             count = count * factor
         return total[at] / count

@@ -29,6 +29,11 @@ def saturate(x: Expr, *, to: str) -> Expr:
     return cast(Unary("round", _clipped(x, to)), BY_NAME[to])
 
 
+def summand(element: Expr) -> Expr:
+    """Bytes are averaged in float32."""
+    return cast(element, FLOAT32) if element.dtype in (INT8, UINT8) else element
+
+
 def _clipped(x: Expr, to: str) -> Expr:
     low, high = BY_NAME[to].limits
     return minimum(maximum(x, x.like(low)), x.like(high))

@@ -5,6 +5,7 @@ from math import inf, prod
 
 from luthier.graph.operators.arithmetic import log_one_plus
 from luthier.graph.operators.broadcasting import broadcast_indices, broadcast_shape
+from luthier.graph.operators.quantised import summand
 from luthier.graph.operators.registry import operator
 from luthier.ir.expressions import Binary, Expr, IndexValue, Select, Unary, guarded
 from luthier.ir.index import Indices, within
@@ -50,7 +51,8 @@ def reduce_min(x: Tensor, *, axes: Shape, keep: bool) -> Tensor:
 
 @operator("reduction")
 def reduce_mean(x: Tensor, *, axes: Shape, keep: bool) -> Tensor:
-    total, count = reduce_sum(x, axes=axes, keep=keep), prod(x.shape[axis] for axis in axes)
+    total = _over("sum", "add", x.shape, axes, lambda at: summand(x[at]), keep)
+    count = prod(x.shape[axis] for axis in axes)
     return compute("mean", total.shape, lambda at: total[at] / count)
 
 

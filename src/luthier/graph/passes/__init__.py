@@ -10,7 +10,7 @@ from luthier.graph.passes.gelu import recognise_gelu
 from luthier.graph.passes.layer_norm import recognise_layer_norm
 from luthier.graph.passes.narrowing import narrow
 from luthier.graph.passes.padding import fold_padding
-from luthier.graph.passes.quantisation import fuse_quantised
+from luthier.graph.passes.quantisation import dequantise_apart, fuse_quantised
 from luthier.graph.passes.rewriting import rewrite
 from luthier.graph.passes.rows import keep_rows
 from luthier.graph.passes.scales import fold_scales
@@ -39,4 +39,5 @@ def simplify(graph: Graph, signed: bool = False) -> Graph:
     ):
         graph = rewrite(graph, rule)
     graph = rewrite(merge_duplicates(graph), fold_scales)
+    graph = rewrite(graph, dequantise_apart)
     return split_batch(rewrite(narrow(graph), merge_views))

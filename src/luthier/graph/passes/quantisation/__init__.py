@@ -1,30 +1,52 @@
 """Turns products between dequantised tensors into integer ones, with requantisation as their element-wise tail."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from luthier.graph.nodes import Graph, Node, Value
-from luthier.graph.passes.quantisation.moving import keep_narrow, unify_sign
+from luthier.graph.passes.quantisation.averages import average_bytes
+from luthier.graph.passes.quantisation.moving import dequantise_apart, keep_narrow, unify_sign
 from luthier.graph.passes.quantisation.products import integer_product
 from luthier.graph.passes.quantisation.scaling import fold_scaling
 from luthier.graph.passes.rewriting import Rewriter, rewrite
+from luthier.graph.passes.rows import keep_rows
+from luthier.graph.passes.views import merge_views
 from luthier.ir.types import INT8, UINT8
+
+__all__ = ["dequantise_apart", "fuse_quantised"]
 
 _PRODUCTS = ("conv", "conv_transpose", "einsum", "matmul")
 
 
 def fuse_quantised(graph: Graph, signed: bool = False) -> Graph:
     """Activations become int8 if `signed`, and otherwise uint8, whichever the processor's dot product takes."""
+    inner = [name for node in graph.nodes for body in node.bodies for name in body.unfused]
     if not any(node.operator in ("quantise", "dequantise") for node in graph.nodes):
-        return graph
+        return replace(graph, unfused=tuple(dict.fromkeys(inner)))
     activations = INT8 if signed else UINT8
-    graph = rewrite(rewrite(graph, partial(unify_sign, activations)), keep_narrow)
-    graph = rewrite(rewrite(graph, partial(integer_product, activations)), fold_scaling)
-    dequantised = {node.output for node in graph.nodes if node.operator == "dequantise"}
-    unfused = (
-        node.name for node in graph.nodes if node.operator in _PRODUCTS and dequantised.intersection(node.inputs)
-    )
-    return replace(rewrite(graph, _fold_constants), unfused=tuple(unfused))
+    for rule in (
+        partial(unify_sign, activations),
+        keep_narrow,
+        partial(integer_product, activations),
+        average_bytes,
+        keep_rows,
+        merge_views,
+        fold_scaling,
+    ):
+        graph = rewrite(graph, rule)
+    return replace(rewrite(graph, _fold_constants), unfused=tuple(dict.fromkeys([*_unfused(graph), *inner])))
+
+
+def _unfused(graph: Graph) -> Iterator[str]:
+    """The products that still read dequantised numbers, however those were moved about."""
+    dequantised: set[Value] = set()
+    for node in graph.nodes:
+        reads = not dequantised.isdisjoint(node.inputs)
+        if node.operator == "dequantise" or (reads and (node.kind in ("view", "concat") or node.operator == "cast")):
+            dequantised.add(node.output)
+        elif reads and node.operator in _PRODUCTS:
+            yield node.name
 
 
 def _fold_constants(graph: Rewriter, node: Node) -> Value | None:

@@ -7,8 +7,13 @@ from luthier.graph.nodes import Node, Value
 from luthier.graph.passes.rewriting import Rewriter
 from luthier.ir.types import INT8, INT32, UINT8, DType
 
-# These pick among their first input's elements, by position or by order, and scales are positive.
+# These pick among their first input's elements, by position or by order.
 _PICKING = ("expand", "gather", "max_pool", "reshape", "slice", "transpose")
+
+
+def is_positive(scale: Value) -> bool:
+    """Quantisers write no other scale, but ONNX allows one that reverses the order."""
+    return scale.constant is not None and bool((scale.constant > 0).all())
 
 
 def with_sign(graph: Rewriter, whole: Value, zero: Value, dtype: DType) -> tuple[Value, Value]:
@@ -52,13 +57,41 @@ def keep_narrow(graph: Rewriter, node: Node) -> Value | None:
             return None
         return graph.again(joined, *(graph.again(node, part, *node.inputs[1:]) for part in joined.inputs))
     earlier = graph.producer(node.inputs[0], "dequantise")
-    if earlier is None or node.operator not in _PICKING or earlier.inputs[0].shape != earlier.output.shape:
+    if earlier is None or earlier.inputs[0].shape != earlier.output.shape:
+        return None
+    if node.operator == "pad":
+        return _padded(graph, node, earlier)
+    if node.operator not in _PICKING:
+        return None
+    if node.operator == "max_pool" and not all(map(is_positive, earlier.inputs[2:])):
         return None
     parameters = [_following(graph, node, each) for each in earlier.inputs[1:]]
     if None in parameters:
         return None
     picked = graph.again(node, earlier.inputs[0], *node.inputs[1:])
     return graph.unfolded("dequantise", picked, *filter(None, parameters), name=earlier.name)
+
+
+def _padded(graph: Rewriter, node: Node, dequantisation: Node) -> Value | None:
+    """Zeros become the zero point."""
+    whole, *parameters = dequantisation.inputs
+    if len(node.inputs) > 1 or any(each.shape for each in parameters):
+        return None
+    fill = [graph.apply("cast", parameters[0], to=whole.dtype.name)] * (node.attributes["mode"] == "constant")
+    return graph.again(dequantisation, graph.again(node, whole, *fill), *parameters)
+
+
+def dequantise_apart(graph: Rewriter, node: Node) -> Value | None:
+    """Gives element-wise work its own copy of a shared dequantisation, so that it reads the bytes."""
+    shared = {
+        value: source
+        for value in node.inputs
+        if (source := graph.producer(value, "dequantise")) and graph.uses[value] > 1
+    }
+    if node.kind != "elementwise" or not shared:
+        return None
+    own = {value: graph.again(source, *source.inputs) for value, source in shared.items()}
+    return graph.again(node, *(own.get(value, value) for value in node.inputs))
 
 
 def _following(graph: Rewriter, node: Node, parameter: Value) -> Value | None:

@@ -2,6 +2,7 @@
 
 from luthier.graph.builder import constant
 from luthier.graph.nodes import Node, Value
+from luthier.graph.passes.quantisation.moving import is_positive
 from luthier.graph.passes.rewriting import Rewriter, operand_orders
 from luthier.ir.types import FLOAT32
 
@@ -13,7 +14,7 @@ def fold_scaling(graph: Rewriter, node: Node) -> Value | None:
                 return _rescaled(graph, value, constant(node.name, 1, FLOAT32), bias)
     if node.operator == "quantise" and node.output.dtype.bytes == 1:
         x, zero, scale = node.inputs
-        if all(each.constant is not None and each.size == 1 for each in (zero, scale)):
+        if all(each.constant is not None and each.size == 1 for each in (zero, scale)) and is_positive(scale):
             rescaled = _rescaled(graph, x, scale, graph.apply("cast", zero, to="float32"))
             return rescaled and graph.apply("saturate", rescaled, name=node.name, **node.attributes)
     return None
