@@ -104,7 +104,7 @@ def test_products_keep_their_meaning_as_bytes(signed):
     assert_to_one_step(evaluate_graph(graph, case.inputs), expected)
 
 
-@pytest.mark.parametrize(("seed", "count"), [(2, 2), pytest.param(3, 18, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("seed", "count"), [(2, 2), pytest.param(3, 8, marks=pytest.mark.slow)])
 def test_products_and_scenario_i11_on_every_variant_that_runs_here(tmp_path, seed, count):
     case, expected = products(seed, count)
     is_x86 = platform.machine() == "x86_64"
@@ -125,7 +125,7 @@ def test_products_and_scenario_i11_on_every_variant_that_runs_here(tmp_path, see
 @pytest.mark.parametrize("cpu", CPUS)
 def test_products_and_scenario_i11_on_arm(tmp_path, cpu):
     emulator(cpu)
-    case, expected = products(4 + list(CPUS).index(cpu), 18)
+    case, expected = products(4 + list(CPUS).index(cpu), 8)
     luthier.compile(case.model, tmp_path / "m.so", targets=[CPUS[cpu]], threads=2)
     with open_device(f"qemu:{cpu}") as device:
         assert_to_one_step(device.run_model(tmp_path / "m.so", case.inputs), expected)

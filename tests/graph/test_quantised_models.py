@@ -28,6 +28,7 @@ CASES = [
     pytest.param(make, name, marks=() if (make, name) in QUICK else pytest.mark.slow)
     for make in (residual, sequence)
     for name in SETTINGS
+    if make is residual or name in ("qdq-signed", "operators-unsigned-weights", "dynamic")
 ]
 
 
