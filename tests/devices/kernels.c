@@ -115,3 +115,12 @@ KERNEL(dump) {
     fwrite(arguments[0], 1, (size_t)end, file);
     return fclose(file);
 }
+
+static int32_t count_from(void *const *arguments, int64_t begin, int64_t end, int first) {
+    for (int64_t row = begin; row < end; row++) ((uint8_t *)arguments[2])[row] = (uint8_t)(first + row);
+    return 0;
+}
+
+KERNEL(bytes) { return count_from(arguments, begin, end, 10); }
+KERNEL(bytes_one_off) { return count_from(arguments, begin, end, 11); }
+KERNEL(bytes_two_off) { return count_from(arguments, begin, end, 8); }

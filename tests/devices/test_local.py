@@ -10,10 +10,11 @@ from luthier.devices.attached import AttachedLink
 from luthier.devices.local import local_transport
 from luthier.errors import DeviceError, UsageError
 from luthier.target import host_cpu_name, host_features, host_target, usable_cores, x86
+from luthier.target.extensions import FEATURES
 
 
 def test_local_is_this_machine(device):
-    assert (device.cores, device.features) == (usable_cores(), host_features() & x86.V4.features)
+    assert (device.cores, device.features) == (usable_cores(), host_features() & (x86.V4.features | FEATURES))
     assert (device.target(), device.target(3)) == (host_target(), host_target(3))
     assert device.identity == f"{host_cpu_name()} x{usable_cores()}"
 

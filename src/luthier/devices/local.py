@@ -4,7 +4,7 @@ from luthier.devices.shell import choose_platform
 from luthier.devices.transport import Transport, build_agent
 from luthier.errors import UsageError
 from luthier.target import host_platform
-from luthier.target.levels import all_forms
+from luthier.target.levels import LEVELS, all_forms
 
 _EXAMPLE = "write local, or with limits, local:threads=1,isa=v3"
 
@@ -15,7 +15,8 @@ def local_transport(spec: str, wanted: str | None = None) -> Transport:
     if "threads" in limits and not (limits["threads"].isdecimal() and (threads := int(limits["threads"][:9]))):
         raise UsageError(f"threads is {limits['threads']!r} in device {spec!r}", "give a whole number above 0")
     if "isa" in limits:
-        levels = {level.name.removeprefix("x86-64-"): level for level in reversed(all_forms(platform))}
+        forms = (*LEVELS[platform], *reversed(all_forms(platform)))
+        levels = {level.name.removeprefix("x86-64-"): level for level in forms}
         level = levels.get(limits["isa"].removeprefix("x86-64-"))
         if level is None:
             raise UsageError(f"isa is {limits['isa']!r} in device {spec!r}", f"use one of {', '.join(levels)}")
