@@ -1,6 +1,7 @@
 """Whole models for CUDA. Large ones are only compiled. Small ones run on a stand-in, never on a GPU."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -18,11 +19,12 @@ from tests.gpu.cuda_stand_in import StandIn, need_nvrtc
 LARGE = ["resnet18", "mobilenetv2", "rfb320", "yunet", "minilm"]
 
 
-def check_no_spills(name, architecture):
+def check_no_spills(name, architecture, half=0):
     need_nvrtc()
     path, inputs = model_and_inputs(name)
     partition = read_model(path, {key: array.shape for key, array in inputs.items()})
-    assembler, costs = Assembler(partition), Costs(parse_target(f"cuda -arch=sm_{architecture}", 1))
+    target = parse_target(f"cuda -arch=sm_{architecture}", 1)
+    assembler, costs = Assembler(partition), Costs(replace(target, gpu=replace(target.gpu, half=half)))
     assembler.program([Choice(costs.target.name, select(partition, costs), costs)])
     on_gpu = {order: built for order, built in assembler.built.items() if built.module}
     assert on_gpu and all(built.module.binary and built.usage for built in on_gpu.values())
@@ -44,6 +46,12 @@ def test_a_small_model_compiles_without_spills():
 @pytest.mark.parametrize("name", LARGE)
 def test_every_kernel_compiles_without_spills(name, architecture):
     check_no_spills(name, architecture)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "architecture"), [("resnet18", 61), ("minilm", 80)])
+def test_kernels_with_halves_compile_without_spills(name, architecture):
+    check_no_spills(name, architecture, half=1)
 
 
 def convolutions():

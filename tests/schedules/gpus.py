@@ -113,7 +113,7 @@ def check_halves(name, seed, most_flops=2e7, api="opencl"):
         "as_stored": lambda array, view: array.astype(np.float16) if view.layout.endswith(":f16") else array,
         "as_float32": lambda array, view: array.astype(np.float32) if view.layout.endswith(":f16") else array,
     }
-    tolerance = 5e-3 if any(each.dtype == FLOAT16 for each in kernel.packed) else 6e-4
+    tolerance = 2e-3 if any(each.dtype == FLOAT16 for each in kernel.packed) else 6e-4
     with patch.multiple(harness, **conversions):
         note = f"{instance.task.signature} {instance.candidate}"
         check_kernel(instance.task, kernel, target, random, tolerance, note)
