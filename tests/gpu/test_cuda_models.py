@@ -84,11 +84,11 @@ class Project:
         model = self.folder / "model.onnx"
         return json.loads(self.stand_in.run("-m", "luthier", command, model, "-o", self.library, "--json", *flags))
 
-    def check(self, cards="61"):
+    def check(self, cards="61", tolerance=1e-4):
         """Returns what the driver loaded."""
         self.stand_in.take("loads")
         self.stand_in.run("-m", "luthier", "run", self.library, *self.files, cards=cards)
-        assert_same(dict(np.load(self.files[-1])), run_reference(self.case.model, self.case.inputs), 1e-4)
+        assert_same(dict(np.load(self.files[-1])), run_reference(self.case.model, self.case.inputs), tolerance)
         return set(self.stand_in.take("loads"))
 
 

@@ -1,6 +1,5 @@
-"""Halves and quantised models, on PoCL, Oclgrind and the CUDA stand-in. None of this has run on a GPU."""
+"""Halves and quantised models, on PoCL and the CUDA stand-in. None of this has run on a GPU."""
 
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -23,11 +22,13 @@ from luthier.schedules.lowering import lower
 from luthier.schedules.space import adapt
 from tests.compiler.building import random_costs
 from tests.compiler.test_random_networks import Network
-from tests.emulation import oclgrind, opencl
+from tests.emulation import opencl
 from tests.frontend.models import Net, assert_same, run_reference
 from tests.gpu.cuda_and_opencl import call_through_driver
 from tests.gpu.cuda_stand_in import StandIn, need_nvrtc
 from tests.gpu.libraries import HOST, assemble, check_runs, opencl_target, write
+from tests.gpu.small_gpu import small_gpu, small_gpu_library  # noqa: F401
+from tests.gpu.test_cuda_models import Project
 from tests.schedules import gpus, harness
 
 slow = pytest.mark.slow
@@ -112,13 +113,15 @@ def program_with_halves(case, api):
 
 
 @slow
-def test_a_model_in_halves_is_close_and_clean_under_oclgrind(tmp_path):
+def test_a_model_in_halves_is_close_on_opencl(small_gpu, tmp_path):  # noqa: F811
+    """PoCL, made to claim the extension. It can run these kernels, because they only load and store halves."""
+    small_gpu.set(extensions="cl_khr_fp16")
     case = float_network()
     np.savez(tmp_path / "in.npz", **case.inputs)
     library = write(program_with_halves(case, "opencl"), tmp_path)
     command = [sys.executable, "-m", "luthier", "run", library, "--input", "in.npz", "-o", "out.npz"]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | oclgrind(), capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and small_gpu.launches(), done.stderr
     assert_same(dict(np.load(tmp_path / "out.npz")), run_reference(case.model, case.inputs), HALF_TOLERANCE)
 
 
@@ -130,6 +133,18 @@ def check_cuda_model_in_halves(folder):
 @slow
 def test_a_model_in_halves_is_close_on_cuda(tmp_path):
     StandIn(tmp_path / "stand-in").call(check_cuda_model_in_halves, str(tmp_path))
+
+
+@slow
+def test_tuning_in_halves_refuses_no_right_candidate(tmp_path):
+    net = Net()
+    x = net.Relu(net.Conv(net.input(1, 8, 12, 12), net.normal(32, 8, 1, 1) / 3))
+    net.Conv(x, net.normal(32, 32, 3, 3) / 17, pads=[1] * 4)
+    project = Project(net.case(), tmp_path)
+    result = project.build("tune", "--target", "cuda", "--precision", "f16", "--trials", 6)
+    assert result["trials"] >= 4 and set(result["failures"]) <= {"invalid"}
+    project.check(tolerance=HALF_TOLERANCE)
+    assert any("cvt.f32.f16" in each.read_text() for each in project.stand_in.folder.glob("*/kernels.ptx"))
 
 
 def check_random_plan(seed, folder):

@@ -15,7 +15,6 @@ from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import Rejected, instantiate
 from luthier.target import parse_target
 from luthier.target.gpus import FAMILIES, Gpu
-from tests.schedules import harness
 from tests.schedules import test_spaces as cpu
 from tests.schedules.harness import Tracer, awkward_views, check_kernel
 
@@ -109,14 +108,9 @@ def check_halves(name, seed, most_flops=2e7, api="opencl"):
     """The evaluator is given the rounded inputs, so only the weights' and the result's rounding remain."""
     random, target = np.random.default_rng(seed), gpu_target(seed, api, half=1)
     instance, kernel = kernel_with_halves(name, target, random, most_flops)
-    conversions = {
-        "as_stored": lambda array, view: array.astype(np.float16) if view.layout.endswith(":f16") else array,
-        "as_float32": lambda array, view: array.astype(np.float32) if view.layout.endswith(":f16") else array,
-    }
     tolerance = 2e-3 if any(each.dtype == FLOAT16 for each in kernel.packed) else 6e-4
-    with patch.multiple(harness, **conversions):
-        note = f"{instance.task.signature} {instance.candidate}"
-        check_kernel(instance.task, kernel, target, random, tolerance, note)
+    note = f"{instance.task.signature} {instance.candidate}"
+    check_kernel(instance.task, kernel, target, random, tolerance, note)
 
 
 if __name__ == "__main__":
