@@ -250,3 +250,13 @@ def test_tasks_that_are_tuned_step_by_step_serve_the_extended_variant(tmp_path):
     result = luthier.tune_tasks(luthier.extract_tasks(model, threads=1), records=records, trials=12)
     assert not result.failures
     assert luthier.compile(model, tmp_path / "m.so", threads=1, records=records).tasks["tuned"] >= 2
+
+
+@pytest.mark.slow
+@needs("avx512bf16")
+def test_a_fleet_that_was_tuned_in_bfloat16_gives_none_without_the_flag(tmp_path):
+    model, library = network(False), tmp_path / "m.so"
+    tuned = luthier.tune(model, library, trials=4, threads=1, devices=["local", "local:isa=v3"], precision="bf16")
+    assert tuned.variants[0].startswith("x86-64-v4-bf16@")
+    assert luthier.compile(model, library, threads=1).variants == ("x86-64-v4",)
+    np.testing.assert_allclose(output(library), expected(model), atol=1e-4)

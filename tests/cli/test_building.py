@@ -126,7 +126,7 @@ def test_a_failed_build_leaves_the_old_library(tuned, monkeypatch, failure, stat
 
 
 def test_a_fault_of_ours_has_status_1_and_a_traceback(tuned, monkeypatch):
-    monkeypatch.setattr("luthier.compiler.pipeline.simplify", lambda graph: 1 / 0)
+    monkeypatch.setattr("luthier.compiler.pipeline.simplify", lambda graph, signed: 1 / 0)
     ending = command("compile", tuned.model, "-o", "m.so")
     assert ending.status == 1 and "Traceback" in ending.err and "error: ZeroDivisionError" in ending.err
 
