@@ -46,8 +46,7 @@ def check_rounding(api):
     every = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
     floats = np.concatenate([every, (every[1:] + every[:-1]) / 2, np.float32([65519, 65520, 1e30, np.inf, np.nan])])
     floats = np.concatenate([floats, -floats])
-    with np.errstate(over="ignore"):
-        halves = floats.astype(np.float16)
+    halves = floats.clip(-65504, 65504).astype(np.float16)
     task, target = conversion_task(floats.shape, FLOAT32), target_for(api, half=1)
     for lanes in (4, 1):
         for layouts, given in ((("plain", "plain:f16"), floats), (("plain:f16", "plain"), halves)):
