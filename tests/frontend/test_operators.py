@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from luthier.frontend import import_model
-from luthier.frontend.microsoft_schemas import MICROSOFT_OPERATORS
+from luthier.frontend.microsoft_schemas import OPERATORS as MICROSOFT_OPERATORS
 from luthier.frontend.operators import CONVERTERS
 from luthier.frontend.support import is_supported
 from luthier.graph.evaluate import define, evaluate_graph
