@@ -1,5 +1,17 @@
 """The exceptions that Luthier raises. Each carries a cause and, where there is one, a remedy."""
 
+import shlex
+import shutil
+import sys
+from importlib.util import find_spec
+
+# As in pyproject.toml. Remedies name these and never `luthier[farm]`, which a registry may answer with another project.
+EXTRAS = {
+    "cuda": ("nvidia-cuda-nvrtc-cu12>=12.1",),
+    "farm": ("cryptography>=42", "distributed>=2026.11"),
+    "report": ("matplotlib>=3.8",),
+}
+
 
 class LuthierError(Exception):
     """Base of every error. Raised itself only for a fault of Luthier's own."""
@@ -39,3 +51,18 @@ class ToolchainError(LuthierError):
     """The compiler or the linker is missing or has failed."""
 
     exit_status = 3
+
+
+def install_command(*arguments: str) -> str:
+    """Installs into the environment that Luthier runs in, which the `pip` on PATH may not belong to."""
+    if find_spec("pip"):
+        installer = [sys.executable, "-m", "pip", "install"]
+    elif shutil.which("uv"):
+        installer = ["uv", "pip", "install", "--python", sys.executable]
+    else:
+        installer = ["pip", "--python", sys.executable, "install"]
+    return shlex.join([*installer, *arguments])
+
+
+def extra_hint(extra: str) -> str:
+    return f'install the extra "{extra}" with: {install_command(*EXTRAS[extra])}'

@@ -18,6 +18,7 @@ from luthier.api.request import Request
 from luthier.api.tuning import Search, Tuning
 from luthier.cli import flags
 from luthier.cli.output import INTERRUPTED, announce_targets, counted, print_json, show, show_table, tell, time_text
+from luthier.errors import install_command
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -83,7 +84,7 @@ def demo(
     rows = [(_TITLES[name], time_text(value), f"{baseline / value:.2f}x") for name, value in seconds.items()]
     show_table(("engine", ">latency", ">speed"), rows)
     if difference is None:
-        show("\nto compare with ONNX Runtime: pip install onnxruntime")
+        show(f"\nto compare with ONNX Runtime: {install_command('onnxruntime')}")
     else:
         show(f"\nthe tuned output differs from ONNX Runtime's by {difference:.1e} of its largest value")
 
