@@ -1,4 +1,4 @@
-"""Files that released versions wrote must mean the same in this one. Add to `released/`; never rewrite it."""
+"""The first release's records, which use every CPU template, mean the same in this one."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from luthier.records import read_records
 from luthier.target import host_features, parse_target
 from tests.frontend.models import Net, assert_same, run_reference
 
-RECORDS = Path(__file__).parent / "released" / "version1.jsonl"
+RECORDS = Path(__file__).parent / "first_release" / "records.jsonl"
 TARGET = parse_target("x86-64-v3", 2)
 
 
