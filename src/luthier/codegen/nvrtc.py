@@ -9,9 +9,8 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-from luthier.errors import ToolchainError, UsageError
+from luthier.errors import ToolchainError, UsageError, extra_hint
 
-_INSTALL = "install it with: pip install 'luthier[cuda]'"
 _WARP, _REGISTER_GRANULE, _WARP_GRANULE = 32, 8, 4
 _SMALL_REGISTER_FILES = (53, 62)  # Tegra X1 and X2
 
@@ -50,7 +49,7 @@ def find_nvrtc() -> Path:
     for folder in sys.path:
         if (path := Path(folder, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).is_file():
             return path
-    raise ToolchainError('CUDA targets need NVRTC, from the extra "cuda"', _INSTALL)
+    raise ToolchainError('CUDA targets need NVRTC, from the extra "cuda"', extra_hint("cuda"))
 
 
 def check_architecture(architecture: int) -> None:
