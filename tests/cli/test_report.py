@@ -116,4 +116,4 @@ def test_bad_usage(words, cause):
 
 def test_a_missing_extra_is_named_with_its_install_command(tuned, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "pip install 'luthier[report]'" in refusal("report", tuned.records, "-o", "r.html", status=3)
+    assert "pip install 'matplotlib>=3.8'" in refusal("report", tuned.records, "-o", "r.html", status=3)

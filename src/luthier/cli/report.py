@@ -8,7 +8,7 @@ from typer import Argument, Option
 from luthier.api.paths import as_path, refuse_overwriting, replacing
 from luthier.cli import flags
 from luthier.cli.output import note, print_json, printable, show
-from luthier.errors import ToolchainError, UsageError
+from luthier.errors import ToolchainError, UsageError, extra_hint
 
 
 def report(
@@ -22,9 +22,7 @@ def report(
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"cannot write a page at {path}", "give a file name that ends in .html")
     if find_spec("matplotlib") is None:
-        raise ToolchainError(
-            'the report needs matplotlib, from the extra "report"', "install it with: pip install 'luthier[report]'"
-        )
+        raise ToolchainError("the report needs matplotlib", extra_hint("report"))
     from luthier.cli.reporting.page import page
     from luthier.cli.reporting.studies import studies
     from luthier.records import read_records
