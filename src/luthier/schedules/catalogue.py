@@ -1,6 +1,8 @@
 """The spaces there are, and which of them compete for a task."""
 
+import json
 from collections.abc import Sequence
+from functools import partial
 
 from luthier.graph.tasks import Task
 from luthier.schedules import (
@@ -22,7 +24,8 @@ from luthier.schedules.gpu import direct as gpu_direct
 from luthier.schedules.gpu import matmul as gpu_matmul
 from luthier.schedules.gpu import normalisation as gpu_normalisation
 from luthier.schedules.gpu import winograd as gpu_winograd
-from luthier.schedules.space import Answer, Candidate, Instance, Rejected, Space, instantiate
+from luthier.schedules.listing import CODE
+from luthier.schedules.space import Answer, Candidate, Instance, Rejected, Schedule, Space, instantiate
 from luthier.target.hardware import Target
 
 _TEMPLATES: tuple[Space, ...] = (
@@ -47,6 +50,17 @@ _GPU_TEMPLATES = (
 SPACES = {
     space.name: space for space in (*_TEMPLATES, automatic.SPACE, procedure.SPACE, *_GPU_TEMPLATES, gpu_automatic.SPACE)
 }
+# Starts the name of each space that `luthier.template` adds to SPACES.
+USERS = "template:"
+
+
+def template_name(space: str) -> str:
+    return space.removeprefix(USERS)
+
+
+def users_spaces_for(task: Task) -> list[Space]:
+    """These only compete in a search: none gives a default, and none lends a schedule."""
+    return [space for name, space in SPACES.items() if name.startswith(USERS) and space.applies(task)]
 
 
 def automatic_space(target: Target) -> Space:
@@ -54,7 +68,7 @@ def automatic_space(target: Target) -> Space:
 
 
 def spaces_for(task: Task, target: Target, allow_winograd: bool = True) -> list[Space]:
-    """The templates that fit, or else the auto-scheduler."""
+    """The built-in templates that fit, or else the auto-scheduler."""
     if procedure.SPACE.applies(task):
         return [procedure.SPACE]
     templates = _TEMPLATES
@@ -71,15 +85,21 @@ def is_tunable(task: Task) -> bool:
 
 def resolve(task: Task, target: Target, candidate: Candidate) -> Instance:
     """Exactly this candidate. Raises Rejected, with the reason, if it does not fit the task and the target."""
-    space = SPACES.get(candidate.space)
-    is_foreign = candidate.space not in ("placing", "procedure") and candidate.space.startswith("gpu-") != bool(
-        target.gpu
-    )
+    if candidate.listing:  # all that a builder's process knows of a user's template
+        return Instance(task, candidate, {}, Schedule(candidate.space, (), 0.0, partial(candidate.listing.lower, task)))
+    space, is_users = SPACES.get(candidate.space), candidate.space.startswith(USERS)
+    title = f"the template {json.dumps(template_name(candidate.space))}"
+    if is_users and space is None:
+        raise Rejected(f"{title} is not registered: build from a Python program that registers it")
+    runs_anywhere = is_users or candidate.space in ("placing", "procedure")
+    is_foreign = not runs_anywhere and candidate.space.startswith("gpu-") != bool(target.gpu)
     if space is None or is_foreign or not space.applies(task):
         raise Rejected(f'there is no schedule space "{candidate.space}" for {task.summary}')
     answers = dict(candidate.choices)
 
     def refuse(name: str, options: Sequence[Answer]) -> Answer:
+        if is_users and name == CODE:
+            raise Rejected(f"{title} has changed since it was measured: tune again")
         problem = f"is {answers[name]!r}" if name in answers else "is missing"
         raise Rejected(f'choice "{name}" {problem}, and must be one of {list(options)}')
 

@@ -24,6 +24,12 @@ class Choose(Protocol):
     def __call__(self, name: str, options: Sequence[AnswerType]) -> AnswerType: ...
 
 
+class Written(Protocol):
+    """The loops that a user's template wrote, in a form that another process can lower."""
+
+    def lower(self, task: Task, operands: tuple[Operand, ...]) -> Kernel: ...
+
+
 @dataclass(frozen=True)
 class Schedule:
     """Cheap to make. Only `lower` builds anything."""
@@ -35,6 +41,7 @@ class Schedule:
     features: Mapping[str, float] = field(default_factory=dict)  # a name means the same in every space
     halos: Mapping[int, Halo] = field(default_factory=dict)  # that it would like on its inputs, by their numbers
     may_be_default: bool = True  # False if only a trial can show that it works well, or at all
+    listing: Written | None = None
 
 
 @dataclass(frozen=True)
@@ -51,10 +58,11 @@ class Space:
 class Candidate:
     space: str
     choices: tuple[tuple[str, Answer], ...]  # sorted by name
+    listing: Written | None = field(default=None, compare=False, repr=False)  # which the choices identify
 
     @staticmethod
-    def of(space: str, choices: Mapping[str, Answer]) -> "Candidate":
-        return Candidate(space, tuple(sorted(choices.items())))
+    def of(space: str, choices: Mapping[str, Answer], listing: Written | None = None) -> "Candidate":
+        return Candidate(space, tuple(sorted(choices.items())), listing)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +98,7 @@ def instantiate(space: Space, task: Task, target: Target, answers: Mapping[str, 
         return chosen
 
     schedule = space.make(task, target, choose)
-    return Instance(task, Candidate.of(space.name, choices), questions, schedule)
+    return Instance(task, Candidate.of(space.name, choices, schedule.listing), questions, schedule)
 
 
 def adapt(space: Space, task: Task, target: Target, answers: Mapping[str, Answer]) -> Instance:

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from luthier.errors import UsageError
 from luthier.frontend.wording import quoted
 from luthier.graph.builder import check_size
-from luthier.graph.operators.custom import checked_index
 from luthier.ir import expressions as ex
 from luthier.ir import tensors as ir
+from luthier.ir.encoding import checked_index
 from luthier.ir.index import Greatest, Index, Least, Quotient, Remainder, Var
 from luthier.te.bounds import ReductionVariable, check_bounds
 from luthier.te.expressions import Expr, Operand, as_dtype, number_of, term_of, value_of

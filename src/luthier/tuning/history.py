@@ -9,7 +9,7 @@ from luthier.compiler.recorded import Restorer, measured_options
 from luthier.graph.tasks import Task
 from luthier.records import Setting, Trial
 from luthier.records.ranking import Score, rank
-from luthier.schedules.catalogue import SPACES, spaces_for
+from luthier.schedules.catalogue import SPACES, spaces_for, users_spaces_for
 from luthier.schedules.defaults import Layouts
 from luthier.schedules.space import Candidate, Instance
 
@@ -35,9 +35,10 @@ class TaskHistory:
     def __init__(self, task: Task, defaults: Costs, earlier: Sequence[Trial] = ()) -> None:
         self.task, self.target, self._defaults = task, defaults.target, defaults
         self.spaces = spaces_for(task, self.target, defaults.allow_winograd)
+        self.templates = users_spaces_for(task)
         self.restorer = Restorer(task, self.target)
         self.restorer.screen(earlier)
-        usable = {(space.name, space.version) for space in self.spaces}
+        usable = {(space.name, space.version) for space in (*self.spaces, *self.templates)}
         earlier = [
             each for each in earlier if each.setting[:2] in usable and each.setting not in self.restorer.problems
         ]
@@ -71,6 +72,10 @@ class TaskHistory:
         if after and (before is None or self._seconds(before.instance.candidate) > _LEAST_GAIN * after.score.seconds):
             self.trials_without_gain = 0
             self._leaders.append((self.trials, after.instance.candidate))
+
+    @property
+    def failed(self) -> list[Trial]:
+        return [trial for trial in self._trials if trial.failure]
 
     def in_layouts(self, layouts: Layouts | None) -> list[Measured]:
         return [each for each in self.measured if layouts in (None, each.instance.schedule.layouts)]

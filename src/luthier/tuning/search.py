@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from math import exp
 from random import Random
 
@@ -19,6 +19,7 @@ from luthier.schedules.space import Instance
 from luthier.tuning import scheduler
 from luthier.tuning.alternatives import uniform_selections, with_other_blocks
 from luthier.tuning.batches import Batches
+from luthier.tuning.entrants import Entrants
 from luthier.tuning.hints import Hints
 from luthier.tuning.history import TaskHistory
 from luthier.tuning.progress import TaskProgress
@@ -89,6 +90,7 @@ class Search:
         self._random = Random(session.options.seed)
         self._tuner = TUNERS[session.options.tuner](self._random, own)
         self._seeds = Seeds(defaults, informed, Relatives(own), Hints(session.earlier.hints))
+        self._entrants = Entrants(defaults, session.options.tuner, self._random)
         self._untuned = {each.task: each.candidate for each in select(partition, defaults).instances.values()}
         self._conversion_seconds = 0.0
         self.replan()
@@ -131,6 +133,7 @@ class Search:
                 finalists = sorted(ranked, key=lambda each: each.score.seconds)[:_FINALISTS]
                 finalists += [each for each in ranked if each.is_default]
                 finalists += filter(None, map(history.best, self._other_layouts(history.task, layouts)))
+                finalists += [each for each in history.measured if each.instance.candidate.listing][:1]
                 if len({each.instance for each in finalists}) > 1:
                     self._batches.start(history, layouts, [], [each.instance for each in finalists], thorough=True)
         self.replan()
@@ -152,7 +155,10 @@ class Search:
         self._wanted: dict[Task, Counter[Layouts]] = {task: Counter() for task in partition.tasks}
         for group, instance in {**other.instances, **best.instances}.items():
             self._weights[group.task] += interest[group] * partition.runs[group] * costs.best(group.task)
-            self._wanted[group.task][instance.schedule.layouts] += 3 if group in best.instances else 1
+            offered = self._defaults.defaults(group.task)
+            # A user's template may win in layouts that no other space offers.
+            layouts = instance.schedule.layouts if instance.schedule.layouts in offered else next(iter(offered))
+            self._wanted[group.task][layouts] += 3 if group in best.instances else 1
 
     def cautious_plan(self) -> Choice:
         """The best plan that keeps to the spaces that defaults come from."""
@@ -262,6 +268,17 @@ class Search:
         return int(min(limits))
 
     def _propose(self, history: TaskHistory, room: int, finishing: bool) -> _Proposal | None:
+        """Users' templates get their share of the room, and all of it once the other spaces are exhausted."""
+        entrants = self._entrants.propose(history, self._entrants.share(history, room))
+        own = self._propose_built_in(history, room - len(entrants), finishing) if len(entrants) < room else None
+        if own:
+            return replace(own, new=list(untried(chain(own.new, entrants), history)))
+        if entrants := entrants or self._entrants.propose(history, room):
+            return _Proposal(history, self._wanted[history.task].most_common(1)[0][0], entrants)
+        history.stopped = "every candidate has been tried"
+        return None
+
+    def _propose_built_in(self, history: TaskHistory, room: int, finishing: bool) -> _Proposal | None:
         wanted = self._wanted[history.task]
         (chosen,) = self._random.choices(list(wanted), list(wanted.values()))
         # Other layouts get their turn only when the wanted ones are exhausted.
@@ -271,7 +288,6 @@ class Search:
             proposed = self._tuner.propose(request) if len(seeds) < room else []
             if new := list(islice(untried(iter(seeds + proposed), history), room)):
                 return _Proposal(history, layouts, new)
-        history.stopped = "every candidate has been tried"
         return None
 
     def _measure(self, proposal: _Proposal) -> None:
@@ -287,12 +303,14 @@ class Search:
     def _review(self, history: TaskHistory) -> None:
         early_stopping = self._session.options.early_stopping
         history.stopped = history.stopped or scheduler.reason_to_stop(history, early_stopping, self._roofline())
+        for note in self._entrants.notes(history):
+            self._session.note(note)
         self._session.report("searching", history.target.name, self.progress(), self._numbers[history.task])
 
     def _other_layouts(self, task: Task, layouts: Layouts) -> list[Layouts]:
         instances = (each for plan in self.plans.uniform for each in plan.instances.values() if each.task == task)
         found = dict.fromkeys((*self._wanted[task], *(instance.schedule.layouts for instance in instances)))
-        return [other for other in found if other != layouts]
+        return [other for other in found if other != layouts and other in self._defaults.defaults(task)]
 
     def _measure_conversions(self, budget: Budget) -> None:
         """Those that the present plans need. Only the best plan's get more than their default."""

@@ -86,7 +86,7 @@ class Seeds:
     def _starts(self, history: TaskHistory, layouts: Layouts) -> tuple[Instance, ...]:
         starts: dict[str, Instance] = {}
         for each in (
-            *(each.instance for each in history.in_layouts(layouts)),
+            *(each.instance for each in history.in_layouts(layouts) if not each.instance.candidate.listing),
             *self._of_spaces(history, layouts),
         ):
             starts.setdefault(each.candidate.space, each)

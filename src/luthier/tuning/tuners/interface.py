@@ -22,8 +22,10 @@ class Request:
 
     @property
     def measured(self) -> list[Measured]:
-        """In the request's layouts, best first."""
-        return self.history.in_layouts(self.starts[0].schedule.layouts)
+        """In the request's spaces and layouts, best first."""
+        spaces = {start.candidate.space for start in self.starts}
+        ranked = self.history.in_layouts(self.starts[0].schedule.layouts)
+        return [each for each in ranked if each.instance.candidate.space in spaces]
 
 
 class Tuner(ABC):
