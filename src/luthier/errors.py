@@ -1,8 +1,10 @@
 """The exceptions that Luthier raises. Each carries a cause and, where there is one, a remedy."""
 
+import json
 import shlex
 import shutil
 import sys
+from collections.abc import Iterable
 from importlib.util import find_spec
 
 # As in pyproject.toml. Remedies name these and never `luthier[farm]`, which a registry may answer with another project.
@@ -11,6 +13,7 @@ EXTRAS = {
     "farm": ("cryptography>=42", "distributed>=2026.11"),
     "report": ("matplotlib>=3.8",),
 }
+_LONGEST_NAME = 120
 
 
 class LuthierError(Exception):
@@ -51,6 +54,25 @@ class ToolchainError(LuthierError):
     """The compiler or the linker is missing or has failed."""
 
     exit_status = 3
+
+
+def quoted(name: object) -> str:
+    """A name from a model, in quotes, with whatever a terminal might act on escaped."""
+    text = str(name)
+    text = text if len(text) <= _LONGEST_NAME else f"...{text[-_LONGEST_NAME:]}"
+    return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def listed(names: Iterable[object], most: int = 20) -> str:
+    every = [quoted(name) for name in names]
+    rest = f" and {len(every) - most} more" if len(every) > most else ""
+    return ", ".join(every[:most]) + rest or "none"
+
+
+def flag_name(name: str) -> str:
+    """An input's name as --shape and --const read it back: as it is, or else as a JSON string."""
+    is_plain = name.isprintable() and name == name.strip() and not name.startswith('"')
+    return name if is_plain else json.dumps(name)
 
 
 def install_command(*arguments: str) -> str:

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -145,7 +146,7 @@ def test_a_printed_command_is_one_safe_line_that_a_shell_reads_back():
     assert command.isprintable()
     assert echoed.decode(errors="surrogateescape").split("\0")[:-1] == [
         *("luthier", "tune", "./-m $(x).onnx", "-o", "it's.so", "--target", "llvm -mcpu=core-avx2"),
-        *("--shape", f"{ODD_NAME}=1,2", "--const", "c=[1,2]", "--threads", "2", "--time", "90"),
+        *("--shape", f"{json.dumps(ODD_NAME)}=1,2", "--const", "c=[1,2]", "--threads", "2", "--time", "90"),
         *("--input", "a\udcffb.npz"),
     ]
 

@@ -3,7 +3,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from luthier.api.values import as_seconds, as_task_numbers, as_whole
+from luthier.api.values import as_seconds, as_task_numbers, as_whole, parse_numbers
 from luthier.errors import UsageError
 
 
@@ -43,3 +43,26 @@ def test_bad_task_numbers(value):
 def test_a_count_must_be_whole(value):
     with pytest.raises(UsageError, match="--threads"):
         as_whole(value, "--threads")
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *(("1, 2", [1, 2]), ("(1, 2)", [1, 2]), ("(1,)", [1]), ("1,", [1]), ("[1]", [1]), ("[]", []), ("+1e3", 1000.0)),
+        *(("[1. 2.]", [1.0, 2.0]), (".5,.5", [0.5, 0.5]), ("[[1 2]\n [3 4]]", [[1, 2], [3, 4]])),
+        *(("0,-inf", [0, -np.inf]), ("[-Infinity]", [-np.inf]), ("[True, false]", [True, False])),
+        ("[1],[2]", [[1], [2]]),
+    ],
+)
+def test_numbers_as_json_python_and_numpy_print_them(text, value):
+    assert repr(parse_numbers(text)) == repr(value)
+
+
+@pytest.mark.parametrize("text", ["", "16 000", "16,000", "1,,2", "[1", "1]", "[null]", '["a"]', "[" * 99 + "]" * 99])
+def test_what_is_not_plainly_numbers_is_not_guessed_at(text):
+    assert parse_numbers(text) is None
+
+
+def test_a_long_bad_duration_does_not_hang():
+    with pytest.raises(UsageError, match="--time"):
+        as_seconds("1111s" * 40 + "!", "--time")

@@ -13,11 +13,12 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from luthier.api.paths import replacing
-from luthier.errors import UsageError
+from luthier.errors import UsageError, listed, quoted
 
 Arrays = dict[str, NDArray[Any]]
 
 _SAVE = 'save the inputs by name, as in numpy.savez("in.npz", x=array), or a single one with numpy.save'
+_LONGEST_MEMBER = 0xFFFF  # bytes, of a name in a zip archive
 # What NumPy's reader and zipfile raise on a damaged file.
 _DAMAGE = (ValueError, EOFError, OverflowError, MemoryError, SyntaxError, TypeError, RuntimeError, TokenError)
 
@@ -69,24 +70,30 @@ def read_inputs(path: Path, names: Sequence[str]) -> Arrays:
         return arrays
     if len(arrays) == len(names) == 1:
         return {names[0]: arrays[unnamed[0]]}
-    inputs = ", ".join(f'"{name}"' for name in names) or "none"
     what = "an array without a name" if len(unnamed) == 1 else f"{len(unnamed)} arrays without names"
     raise UsageError(
-        f"{path} holds {what}, and the model's inputs are {inputs}",
+        f"{path} holds {what}, and the model's inputs are {listed(names)}",
         'save them by name, as in numpy.savez("in.npz", **{"name": array})',
     )
 
 
-def check_arrays_path(path: Path, count: int) -> None:
+def check_arrays_path(path: Path, names: Sequence[str]) -> None:
     if path.suffix not in (".npz", ".npy"):
         raise UsageError(f"cannot write arrays at {path}", "give a name that ends in .npz, or .npy for one output")
-    if path.suffix == ".npy" and count != 1:
-        raise UsageError(f"the model has {count} outputs, and {path} can hold one", "end the name in .npz")
+    if path.suffix == ".npy" and len(names) != 1:
+        raise UsageError(f"the model has {len(names)} outputs, and {path} can hold one", "end the name in .npz")
+    for name in names if path.suffix == ".npz" else ():
+        # zipfile would cut the name short at a NUL, without a word.
+        if "\0" in name or len(f"{name}.npy".encode()) > _LONGEST_MEMBER:
+            raise UsageError(
+                f"{path} cannot hold an array named {quoted(name)}, which is too long or has a NUL",
+                "rename that output in the model; a single one can go to an .npy file",
+            )
 
 
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     """Not with numpy.savez, which takes an array named "file" for its own argument."""
-    check_arrays_path(path, len(arrays))
+    check_arrays_path(path, list(arrays))
     with replacing(path) as file:
         if path.suffix == ".npy":
             npy.write_array(file, next(iter(arrays.values())))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from luthier.api.arrays import Arrays, read_inputs
 from luthier.devices.models import seeded_inputs
-from luthier.errors import UsageError
+from luthier.errors import UsageError, quoted
 from luthier.runtime import Model
 
 if TYPE_CHECKING:
@@ -69,8 +69,8 @@ def _seeded(graph: Graph) -> Arrays:
 def _checked(graph: Graph, given: Mapping[str, ArrayLike]) -> Arrays:
     """Refuses now what the library would refuse once it is built."""
     values = {value.name: value for value in graph.inputs}
-    problems = [f'unknown input "{name}"' for name in given if name not in values]
-    problems += [f'missing input "{name}"' for name in values if name not in given]
+    problems = [f"unknown input {quoted(name)}" for name in given if name not in values]
+    problems += [f"missing input {quoted(name)}" for name in values if name not in given]
     try:
         arrays = {name: np.asarray(given[name]) for name in values if name in given}
     except (TypeError, ValueError, RuntimeError) as error:
@@ -78,11 +78,11 @@ def _checked(graph: Graph, given: Mapping[str, ArrayLike]) -> Arrays:
     for name, array in arrays.items():
         value = values[name]
         if array.dtype != value.dtype.numpy:
-            problems.append(f'input "{name}": expected dtype {value.dtype}, got {array.dtype}')
+            problems.append(f"input {quoted(name)}: expected dtype {value.dtype}, got {array.dtype}")
         if array.shape != value.shape:
-            problems.append(f'input "{name}": expected shape {list(value.shape)}, got {list(array.shape)}')
+            problems.append(f"input {quoted(name)}: expected shape {list(value.shape)}, got {list(array.shape)}")
     if problems:
-        listed = ", ".join(f'"{each.name}" ({each.dtype} {list(each.shape)})' for each in graph.inputs) or "none"
+        listed = ", ".join(f"{quoted(each.name)} ({each.dtype} {list(each.shape)})" for each in graph.inputs) or "none"
         raise UsageError("; ".join(problems), f"the model's inputs are {listed}")
     return arrays
 

@@ -17,7 +17,9 @@ def as_path(value: object, what: str) -> Path:
     text = os.fsdecode(value) if isinstance(value, str | bytes | os.PathLike) else ""
     if not text or "\0" in text:
         raise UsageError(f"{what} is not a path: {value!r:.80}", "give a file's path")
-    return Path(os.path.expanduser(text))
+    path = Path(os.path.expanduser(text))
+    # Path drops the "./" of "./~name", and whatever expands it next would go to a home folder.
+    return path.absolute() if str(path).startswith("~") else path
 
 
 def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:

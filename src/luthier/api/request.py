@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from luthier.api.paths import PathLike, as_path, refuse_overwriting
-from luthier.api.values import as_whole, parse_extents
-from luthier.errors import UsageError
+from luthier.api.values import as_whole, parse_extents, parse_numbers
+from luthier.errors import UsageError, flag_name
 from luthier.target import Target, host_platform, stated_threads
 from luthier.target.extensions import check_precision, multiplies_signed_bytes
 
@@ -61,6 +61,9 @@ class Request:
         """Takes a lone value where a list is expected."""
         if not isinstance(consts, Mapping | None):
             raise UsageError(f"consts is a {type(consts).__name__}", 'give a dict by name, such as {"rate": 16000}')
+        for name in (*(consts or ()), *(shapes if isinstance(shapes, Mapping) else ())):
+            if not isinstance(name, str):
+                raise UsageError(f"the input's name {name!r:.80} is not a string", 'quote it, as in {"0": ...}')
         if not isinstance(prefix, str | None):
             raise UsageError(f"the prefix is {prefix!r}", "give a C name")
         if not isinstance(target_host, str | None):
@@ -133,8 +136,8 @@ class Request:
         pairs.append(("--target-host", self.target_host))
         for name, shape in ((name, shape) for name, shapes in self.shapes.items() for shape in shapes):
             extents = ",".join(map(str, shape)) or "[]"
-            pairs.append(("--shape", f"{name}={extents}" if name else extents))
-        pairs += [("--const", f"{name}={_constant_text(value)}") for name, value in self.consts.items()]
+            pairs.append(("--shape", f"{flag_name(name)}={extents}" if name else extents))
+        pairs += [("--const", f"{flag_name(name)}={_constant_text(value)}") for name, value in self.consts.items()]
         pairs += [("--records", path) for path in self.records or ()]
         others = {"--threads": self.threads, "--cores": self.cores, "--prefix": self.prefix, **(flags or {})}
         pairs += [(flag, value) for flag, values in others.items() for value in _listed(values)]
@@ -186,10 +189,13 @@ def _constant_text(value: Any) -> str:
     import numpy as np
 
     if isinstance(value, Path):
-        return str(value)
+        return str(value) if parse_numbers(str(value)) is None else f"./{value}"
     if isinstance(value, np.ndarray) and value.size > 1:
         return "VALUES.npy"
-    return json.dumps(np.asarray(value).tolist(), separators=(",", ":"))
+    try:
+        return json.dumps(np.asarray(value).tolist(), separators=(",", ":"))
+    except (TypeError, ValueError):  # not numbers, which reading the model reports
+        return "VALUE"
 
 
 def _word(value: object) -> str:

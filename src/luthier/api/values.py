@@ -1,9 +1,9 @@
 """Durations, shapes, numbers and lists, as people type them."""
 
-import json
 import operator
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 from math import inf
 from typing import Any
@@ -18,8 +18,10 @@ _UNITS = {
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
 }
-_AMOUNT = r"(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*"
+_AMOUNT = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*"
 _MOST_IN_RANGE = 100_000
+_DEEPEST_LIST = 32
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type commas and brackets
 
 
 def as_seconds(value: Duration, flag: str) -> float:
@@ -66,7 +68,7 @@ def as_task_numbers(value: int | str | Iterable[int]) -> tuple[int, ...]:
 
 def parse_extents(text: str) -> tuple[int, ...] | None:
     """From 1,3,8,8 or 1x3x8x8, in brackets or not. None if it is no shape."""
-    inner = text.strip()
+    inner = text.translate(_FULL_WIDTH).strip()
     if inner[:1] + inner[-1:] in ("[]", "()"):
         inner = inner[1:-1].strip()
         if not inner:
@@ -76,15 +78,29 @@ def parse_extents(text: str) -> tuple[int, ...] | None:
 
 
 def parse_numbers(text: str) -> Any | None:
-    """A number, a truth value, or a list of them, nested or not. None if it is none of these."""
-    text = text.strip().lower()
-    for kind in (int, float):
-        try:
-            return kind(text)
-        except ValueError:
-            continue
-    try:
-        parsed = json.loads(f"[{text}]" if "," in text and not text.startswith("[") else text)
-    except (ValueError, RecursionError):
+    """A number, a truth value, or a list of them as JSON, Python or NumPy prints it. None if it is none of these."""
+    lists: list[list[Any]] = [[]]
+    text = text.translate(_FULL_WIDTH).strip().lower().replace("(", "[").replace(")", "]")
+    if re.search(r"(^|[\[,])\s*,|,0\d", text):  # a gap in a list, or thousands as in 16,000
         return None
-    return parsed if isinstance(parsed, bool | list) else None
+    for word in re.findall(r"[\[\]]|[^\s,\[\]]+", text):
+        if word == "[" and len(lists) <= _DEEPEST_LIST:
+            lists.append([])
+        elif word == "]" and len(lists) > 1:
+            inner = lists.pop()
+            lists[-1].append(inner)
+        elif (number := _number(word)) is not None:
+            lists[-1].append(number)
+        else:
+            return None
+    # Outside brackets only commas make a list: "16 000" is not two numbers.
+    if len(lists) > 1 or not lists[0] or (len(lists[0]) > 1 and "," not in text):
+        return None
+    return lists[0][0] if len(lists[0]) == 1 and not text.endswith(",") else lists[0]
+
+
+def _number(word: str) -> float | None:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(word)
+    return {"true": True, "false": False}.get(word)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from luthier.api.paths import PathLike, as_path, refuse_overwriting, replacing
 from luthier.api.request import Request
-from luthier.errors import LuthierError, ModelError, UsageError
+from luthier.errors import LuthierError, ModelError, UsageError, flag_name, listed
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -111,9 +111,9 @@ def _input_names(request: Request, description: Mapping[str, Any], library: Path
     expected = [each["name"] for each in description["inputs"]]
     if len(names) == len(expected) and (names == expected or set(names) != set(expected)):
         return names
-    listed, own = (", ".join(f'"{name}"' for name in each) or "none" for each in (names, expected))
-    cause = f"{_name(request)} does not fit {library}: its inputs are {listed}, and the library's are {own}"
+    given, own = listed(names), listed(expected)
+    cause = f"{_name(request)} does not fit {library}: its inputs are {given}, and the library's are {own}"
     if folded := [name for name in names if name in description["folded_inputs"]]:
-        flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in folded)
+        flags = " ".join(f"--const {shlex.quote(f'{flag_name(name)}=VALUE')}" for name in folded)
         raise ModelError(cause, f"give the constants that the library was built with: {flags}")
     raise ModelError(cause, "export the model as before, with the same --const flags, or build a library for it")

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -71,9 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _report(error: Exception, as_json: bool) -> int:
     if isinstance(error, typer.TyperException):
-        context, message = getattr(error, "ctx", None), error.format_message()
-        command = context.command_path if context else "luthier"
-        error = UsageError(message[:1].lower() + message[1:].rstrip("."), f"see `{command} --help`")
+        error = _usage_error(error)
     elif isinstance(error, MemoryError):
         error = DeviceError("this machine ran out of memory", "free some, or use smaller shapes")
     if not isinstance(error, LuthierError) or error.exit_status == 1:
@@ -84,3 +83,13 @@ def _report(error: Exception, as_json: bool) -> int:
     if as_json:
         print_json({"error": error.message, "hint": error.hint})
     return error.exit_status
+
+
+def _usage_error(error: typer.TyperException) -> UsageError:
+    context, message = getattr(error, "ctx", None), error.format_message()
+    hint = f"see `{context.command_path if context else 'luthier'} --help`"
+    if "extra argument" in message:
+        hint = f"put a path or a value that holds spaces in quotes, and repeat a flag for each of its values; {hint}"
+    elif re.match(r"No such option:? '?-[^-]", message):
+        hint = f"write a path that starts with a dash as ./-name; {hint}"
+    return UsageError(message[:1].lower() + message[1:].rstrip("."), hint)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from luthier.api.paths import as_path
 from luthier.cli import flags
 from luthier.cli.output import print_json, printable, tell
 from luthier.errors import UsageError
@@ -31,7 +32,7 @@ def tracker(
     from luthier.devices.farm.credentials import create_credentials, credentials_path
     from luthier.devices.farm.tracker import run_tracker
 
-    path = credentials_path(credentials)
+    path = credentials_path(as_path(credentials, "--credentials") if credentials else None)
     if create_credentials(path):
         tell(f"wrote {printable(path)}: copy it to each machine of the farm, and keep it as secret as a password")
 
@@ -72,7 +73,8 @@ def serve(
     spec, *others = dict.fromkeys(devices or ["local"])
     if others or spec.strip().startswith("key:"):
         raise UsageError("`serve` offers one device of this machine's own", "start one for each device")
-    access, address = Access(cores, device_wait=_DEVICE_WAIT), Tracker.of(tracker, credentials)
+    access = Access(cores, device_wait=_DEVICE_WAIT)
+    address = Tracker.of(tracker, as_path(credentials, "--credentials") if credentials else None)
     wanted = parse_targets([target])[0] if target else None
     names: list[str] = []
 

@@ -1,14 +1,16 @@
 """The arguments and flags that several commands share, and reading the ones that name an input."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from luthier.api.values import parse_extents, parse_numbers
-from luthier.errors import UsageError
+from luthier.errors import UsageError, quoted
 
 # Paths are taken as text: the code that opens them says what is wrong with them.
 ModelPath = Annotated[str, Argument(metavar="MODEL.onnx", help="The model.")]
@@ -116,7 +118,15 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]] | None:
         match = re.fullmatch(r"(.*)(\[[^\[]*)", text, re.DOTALL)
     if not match or (extents := parse_extents(match[2])) is None:
         return None
-    return match[1].strip(), extents
+    return _name(match[1]), extents
+
+
+def _name(text: str) -> str:
+    """In double quotes it is a JSON string, as errors show it, and so may hold what cannot be typed."""
+    if (name := text.strip()).startswith('"'):
+        with suppress(ValueError):
+            return str(json.loads(name))
+    return name
 
 
 def read_consts(texts: Sequence[str] | None) -> dict[str, Any]:
@@ -125,14 +135,14 @@ def read_consts(texts: Sequence[str] | None) -> dict[str, Any]:
     for text in texts or ():
         name, value = _named_constant(text)
         if name in consts:
-            raise UsageError(f'--const gives "{name}" twice', "give each input one value")
+            raise UsageError(f"--const gives {quoted(name)} twice", "give each input one value")
         consts[name] = value
     return consts
 
 
 def _named_constant(text: str) -> tuple[str, Any]:
     """Both the name and a file's path may hold "=", so each is tried as the separator, the last first."""
-    splits = [(text[:at].strip(), text[at + 1 :]) for at in reversed(range(1, len(text))) if text[at] == "="]
+    splits = [(_name(text[:at]), text[at + 1 :]) for at in reversed(range(1, len(text))) if text[at] == "="]
     for name, value in splits:
         if os.path.isfile(os.path.expanduser(value)) and parse_numbers(value) is None:
             return name, value

@@ -50,7 +50,7 @@ def run(
     ):
         if destination:
             refuse_overwriting([destination], filter(None, (path, source, params)))
-            check_arrays_path(destination, len(model.outputs))
+            check_arrays_path(destination, [tensor.name for tensor in model.outputs])
         if source is None and model.inputs:
             tell("running on seeded inputs; --input gives real ones")
         outputs = model.run(model_inputs(model, source))

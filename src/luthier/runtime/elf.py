@@ -77,7 +77,7 @@ class LibraryFile:
 
 @contextmanager
 def library_file(path: str | os.PathLike[str]) -> Iterator[LibraryFile]:
-    name = os.fsdecode(path)
+    name = os.path.expanduser(os.fsdecode(path))
     try:
         descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not make us wait
     except (OSError, ValueError) as error:

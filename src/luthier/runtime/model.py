@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from luthier.errors import DeviceError, LuthierError, UsageError
+from luthier.errors import DeviceError, LuthierError, UsageError, quoted
 from luthier.runtime import abi
 from luthier.runtime.elf import library_file
 from luthier.runtime.forking import note_driver, refuse_inherited_driver
@@ -209,18 +209,18 @@ class Model:
         return plan, arrays
 
     def _listing(self) -> str:
-        listed = ", ".join(f'"{tensor.name}" ({tensor.dtype} {list(tensor.shape)})' for tensor in self.inputs)
+        listed = ", ".join(f"{quoted(tensor.name)} ({tensor.dtype} {list(tensor.shape)})" for tensor in self.inputs)
         return f"the model's inputs are {listed}" if listed else "the model has no inputs"
 
     def _name_error(self, inputs: Mapping[str, ArrayLike]) -> UsageError:
         for name in self.description["folded_inputs"]:
             if name in inputs:
                 return UsageError(
-                    f'input "{name}" became a constant when the library was built, and cannot be fed',
+                    f"input {quoted(name)} became a constant when the library was built, and cannot be fed",
                     "leave it out; to change its value, build the library again",
                 )
-        problems = [f'unknown input "{name}"' for name in inputs if name not in self._names]
-        problems += [f'missing input "{tensor.name}"' for tensor in self.inputs if tensor.name not in inputs]
+        problems = [f"unknown input {quoted(name)}" for name in inputs if name not in self._names]
+        problems += [f"missing input {quoted(tensor.name)}" for tensor in self.inputs if tensor.name not in inputs]
         return UsageError("; ".join(problems), self._listing())
 
     def _shape_error(self, shapes: tuple[tuple[int, ...], ...]) -> UsageError:
@@ -230,7 +230,7 @@ class Model:
             if shape not in known:
                 expected = " or ".join(str(list(option)) for option in known)
                 return UsageError(
-                    f'input "{tensor.name}": expected shape {expected}, got {list(shape)}',
+                    f"input {quoted(tensor.name)}: expected shape {expected}, got {list(shape)}",
                     "reshape the array, or build the library for its shape with --shape",
                 )
         expected = " or ".join(str([list(shape) for shape in plan]) for plan in built)
@@ -273,10 +273,10 @@ def _dense(value: ArrayLike, tensor: Tensor) -> NDArray[Any]:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise UsageError(f'input "{tensor.name}" is not an array: {error}', "pass a NumPy array") from None
+        raise UsageError(f"input {quoted(tensor.name)} is not an array: {error}", "pass a NumPy array") from None
     if array.dtype != tensor.dtype:
         raise UsageError(
-            f'input "{tensor.name}": expected dtype {tensor.dtype}, got {array.dtype}',
+            f"input {quoted(tensor.name)}: expected dtype {tensor.dtype}, got {array.dtype}",
             f'convert it with numpy.asarray(value, "{tensor.dtype}")',
         )
     flags = array.flags

@@ -89,7 +89,7 @@ def weights_beside(library: PathLike, description: Mapping[str, Any]) -> Path | 
     """Where the library would look itself, but first beside a link to it. None if it holds its own."""
     if (name := description.get("weights_file")) is None:
         return None
-    paths = (Path(library), Path(os.path.realpath(library)))
+    paths = (Path(library).absolute(), Path(os.path.realpath(library)))
     places = [place for path in paths for place in (path.with_suffix(".params"), path.with_name(name))]
     return next((place for place in places if os.path.exists(place)), places[1])
 

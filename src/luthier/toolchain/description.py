@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from luthier.errors import ModelError
+from luthier.errors import ModelError, quoted
 from luthier.runtime import abi
 from luthier.runtime.program import GpuInfo, Plan, Program, TensorInfo
 
@@ -59,7 +59,7 @@ def largest_tensors(program: Program) -> tuple[list[TensorInfo], list[TensorInfo
 def dtype_name(tensor: TensorInfo) -> str:
     if tensor.dtype not in abi.DTYPE_NAMES:
         raise ModelError(
-            f'"{tensor.name}" has ONNX type {tensor.dtype}, which an input or output of a library cannot have',
+            f"{quoted(tensor.name)} has ONNX type {tensor.dtype}, which an input or output of a library cannot have",
             f"cast it in the model to one of {', '.join(abi.DTYPE_NAMES.values())}",
         )
     return abi.DTYPE_NAMES[tensor.dtype]
