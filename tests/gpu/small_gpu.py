@@ -33,7 +33,8 @@ def small_gpu_library(tmp_path_factory):
     opencl()
     loader = next(iter(glob("/usr/lib/*/libOpenCL.so.1")), None) or lacking("OpenCL's loader is not installed")
     folder, source = tmp_path_factory.mktemp("small_gpu"), Path(__file__).with_suffix(".c")
-    run_zig(["cc", "-shared", "-fPIC", "-O1", "-Wall", "-Wextra", "-Werror", source, loader, "-o", "small.so"], folder)
+    flags = ["-shared", "-fPIC", "-O1", "-rtlib=none", "-Wall", "-Wextra", "-Werror"]
+    run_zig(["cc", *flags, source, loader, "-o", "small.so"], folder)
     return folder / "small.so"
 
 

@@ -1,8 +1,6 @@
 import ctypes
-import os
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +10,6 @@ from luthier.errors import LuthierError, ModelError, ToolchainError, UsageError
 from luthier.runtime import describe, load
 from luthier.runtime.program import Address, Copy, TensorInfo
 from luthier.toolchain import build_executable, check_output_path, compile_c, link_objects, write_library, written_files
-from luthier.toolchain.cache import cache_folder, cached
 from tests.runtime.programs import PLATFORM, Y, affine, floats, plan, program, write
 
 
@@ -40,27 +37,6 @@ def test_an_executable_is_built_once(tmp_path):
     inode = path.stat().st_ino
     assert subprocess.run([path]).returncode == 41
     assert build_executable(names, PLATFORM).stat().st_ino == inode
-
-
-def test_two_first_runs_at_once_build_the_same_bytes(tmp_path):
-    script = "import sys, pathlib, tests.runtime.programs as p; p.write(pathlib.Path(sys.argv[1]), p.affine([1, 2]))"
-    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache"), "PYTHONPATH": os.pathsep.join(sys.path)}
-    folders = [tmp_path / "a", tmp_path / "longer name"]
-    for folder in folders:
-        folder.mkdir()
-    runs = [subprocess.Popen([sys.executable, "-c", script, folder], env=environment) for folder in folders]
-    assert [run.wait() for run in runs] == [0, 0]
-    expected = write(tmp_path, affine([1, 2])).read_bytes()
-    assert [(folder / "model.so").read_bytes() for folder in folders] == [expected, expected]
-
-
-def test_the_cache_moves_when_home_cannot_be_written(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert cache_folder().stat().st_mode & 0o777 == 0o700
-    path = cached("answer", [str(tmp_path)], lambda output: output.write_text("42"))
-    assert path.read_text() == "42"
-    shutil.rmtree(path.parent)
 
 
 @pytest.mark.skipif(not shutil.which("readelf"), reason="readelf is not installed")

@@ -38,7 +38,7 @@ def object_file(source: Path, platform: str) -> Path:
 
 
 def compile_once(source: Path, platform: str) -> Path:
-    """Compiles C that needs no libc header to an object beside it. Unlike `zig cc`, this keeps no copy in a cache."""
+    """Compiles C that needs no libc header to an object beside it."""
     output = source.with_suffix(".o")
     command = [*_without_libc(find_platform(platform)), "-std=gnu11", "-fPIC", "-ffreestanding"]
     run_zig([*command, "-I", RUNTIME_FOLDER, "-c", source.name, "-o", output.name], source.parent)

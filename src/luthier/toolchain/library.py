@@ -8,8 +8,8 @@ from luthier.runtime import abi
 from luthier.runtime.gpu_sources import GPU_SOURCES
 from luthier.runtime.program import Program
 from luthier.runtime.sources import GPU_PLAN_SOURCES, RUNTIME_SOURCES
-from luthier.toolchain.cache import work_folder
 from luthier.toolchain.compiling import RUNTIME_FOLDER, compile_once, object_file
+from luthier.toolchain.folders import work_folder
 from luthier.toolchain.header import FUNCTIONS, header_text
 from luthier.toolchain.linking import link_shared
 from luthier.toolchain.outputs import check_output_path

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from luthier.toolchain.cache import cached, work_folder
+from luthier.toolchain.cache import cached
 from luthier.toolchain.compiling import RUNTIME_FOLDER, compile_once, object_file
+from luthier.toolchain.folders import work_folder
 from luthier.toolchain.platforms import find_platform
 from luthier.toolchain.zig import run_zig
 
@@ -42,7 +43,9 @@ def build_executable(names: Sequence[str], platform: str) -> Path:
     system = find_platform(platform)
     objects = [str(object_file(RUNTIME_FOLDER / name, platform)) for name in names]
     if system.zig_target:
-        command = ["cc", "-target", system.zig_target, *system.flags, "-O2", "-s", *objects, "-lm", "-ldl", "-lpthread"]
+        # The helpers stand in for zig's own, which take longer to build than all the rest.
+        command = ["cc", "-target", system.zig_target, *system.flags, "-O2", "-s", "-rtlib=none", *objects]
+        command += [*map(str, helper_objects(platform)), "-lm", "-ldl", "-lpthread"]
     else:
         start = object_file(RUNTIME_FOLDER / "android_start.c", platform)
         command = [*_LINK, "-pie", "-s", f"--dynamic-linker={system.loader}", str(start), *objects, *_system(platform)]

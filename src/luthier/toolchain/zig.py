@@ -7,10 +7,10 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from luthier.errors import ToolchainError
-from luthier.toolchain.cache import cache_folder
+from luthier.errors import ToolchainError, install_command
+from luthier.toolchain.folders import cannot_write
 
-_REINSTALL = "reinstall it with: pip install --force-reinstall 'ziglang>=0.17,<0.18'"
+_FULL_DISK = ("No space left on device", "NoSpaceLeft", "Disk quota exceeded", "DiskQuota")
 # Settings meant for the user's own compiler, which would change what ours builds.
 _FOREIGN_SETTINGS = ("ZIG_", "NIX_", "CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH", "CCC_OVERRIDE_OPTIONS")
 
@@ -19,7 +19,7 @@ _FOREIGN_SETTINGS = ("ZIG_", "NIX_", "CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", 
 def zig_folder() -> Path:
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:
-        raise ToolchainError("the ziglang package, which compiles and links libraries, is missing", _REINSTALL)
+        raise ToolchainError("the ziglang package, which compiles and links libraries, is missing", _reinstall_hint())
     return Path(package.origin).parent
 
 
@@ -29,9 +29,10 @@ def zig_version() -> str:
 
 
 def run_zig(arguments: Sequence[str | Path], folder: Path) -> str:
-    """Runs zig in `folder` and returns its standard output."""
+    """Runs zig in `folder`, which must be a scratch one, and returns its standard output."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN_SETTINGS)}
-    environment["ZIG_GLOBAL_CACHE_DIR"] = environment["ZIG_LOCAL_CACHE_DIR"] = str(cache_folder() / "zig")
+    # Zig never checks the files in its cache, so one that outlived a build would pass any damage on for good.
+    environment["ZIG_GLOBAL_CACHE_DIR"] = environment["ZIG_LOCAL_CACHE_DIR"] = str(folder.absolute() / "zig-cache")
     try:
         result = subprocess.run(
             [zig_folder() / "zig", *arguments],
@@ -45,11 +46,19 @@ def run_zig(arguments: Sequence[str | Path], folder: Path) -> str:
             start_new_session=True,
         )
     except OSError as error:
-        raise ToolchainError(f"cannot start zig from the ziglang package: {error.strerror}", _REINSTALL) from None
+        raise ToolchainError(
+            f"cannot start zig from the ziglang package: {error.strerror}", _reinstall_hint()
+        ) from None
     if result.returncode != 0:
+        if any(words in result.stderr for words in _FULL_DISK):
+            raise cannot_write(folder.parent, "the disk is full")
         log = "\n".join(result.stderr.strip().splitlines()[:30])
         raise ToolchainError(
             f"zig {arguments[0]} failed with status {result.returncode}:\n{log}",
             "if the disk is not full and memory did not run out, report this as a bug in Luthier",
         )
     return result.stdout
+
+
+def _reinstall_hint() -> str:
+    return f"reinstall it with: {install_command('--force-reinstall', 'ziglang>=0.17,<0.18')}"

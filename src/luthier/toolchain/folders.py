@@ -1,0 +1,82 @@
+"""Where builds write: the cache's folder, and folders for intermediate files."""
+
+import atexit
+import functools
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import platformdirs
+
+from luthier.errors import ToolchainError
+
+WORK_PREFIX = ".luthier-"
+
+_ROOM = 16 << 20  # bytes, several times what a platform's first build takes
+
+
+def cache_folder() -> Path:
+    """The user's cache, or a private folder among the temporary files where that will not do."""
+    usable = []
+    for folder in _candidates():
+        disk = os.statvfs(folder)
+        # The agent is started from the cache.
+        if disk.f_bavail * disk.f_frsize >= _ROOM and not disk.f_flag & os.ST_NOEXEC:
+            return folder
+        usable.append(folder)
+    if not usable:
+        raise ToolchainError(
+            "there is no writable folder for the build cache", "set XDG_CACHE_HOME or TMPDIR to a folder of your own"
+        )
+    return usable[0]
+
+
+@contextmanager
+def work_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A folder for intermediate files, removed afterwards."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=WORK_PREFIX, dir=parent) as folder:
+            yield Path(folder).absolute()
+    except OSError as error:
+        raise cannot_write(parent, error.strerror or str(error)) from None
+
+
+def cannot_write(parent: Path | None, reason: str) -> ToolchainError:
+    return ToolchainError(
+        f"cannot write build files in {parent or 'the temporary folder'}: {reason}",
+        "check that it is writable and has free space. TMPDIR moves temporary files, and XDG_CACHE_HOME the cache",
+    )
+
+
+def _candidates() -> Iterator[Path]:
+    """The folders that can be written and trusted, best first."""
+    with suppress(RuntimeError):  # a user without a home
+        own = platformdirs.user_cache_path("luthier")
+        if own.is_absolute() and _claim(Path(os.path.realpath(own))) and _claim(own / "toolchain"):
+            yield own / "toolchain"
+    with suppress(OSError):
+        temporary = Path(tempfile.gettempdir())
+        named = temporary / f"luthier-cache-{os.getuid()}"
+        # Anyone may have taken that name first.
+        yield named if not named.is_symlink() and _claim(named, closed=0o077) else _until_exit(temporary)
+
+
+def _claim(folder: Path, closed: int = stat.S_IWOTH) -> bool:
+    """Creates it if need be. Cached code is run, so a folder that another user could have filled will not do."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError:
+        return False
+    return status.st_uid == os.getuid() and not status.st_mode & closed and os.access(folder, os.W_OK | os.X_OK)
+
+
+@functools.cache
+def _until_exit(parent: Path) -> Path:
+    folder = tempfile.mkdtemp(prefix="luthier-cache-", dir=parent)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
