@@ -5,8 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.control import Control
 from rich.live import Live
+from rich.segment import ControlType
 from rich.text import Text
 
 from luthier.cli.output import counted, counts_text, note, printable_lines, table_lines, tell, time_text
@@ -21,6 +24,7 @@ _PHASES = {
 }
 _QUIET_SECONDS = 10.0  # the longest that a log goes without a line while trials run
 _WIDE = 110  # columns, from which the default's time fits too
+_SHORTEST_OPERATORS = 12  # characters, below which a task's input shape makes way for them
 
 
 @contextmanager
@@ -32,7 +36,10 @@ def display() -> Iterator[Observer]:
     board = Board(console)
     # Drawing takes processor time from the kernels that are being timed, so it is rare.
     with Live(board, console=console, refresh_per_second=1, redirect_stdout=False):
-        yield board
+        try:
+            yield board
+        finally:
+            board.finish()
 
 
 def _clock(seconds: float) -> str:
@@ -43,7 +50,9 @@ def _clock(seconds: float) -> str:
 def _status(progress: Progress, seconds_left: float) -> str:
     failures = f" (failed: {counts_text(progress.failures)})" if progress.failures else ""
     trials = counted(progress.trials, "trial")
-    return f"{_clock(seconds_left)} left, {_PHASES[progress.phase]} for {progress.target}, {trials}{failures}"
+    # After Ctrl-C or an early stop, the rest of the budget is not going to be spent.
+    left = "" if progress.phase == "building" else f"{_clock(seconds_left)} left, "
+    return f"{left}{_PHASES[progress.phase]} for {progress.target}, {trials}{failures}"
 
 
 def _gflops(task: TaskProgress) -> str:
@@ -92,6 +101,12 @@ class Board(Observer):
         self._console = console
         # Replaced as a whole, because another thread draws it.
         self._latest: tuple[Progress, tuple[TaskProgress, ...], float] | None = None
+        self._is_finished = False
+        self._drawn: list[int] = []  # the length of each line on the screen
+
+    def finish(self) -> None:
+        """What stays on the screen says nothing of work under way."""
+        self._is_finished = True
 
     def progress(self, progress: Progress) -> None:
         tasks = progress.tasks or (self._latest[1] if self._latest else ())
@@ -101,23 +116,33 @@ class Board(Observer):
         self._console.print(Text(printable_lines(f"note: {text}")), soft_wrap=True)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        width = options.max_width
+        # A terminal that was made narrower has wrapped the last drawing, and rich erases only the rows that it drew.
+        if wrapped := sum(max(0, length - 1) // width for length in self._drawn):
+            yield Control(*[(ControlType.CURSOR_UP, 1), (ControlType.ERASE_IN_LINE, 2)] * wrapped)
+        lines = [part for line in self._lines(width, console.height) for part in line.wrap(console, width)]
+        self._drawn = [line.cell_len for line in lines]
+        yield from lines
+
+    def _lines(self, width: int, height: int) -> Iterator[Text]:
         if self._latest is None:
-            yield Text("reading the model", style="bold")
+            if not self._is_finished:
+                yield Text("reading the model", style="bold")
             return
         progress, tasks, deadline = self._latest
-        by_cost = sorted(
-            tasks, key=lambda task: (task.number != progress.current, -task.count * (task.best_seconds or 0))
-        )
-        shown = sorted(by_cost[: max(1, console.height - 6)], key=lambda task: task.number)
+        current = None if self._is_finished else progress.current
+        by_cost = sorted(tasks, key=lambda task: (task.number != current, -task.count * (task.best_seconds or 0)))
+        shown = sorted(by_cost[: max(1, height - 6)], key=lambda task: task.number)
         if shown:
-            heading, *lines = _table(shown, options.max_width)
+            heading, *lines = _table(shown, width)
             yield Text(heading, style="bold", no_wrap=True)
             for task, line in zip(shown, lines, strict=True):
-                style = "cyan" if task.number == progress.current else "dim" if task.stopped else ""
+                style = "cyan" if task.number == current else "dim" if task.stopped else ""
                 yield Text(line, style=style, no_wrap=True)
         if len(shown) < len(tasks):
             yield Text(f"and {counted(len(tasks) - len(shown), 'more task')}", style="dim")
-        yield Text(_status(progress, deadline - time.monotonic()), style="bold")
+        if not self._is_finished:
+            yield Text(_status(progress, deadline - time.monotonic()), style="bold")
 
 
 def _table(tasks: list[TaskProgress], width: int) -> list[str]:
@@ -134,4 +159,20 @@ def _table(tasks: list[TaskProgress], width: int) -> list[str]:
     }
     omitted = (">count", ">default", "stopped") if width < _WIDE else ()
     kept = {name: cells for name, cells in columns.items() if name not in omitted and set(cells) != {""}}
+    excess = max(map(cell_len, table_lines(list(kept), zip(*kept.values(), strict=True)))) - width
+    room = max(len(task.summary) for task in tasks) - excess
+    kept["task"] = [_shortened(task.summary, room) for task in tasks]
     return table_lines(list(kept), zip(*kept.values(), strict=True), width)
+
+
+def _shortened(summary: str, room: int) -> str:
+    """Cuts the operators, since it is the shapes after them that tell most tasks apart."""
+    if len(summary) > room:
+        operators, _, shapes = summary.partition(" ")
+        for tail in (shapes, shapes[shapes.find("->") :]):
+            size = room - len(tail) - 1
+            if size >= len(operators):
+                return f"{operators} {tail}"
+            if size >= _SHORTEST_OPERATORS:
+                return f"{operators[: size - 2]}.. {tail}"
+    return summary
