@@ -34,6 +34,7 @@ _SETTLE_SECONDS = 0.02  # for the last engine's threads to stop spinning
 def demo(
     time: Annotated[str, Option("--time", metavar="TIME", help="How long to tune.")] = "30s",
     threads: flags.Threads = None,
+    cores: flags.Cores = None,
     as_json: flags.Json = False,
 ) -> None:
     """Tune a built-in ResNet-18 and show its latency.
@@ -46,12 +47,14 @@ def demo(
 
     from luthier.cli.progress import display
     from luthier.cli.resnet import INPUT, INPUT_SHAPE, resnet18
+    from luthier.devices import Access
     from luthier.runtime import load
 
     model, inputs = resnet18(), {INPUT: np.random.default_rng(0).random(INPUT_SHAPE, np.float32)}
     with tempfile.TemporaryDirectory(prefix="luthier-") as folder, ExitStack() as stack:
         paths = {name: Path(folder) / f"{name}.so" for name in ("untuned", "tuned")}
-        with Tuning(Request.of(model, paths["tuned"], threads=threads), Search(time)) as tuning:
+        request = Request.of(model, paths["tuned"], threads=threads, cores=cores)
+        with Tuning(request, Search(time), access=Access(cores)) as tuning:
             tell(f"tuning ResNet-18 at 224x224 for {time}")
             announce_targets(tuning.targets, detected=True)
             with display() as observer:
@@ -62,7 +65,7 @@ def demo(
         build(Request.of(model, paths["untuned"]), tuning.targets, strict=False)
 
         def open_library(path: Path) -> Engine:
-            library = stack.enter_context(load(path, result.threads))
+            library = stack.enter_context(load(path, result.threads, cores=cores))
             return lambda: library.run(inputs)[library.outputs[0].name]
 
         engines = {name: open_library(path) for name, path in paths.items()}
