@@ -47,7 +47,7 @@ def work_folder(parent: Path | None = None) -> Iterator[Path]:
 
 def cannot_write(parent: Path | None, reason: str) -> ToolchainError:
     return ToolchainError(
-        f"cannot write build files in {parent or 'the temporary folder'}: {reason}",
+        f"cannot write build files in {parent or tempfile.tempdir or 'the temporary folder'}: {reason}",
         "check that it is writable and has free space. TMPDIR moves temporary files, and XDG_CACHE_HOME the cache",
     )
 
