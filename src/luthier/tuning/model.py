@@ -26,6 +26,7 @@ from luthier.tuning.options import DEFAULT_SECONDS, DEFAULT_SECONDS_ELSEWHERE, T
 from luthier.tuning.plan_timing import most_plans_at_once, time_plans
 from luthier.tuning.progress import Observer, TuneOutcome
 from luthier.tuning.session import Session
+from luthier.tuning.termination import tidy_termination
 from luthier.tuning.variant import VariantTuner
 
 # Of the time, for timing plans across a fleet: with one of its devices attached, and with several.
@@ -47,6 +48,7 @@ class Station:
         return next((Machine.of(each, self.device.identity) for each in self.targets if not each.gpu), None)
 
 
+@tidy_termination()
 def tune_model(
     partition: Partition,
     wanted: Wanted,

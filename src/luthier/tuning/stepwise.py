@@ -35,6 +35,7 @@ from luthier.tuning.options import TuneOptions
 from luthier.tuning.progress import Observer
 from luthier.tuning.search import Budget, Search
 from luthier.tuning.session import Session
+from luthier.tuning.termination import tidy_termination
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -201,6 +202,7 @@ def tune_tasks(
     first = next(iter(by_source), None)
     platform = first.platform if first else None
     with (
+        tidy_termination(),
         open_device(runner.device, runner._access(), platform, first.threads if first else None) as device,
         closing(building.Builder(options.build_timeout)) as pool,
     ):

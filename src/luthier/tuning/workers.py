@@ -2,6 +2,8 @@
 
 import gc
 import os
+import select
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from threading import Lock
+from threading import Lock, Thread
 from typing import Any, Literal, TypeVar
 
 from luthier.errors import ToolchainError
@@ -18,6 +20,9 @@ from luthier.errors import ToolchainError
 Value = TypeVar("Value")
 _START_SECONDS = 120.0
 _LONGEST_WAIT = 1e6  # what `poll` can count
+_MOST_CALLS = 2000  # of one process. LLVM never gives back some kilobytes of each build
+# No fault raises these. A call that meets them this often is taken to be the cause: it may use up the memory.
+_FOREIGN_SIGNALS, _MOST_KILLS = (signal.SIGKILL, signal.SIGTERM), 3
 # Not `multiprocessing`: forking is unsafe beside threads, and spawning runs the user's script again.
 _PROGRAM = "import sys; from luthier.tuning.workers import serve; serve(int(sys.argv[1]))"
 
@@ -44,21 +49,15 @@ class _Worker:
                 start_new_session=True,
             )
         self.connection = Connection(ours.detach())
+        self.calls = 0
         self._ready = False
 
-    def wait_until_ready(self) -> None:
+    def becomes_ready(self) -> bool:
         try:
             self._ready = self._ready or (self.connection.poll(_START_SECONDS) and self.connection.recv())
         except (EOFError, OSError):
-            self._ready = False
-        if not self._ready:
-            raise ToolchainError(
-                "a builder process did not start", f"check that {sys.executable} can import luthier.tuning"
-            )
-
-    @property
-    def has_ended(self) -> bool:
-        return self._process.poll() is not None
+            return False
+        return self._ready and self._process.poll() is None
 
     def kill(self) -> int:
         self._process.kill()
@@ -82,8 +81,8 @@ class Workers:
 
     def wait_until_ready(self) -> None:
         """Starting takes processor time, which a measurement would feel. No call may be outstanding."""
-        for worker in self._all:
-            worker.wait_until_ready()
+        for number in range(len(self._all)):
+            self._ready(number)
 
     def close(self) -> None:
         with self._lock:
@@ -97,24 +96,42 @@ class Workers:
     def _call(self, request: object, limit: float) -> Any:
         number = self._idle.get()
         try:
-            if self._all[number].has_ended:
-                self._replace(number)
-            worker = self._all[number]
-            worker.wait_until_ready()
-            try:
-                worker.connection.send(request)
-                if worker.connection.poll(min(limit, _LONGEST_WAIT)):
-                    return worker.connection.recv()
-            except (EOFError, OSError):
-                status = self._replace(number)
-                how = f"signal {-status}" if status < 0 else f"status {status}"
-                return BuildFailure("build_failed", f"the builder process ended with {how}")
+            for _ in range(_MOST_KILLS):
+                try:
+                    return self._exchange(number, request, limit)
+                except (EOFError, OSError):
+                    if -(status := self._replace(number)) not in _FOREIGN_SIGNALS:
+                        break
+            how = f"signal {-status}" if status < 0 else f"status {status}"
+            return BuildFailure("build_failed", f"the builder process ended with {how}")
+        finally:
+            self._idle.put(number)
+
+    def _exchange(self, number: int, request: object, limit: float) -> Any:
+        worker = self._ready(number)
+        worker.connection.send(request)
+        if not worker.connection.poll(min(limit, _LONGEST_WAIT)):
             self._replace(number)
             return BuildFailure(
                 "build_timeout", f"the build took longer than {limit:g} s; --build-timeout sets the limit"
             )
-        finally:
-            self._idle.put(number)
+        result = worker.connection.recv()
+        worker.calls += 1
+        if worker.calls == _MOST_CALLS:
+            self._replace(number)
+        return result
+
+    def _ready(self, number: int) -> _Worker:
+        """One that was killed while it started, or while it was idle, is replaced."""
+        starts = 1
+        while not self._all[number].becomes_ready():
+            if starts == _MOST_KILLS:
+                raise ToolchainError(
+                    "a builder process did not start", f"check that {sys.executable} can import luthier.tuning"
+                )
+            self._replace(number)
+            starts += 1
+        return self._all[number]
 
     def _replace(self, number: int) -> int:
         """Returns the status that the old process ended with."""
@@ -126,8 +143,17 @@ class Workers:
         return status
 
 
+def _end_with(descriptor: int) -> None:
+    """Even in mid-build, which may never finish, since nobody is left to time it out."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLHUP)
+    poller.poll()
+    os._exit(0)
+
+
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
+    Thread(target=_end_with, args=(descriptor,), daemon=True).start()
     # Lowering makes many short-lived objects, and looking through the modules' for cycles each time is waste.
     gc.freeze()
     gc.set_threshold(50_000)
