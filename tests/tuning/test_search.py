@@ -1,10 +1,12 @@
 """The search, on made-up timings."""
 
+import gc
 import json
 from collections import Counter
 from itertools import count
 from statistics import geometric_mean
 from unittest.mock import patch
+from weakref import WeakSet
 
 import pytest
 
@@ -215,3 +217,20 @@ def test_an_imported_hint_is_tried_early_and_compile_ignores_it(path, tmp_path):
         return {dict(trial.setting.choices)["tile"] for trial in trials}
 
     assert "10x1" in tiles(path) - tiles(tmp_path / "unhinted")
+
+
+def test_a_long_history_lets_go_of_slow_schedules_and_keeps_the_fastest(tmp_path):
+    alive = WeakSet()
+
+    class Watched(MadeUp):
+        def measure(self, instances, timing):
+            alive.update(instances)
+            return super().measure(instances, timing)
+
+    with patch.multiple("luthier.tuning.history", _FASTEST_RESTORED=5, _OTHERS_RESTORED=5):
+        tuned = Tuned(PRODUCT, tmp_path / "r", 80, Watched(), tuner="random", early_stopping=0)
+    gc.collect()
+    (history,) = (each for each in tuned.search.histories.values() if each.trials >= 80)
+    assert len(alive) < 30
+    fastest = min(seconds for (task, _), seconds in tuned.device.seen.items() if task == history.task)
+    assert min(each.score.seconds for each in history.measured) == pytest.approx(fastest, rel=0.01)

@@ -18,7 +18,7 @@ from luthier.tuning.workers import BuildFailure, Workers
 DEFAULT_TIMEOUT = 10.0
 _NEEDED_TIMEOUT = 120.0
 _MOST_WORKERS = 8
-_MOST_KEPT = 4096
+_MOST_KEPT = 2048
 
 
 def build(order: Order) -> Built | BuildFailure:

@@ -30,7 +30,6 @@ class CostModel:
     def __init__(self, histories: Sequence[TaskHistory], seed: int) -> None:
         self._histories, self._seed = histories, seed
         self._columns: dict[str, int] = {}
-        self._rows: dict[Instance, _Row] = {}  # of the measured instances
         self._task_features: dict[TaskHistory, dict[str, float]] = {}
         self._booster: Booster | None = None
         self._fitted_rows = self._width = 0
@@ -50,9 +49,7 @@ class CostModel:
             # Only the order within a task matters, and most of all among its fastest.
             centre, fastest = median(errors), min(each.score.seconds for each in measured)
             for each, error in zip(measured, errors, strict=True):
-                if each.instance not in self._rows:
-                    self._rows[each.instance] = self._row(history, each.instance)
-                rows.append(self._rows[each.instance])
+                rows.append(self._row(history, each.instance))
                 labels.append(error - centre)
                 weights.append(fastest / each.score.seconds / (1 + (each.score.error / 0.1) ** 2))
         self._fitted_rows = total

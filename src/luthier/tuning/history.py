@@ -1,8 +1,9 @@
 """All that is known about one task on one machine."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from luthier.compiler.costs import Costs, Option
 from luthier.compiler.recorded import Restorer, measured_options
@@ -13,8 +14,9 @@ from luthier.schedules.catalogue import SPACES, spaces_for, users_spaces_for
 from luthier.schedules.defaults import Layouts
 from luthier.schedules.space import Candidate, Instance
 
-# Restoring every trial of a long history would take longer than learning from them is worth.
-_MOST_RESTORED = 400
+# A restored schedule takes time and memory, so a long history keeps only its fastest and a sample of the others.
+_FASTEST_RESTORED, _OTHERS_RESTORED = 200, 200
+_GOLDEN_RATIO = 0.6180339887
 _LEAST_GAIN = 1.005
 _BUILD_SECONDS, _GPU_BUILD_SECONDS = 0.07, 1.0
 
@@ -118,11 +120,22 @@ class TaskHistory:
             self.measured = []
             return
         defaults = {instance.candidate for instance in self._defaults.defaults(self.task).values()}
-        stride = -(-len(scores) // _MOST_RESTORED)
-        measured = []
-        for place, (setting, score) in enumerate(scores.items()):
+        wanted, measured = self._worth_restoring(scores), []
+        for setting, score in scores.items():
             is_default = Candidate(setting.space, setting.choices) in defaults
-            wanted = is_default or place < _MOST_RESTORED or place % stride == 0
-            if wanted and (instance := self.restorer.get(setting)):
+            if (is_default or setting in wanted) and (instance := self.restorer.get(setting)):
                 measured.append(Measured(instance, score, is_default))
         self.measured = sorted(measured, key=lambda each: each.trusted_seconds)
+        if len(wanted) < len(scores):
+            self.restorer = Restorer(self.task, self.target)
+            for each in measured:
+                self.restorer.add(each.instance)
+
+    def _worth_restoring(self, scores: Mapping[Setting, Score]) -> set[Setting]:
+        """The sample is spread evenly over the order of arrival, so a batch changes little of it."""
+        fastest = set(islice(scores, _FASTEST_RESTORED))
+        arrivals = enumerate(dict.fromkeys(trial.setting for trial in self._trials))
+        spread = (setting for _, setting in sorted(arrivals, key=lambda each: each[0] * _GOLDEN_RATIO % 1))
+        return fastest | set(
+            islice((each for each in spread if each in scores and each not in fastest), _OTHERS_RESTORED)
+        )
