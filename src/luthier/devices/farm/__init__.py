@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from luthier.errors import ToolchainError
+from luthier.errors import ToolchainError, extra_hint
 
 if _missing := [name for name in ("distributed", "cryptography") if find_spec(name) is None]:
-    raise ToolchainError(f"the farm needs {' and '.join(_missing)}", "install it with: pip install 'luthier[farm]'")
+    raise ToolchainError(f"the farm needs {' and '.join(_missing)}", extra_hint("farm"))
