@@ -132,10 +132,10 @@ class TaskHistory:
                 self.restorer.add(each.instance)
 
     def _worth_restoring(self, scores: Mapping[Setting, Score]) -> set[Setting]:
-        """The sample is spread evenly over the order of arrival, so a batch changes little of it."""
-        fastest = set(islice(scores, _FASTEST_RESTORED))
+        """Each space's best is among them. The sample is spread over the arrivals, so a batch changes little of it."""
+        leaders = {setting.space: setting for setting in reversed(list(scores))}
+        fastest = {*islice(scores, _FASTEST_RESTORED), *leaders.values()}
         arrivals = enumerate(dict.fromkeys(trial.setting for trial in self._trials))
         spread = (setting for _, setting in sorted(arrivals, key=lambda each: each[0] * _GOLDEN_RATIO % 1))
-        return fastest | set(
-            islice((each for each in spread if each in scores and each not in fastest), _OTHERS_RESTORED)
-        )
+        others = (setting for setting in spread if setting in scores and setting not in fastest)
+        return fastest | set(islice(others, _OTHERS_RESTORED))
