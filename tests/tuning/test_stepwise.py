@@ -50,3 +50,11 @@ def test_the_example_runs(tmp_path):
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert printed.count(" us\n") == 3
     assert "1 of 1 tasks tuned" in printed
+
+
+def test_a_tilde_is_the_home_folder_only_where_a_shell_would_take_it_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    onnx.save(products().model, tmp_path / "m.onnx")
+    tune_tasks(extract_tasks("~/m.onnx"), records="~old.jsonl", trials=0)
+    assert (tmp_path / "~old.jsonl").exists()

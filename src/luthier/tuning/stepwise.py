@@ -162,6 +162,8 @@ def extract_tasks(
     defaults = Costs(parse_target(target, threads, host=target_host), not no_winograd)
     threads = stated_threads([target]) if threads is None and target else threads
     platform = stated_platform([target] if target else [], target_host)
+    if isinstance(model, str | os.PathLike):
+        model = os.path.expanduser(model)
     read = cache(lambda signed: read_model(model, shapes, consts, signed))
     source = _Source(read, defaults, check_precision(precision), target is not None, threads, platform)
     partition = source.partition(defaults.target.platform)
@@ -197,7 +199,8 @@ def tune_tasks(
     seconds = _UNLIMITED_SECONDS if time is None and trials is not None else time
     options = replace(runner._options(), time=seconds, trials=trials, tuner=tuner, seed=seed)
     options = replace(options, early_stopping=early_stopping, build_timeout=(builder or Builder()).timeout)
-    paths = [Path(each).expanduser() for each in ([records] if isinstance(records, str | os.PathLike) else records)]
+    named = [records] if isinstance(records, str | os.PathLike) else records
+    paths = [Path(os.path.expanduser(each)) for each in named]
     observer = _Calling([callbacks] if callable(callbacks) else list(callbacks))
     first = next(iter(by_source), None)
     platform = first.platform if first else None

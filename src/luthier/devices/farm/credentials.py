@@ -26,7 +26,7 @@ _COPY = "copy the file that `luthier tracker` wrote, and name it with --credenti
 
 def credentials_path(given: str | os.PathLike[str] | None) -> Path:
     named = given or os.environ.get("LUTHIER_CREDENTIALS")
-    return Path(named).expanduser() if named else platformdirs.user_config_path("luthier") / "credentials.pem"
+    return Path(os.path.expanduser(named)) if named else platformdirs.user_config_path("luthier") / "credentials.pem"
 
 
 def create_credentials(path: Path) -> bool:
