@@ -1,0 +1,106 @@
+"""The soak's verdicts on what it has seen."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from benchmarks.soak_abuse import CONFIRMATION, SEARCH, START_UP
+from benchmarks.soak_processes import AGENT, AGENTS_CHILD, BUILDER, TUNER, Process
+from luthier.records import Trial, read_records
+
+# An agent's child, or a linker, lasts for one batch, and its size is that batch's.
+LASTING = (TUNER, BUILDER, AGENT)
+_MOST_MEMORY_GROWTH = 0.1
+_MOST_DESCRIPTOR_GROWTH = 8  # those that are open for a moment, while a process starts
+_MOST_ERROR = 1e-4
+_MOST_SLOWDOWN = 1.02  # what two timings of one library may differ by
+_FAULTS = ("crashed", "build_failed", "wrong_result")
+
+Sample = Mapping[str, int]  # a total for each role
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    figures: str
+
+    def __str__(self) -> str:
+        return f"{'ok    ' if self.passed else 'FAILED'} {self.name}: {self.figures}"
+
+
+def check_abuse(kills: Mapping[tuple[str, str], int], visits: int) -> Check:
+    """A soak that missed its aim shows nothing."""
+    phases = {phase for phase, role in kills if role != BUILDER}
+    is_whole = phases >= {START_UP, SEARCH, CONFIRMATION} and {role for _, role in kills} >= {AGENT, AGENTS_CHILD}
+    listed = ", ".join(f"{role} in {phase} x{count}" for (phase, role), count in kills.items())
+    return Check("abuse", is_whole and visits > 0, f"{visits} visits of the neighbour; killed: {listed or 'nothing'}")
+
+
+def check_records(path: Path, watched: bytes, reported: int) -> Check:
+    """`watched` is every byte that was appended, as it was when it first appeared."""
+    records = read_records([path])
+    trials = [each for each in records.entries if isinstance(each, Trial)]
+    new = sum(each.kind == "trial" and not each.retimed for each in trials)
+    problems = [*records.notes]
+    problems += [f"a candidate is blamed: {each.failure}, {each.message}" for each in trials if each.failure in _FAULTS]
+    if path.read_bytes() != watched:
+        problems.append("the file did not only grow")
+    failures = dict(Counter(each.failure for each in trials if each.failure)) or "none"
+    figures = f"{reported} trials reported, {new} in the file, failures: {failures}"
+    return Check("records", new == reported > 0 and not problems, "; ".join([figures, *problems[:5]]))
+
+
+def check_leftovers(processes: Sequence[Process], files: Sequence[Path]) -> Check:
+    left = [*(f"process {each.pid} ({each.command})" for each in processes), *map(str, files)]
+    return Check("leftovers", not left, ", ".join(left) or "no process and no file")
+
+
+def check_memory(samples: Sequence[Sample]) -> Check:
+    """The first half of the search is the warm-up."""
+    if len(samples) < 4:
+        return Check("memory", False, "the search was too short to tell")
+    early, late = _peaks_of_halves(samples)
+    figures = f"{early / 1e6:.0f} MB in the search's first half, {late / 1e6:.0f} MB in its second"
+    figures += f" ({late / early - 1:+.1%}, limit {_MOST_MEMORY_GROWTH:+.0%}); {_quarters(samples, 1e6)}"
+    return Check("memory", late <= (1 + _MOST_MEMORY_GROWTH) * early, figures)
+
+
+def check_descriptors(samples: Sequence[Sample]) -> Check:
+    if len(samples) < 4:
+        return Check("descriptors", False, "the search was too short to tell")
+    early, late = _peaks_of_halves(samples)
+    figures = f"{early} in the search's first half, {late} in its second; {_quarters(samples, 1)}"
+    return Check("descriptors", late <= early + _MOST_DESCRIPTOR_GROWTH, figures)
+
+
+def check_answers(error: float) -> Check:
+    figures = f"{error:.2g} of the largest output from ONNX Runtime's (limit {_MOST_ERROR:g})"
+    return Check("answers", error <= _MOST_ERROR, figures)
+
+
+def check_speed(untuned: Sequence[float], tuned: Sequence[float]) -> Check:
+    """Seconds, in rounds that alternated."""
+    ratio = median(ours / theirs for ours, theirs in zip(tuned, untuned, strict=True))
+    figures = f"{1e3 * median(untuned):.2f} ms untuned, {1e3 * median(tuned):.2f} ms tuned"
+    return Check("speed", ratio <= _MOST_SLOWDOWN, f"{figures} ({1 / ratio:.2f}x over {len(tuned)} rounds)")
+
+
+def _peaks(samples: Sequence[Sample], role: str, parts: int) -> list[int]:
+    """Peaks, because a process that was just started again is small."""
+    cuts = [len(samples) * part // parts for part in range(parts + 1)]
+    return [max(each.get(role, 0) for each in samples[cuts[part] : cuts[part + 1]]) for part in range(parts)]
+
+
+def _peaks_of_halves(samples: Sequence[Sample]) -> tuple[int, int]:
+    early, late = map(sum, zip(*(_peaks(samples, role, 2) for role in LASTING), strict=True))
+    return early, late
+
+
+def _quarters(samples: Sequence[Sample], unit: float) -> str:
+    rows = {
+        role: " ".join(f"{peak / unit:.0f}" for peak in _peaks(samples, role, 4)) for role in (*LASTING, AGENTS_CHILD)
+    }
+    return "peaks by quarter: " + ", ".join(f"{role} {row}" for role, row in rows.items())
