@@ -18,7 +18,7 @@ def literal(value: float, dtype: DType, dialect: Dialect) -> str:
         whole = int(value)
         if abs(whole) < 1 << 31:
             return f"(({dialect.type(dtype)}){whole})"
-        return f"(({dialect.type(dtype)}){whole % (1 << 64)}UL{'L' * (not dialect.has_vectors)})"
+        return f"(({dialect.type(dtype)}){whole % (1 << 64)}{dialect.uint64_suffix})"
     with np.errstate(over="ignore"):
         single = np.float32(value)
     if isfinite(single):

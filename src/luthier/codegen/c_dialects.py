@@ -12,12 +12,14 @@ class Dialect:
     kernel: str  # before a kernel's name
     bounds: str  # tells the compiler the size of a work-group
     global_space: str
+    restrict: str
     shared_array: str
     group: str
     thread: str
     position: str  # among the threads of all groups
     barrier: str
     maths_suffix: str
+    uint64_suffix: str
     has_vectors: bool  # in arithmetic. Without them, a vector is as many scalars
     multiply_add: str
     float_from_bits: str
@@ -53,12 +55,14 @@ OPENCL = Dialect(
     kernel="__kernel void",
     bounds="__attribute__((reqd_work_group_size({}, 1, 1)))",
     global_space="__global ",
+    restrict="restrict",
     shared_array="__local {} __attribute__((aligned(16)))",
     group="get_group_id(0)",
     thread="get_local_id(0)",
     position="get_global_id(0)",
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",
     maths_suffix="",
+    uint64_suffix="UL",
     has_vectors=True,
     # The compiler fuses this where the hardware can. `fma` would be emulated where it cannot.
     multiply_add="{} * {} + {}",
@@ -75,12 +79,14 @@ CUDA = Dialect(
     kernel='extern "C" __global__ void',
     bounds="__launch_bounds__({})",
     global_space="",
+    restrict="__restrict__",
     shared_array="__shared__ __align__(16) {}",
     group="blockIdx.x",
     thread="threadIdx.x",
     position="(blockIdx.x * (unsigned long long)blockDim.x + threadIdx.x)",
     barrier="__syncthreads();",
     maths_suffix="f",
+    uint64_suffix="ULL",
     has_vectors=False,
     multiply_add="fmaf({}, {}, {})",
     float_from_bits="__int_as_float({})",

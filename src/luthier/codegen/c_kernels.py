@@ -9,10 +9,9 @@ from collections.abc import Collection, Mapping
 from luthier.codegen.c_arithmetic import literal, operation
 from luthier.codegen.c_dialects import DIALECTS
 from luthier.codegen.c_memory import Source, Value
-from luthier.codegen.llvm_addresses import TooWide, each_lane
+from luthier.codegen.indices import TooWide, each_lane, guards_by_lane
 from luthier.ir import expressions as ex
 from luthier.ir import loops
-from luthier.ir.index import Index
 from luthier.ir.types import FLOAT32, INT64, DType
 from luthier.target.gpus import Gpu
 
@@ -77,8 +76,7 @@ class _Emitter:
             kind = f"{space}{'' if buffer in written else 'const '}"
             parameters.append(f"{kind}char *{name}_memory, unsigned {name}_offset")
             pointer = f"{kind}{self._dialect.element(buffer.dtype)} *"
-            restrict = "restrict" if self._dialect.has_vectors else "__restrict__"
-            source.line(f"{pointer}{restrict} {name} = ({pointer})({name}_memory + {name}_offset);")
+            source.line(f"{pointer}{self._dialect.restrict} {name} = ({pointer})({name}_memory + {name}_offset);")
         if any(buffer.scope == "image" and buffer not in written for buffer in function.parameters):
             source.line(_SAMPLER)
         return parameters + [f"{space}int *status, int first_error"] * bool(function.errors)
@@ -196,11 +194,7 @@ class _Emitter:
 
     def _guarded(self, expr: ex.Guarded, values: _Values) -> Value:
         source, lanes = self._source, expr.lanes
-        if variable := next((condition.lane for condition in expr.indices if condition.lane), None):
-            singles = (
-                ex.rewrite(expr, lambda part: part, lambda index, at=at: index.substitute({variable: Index.of(at)}))  # type: ignore[misc]
-                for at in range(lanes)
-            )
+        if singles := guards_by_lane(expr):
             return tuple(self._value(single, {})[0] for single in singles)
         holds, result = source.holds(expr.indices), self._variable(expr.dtype, lanes)
         for head, side in zip((f"if ({holds})", "else"), expr.operands, strict=True):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from luthier.codegen.c_dialects import Dialect
-from luthier.codegen.llvm_addresses import TooWide, each_lane
+from luthier.codegen.indices import each_lane, lifted_dividend, require_32_bits
 from luthier.ir.expressions import DataIndex
 from luthier.ir.index import Atom, Greatest, Index, Indices, Least, Quotient, Remainder, Var
 from luthier.ir.loops import TEXEL, Buffer
@@ -56,8 +56,8 @@ class Source:
         return value if isinstance(value, str) else f"(float{count})({', '.join(value)})"
 
     def index(self, index: Index) -> str:
-        if self.integer == "int" and not -(1 << 31) <= index.low <= index.high < 1 << 31:
-            raise TooWide
+        if self.integer == "int":
+            require_32_bits(index)
         terms = [self._atom(atom) + f" * {weight}" * (weight != 1) for atom, weight in index.terms.items()]
         if len(terms) > 1:
             terms = [self._once(" + ".join(terms))]
@@ -83,16 +83,14 @@ class Source:
             first, second = self.index(atom.first), self.index(atom.second)
             return f"{first} {'<' if isinstance(atom, Least) else '>'} {second} ? {first} : {second}"
         assert isinstance(atom, Quotient | Remainder)
-        # Unsigned division rounds down once whole periods have lifted the dividend above zero.
-        divisor = atom.second.constant
-        periods = max(0, -(atom.first.low // divisor))
-        lifted = f"(unsigned {self.integer})({self.index(atom.first + periods * divisor)})"
+        dividend, periods = lifted_dividend(atom)
+        lifted, divisor = f"(unsigned {self.integer})({self.index(dividend)})", atom.second.constant
         if isinstance(atom, Remainder):
             return f"({self.integer})({lifted} % {divisor})"
         return f"({self.integer})({lifted} / {divisor})" + f" - {periods}" * bool(periods)
 
     def load(self, buffer: Buffer, offset: Index) -> Value:
-        name, lanes, start = self.names[buffer], _width(offset), _run_start(offset)
+        name, lanes, start = self.names[buffer], offset.lanes, _run_start(offset)
         if buffer.dtype == FLOAT16:
             return self._load_halves(buffer, offset)
         if buffer.scope == "image":
@@ -113,7 +111,7 @@ class Source:
         return tuple(self.load(buffer, each)[0] for each in each_lane(offset, lanes))
 
     def store(self, buffer: Buffer, offset: Index, value: Value) -> None:
-        name, lanes, start = self.names[buffer], _width(offset), _run_start(offset)
+        name, lanes, start = self.names[buffer], offset.lanes, _run_start(offset)
         if buffer.dtype == FLOAT16:
             self._store_halves(buffer, offset, value)
         elif buffer.scope == "image":
@@ -127,7 +125,7 @@ class Source:
 
     def _load_halves(self, buffer: Buffer, offset: Index) -> Value:
         """As floats. Neither dialect needs an extension or a header for this."""
-        name, lanes, start = self.names[buffer], _width(offset), _run_start(offset)
+        name, lanes, start = self.names[buffer], offset.lanes, _run_start(offset)
         if start is not None and self.is_vector(buffer.dtype, lanes):
             return self.let(f"float{lanes}", f"vload_half{lanes}(0, {name} + ({self.index(start)}))")
         if start is not None and self._is_whole(buffer, start, lanes):
@@ -140,7 +138,7 @@ class Source:
         return tuple(self._widened(f"{name}[{place}]") for place in places)
 
     def _store_halves(self, buffer: Buffer, offset: Index, value: Value) -> None:
-        name, lanes, start = self.names[buffer], _width(offset), _run_start(offset)
+        name, lanes, start = self.names[buffer], offset.lanes, _run_start(offset)
         if start is not None and self.is_vector(buffer.dtype, lanes):
             self.line(f"vstore_half{lanes}_rte({self.vector(value, lanes)}, 0, {name} + ({self.index(start)}));")
         elif start is not None and self._is_whole(buffer, start, lanes):
@@ -176,10 +174,6 @@ class Source:
     def _coordinates(self, image: Buffer, offset: Index) -> str:
         texel = offset // TEXEL
         return f"(int2)((int)({self.index(texel % image.width)}), (int)({self.index(texel // image.width)}))"
-
-
-def _width(offset: Index) -> int:
-    return offset.lane.extent if offset.lane else 1
 
 
 def _run_start(offset: Index) -> Index | None:

@@ -17,8 +17,8 @@ _EXPONENT_BIAS = 127
 _SIGN_BIT = -(1 << 31)
 _LEAST_NORMAL = 2.0**-126
 _LN2 = math.log(2)
-# Floats near this one are whole numbers, so adding it rounds, and leaves the integer in the low bits.
-_ROUNDER = 1.5 * 2**_FRACTION_BITS
+# Floats near this one are whole, so adding it rounds one below 2**22 to even, and leaves the integer in the low bits.
+ROUNDER = 1.5 * 2**_FRACTION_BITS
 
 
 def _float(value: float) -> Expr:
@@ -38,7 +38,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def _nearest_power(x: Expr, factor: float, shift: int = 0) -> tuple[Expr, Expr]:
     """n, the integer nearest to x * factor, and 2^(n + shift), which is 0 for an exponent of -127."""
-    rounder = _ROUNDER + _EXPONENT_BIAS + shift
+    rounder = ROUNDER + _EXPONENT_BIAS + shift
     rounded = MultiplyAdd(x, factor, rounder)
     power = Binary("shift_left", Reinterpret(rounded, INT32), _integer(_FRACTION_BITS))
     return rounded - rounder, Reinterpret(power, FLOAT32)

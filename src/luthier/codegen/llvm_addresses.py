@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from luthier.codegen.indices import each_lane, lifted_dividend, require_32_bits
 from luthier.codegen.llvm_loops import Counter
 from luthier.codegen.llvm_text import Text, lane_list, mangled, memory_type, register_lanes, vector_of
 from luthier.ir.expressions import DataIndex
@@ -12,15 +13,6 @@ from luthier.target.hardware import Target
 
 # Up to this stride, loading the whole run and shuffling beats loading lane by lane.
 _MOST_SHUFFLED_STRIDE = 4
-
-
-class TooWide(Exception):
-    """An index needs more bits than the function is being emitted with."""
-
-
-def each_lane(index: Index, lanes: int) -> list[Index]:
-    variable = index.lane
-    return [index.substitute({variable: Index.of(number)}) if variable else index for number in range(lanes)]
 
 
 class Addresses:
@@ -52,10 +44,8 @@ class Addresses:
             keep = once(f"icmp {'slt' if isinstance(atom, Least) else 'sgt'} {self._integer} {first}, {second}", depth)
             return once(f"select i1 {keep}, {self._integer} {first}, {self._integer} {second}", depth)
         assert isinstance(atom, Quotient | Remainder)
-        # Unsigned division rounds down once whole periods have lifted the dividend above zero.
-        divisor = atom.second.constant
-        periods = max(0, -(atom.first.low // divisor))
-        lifted = self.index(atom.first + periods * divisor)
+        dividend, periods = lifted_dividend(atom)
+        lifted, divisor = self.index(dividend), atom.second.constant
         if isinstance(atom, Remainder):
             return once(f"urem {self._integer} {lifted}, {divisor}", depth)
         quotient = once(f"udiv {self._integer} {lifted}, {divisor}", depth)
@@ -75,8 +65,8 @@ class Addresses:
         return sorted(sums.items())
 
     def _index(self, index: Index) -> tuple[str, int]:
-        if self._integer == "i32" and not -(1 << 31) <= index.low <= index.high < 1 << 31:
-            raise TooWide
+        if self._integer == "i32":
+            require_32_bits(index)
         total, deepest = str(index.constant), 0
         for deepest, part in self._by_depth(index.terms.items()):
             total = part if total == "0" else self._text.once(f"add {self._integer} {part}, {total}", deepest)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from luthier.codegen.elementary import ELEMENTARY, expand_elementary
-from luthier.codegen.llvm_addresses import Addresses, TooWide, each_lane
+from luthier.codegen.indices import TooWide, each_lane, guards_by_lane
+from luthier.codegen.llvm_addresses import Addresses
 from luthier.codegen.llvm_arithmetic import Arithmetic
 from luthier.codegen.llvm_dots import Dots
 from luthier.codegen.llvm_loops import counted_loop
@@ -20,7 +21,7 @@ from luthier.codegen.llvm_text import (
 )
 from luthier.ir import expressions as ex
 from luthier.ir import loops
-from luthier.ir.index import Index, Var
+from luthier.ir.index import Var
 from luthier.ir.tensors import identity
 from luthier.ir.types import BOOL, FLOAT32, INT32
 from luthier.target.hardware import Target
@@ -29,12 +30,11 @@ _PARAMETERS = "ptr %arguments, i64 %begin, i64 %end, ptr %scratch, i64 %done"
 _Values = dict[ex.Expr, str]
 
 
-def emit_module(functions: Mapping[str, loops.Function], target: Target, hidden: bool = False) -> str:
+def emit_module(functions: Mapping[str, loops.Function], target: Target) -> str:
     declarations: dict[str, None] = {}
     parts = [f'target triple = "{target.triple}"']
     for symbol, function in functions.items():
-        visibility = "hidden " if hidden else ""
-        parts.append(f"define {visibility}i32 @{symbol}({_PARAMETERS}) #0 {{")
+        parts.append(f"define i32 @{symbol}({_PARAMETERS}) #0 {{")
         parts += [*_body(function, target, declarations), "}"]
     width = 8 * target.vector_bytes
     # Windows walks a stack by tables alone, and demands them of every function that has a frame.
@@ -90,7 +90,7 @@ class _Emitter:
                 case loops.Assign(register, value):
                     self._assign(register, self._value(value, register.lanes, {}))
                 case loops.Store(buffer, offset, value):
-                    lanes = offset.lane.extent if offset.lane else 1
+                    lanes = offset.lanes
                     stored = self._value(value, lanes, {})
                     if buffer.dtype == BOOL:
                         stored = text.compute(f"zext {value_type(BOOL, lanes)} {stored} to {vector_of('i8', lanes)}")
@@ -208,15 +208,10 @@ class _Emitter:
 
     def _guarded(self, expr: ex.Guarded, values: _Values) -> str:
         text = self._text
-        if variable := next((condition.lane for condition in expr.indices if condition.lane), None):
-            parts = [self._value(_one_lane(expr, variable, number), 1, {}) for number in range(expr.lanes)]
-            return text.gather(parts, scalar_type(expr.dtype))
-        holds, after, starts, arrivals = (
-            self._addresses.holds(expr.indices),
-            text.name(),
-            (text.name(), text.name()),
-            [],
-        )
+        if singles := guards_by_lane(expr):
+            return text.gather([self._value(single, 1, {}) for single in singles], scalar_type(expr.dtype))
+        holds, after = self._addresses.holds(expr.indices), text.name()
+        starts, arrivals = (text.name(), text.name()), []
         # The outer scope keeps what the sides hoist from landing between them.
         with text.scope():
             text.line(f"br i1 {holds}, label {starts[0]}, label {starts[1]}")
@@ -251,7 +246,3 @@ class _Emitter:
         if expr.lanes == 1:
             return text.compute(f"extractelement {vector_of(element, lanes)} {value}, i64 0")
         return text.shuffle(value, element, width, range(register_lanes(expr.lanes)))
-
-
-def _one_lane(expr: ex.Expr, variable: Var, number: int) -> ex.Expr:
-    return ex.rewrite(expr, lambda part: part, lambda index: index.substitute({variable: Index.of(number)}))

@@ -33,9 +33,9 @@ def _machine(triple: str, features: frozenset[str]) -> llvm.TargetMachine:
     return llvm.Target.from_triple(triple).create_target_machine("", enabled, opt=2, reloc="pic", codemodel="small")
 
 
-def _module(functions: Mapping[str, Function], target: Target, hidden: bool) -> llvm.ModuleRef:
+def _module(functions: Mapping[str, Function], target: Target) -> llvm.ModuleRef:
     machine = _machine(target.triple, target.features)
-    module = llvm.parse_assembly(emit_module(functions, target, hidden))
+    module = llvm.parse_assembly(emit_module(functions, target))
     module.data_layout = str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -64,14 +64,14 @@ def _options(functions: Mapping[str, Function], target: Target) -> Iterator[None
                 llvm.set_option("luthier", f"-{name}={usual}")
 
 
-def compile_functions(functions: Mapping[str, Function], target: Target, hidden: bool = False) -> bytes:
-    """An object file with each function under its symbol. Hidden symbols do not leave the library."""
-    module = _module(functions, target, hidden)
+def compile_functions(functions: Mapping[str, Function], target: Target) -> bytes:
+    """An object file with each function under its symbol."""
+    module = _module(functions, target)
     with _options(functions, target):
         return bytes(_machine(target.triple, target.features).emit_object(module))
 
 
 def assembly_text(functions: Mapping[str, Function], target: Target) -> str:
-    module = _module(functions, target, hidden=False)
+    module = _module(functions, target)
     with _options(functions, target):
         return str(_machine(target.triple, target.features).emit_assembly(module))

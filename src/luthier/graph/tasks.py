@@ -117,9 +117,9 @@ def _text(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def conversion_task(shape: Shape, dtype: DType, constant: bool = False) -> Task:
+def conversion_task(shape: Shape, dtype: DType) -> Task:
     """A change of layout: the layouts themselves are choices of its schedule."""
-    return Task((TaskInput(shape, dtype, constant),), (Step("copy", (0,), {}),))
+    return Task((TaskInput(shape, dtype),), (Step("copy", (0,), {}),))
 
 
 @dataclass(frozen=True, eq=False)

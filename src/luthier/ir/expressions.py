@@ -5,10 +5,10 @@ An expression whose indices mention a lane variable is a vector, and its scalar 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
-from luthier.ir.index import Atom, Index, IndexLike, Indices, undecided
+from luthier.ir.index import Atom, Index, IndexLike, Indices, Var, undecided
 from luthier.ir.types import BOOL, INT64, DType
 
 UnaryOperation = Literal[
@@ -205,7 +205,7 @@ class DataIndex(Atom):
     def __init__(self, value: Expr, extent: int, message: str) -> None:
         self.value, self.extent, self.message = value, extent, message
         self.low, self.high = 0, max(extent - 1, 0)
-        self.variables = frozenset().union(*(index.variables for part in walk(value) for index in part.indices))
+        self.variables = variables_of(value)
 
     def rebuild(self, change: Callable[[Index], Index]) -> Index:
         value = rewrite(self.value, lambda part: part, change)
@@ -248,6 +248,14 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             if child not in seen:
                 seen.add(child)
                 stack.append(child)
+
+
+def substitute(root: Expr, values: Mapping[Var, Index]) -> Expr:
+    return rewrite(root, lambda part: part, lambda index: index.substitute(values))
+
+
+def variables_of(root: Expr) -> frozenset[Var]:
+    return frozenset().union(*(index.variables for part in walk(root) for index in part.indices))
 
 
 def rewrite(root: Expr, change: Callable[[Expr], Expr], change_index: Callable[[Index], Index] | None = None) -> Expr:

@@ -138,6 +138,11 @@ class Index:
                     return variable
         return None
 
+    @property
+    def lanes(self) -> int:
+        variable = self.lane
+        return variable.extent if variable else 1
+
     def stride(self, variable: Var) -> int | None:
         """How far a step of the variable moves this index, or None if that varies."""
         if any(atom is not variable and variable in atom.variables for atom in self.terms):

@@ -109,7 +109,7 @@ def _check_block(block: loops.Block, scope: _Scope, assigned: set[loops.Register
                 if register not in scope.registers:
                     scope = replace(scope, registers=scope.registers | {register})
             case loops.Store(buffer, offset, value):
-                _check_destination(f"the store to {buffer.name!r}", buffer.dtype, _lanes(offset), value)
+                _check_destination(f"the store to {buffer.name!r}", buffer.dtype, offset.lanes, value)
                 _check_declared(buffer, scope)
                 _check_bounds(f"buffer {buffer.name!r}", offset, buffer.size, scope)
             case loops.Prefetch(buffer, offset):
@@ -163,7 +163,7 @@ def _check_indices(indices: Indices, scope: _Scope) -> list[ex.Expr]:
     atoms = [atom for index in indices for atom in ex.data_indices(index)]
     for atom in atoms:
         _check_same_type("an index and the data that it comes from", INT64, atom.value.dtype)
-        if atom.value.lanes not in (1, _lanes(Index.of(atom))):
+        if atom.value.lanes not in (1, Index.of(atom).lanes):
             raise _FaultError(f"an index with no lane variable comes from {atom.value.lanes} lanes of data")
         if scope.function and atom.message not in scope.function.errors:
             raise _FaultError(f"the error {atom.message!r} is not declared")
@@ -192,7 +192,7 @@ def _check_types(expr: ex.Expr) -> None:
 
 
 def _check_lanes(expr: ex.Expr) -> None:
-    widths = {operand.lanes for operand in expr.operands} | set(map(_lanes, expr.indices))
+    widths = {operand.lanes for operand in expr.operands} | {index.lanes for index in expr.indices}
     if len(widths - {1}) > 1:
         raise _FaultError(f"a {type(expr).__name__} mixes vectors of {sorted(widths - {1})} lanes")
     if isinstance(expr, loops.Narrow) and not 1 <= expr.lanes <= expr.operands[0].lanes:
@@ -268,8 +268,3 @@ def _check_same_type(what: str, *types: DType) -> None:
 def _check_fits(operation: str, dtype: DType) -> None:
     if dtype.kind not in _KINDS.get(operation, ()):
         raise _FaultError(f"there is no {operation} on {dtype}")
-
-
-def _lanes(index: Index) -> int:
-    variable = index.lane
-    return variable.extent if variable else 1

@@ -25,7 +25,7 @@ def cumulate(x: Tensor, *, reducer: Reducer, exclusive: bool) -> Procedure:
     def write(inputs: Sequence[Operand], result: Operand) -> tuple[Function, ...]:
         builder = Builder("cumulate", outer)
         for columns in vectors(builder, inner):
-            total = builder.variable(start, columns.lane.extent if columns.lane else 1)
+            total = builder.variable(start, columns.lanes)
             with builder.loop("step", length) as step:
                 at = (builder.item[0], step, columns)
                 earlier = builder.let(total)

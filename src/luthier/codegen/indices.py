@@ -1,0 +1,31 @@
+"""What the LLVM emitter and the C emitter both need to know of indices."""
+
+from luthier.ir.expressions import Expr, Guarded, substitute
+from luthier.ir.index import Index, Quotient, Remainder
+
+
+class TooWide(Exception):
+    """An index needs more bits than the function is being emitted with."""
+
+
+def require_32_bits(index: Index) -> None:
+    if not -(1 << 31) <= index.low <= index.high < 1 << 31:
+        raise TooWide
+
+
+def lifted_dividend(division: Quotient | Remainder) -> tuple[Index, int]:
+    """Unsigned division rounds down once whole periods have lifted the dividend above zero. Gives their count too."""
+    divisor = division.second.constant
+    periods = max(0, -(division.first.low // divisor))
+    return division.first + periods * divisor, periods
+
+
+def each_lane(index: Index, lanes: int) -> list[Index]:
+    variable = index.lane
+    return [index.substitute({variable: Index.of(number)}) if variable else index for number in range(lanes)]
+
+
+def guards_by_lane(expr: Guarded) -> list[Expr]:
+    """A scalar for each lane, if lanes may take different sides and so cannot share a branch. Otherwise none."""
+    variable = next((condition.lane for condition in expr.indices if condition.lane), None)
+    return [substitute(expr, {variable: Index.of(number)}) for number in range(expr.lanes)] if variable else []
