@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 from luthier.graph.fusion import Partition
+from luthier.graph.operators.products import PRODUCTS
 from luthier.graph.tasks import Step, Task
 from luthier.ir.types import INT8, UINT8
 from luthier.target import Target
 from luthier.target.extensions import BYTES, extended, require_precision
 from luthier.target.levels import LEVELS
 
-_PRODUCTS = ("conv", "conv_transpose", "einsum", "matmul")
 _MOST_NAMED = 5
 
 
 def is_byte_product(task: Task, step: Step) -> bool:
-    return step.operator in _PRODUCTS and task.tensors[step.inputs[0]].dtype in (INT8, UINT8)
+    return step.operator in PRODUCTS and task.tensors[step.inputs[0]].dtype in (INT8, UINT8)
 
 
 def multiplies_bytes(task: Task) -> bool:

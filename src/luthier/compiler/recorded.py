@@ -1,7 +1,6 @@
 """From stored schedules to ones that can be built, and from a task's trials to what it costs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from math import prod
 from typing import Literal
 
 from luthier.compiler.costs import Costs, Option
@@ -137,10 +136,10 @@ def model_coldness(partition: Partition, target: Target) -> Literal["warm", "sha
         return "warm"  # no driver offers a way to empty a GPU's caches
     weights = {value for group in partition.groups for value in group.inputs if value.constant is not None}
     activations = [
-        sum(prod(value.shape) * value.dtype.bytes for value in (*group.inputs, group.output) if value not in weights)
+        sum(value.bytes for value in (*group.inputs, group.output) if value not in weights)
         for group in partition.groups
     ]
-    working_set = sum(value.size * value.dtype.bytes for value in weights) + max(activations, default=0)
+    working_set = sum(value.bytes for value in weights) + max(activations, default=0)
     if working_set <= target.l2_bytes:
         return "warm"
     return "shared" if working_set <= target.l3_bytes // 2 else "flush"

@@ -21,6 +21,8 @@ Layout = str
 PLAIN = "plain"
 CHANNELS_LAST = "channels-last"
 IMAGE = "blocked4-image"
+# A smaller tensor saves nothing in 16 bits, and may well hold masks or statistics, which need all 32.
+FEWEST_HALVED = 4096
 
 # For each axis, how many zeros lie before and after it. Empty if there are none.
 Halo = tuple[tuple[int, int], ...]

@@ -24,6 +24,10 @@ class Value:
     def size(self) -> int:
         return prod(self.shape)
 
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
 
 @dataclass(frozen=True, eq=False)
 class Node:

@@ -69,8 +69,17 @@ class Task:
         return _define(self)
 
     @property
+    def input_tensors(self) -> tuple[Tensor, ...]:
+        return self.tensors[: len(self.inputs)]
+
+    @property
     def output(self) -> Tensor:
         return self.tensors[-1]
+
+    @property
+    def is_conversion(self) -> bool:
+        """See `conversion_task`."""
+        return len(self.steps) == 1 and self.steps[0].operator == "copy"
 
     @cached_property
     def reduction_length(self) -> int:

@@ -328,3 +328,12 @@ def unflatten(position: IndexLike, shape: Sequence[int]) -> Indices:
         indices.append(Index.of(0) if extent == 1 else rest if axis == leading else rest % extent)
         rest //= extent
     return tuple(reversed(indices))
+
+
+def size_of(variables: Sequence[Var]) -> int:
+    return prod(variable.extent for variable in variables)
+
+
+def spread(position: Index, variables: Sequence[Var]) -> dict[Var, Index]:
+    """The values of variables that one position runs through together."""
+    return dict(zip(variables, unflatten(position, [variable.extent for variable in variables]), strict=True))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Literal
@@ -83,8 +83,12 @@ def identity(reducer: Reducer, dtype: DType) -> Const:
     return Const({"add": 0, "multiply": 1, "min": highest, "max": lowest}[reducer], dtype)
 
 
+def reads_of(value: Expr) -> list[Read]:
+    return [part for part in walk(value) if isinstance(part, Read)]
+
+
 def reads(tensor: Tensor) -> list[Read]:
-    return [] if tensor.body is None else [part for part in walk(tensor.body) if isinstance(part, Read)]
+    return [] if tensor.body is None else reads_of(tensor.body)
 
 
 def stages(output: Tensor) -> list[Tensor]:
@@ -123,3 +127,9 @@ def expand(tensor: Tensor, indices: Indices, bindings: Bindings, reduction_indic
         return rewrite(stage.body, resolve, lambda index: index.substitute(values))
 
     return body(tensor, indices + reduction_indices)
+
+
+def inlined(stage: Tensor, stored: Iterable[Tensor]) -> Expr:
+    """The stage's body over its own axes, reading only these tensors."""
+    at, over = (tuple(axis.index for axis in axes) for axes in (stage.axes, stage.reduction_axes))
+    return expand(stage, at, {each: each.__getitem__ for each in stored}, over)

@@ -26,7 +26,6 @@ from luthier.schedules.space import Choose
 from luthier.schedules.splitting import alike, tile_sizes
 from luthier.target.hardware import Target
 
-# With so few channels, reading a plain input costs no more than converting it.
 _MOST_PLAIN_CHANNELS = 8
 
 
@@ -111,6 +110,11 @@ class Convolution:
     def is_depthwise(self) -> bool:
         return 1 < self.groups == self.channels == self.filters
 
+    @property
+    def may_read_plain(self) -> bool:
+        """With few channels, reading a plain input costs no more than converting it."""
+        return self.channels <= _MOST_PLAIN_CHANNELS and not self.is_depthwise
+
     @cached_property
     def halo(self) -> Halo:
         """What would spare a kernel its borders. Empty if it has none."""
@@ -177,7 +181,7 @@ def choose_layouts(
         count if each.is_depthwise else count // each.groups
         for each, count in ((first, first.channels), (last, last.filters))
     )
-    plain = first.channels <= _MOST_PLAIN_CHANNELS and not first.is_depthwise
+    plain = first.may_read_plain
     source = choose(
         "input_layout", _offered(first.source_shape, channels, plain, task.tensors[first.source].dtype, target.half)
     )

@@ -95,12 +95,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         image, number, y = builder.item
         for first, count in piece_at(builder, number, conv.channels, slab):
             tiles.compute(builder, image, y, first, count, conv.is_padded_in(source.view))
-        phase = builder.finish()
-        return (
-            Kernel(operands, (phase,), (pack,))
-            if task.inputs[conv.weight].constant
-            else Kernel(operands, (pack, phase))
-        )
+        return Kernel.packing(operands, pack, builder.finish(), task.inputs[conv.weight].constant)
 
     return Schedule("depthwise", layouts, total_seconds(target, work), lower, features(target, work))
 

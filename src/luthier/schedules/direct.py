@@ -72,12 +72,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         panels, pack = pack_filters(cut, operands[conv.weight], product.tile, product.parts)
         prefetching = (fitted.tiles_per_block * product.prefetch_weights, product.prefetch_results)
         tiles = DirectTiles(cut, source, panels, product.unroll, Epilogue.of(task, operands), *prefetching)
-        phase = _convolve(tiles, fitted)
-        return (
-            Kernel(operands, (phase,), (pack,))
-            if task.inputs[conv.weight].constant
-            else Kernel(operands, (pack, phase))
-        )
+        return Kernel.packing(operands, pack, _convolve(tiles, fitted), task.inputs[conv.weight].constant)
 
     halos = {conv.source: windows.halo} if halo else {}
     return Schedule(

@@ -18,7 +18,7 @@ from luthier.target.hardware import Target
 _DEAR = {"exp": 12, "log": 16, "tanh": 18, "erf": 18, "sqrt": 6, "divide": 6, "power": 200, "sin": 200, "cos": 200}
 _DEAR |= dict.fromkeys(("asin", "acos", "atan"), _DEAR["sin"])
 # Above this many instructions, a tile's epilogue is a loop: unrolled, it would spill and take long to build.
-_MOST_UNROLLED = 12
+MOST_UNROLLED = 12
 
 
 def instruction_count(value: Expr) -> int:
@@ -52,7 +52,7 @@ def tail_of(task: Task, first: int = 0, last: int = -1) -> Tail:
     anchor, result = results[first], results[last]
     if anchor is result:
         return Tail(anchor, result, 0, 0)
-    leaves: Bindings = {tensor: tensor.__getitem__ for tensor in task.tensors[: len(task.inputs)]}
+    leaves: Bindings = {tensor: tensor.__getitem__ for tensor in task.input_tensors}
     bindings: Bindings = {**leaves, anchor: lambda _: Const(0, anchor.dtype)}
     value = expand(result, tuple(axis.index for axis in result.axes), bindings)
     streams = sum(isinstance(part, Read) and part.tensor.size == result.size for part in walk(value))
@@ -95,7 +95,7 @@ class Epilogue:
 
     @property
     def is_large(self) -> bool:
-        return self.tail.instructions > _MOST_UNROLLED
+        return self.tail.instructions > MOST_UNROLLED
 
     def value(self, at: Sequence[IndexLike], total: Expr) -> Expr:
         if self.tail.anchor is self.tail.result:

@@ -15,7 +15,8 @@ _LEAST_SHARED = 1 << 14  # operations
 # What a byte adds to a kernel that has arithmetic to overlap it with.
 _L2_CYCLES, _L3_CYCLES, _EXCHANGE_CYCLES = 0.004, 0.03, 0.4
 _MEMORY_OVER_L3, _L3_SHARES = 2.0, 4.0
-_WAY_BYTES, _SPARE_WAYS = 4096, 6  # of L1, with the rest taken by weights and results
+WAY_BYTES = 4096  # in most CPUs, a way of L1 spans a page
+_SPARE_WAYS = 6  # the rest are taken by weights and results
 # Memory serves one core at this many bytes a cycle, and several cores little faster.
 MEMORY_BYTES, _MOST_MEMORY_SPEED_UP = 4.5, 1.6
 
@@ -47,7 +48,7 @@ def product_cycles(
 
 def crowding(rows: int, stride_bytes: int) -> float:
     """The slowdown when a tile's rows fall into the same sets of L1, and evict each other."""
-    return 1 + 0.06 * max(0, ceil_divide(rows * gcd(stride_bytes, _WAY_BYTES), _WAY_BYTES) - _SPARE_WAYS)
+    return 1 + 0.06 * max(0, ceil_divide(rows * gcd(stride_bytes, WAY_BYTES), WAY_BYTES) - _SPARE_WAYS)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const
 from luthier.ir.index import Index, lane, least
 from luthier.ir.loops import Function
+from luthier.schedules.splitting import ceil_divide
 
 _RUN = 16  # elements stored at once
 
@@ -31,6 +32,6 @@ def clear_halo(result: Operand) -> tuple[Function, ...]:
                     for index, each in zip(position, order, strict=False):
                         start += index * view.strides[each]
                     run = min(_RUN, 1 << length.bit_length() - 1)
-                    with builder.loop("run", -(-length // run)) as step:
+                    with builder.loop("run", ceil_divide(length, run)) as step:
                         builder.store(result.buffer, start + least(step * run, length - run) + lane(run), zero)
     return (builder.finish(),)

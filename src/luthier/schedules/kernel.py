@@ -13,6 +13,11 @@ class Kernel:
     phases: tuple[Function, ...]  # one after the other, in every inference
     prepare: tuple[Function, ...] = ()  # once, at open: each packs constant inputs into one buffer of zeros
 
+    @staticmethod
+    def packing(operands: tuple[Operand, ...], pack: Function, phase: Function, is_constant: bool) -> "Kernel":
+        """Constant weights are packed at open, and others in every inference."""
+        return Kernel(operands, (phase,), (pack,)) if is_constant else Kernel(operands, (pack, phase))
+
     def _own(self, functions: Sequence[Function]) -> tuple[Buffer, ...]:
         given = {operand.buffer for operand in self.operands}
         return tuple(dict.fromkeys(each for function in functions for each in function.parameters if each not in given))

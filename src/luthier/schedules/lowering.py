@@ -13,7 +13,7 @@ from luthier.schedules.stages import plain_kernel
 
 
 def _operands(task: Task, views: Sequence[View]) -> tuple[Operand, ...]:
-    tensors = (*task.tensors[: len(task.inputs)], task.output)
+    tensors = (*task.input_tensors, task.output)
     names = [*(tensor.name for tensor in tensors[:-1]), "output"]
     return tuple(Operand.of(name, tensor.dtype, view) for name, tensor, view in zip(names, tensors, views, strict=True))
 

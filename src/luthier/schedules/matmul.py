@@ -81,9 +81,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
             for part in product.depth_parts(builder):
                 for number, start, rows in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
                     tiles.compute(builder, item, part, number - item.begin, start, rows)
-        return (
-            Kernel(operands, (builder.finish(),), (pack,)) if constant else Kernel(operands, (pack, builder.finish()))
-        )
+        return Kernel.packing(operands, pack, builder.finish(), constant)
 
     return Schedule(f"matmul{dot.suffix}", layouts, total_seconds(target, *phases), lower, features(target, *phases))
 

@@ -13,7 +13,7 @@ from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Expr, Guarded, walk
 from luthier.ir.index import Indices, unflatten
 from luthier.ir.loops import Across, Buffer, Function, Register
-from luthier.ir.tensors import Bindings, Read, Reducer, Tensor, expand, identity, reads, stages
+from luthier.ir.tensors import Bindings, Reducer, Tensor, expand, identity, inlined, reads, reads_of, stages
 from luthier.schedules.epilogue import instruction_count
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.splitting import vector_widths
@@ -43,12 +43,6 @@ class Phase:
         return expand(self.result, at, {**bindings, self.reduction: lambda _: total})
 
 
-def _stored_reads(task: Task, stage: Tensor, stored: Sequence[Tensor]) -> list[Read]:
-    bindings: Bindings = {each: each.__getitem__ for each in (*task.tensors[: len(task.inputs)], *stored)}
-    at, over = (tuple(axis.index for axis in axes) for axes in (stage.axes, stage.reduction_axes))
-    return [part for part in walk(expand(stage, at, bindings, over)) if isinstance(part, Read)]
-
-
 def _stored_stages(output: Tensor) -> list[Tensor]:
     """Reductions, and the maps that would cost too much if each reader computed them again."""
     every = stages(output)
@@ -62,18 +56,18 @@ def _stored_stages(output: Tensor) -> list[Tensor]:
             count = len(distinct) * (sweeps if tensor.size > 1 else 1)
             repeats[tensor] = max(repeats.get(tensor, 1), count)
     stored: list[Tensor] = []
-    inlined: dict[Tensor, int] = {}  # instructions for an element
+    costs: dict[Tensor, int] = {}  # instructions for an element of each that is inlined
     for stage in every:
         assert stage.body is not None
         # Guards alone are left to the reader, which may make margins of them.
         own = instruction_count(stage.body) - sum(isinstance(part, Guarded) for part in walk(stage.body))
         distinct_reads = {(read.tensor, read.indices) for read in reads(stage)}
         counts = Counter(tensor for tensor, _ in distinct_reads)
-        cost = own + max((count * inlined.get(tensor, 0) for tensor, count in counts.items()), default=0)
+        cost = own + max((count * costs.get(tensor, 0) for tensor, count in counts.items()), default=0)
         if stage.reducer or (repeats.get(stage, 1) - 1) * cost > _MOST_REPEATED:
             stored.append(stage)
         else:
-            inlined[stage] = cost
+            costs[stage] = cost
     return stored
 
 
@@ -86,7 +80,8 @@ def phases_of(task: Task) -> tuple[Phase, ...]:
         return tuple(phases)
     if stored and stored[-1].reducer and stored[-1].shape == output.shape:
         own = tuple(axis.index for axis in output.axes)
-        if all(read.indices == own for read in _stored_reads(task, output, stored) if read.tensor is stored[-1]):
+        value = inlined(output, (*task.input_tensors, *stored))
+        if all(read.indices == own for read in reads_of(value) if read.tensor is stored[-1]):
             return (*phases[:-1], Phase(output, stored[-1]))
     return (*phases, Phase(output, None))
 

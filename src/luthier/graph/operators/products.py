@@ -10,6 +10,8 @@ from luthier.ir.index import Index, Indices, within
 from luthier.ir.tensors import Shape, Tensor, compute, reduce
 from luthier.ir.types import INT32
 
+PRODUCTS = ("conv", "conv_transpose", "einsum", "matmul")  # the operators that a quantiser gives 8-bit operands
+
 
 def _times(first: Expr, second: Expr) -> Expr:
     """Bytes are multiplied and summed in int32."""

@@ -20,6 +20,12 @@ def reshape(x: Tensor, *, shape: Shape) -> Tensor:
     return compute("reshape", shape, lambda at: x[unflatten(flatten(at, shape), x.shape)])
 
 
+def same_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:
+    """The axis of the other shape that holds the same positions, if a reshape neither splits nor merges this one."""
+    form = (prod(shape[:axis]), shape[axis])
+    return next((each for each, extent in enumerate(reshaped) if (prod(reshaped[:each]), extent) == form), None)
+
+
 @operator("view")
 def transpose(x: Tensor, *, order: Shape) -> Tensor:
     if sorted(order) != list(range(x.rank)):

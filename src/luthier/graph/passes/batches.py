@@ -17,7 +17,7 @@ _MOST_PIECES = 32
 
 def split_batch(graph: Graph) -> Graph:
     leading = list(_leading_nodes(graph))
-    largest = max((_bytes(node.output) for node in leading), default=0)
+    largest = max((node.output.bytes for node in leading), default=0)
     if largest <= 2 * _CACHED_BYTES:
         return graph
     images = leading[0].output.shape[0]
@@ -32,10 +32,6 @@ def split_batch(graph: Graph) -> Graph:
     for node in graph.nodes[len(early) :]:
         rewriter.add(node)
     return replace(graph, nodes=rewriter.needed_by(graph.outputs))
-
-
-def _bytes(value: Value) -> int:
-    return value.size * value.dtype.bytes
 
 
 def _has_images(value: Value, node: Node) -> bool:
@@ -68,9 +64,9 @@ def _best_cut(graph: Graph, leading: Sequence[Node], pieces: int) -> int:
     for count, node in enumerate(leading, 1):
         waiting = waiting + Counter({node.output: uses[node.output]}) - Counter(node.inputs)
         if node.kind != "elementwise":
-            gain += sum(size for size in map(_bytes, (node.inputs[0], node.output)) if size > _CACHED_BYTES)
+            gain += sum(size for size in (node.inputs[0].bytes, node.output.bytes) if size > _CACHED_BYTES)
         if node.operator == "conv":
-            gain -= _WEIGHT_COST * (pieces - 1) * _bytes(node.inputs[1])
+            gain -= _WEIGHT_COST * (pieces - 1) * node.inputs[1].bytes
         is_whole = count == len(graph.nodes) or graph.nodes[count].kind != "elementwise"
         if is_whole and list(waiting) == [node.output] and gain > best_gain:
             best, best_gain = count, gain

@@ -1,9 +1,9 @@
 """Computes only the part of a tensor that is used. A classifier reads one token, so its last layer needs no others."""
 
 from dataclasses import dataclass, replace
-from math import prod
 
 from luthier.graph.nodes import Graph, Node, Value
+from luthier.graph.operators.views import same_axis
 from luthier.graph.passes.rewriting import Rewriter
 
 
@@ -99,9 +99,6 @@ def _input_windows(node: Node, window: _Window) -> list[_Window | None] | None:
             return [window, None, None, *map(aligned, node.inputs[3:])]
         case "transpose":
             return [replace(window, axis=node.attributes["order"][axis])]
-        case "reshape":
-            source = node.inputs[0].shape
-            for own, extent in enumerate(source):
-                if extent == shape[axis] and prod(source[:own]) == prod(shape[:axis]):
-                    return [replace(window, axis=own)]
+        case "reshape" if (own := same_axis(shape, axis, node.inputs[0].shape)) is not None:
+            return [replace(window, axis=own)]
     return None

@@ -14,9 +14,9 @@ import numpy as np
 
 from luthier.graph.layouts import Halo
 from luthier.ir.evaluate import Evaluator
-from luthier.ir.expressions import Binary, Const, Expr, Guarded, IndexValue, rewrite, walk
+from luthier.ir.expressions import Binary, Const, Expr, Guarded, IndexValue, substitute, variables_of, walk
 from luthier.ir.index import Greatest, Index, Indices, Least, Quotient, Remainder, Var, undecided, within
-from luthier.ir.tensors import Read, Tensor, expand, identity
+from luthier.ir.tensors import Read, Tensor, identity, inlined, reads_of
 from luthier.ir.types import FLOAT32
 from luthier.schedules.splitting import ceil_divide
 
@@ -40,14 +40,6 @@ class Contraction:
         return tuple(axis for axis in self.reduction.reduction_axes if axis.extent > 1)
 
 
-def variables_of(value: Expr) -> frozenset[Var]:
-    return frozenset().union(*(index.variables for part in walk(value) for index in part.indices))
-
-
-def reads_of(value: Expr) -> list[Read]:
-    return [part for part in walk(value) if isinstance(part, Read)]
-
-
 def source_variables(reduction: Tensor, term: Expr) -> list[frozenset[Var]]:
     """What each read depends on, and each position in the result that is used as a number."""
     positions = (variables_of(part) for part in walk(term) if isinstance(part, IndexValue))
@@ -68,8 +60,7 @@ def find_contraction(reduction: Tensor, stored: Sequence[Tensor], constants: Seq
     assert reduction.reducer
     if reduction.dtype != FLOAT32 or reduction.size < 2 or prod(reduction.reduction_shape) < 2:
         return None
-    own, over = (tuple(axis.index for axis in axes) for axes in (reduction.axes, reduction.reduction_axes))
-    term = expand(reduction, own, {tensor: tensor.__getitem__ for tensor in stored}, over)
+    term = inlined(reduction, stored)
     indices = [index for part in walk(term) for index in part.indices]
     reads = reads_of(term)
     if not reads or any(index.reads_data for index in indices) or any(read.tensor.size == 0 for read in reads):
@@ -87,7 +78,7 @@ def _normalised(reduction: Tensor, term: Expr, padding: bool) -> Contraction | N
         return None
     axes, at, phases = _split_axes(reduction, term, uneven=padding)
     values = dict(zip(reduction.axes, at, strict=True))
-    conditions, factors = _lift(reduction, rewrite(term, lambda part: part, lambda index: index.substitute(values)))
+    conditions, factors = _lift(reduction, substitute(term, values))
     term, borders, margins = reduce(mul, factors), [], {}
     if padding:
         edges = [condition for read in reads_of(term) for condition in inside(read) if condition.low < 0]

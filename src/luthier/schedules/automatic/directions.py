@@ -11,11 +11,12 @@ from luthier.ir.index import Index, Indices, Var, lane, unflatten
 from luthier.ir.loops import Load
 from luthier.ir.tensors import Bindings, Shape, expand
 from luthier.schedules.epilogue import instruction_count
+from luthier.schedules.estimate import WAY_BYTES
 from luthier.schedules.splitting import ceil_divide
 from luthier.schedules.stages import Phase
 
-# The nearest cache, as most CPUs have it: a way spans a page.
-_LINE_BYTES, _WAY_BYTES, _WAYS = 64, 4096, 8
+# The nearest cache, as most CPUs have it.
+_LINE_BYTES, _WAYS = 64, 8
 _MOST_KEPT_LINES = 256
 
 
@@ -92,7 +93,7 @@ def loop_along_lines(phase: Phase, bindings: Bindings, direction: Direction) -> 
             start = offset.substitute(origin)
             *steps, gap = ((offset.substitute(origin | {each: Index.of(1)}) - start).constant for each in origin)
             if abs(gap := gap * part.dtype.bytes) >= _LINE_BYTES // 2 and 1 in steps:
-                number, kept = steps.index(1), min(_MOST_KEPT_LINES, _WAYS * _WAY_BYTES // gcd(gap, _WAY_BYTES))
+                number, kept = steps.index(1), min(_MOST_KEPT_LINES, _WAYS * WAY_BYTES // gcd(gap, WAY_BYTES))
                 if prod(others[number + 1 :] + taken) > kept:
                     return number, kept
     return None, _MOST_KEPT_LINES

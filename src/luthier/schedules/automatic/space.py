@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from math import prod
 
 from luthier.graph.layouts import (
+    FEWEST_HALVED,
     PLAIN,
     Halo,
     Layout,
@@ -20,8 +21,8 @@ from luthier.graph.layouts import (
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.loops import Function
-from luthier.ir.tensors import Tensor
-from luthier.schedules.automatic.contractions import Contraction, find_contraction, reads_of
+from luthier.ir.tensors import Tensor, reads_of
+from luthier.schedules.automatic.contractions import Contraction, find_contraction
 from luthier.schedules.automatic.directions import Direction, ranked_directions
 from luthier.schedules.automatic.nests import Nest
 from luthier.schedules.automatic.partials import may_split, split_phases
@@ -40,8 +41,6 @@ _MOST_RATIO = 1.6
 _MOST_DIRECTIONS, _MOST_TILINGS = 3, 4
 # What a term other than a product needs for its intermediate values.
 _SPARE_REGISTERS = 3
-# A smaller tensor saves nothing in 16 bits, and may well hold masks or statistics, which need all 32.
-_FEWEST_HALVED = 4096
 
 
 @dataclass(frozen=True)
@@ -60,10 +59,6 @@ class _Plan:
     items: int
 
 
-def _inputs(task: Task) -> tuple[Tensor, ...]:
-    return task.tensors[: len(task.inputs)]
-
-
 def _constants(task: Task) -> list[Tensor]:
     return [tensor for tensor, each in zip(task.tensors, task.inputs, strict=False) if each.constant]
 
@@ -74,8 +69,8 @@ def _lanes(task: Task, target: Target) -> int:
 
 @lru_cache(maxsize=1024)
 def _analysis(task: Task, parts: int) -> tuple[tuple[Phase, ...], tuple[Contraction | None, ...]]:
-    phases = split_phases(phases_of(task), _inputs(task), parts) if parts > 1 else phases_of(task)
-    stored = [*_inputs(task), *(phase.stored for phase in phases)]
+    phases = split_phases(phases_of(task), task.input_tensors, parts) if parts > 1 else phases_of(task)
+    stored = [*task.input_tensors, *(phase.stored for phase in phases)]
     constants = _constants(task)
     found = (find_contraction(phase.reduction, stored, constants) if phase.reduction else None for phase in phases)
     return phases, tuple(found)
@@ -83,7 +78,7 @@ def _analysis(task: Task, parts: int) -> tuple[tuple[Phase, ...], tuple[Contract
 
 def _choose_layouts(choose: Choose, task: Task, half: str) -> tuple[Layout, ...]:
     """The largest input and the result are free. Other inputs lie as the result does."""
-    if task.steps[0].operator == "copy" and len(task.steps) == 1:
+    if task.is_conversion:
         every = with_halves(all_layouts(task.output.shape), half, task.output.dtype)
         return choose("input_layout", every), choose("output_layout", every)
     contracted = {read.tensor for each in _analysis(task, 1)[1] if each for read in reads_of(each.term)}
@@ -95,18 +90,18 @@ def _choose_layouts(choose: Choose, task: Task, half: str) -> tuple[Layout, ...]
         sources, results = ([each for each in common_layouts(s) if not block_width(each)] for s in (shape, result))
         given = dict.fromkeys(factors, PLAIN) | {main: choose("input_layout", sources)}
         return layouts_like_result(task, choose("output_layout", results), given)
-    may_halve = half * (not task.inputs[main].constant and prod(shape) >= _FEWEST_HALVED)
+    may_halve = half * (not task.inputs[main].constant and prod(shape) >= FEWEST_HALVED)
     source = choose("input_layout", with_halves(common_layouts(shape), may_halve, task.inputs[main].dtype))
     # A result like its source keeps the layout or turns plain. Other changes are left to conversions.
     same = [canonical(arrangement_of(source), result), PLAIN] if len(shape) == len(result) else common_layouts(result)
-    results = with_halves(list(dict.fromkeys(same)), half * (prod(result) >= _FEWEST_HALVED), task.output.dtype)
+    results = with_halves(list(dict.fromkeys(same)), half * (prod(result) >= FEWEST_HALVED), task.output.dtype)
     return layouts_like_result(task, choose("output_layout", results), {main: source})
 
 
 @lru_cache(maxsize=4096)
 def _options(task: Task, target: Target, layouts: tuple[Layout, ...], parts: int) -> list[dict[str, _Option]]:
     """For each phase, by name and fastest first."""
-    tensors, lanes = (*_inputs(task), task.output), _lanes(task, target)
+    tensors, lanes = (*task.input_tensors, task.output), _lanes(task, target)
     views = (View.dense(tensor.shape, layout) for tensor, layout in zip(tensors, layouts, strict=True))
     operands = [Operand.of(t.name, t.dtype, view) for t, view in zip(tensors, views, strict=True)]
     phases, contractions = _analysis(task, parts)
@@ -156,7 +151,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
             works += way.work(target, product)
             ways.append((way.tiling, product))
     if isinstance(ways[0], str):
-        traffic = sum(tensor.size * tensor.dtype.bytes for tensor in (*_inputs(task), task.output))
+        traffic = sum(tensor.size * tensor.dtype.bytes for tensor in (*task.input_tensors, task.output))
         works[0].read(target, 2 * min(traffic, 8 * task.flops), traffic / threads)
     plan = _Plan(phases, ways, unroll, items)
     lower, seconds = partial(_lower, task, plan, lanes), total_seconds(target, *works)

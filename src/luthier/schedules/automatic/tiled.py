@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, guarded, rewrite
-from luthier.ir.index import Index, Indices, Var, flatten, lane
+from luthier.ir.index import Index, Indices, Var, flatten, lane, size_of, spread
 from luthier.ir.loops import Function, Narrow
-from luthier.ir.tensors import Read, Tensor, identity
-from luthier.schedules.automatic.contractions import inside, reads_of
+from luthier.ir.tensors import Read, Tensor, identity, reads_of
+from luthier.schedules.automatic.contractions import inside
 from luthier.schedules.automatic.nests import accumulated, copy_function
-from luthier.schedules.automatic.tilings import Operands, Tiling, loaded, size_of, spread, with_margins
-from luthier.schedules.epilogue import instruction_count
+from luthier.schedules.automatic.tilings import Operands, Tiling, loaded, with_margins
+from luthier.schedules.epilogue import MOST_UNROLLED, instruction_count
 from luthier.schedules.halo import clear_halo
 from luthier.schedules.products import Item, Product
 from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles
@@ -19,8 +19,6 @@ from luthier.schedules.stages import Phase
 from luthier.schedules.tiles import LINE, Panels, Tile, prefetch_share
 
 Values = Mapping[Var, Index]
-# Above this many instructions for a vector, a tile is finished in a loop.
-_MOST_UNROLLED = 12
 
 
 def tiled_functions(
@@ -117,7 +115,7 @@ class _Tiles:
         first = place(Index.of(0), lane(tile.widths[0]))[0]
         address = result.address(first)
         is_scattered = address.lane is not None and address.stride(address.lane) != 1
-        is_long = instruction_count(self.phase.element(first, bindings, initial)) > _MOST_UNROLLED
+        is_long = instruction_count(self.phase.element(first, bindings, initial)) > MOST_UNROLLED
         tile.finish(store, is_scattered or is_long or bool(contraction.exists))
 
     def _steps(self, builder: Builder, item: Item, turn: Index, outer: Values) -> Iterator[Values]:

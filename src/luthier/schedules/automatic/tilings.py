@@ -4,21 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product as combinations_of
-from math import prod
 
 from luthier.graph.layouts import Halo, View, axis_order
 from luthier.graph.operands import Operand
-from luthier.ir.expressions import Binary, Const, Expr, rewrite, walk
-from luthier.ir.index import Index, Indices, Var, lane, unflatten
-from luthier.ir.tensors import Read, Tensor
+from luthier.ir.expressions import Binary, Const, Expr, rewrite, variables_of, walk
+from luthier.ir.index import Index, Indices, Var, lane, size_of, spread
+from luthier.ir.tensors import Read, Tensor, reads_of
 from luthier.ir.types import FLOAT32
 from luthier.schedules.automatic.contractions import (
     Contraction,
-    reads_of,
     regrouped,
     share_holding,
     source_variables,
-    variables_of,
 )
 from luthier.schedules.automatic.directions import access_cycles, value_cycles
 from luthier.schedules.epilogue import Tail, instruction_count
@@ -31,15 +28,6 @@ from luthier.target.hardware import Target
 
 Operands = Mapping[Tensor, Operand]
 _MOST_PACKED = 1 << 26  # elements
-
-
-def size_of(variables: Sequence[Var]) -> int:
-    return prod(variable.extent for variable in variables)
-
-
-def spread(position: Index, variables: Sequence[Var]) -> dict[Var, Index]:
-    """The values of variables that one position runs through together."""
-    return dict(zip(variables, unflatten(position, [variable.extent for variable in variables]), strict=True))
 
 
 def loaded(value: Expr, operands: Operands, values: Mapping[Var, Index]) -> Expr:

@@ -28,7 +28,7 @@ from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Expr, walk
 from luthier.ir.index import Index, Indices, lane, least, unflatten
 from luthier.ir.loops import TEXEL, Function
-from luthier.ir.tensors import Bindings, Read, Shape, Tensor, expand, identity, stages
+from luthier.ir.tensors import Bindings, Shape, Tensor, expand, identity, inlined, reads_of, stages
 from luthier.schedules import automatic as on_processor
 from luthier.schedules.epilogue import instruction_count, layouts_like_result
 from luthier.schedules.gpu import grids
@@ -77,20 +77,19 @@ def runs_on_gpu(task: Task) -> bool:
 @lru_cache(maxsize=1024)
 def _analysis(task: Task) -> tuple[_Analysis, ...]:
     phases = phases_of(task)
-    stored, found = [*task.tensors[: len(task.inputs)], *(phase.stored for phase in phases)], []
+    stored, found = [*task.input_tensors, *(phase.stored for phase in phases)], []
     for phase in phases:
-        stage = phase.reduction or phase.result
-        at, over = (tuple(axis.index for axis in axes) for axes in (stage.axes, stage.reduction_axes))
-        body = expand(stage, at, {each: each.__getitem__ for each in stored}, over)
-        loads = sum(isinstance(part, Read) for part in walk(body))
-        found.append(_Analysis(phase, find_contraction(phase, stored), instruction_count(body) + 1, loads))
+        body = inlined(phase.reduction or phase.result, stored)
+        found.append(
+            _Analysis(phase, find_contraction(phase, stored), instruction_count(body) + 1, len(reads_of(body)))
+        )
     return tuple(found)
 
 
 def _choose_layouts(choose: Choose, task: Task, gpu: Gpu) -> tuple[Layout, ...]:
     """The largest input and the result are free. Other inputs lie as the result does."""
     result = task.output
-    if task.steps[0].operator == "copy" and len(task.steps) == 1:
+    if task.is_conversion:
         every = all_layouts(result.shape) + [IMAGE] * grids.fits_image(gpu, result.shape, result.dtype)
         # Whatever the size: a small view of a large tensor lies as that does.
         every = with_halves(every, "f16" * gpu.half, result.dtype)

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 
 from luthier.graph.operands import Operand
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Expr, rewrite, walk
-from luthier.ir.index import Index, Indices, Var, unflatten
+from luthier.ir.expressions import Binary, Expr, rewrite, variables_of
+from luthier.ir.index import Index, Indices, Var, size_of, spread
 from luthier.ir.loops import Function
-from luthier.ir.tensors import Bindings, Read, Tensor, expand
+from luthier.ir.tensors import Bindings, Read, Tensor, inlined
 from luthier.ir.types import FLOAT32
 from luthier.schedules.gpu.tiles import Extents, Sides, Tiling, product
 from luthier.schedules.stages import Phase
@@ -28,18 +27,15 @@ class Contraction:
     def extents(self) -> Extents:
         assert self.phase.reduction
         *taps, depth = self.phase.reduction.reduction_shape
-        sizes = (prod(_shape(axes)) for axes in (self.batch_axes, self.row_axes, self.column_axes))
-        return Extents(*sizes, depth, tuple(taps), self.column_axes[-1].extent)  # type: ignore[call-arg, arg-type]
+        batches, rows, columns = map(size_of, (self.batch_axes, self.row_axes, self.column_axes))
+        return Extents(batches, rows, columns, depth, tuple(taps), self.column_axes[-1].extent)
 
     def function(self, tiling: Tiling, bindings: Bindings, destination: Operand) -> Function:
         reduction = self.phase.reduction
         assert reduction
 
         def place(batch: Index, row: Index, column: Index) -> dict[Var, Index]:
-            parts = zip((batch, row, column), (self.batch_axes, self.row_axes, self.column_axes), strict=True)
-            return {
-                axis: at for index, axes in parts for axis, at in zip(axes, unflatten(index, _shape(axes)), strict=True)
-            }
+            return spread(batch, self.batch_axes) | spread(row, self.row_axes) | spread(column, self.column_axes)
 
         def side(factor: Expr, at: dict[Var, Index], over: Indices) -> Expr:
             values = at | dict(zip(reduction.reduction_axes, over, strict=True))
@@ -63,26 +59,15 @@ class Contraction:
         return product("contract", tiling, Sides(left, right, store))
 
 
-def _shape(axes: Sequence[Var]) -> tuple[int, ...]:
-    return tuple(axis.extent for axis in axes)
-
-
 def find_contraction(phase: Phase, stored: Sequence[Tensor]) -> Contraction | None:
     reduction = phase.reduction
     if not reduction or reduction.reducer != "add" or reduction.dtype != FLOAT32 or not reduction.reduction_axes:
         return None
-    at, over = (tuple(axis.index for axis in axes) for axes in (reduction.axes, reduction.reduction_axes))
-    term = expand(reduction, at, {each: each.__getitem__ for each in stored}, over)
-    if (
-        not (isinstance(term, Binary) and term.operation == "multiply")
-        or 0 in reduction.shape + reduction.reduction_shape
-    ):
+    term, is_empty = inlined(reduction, stored), 0 in reduction.shape + reduction.reduction_shape
+    if is_empty or not (isinstance(term, Binary) and term.operation == "multiply"):
         return None
     axes = [axis for axis in reduction.axes if axis.extent > 1]
-    sides = [
-        (factor, {variable for part in walk(factor) for index in part.indices for variable in index.variables})
-        for factor in term.operands
-    ]
+    sides = [(factor, variables_of(factor)) for factor in term.operands]
     # The last axis runs along the lanes, so the side that has it is the right one.
     for (left, lefts), (right, rights) in (sides, sides[::-1]):
         if axes and axes[-1] in rights - lefts:

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from math import prod
 
-from luthier.graph.layouts import PLAIN, Layout, storage_of, with_halves
+from luthier.graph.layouts import FEWEST_HALVED, PLAIN, Layout, storage_of, with_halves
 from luthier.graph.tasks import Task
 from luthier.ir.tensors import Shape
 from luthier.ir.types import FLOAT32, DType
 from luthier.schedules.epilogue import layouts_like_result
 from luthier.schedules.space import Choose
 from luthier.target.gpus import Gpu
-
-# A smaller tensor saves nothing in 16 bits, and may well hold masks or statistics, which need all 32.
-FEWEST_HALVED = 4096
 
 
 def may_halve(gpu: Gpu, elements: int) -> bool:

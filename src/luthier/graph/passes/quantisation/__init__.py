@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from luthier.graph.nodes import Graph, Node, Value
+from luthier.graph.operators.products import PRODUCTS
 from luthier.graph.passes.quantisation.averages import average_bytes
 from luthier.graph.passes.quantisation.moving import dequantise_apart, keep_narrow, unify_sign
 from luthier.graph.passes.quantisation.products import integer_product
@@ -15,8 +16,6 @@ from luthier.graph.passes.views import merge_views
 from luthier.ir.types import INT8, UINT8
 
 __all__ = ["dequantise_apart", "fuse_quantised"]
-
-_PRODUCTS = ("conv", "conv_transpose", "einsum", "matmul")
 
 
 def fuse_quantised(graph: Graph, signed: bool = False) -> Graph:
@@ -45,7 +44,7 @@ def _unfused(graph: Graph) -> Iterator[str]:
         reads = not dequantised.isdisjoint(node.inputs)
         if node.operator == "dequantise" or (reads and (node.kind in ("view", "concat") or node.operator == "cast")):
             dequantised.add(node.output)
-        elif reads and node.operator in _PRODUCTS:
+        elif reads and node.operator in PRODUCTS:
             yield node.name
 
 

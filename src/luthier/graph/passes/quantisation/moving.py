@@ -1,9 +1,8 @@
 """Keeps tensors in eight bits, and of one signedness, while they are only moved about."""
 
-from math import prod
-
 from luthier.graph.builder import constant
 from luthier.graph.nodes import Node, Value
+from luthier.graph.operators.views import same_axis
 from luthier.graph.passes.rewriting import Rewriter
 from luthier.ir.types import INT8, INT32, UINT8, DType
 
@@ -103,8 +102,7 @@ def _following(graph: Rewriter, node: Node, parameter: Value) -> Value | None:
     if node.operator == "transpose":
         return graph.again(node, graph.apply("reshape", parameter, shape=shape))
     if node.operator == "reshape" and parameter.size in shape:
-        before = prod(source[: shape.index(parameter.size)])
-        for axis, extent in enumerate(result):
-            if extent == parameter.size and prod(result[:axis]) == before:
-                return graph.apply("reshape", parameter, shape=(extent, *(1,) * (len(result) - axis - 1)))
+        axis = same_axis(source, shape.index(parameter.size), result)
+        if axis is not None:
+            return graph.apply("reshape", parameter, shape=(parameter.size, *(1,) * (len(result) - axis - 1)))
     return None
