@@ -33,9 +33,9 @@ from luthier.schedules import automatic as on_processor
 from luthier.schedules.epilogue import instruction_count, layouts_like_result
 from luthier.schedules.gpu import grids
 from luthier.schedules.gpu.contractions import Contraction, find_contraction
-from luthier.schedules.gpu.direct import without_odd_images
 from luthier.schedules.gpu.halves import and_halves
-from luthier.schedules.gpu.tiles import Tiling, choose_tiling
+from luthier.schedules.gpu.layouts import fits_image, offered_layouts, without_odd_images
+from luthier.schedules.gpu.tilings import Tiling, choose_tiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide
@@ -43,7 +43,7 @@ from luthier.schedules.stages import Phase, loads_of, phases_of, stored_operands
 from luthier.target.gpus import Gpu
 from luthier.target.hardware import Target
 
-ON_HOST = "on the host"
+_ON_HOST = "on the host"
 _HOST_SECONDS, _HOST_SECONDS_PER_OPERATION = 1e-4, 2e-9
 _USUAL_THREADS = 64
 
@@ -90,7 +90,7 @@ def _choose_layouts(choose: Choose, task: Task, gpu: Gpu) -> tuple[Layout, ...]:
     """The largest input and the result are free. Other inputs lie as the result does."""
     result = task.output
     if task.is_conversion:
-        every = all_layouts(result.shape) + [IMAGE] * grids.fits_image(gpu, result.shape, result.dtype)
+        every = all_layouts(result.shape) + [IMAGE] * fits_image(gpu, result.shape, result.dtype)
         # Whatever the size: a small view of a large tensor lies as that does.
         every = with_halves(every, "f16" * gpu.half, result.dtype)
         return choose("input_layout", every), choose("output_layout", every)
@@ -99,7 +99,7 @@ def _choose_layouts(choose: Choose, task: Task, gpu: Gpu) -> tuple[Layout, ...]:
 
     def offered(tensor: Tensor) -> list[Layout]:
         if tensor.rank in (3, 4, 5):
-            return grids.offered_layouts(gpu, tensor.shape, tensor.dtype)
+            return offered_layouts(gpu, tensor.shape, tensor.dtype)
         return and_halves(gpu, [PLAIN], tensor.shape, tensor.dtype)
 
     flowing = [number for number, each in enumerate(task.inputs) if not each.constant]
@@ -116,7 +116,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     layouts = _choose_layouts(choose, task, gpu)
     if not runs_on_gpu(task):
         seconds = _HOST_SECONDS + _HOST_SECONDS_PER_OPERATION * task.flops
-        return Schedule(ON_HOST, layouts, seconds, lambda operands: kernel_for_views(task, target, operands))
+        return Schedule(_ON_HOST, layouts, seconds, lambda operands: kernel_for_views(task, target, operands))
     ways: list[_Spread | Tiling] = []
     launches = []
     analysis = _analysis(task)
@@ -126,7 +126,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         layout = canonical(layouts[-1], result.shape) if result.rank == task.output.rank else PLAIN
         is_image = is_last and layout == IMAGE
         if each.contraction and not is_image and choose(f"{prefix}tiled", (False, True)):
-            ways.append(tiling := choose_tiling(choose, gpu, each.contraction.extents, False, False, prefix=prefix))
+            tiling = choose_tiling(choose, gpu, each.contraction.extents, left_runs_deep=False, prefix=prefix)
+            ways.append(tiling)
             launches.append(tiling.grid(gpu, each.instructions))
         else:
             run = _runs(result.shape, layout)[-1][1]

@@ -10,7 +10,8 @@ from luthier.ir.index import Index, Indices, Var, size_of, spread
 from luthier.ir.loops import Function
 from luthier.ir.tensors import Bindings, Read, Tensor, inlined
 from luthier.ir.types import FLOAT32
-from luthier.schedules.gpu.tiles import Extents, Sides, Tiling, product
+from luthier.schedules.gpu.tiles import Sides, product
+from luthier.schedules.gpu.tilings import Extents, Tiling
 from luthier.schedules.stages import Phase
 
 

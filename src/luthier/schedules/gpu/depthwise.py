@@ -13,7 +13,7 @@ from luthier.ir.types import FLOAT32
 from luthier.schedules.convolution import Convolution, sole_convolution
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu import grids
-from luthier.schedules.gpu.direct import choose_layouts, padded_load
+from luthier.schedules.gpu.convolution import choose_layouts, padded_load
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide

@@ -1,49 +1,20 @@
 """Convolution on a GPU as a product of pixels and filters, which reads its windows in place."""
 
-from luthier.graph.layouts import IMAGE, PLAIN, Layout, arrangement_of
+from luthier.graph.layouts import IMAGE, PLAIN, arrangement_of
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr, guarded
-from luthier.ir.index import Index, Indices, greatest, least, unflatten, within
-from luthier.ir.loops import TEXEL
-from luthier.ir.types import DType
-from luthier.schedules.convolution import Convolution, sole_convolution
-from luthier.schedules.epilogue import Epilogue, layouts_like_result, tail_of
-from luthier.schedules.gpu.grids import fits_image, gpu_of, gpu_schedule, offered_layouts
-from luthier.schedules.gpu.tiles import Extents, Panels, Sides, choose_tiling, product
+from luthier.ir.expressions import Expr
+from luthier.ir.index import Index, Indices, unflatten
+from luthier.schedules.convolution import sole_convolution
+from luthier.schedules.epilogue import Epilogue, tail_of
+from luthier.schedules.gpu.convolution import choose_layouts, padded_load
+from luthier.schedules.gpu.grids import gpu_of, gpu_schedule
+from luthier.schedules.gpu.tiles import Sides, product_kernel
+from luthier.schedules.gpu.tilings import Extents, choose_tiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
-from luthier.target.gpus import Gpu
 from luthier.target.hardware import Target
-
-_MOST_PLAIN_CHANNELS = 8
-
-
-def choose_layouts(choose: Choose, gpu: Gpu, task: Task, conv: Convolution) -> tuple[Layout, ...]:
-    def offered(shape: tuple[int, ...], plain: bool, dtype: DType) -> list[Layout]:
-        whole = conv.is_depthwise or shape[1] // conv.groups % TEXEL == 0
-        return [each for each in offered_layouts(gpu, shape, dtype, plain) if whole or each != IMAGE]
-
-    is_narrow = conv.channels <= _MOST_PLAIN_CHANNELS and not conv.is_depthwise
-    source = choose("input_layout", offered(conv.source_shape, is_narrow, task.tensors[conv.source].dtype))
-    result = choose("output_layout", offered(conv.result_shape, False, task.output.dtype))
-    return without_odd_images(gpu, task, layouts_like_result(task, result, {conv.weight: PLAIN, conv.source: source}))
-
-
-def without_odd_images(gpu: Gpu, task: Task, layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
-    """An input that lies as the result does may yet be of a type that images cannot hold."""
-    inputs = zip(layouts, task.inputs, strict=False)
-    kept = (each if each != IMAGE or fits_image(gpu, own.shape, own.dtype) else PLAIN for each, own in inputs)
-    return (*kept, layouts[-1])
-
-
-def padded_load(builder: Builder, source: Operand, image: Index, channel: Index, row: Index, column: Index) -> Expr:
-    """Zero outside the tensor. It loads from the nearest place inside, so that the choice needs no branch."""
-    height, width = source.view.shape[2:]
-    nearest = (least(greatest(row, 0), height - 1), least(greatest(column, 0), width - 1))
-    value = builder.let(source.load((image, channel, *nearest)))
-    return guarded((*within(row, 0, height), *within(column, 0, width)), value, 0)
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
@@ -74,10 +45,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
             image, *place = unflatten(pixel, pixels)
             epilogue.store(builder, (image, group * filters + column, *place), total)
 
-        if not constant:
-            return Kernel(operands, (product("convolve", tiling, Sides(left, right, store)),))
-        panels = Panels.of(tiling)
-        return Kernel(operands, (product("convolve", tiling, Sides(left, panels.load, store)),), (panels.pack(right),))
+        return product_kernel("convolve", tiling, Sides(left, right, store), operands, constant)
 
     finish = tail_of(task).instructions + (-1 if layouts[-1] == IMAGE else 0)
     return gpu_schedule("direct", task, gpu, layouts, [tiling.grid(gpu, finish, source_layout == IMAGE)], lower)

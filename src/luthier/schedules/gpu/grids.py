@@ -1,20 +1,19 @@
-"""What every GPU space needs: layouts, work-groups within the device's limits, the estimate, and teams of threads."""
+"""What every GPU space needs: work-groups within the device's limits, the estimate, and teams of threads."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import log1p, prod
 
-from luthier.graph.layouts import CHANNELS_LAST, IMAGE, PLAIN, Layout, canonical
+from luthier.graph.layouts import Layout
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Expr
 from luthier.ir.index import Indices, unflatten
 from luthier.ir.loops import TEXEL, Exchange
-from luthier.ir.tensors import Reducer, Shape
-from luthier.ir.types import FLOAT32, DType
-from luthier.schedules.gpu.halves import and_halves, halved_share
+from luthier.ir.tensors import Reducer
+from luthier.schedules.gpu.halves import halved_share
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Rejected, Schedule
 from luthier.schedules.splitting import ceil_divide
@@ -35,18 +34,6 @@ _HALVES_SAVE = 0.25
 def gpu_of(target: Target) -> Gpu:
     assert target.gpu
     return target.gpu
-
-
-def fits_image(gpu: Gpu, shape: Shape, dtype: DType = FLOAT32) -> bool:
-    """A row of the image is a row of the tensor, with four channels in each texel."""
-    if len(shape) != 4 or dtype != FLOAT32 or canonical(IMAGE, shape) != IMAGE:
-        return False
-    return 0 < max(shape[3], prod(shape[:3]) // TEXEL) <= gpu.image_extent
-
-
-def offered_layouts(gpu: Gpu, shape: Shape, dtype: DType = FLOAT32, plain: bool = True) -> list[Layout]:
-    offered = [canonical(CHANNELS_LAST, shape), *[PLAIN] * plain, *[IMAGE] * fits_image(gpu, shape, dtype)]
-    return and_halves(gpu, list(dict.fromkeys(offered)), shape, dtype)
 
 
 def powers_of_two(most: int, enough: int | None = None) -> list[int]:

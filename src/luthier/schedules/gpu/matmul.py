@@ -11,7 +11,8 @@ from luthier.ir.index import Index, Indices, unflatten
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu.grids import gpu_of, gpu_schedule
 from luthier.schedules.gpu.halves import choose_storage
-from luthier.schedules.gpu.tiles import Extents, Panels, Sides, choose_tiling, product
+from luthier.schedules.gpu.tiles import Sides, product_kernel
+from luthier.schedules.gpu.tilings import Extents, choose_tiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.matmul import matmul_of
 from luthier.schedules.space import Choose, Schedule, Space
@@ -42,10 +43,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         def store(builder: Builder, batch: Index, row: Index, column: Index, total: Expr) -> None:
             epilogue.store(builder, (*place(batch, row), column), total)
 
-        if not constant:
-            return Kernel(operands, (product("matmul", tiling, Sides(left, right, store)),))
-        panels = Panels.of(tiling)
-        return Kernel(operands, (product("matmul", tiling, Sides(left, panels.load, store)),), (panels.pack(right),))
+        return product_kernel("matmul", tiling, Sides(left, right, store), operands, constant)
 
     grid = tiling.grid(gpu, tail_of(task).instructions)
     return gpu_schedule("matmul", task, gpu, layouts, [grid], lower)

@@ -16,8 +16,9 @@ from luthier.schedules.convolution import Convolution, sole_convolution
 from luthier.schedules.cook_toom import Algorithm, Matrix, algorithm, transform
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu import grids
-from luthier.schedules.gpu.direct import choose_layouts, padded_load
-from luthier.schedules.gpu.tiles import Extents, Panels, Sides, choose_tiling, product
+from luthier.schedules.gpu.convolution import choose_layouts, padded_load
+from luthier.schedules.gpu.tiles import Panels, Sides, product
+from luthier.schedules.gpu.tilings import Extents, choose_tiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide

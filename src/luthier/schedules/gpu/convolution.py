@@ -1,0 +1,33 @@
+"""What the convolutions on a GPU share: their layouts, and reading a padded source."""
+
+from luthier.graph.layouts import IMAGE, PLAIN, Layout
+from luthier.graph.operands import Operand
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr, guarded
+from luthier.ir.index import Index, greatest, least, within
+from luthier.ir.loops import TEXEL
+from luthier.ir.types import DType
+from luthier.schedules.convolution import Convolution
+from luthier.schedules.epilogue import layouts_like_result
+from luthier.schedules.gpu.layouts import offered_layouts, without_odd_images
+from luthier.schedules.space import Choose
+from luthier.target.gpus import Gpu
+
+
+def choose_layouts(choose: Choose, gpu: Gpu, task: Task, conv: Convolution) -> tuple[Layout, ...]:
+    def offered(shape: tuple[int, ...], plain: bool, dtype: DType) -> list[Layout]:
+        whole = conv.is_depthwise or shape[1] // conv.groups % TEXEL == 0
+        return [each for each in offered_layouts(gpu, shape, dtype, plain) if whole or each != IMAGE]
+
+    source = choose("input_layout", offered(conv.source_shape, conv.may_read_plain, task.tensors[conv.source].dtype))
+    result = choose("output_layout", offered(conv.result_shape, False, task.output.dtype))
+    return without_odd_images(gpu, task, layouts_like_result(task, result, {conv.weight: PLAIN, conv.source: source}))
+
+
+def padded_load(builder: Builder, source: Operand, image: Index, channel: Index, row: Index, column: Index) -> Expr:
+    """Zero outside the tensor. It loads from the nearest place inside, so that the choice needs no branch."""
+    height, width = source.view.shape[2:]
+    nearest = (least(greatest(row, 0), height - 1), least(greatest(column, 0), width - 1))
+    value = builder.let(source.load((image, channel, *nearest)))
+    return guarded((*within(row, 0, height), *within(column, 0, width)), value, 0)
