@@ -11,6 +11,7 @@ import pytest
 
 from luthier.codegen import emit_kernels, nvrtc
 from luthier.compiler.assembly import host_notes
+from luthier.compiler.costs import Costs, Option
 from luthier.compiler.pipeline import read_model
 from luthier.graph.layouts import View, storage_of
 from luthier.graph.tasks import conversion_task
@@ -122,6 +123,29 @@ def test_a_model_in_halves_is_close_on_opencl(small_gpu, tmp_path):  # noqa: F81
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and small_gpu.launches(), done.stderr
     assert_same(dict(np.load(tmp_path / "out.npz")), run_reference(case.model, case.inputs), HALF_TOLERANCE)
+
+
+@slow
+@pytest.mark.parametrize("space", ["gpu-direct", "gpu-winograd"])
+def test_weights_saturate_as_halves(space, tmp_path):
+    """As an infinity, the weight of a dead channel would turn every result into NaN."""
+    opencl()
+    net = Net()
+    x, weights = net.normal(1, 32, 4, 4), net.normal(16, 32, 3, 3) / 17
+    x[:, 0], weights[:, 0] = 0, 1e6
+    net.Conv(net.feed(x), weights, pads=[1] * 4)
+    case = net.case()
+
+    def in_halves(model, target):
+        # PoCL can load halves, though it does not claim them. So only the schedule is told that it has them.
+        (task,), costs = model.tasks, Costs(target)
+        instance = adapt(SPACES[space], task, target_for("opencl", half=1), {"weights": "halves"})
+        assert dict(instance.candidate.choices)["weights"] == "halves"
+        costs.set_measured({task: [Option(instance, instance.schedule.seconds)]})
+        return costs
+
+    program = assemble(case.model, costs=in_halves)
+    check_runs(program, case.model, [case.inputs], tmp_path, HALF_TOLERANCE)
 
 
 def check_cuda_model_in_halves(folder):

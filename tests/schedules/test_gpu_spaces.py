@@ -11,6 +11,7 @@ from luthier.schedules.catalogue import SPACES
 from luthier.schedules.defaults import default_schedules
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import Rejected, adapt
+from luthier.target.gpus import FAMILIES
 from tests.emulation import oclgrind, opencl
 from tests.schedules.gpus import LIMITS, NAMES, check, check_halves, gpu_target
 from tests.schedules.harness import Tracer
@@ -82,6 +83,17 @@ def large_product():
 def test_d6_a_limit_is_respected_while_choosing(answers, message):
     with pytest.raises(Rejected, match=message):
         adapt(SPACES["gpu-matmul"], large_product(), gpu_target(0), answers)
+
+
+def test_weights_that_padding_makes_too_large_for_an_image_are_refused():
+    t, target = Tracer(), gpu_target(list(FAMILIES).index("adreno"))
+    t.matmul(t.input(1, 20000), t.constant(20000, 1028), transposed=False)
+    answers = {"weights": "image", "vectors": 4}
+    fitting = adapt(SPACES["gpu-matmul"], t.task(), target, answers | {"threads_across": 32})
+    (image,) = lower(fitting, preferred_views(fitting)).packed
+    assert image.size // 4 // image.width <= target.gpu.image_extent
+    with pytest.raises(Rejected, match="an image of 10000 rows is above the device's limit of 8192"):
+        adapt(SPACES["gpu-matmul"], t.task(), target, answers | {"threads_across": 64})
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -138,7 +138,8 @@ def _blocks(launch: Launch, lowered: Lowered) -> dict[Buffer, Block]:
 
 def _span(place: Place) -> tuple[int, int]:
     """The bytes of its storage from the view's first element to its last."""
-    view, size = place.view, place.storage.value.dtype.bytes
+    view = place.view
+    size = view.element(place.storage.value.dtype).bytes
     return (0, place.storage.size) if view.halo else (view.offset * size, view.span * size)
 
 

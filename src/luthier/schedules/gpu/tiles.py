@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from luthier.graph.operands import Operand
+from luthier.graph.operands import Operand, within_float16
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const, Expr, MultiplyAdd, cast
 from luthier.ir.index import Index, Indices, flatten, lane, least, unflatten
@@ -128,11 +128,11 @@ class Panels:
 
     @staticmethod
     def of(tiling: Tiling) -> "Panels":
-        size = tiling.extents.batches * tiling.blocks[1] * tiling.extents.terms * tiling.group_columns
-        if not tiling.right_is_image:
-            return Panels(tiling, Buffer("panels", FLOAT16 if tiling.right_is_half else FLOAT32, size))
-        row = IMAGE_WIDTH * TEXEL
-        return Panels(tiling, Buffer("panels", FLOAT32, ceil_divide(size, row) * row, "image", IMAGE_WIDTH))
+        if tiling.right_is_image:
+            return Panels(
+                tiling, Buffer("panels", FLOAT32, tiling.image_rows * IMAGE_WIDTH * TEXEL, "image", IMAGE_WIDTH)
+            )
+        return Panels(tiling, Buffer("panels", FLOAT16 if tiling.right_is_half else FLOAT32, tiling.packed_size))
 
     def offset(self, batch: Index, taps: Indices, depth: Index, column: Index) -> Index:
         extents, width = self.tiling.extents, self.tiling.group_columns
@@ -142,10 +142,13 @@ class Panels:
     def load(self, batch: Index, taps: Indices, depth: Index, column: Index) -> Expr:
         return cast(Load(self.buffer, self.offset(batch, taps, depth, column)), FLOAT32)
 
+    def store(self, builder: Builder, offset: Index, value: Expr) -> None:
+        builder.store(self.buffer, offset, cast(within_float16(value), FLOAT16) if self.tiling.right_is_half else value)
+
     def pack(self, element: Callable[[Index, Indices, Index, Index], Expr]) -> Function:
         extents, lanes = self.tiling.extents, min(self.tiling.lanes, 4)
         builder = Builder("pack", extents.batches, extents.columns // lanes)
         with builder.nest("term", (extents.depth, *extents.taps)) as (depth, *taps):
             at = (builder.item[0], tuple(taps), depth, builder.item[1] * lanes + lane(lanes))
-            builder.store(self.buffer, self.offset(*at), cast(element(*at), self.buffer.dtype))
+            self.store(builder, self.offset(*at), element(*at))
         return builder.finish()

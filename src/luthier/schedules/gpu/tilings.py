@@ -61,6 +61,15 @@ class Tiling:
     def blocks(self) -> tuple[int, int]:
         return ceil_divide(self.extents.rows, self.group_rows), ceil_divide(self.extents.columns, self.group_columns)
 
+    @property
+    def packed_size(self) -> int:
+        """Of the right side, with its last panel filled up."""
+        return self.extents.batches * self.blocks[1] * self.extents.terms * self.group_columns
+
+    @property
+    def image_rows(self) -> int:
+        return ceil_divide(self.packed_size, IMAGE_WIDTH * TEXEL) if self.right_is_image else 0
+
     def grid(self, gpu: Gpu, finish: float, left_is_image: bool = False) -> Grid:
         """`finish` is the instructions for each vector of results."""
         family, extents, threads = gpu.family, self.extents, self.across * self.down
@@ -99,6 +108,7 @@ def choose_tiling(
 ) -> Tiling:
     """`left_runs_deep` says that the left side's depth is contiguous."""
     family, depth = gpu.family, extents.depth
+    # With room for a usual last panel. The exact size is known only once the tiles are.
     texels = extents.batches * extents.terms * (extents.columns + 512) // TEXEL
     may_be_image = packs_right and extents.columns % TEXEL == 0 and gpu.image_extent >= IMAGE_WIDTH
     storages = ["image", "buffer"] if may_be_image and texels <= IMAGE_WIDTH * gpu.image_extent else ["buffer"]
@@ -124,7 +134,7 @@ def choose_tiling(
         raise Rejected(f"an unrolled step has more than {_MOST_PRODUCTS} multiplications")
     # A processor multiplies by a value straight from memory, and gains nothing from loading four.
     left_lanes = 4 if left_runs_deep and unroll % 4 == 0 and family.wave > 1 and not stage else 1
-    return Tiling(
+    tiling = Tiling(
         extents,
         lanes,
         vectors,
@@ -138,3 +148,6 @@ def choose_tiling(
         right_is_image,
         right_is_half,
     )
+    if tiling.image_rows > gpu.image_extent:
+        raise Rejected(f"an image of {tiling.image_rows} rows is above the device's limit of {gpu.image_extent}")
+    return tiling

@@ -8,7 +8,7 @@ from luthier.graph.layouts import IMAGE
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr, cast
+from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32
@@ -146,8 +146,7 @@ def _pack(cut: _Cutting, weights: Operand, panels: Panels) -> Function:
         for position, value in enumerate(
             each for row in _both_ways(builder, cut.method.weights, values) for each in row
         ):
-            offset = panels.offset(Index.of(position), (), channel, column)
-            builder.store(panels.buffer, offset, cast(value, panels.buffer.dtype))
+            panels.store(builder, panels.offset(Index.of(position), (), channel, column), value)
     return builder.finish()
 
 
