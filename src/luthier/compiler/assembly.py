@@ -11,6 +11,7 @@ from luthier.compiler.objects import Built, Order, build_kernel
 from luthier.compiler.planning import Lowered, PlanWriter
 from luthier.compiler.recognition import cores_of
 from luthier.compiler.selection import Selection
+from luthier.frontend.wording import quoted
 from luthier.graph.actions import Launch, Placement
 from luthier.graph.fusion import Partition
 from luthier.graph.layouts import View
@@ -120,7 +121,7 @@ def host_notes(program: Program) -> tuple[str, ...]:
     variants: dict[tuple[str, ...], list[str]] = {}
     for variant in (each for each in program.variants if each.gpu):
         kernels = (kernel for plan in variant.plans for kernel in plan.kernels if kernel.on_host)
-        if layers := tuple(dict.fromkeys(f'"{kernel.name}" ({kernel.summary})' for kernel in kernels)):
+        if layers := tuple(dict.fromkeys(f"{quoted(kernel.name)} ({kernel.summary})" for kernel in kernels)):
             variants.setdefault(layers, []).append(variant.name)
     notes = []
     for layers, names in variants.items():

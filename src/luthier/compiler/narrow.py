@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from luthier.frontend.wording import listed
 from luthier.graph.fusion import Partition
 from luthier.graph.operators.products import PRODUCTS
 from luthier.graph.tasks import Step, Task
@@ -52,7 +53,5 @@ def unfused_notes(partition: Partition) -> tuple[str, ...]:
     names = list(dict.fromkeys(name for graph in partition.all_graphs for name in graph.unfused))
     if not names:
         return ()
-    listed = ", ".join(f'"{name}"' for name in names[:_MOST_NAMED])
-    rest = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     subject = "1 quantised product runs" if len(names) == 1 else f"{len(names)} quantised products run"
-    return (f"{subject} in float, for want of an integer kernel that fits: {listed}{rest}",)
+    return (f"{subject} in float, for want of an integer kernel that fits: {listed(names, _MOST_NAMED)}",)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from luthier.compiler.contents import Contents
+from luthier.frontend.wording import quoted
 from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Placement, Storage
 from luthier.graph.arena import Lifetime, plan_arena
 from luthier.graph.lifetimes import Timeline
@@ -117,7 +118,7 @@ class PlanWriter:
         return addresses
 
     def _call(self, launch: Launch, function: Function, addresses: Mapping[Buffer, Address]) -> Call:
-        errors = tuple(f'node "{launch.name}": {error}' for error in function.errors)
+        errors = tuple(f"node {quoted(launch.name)}: {error}" for error in function.errors)
         arguments = tuple(addresses[buffer] for buffer in function.parameters)
         return Call(self._lowered[launch].symbols[function], function.items, arguments, self._numbers[launch], errors)
 

@@ -9,6 +9,7 @@ from itertools import zip_longest
 import numpy as np
 
 from luthier.errors import ModelError
+from luthier.frontend.wording import quoted
 from luthier.graph.nodes import Graph, Value
 from luthier.ir.evaluate import Array
 from luthier.runtime.program import Structure
@@ -55,7 +56,8 @@ def fit_weights(graphs: Sequence[Graph], structure: Structure) -> tuple[Array, .
     for value, number in zip((value for graph in graphs for value in _uses(graph)), structure.uses, strict=True):
         first = stored.setdefault(number, value)
         if not _same_bits(first, value):
-            both = f'"{first.name}" and "{value.name}"' if first.name != value.name else f'the forms of "{value.name}"'
+            one, other = quoted(first.name), quoted(value.name)
+            both = f"{one} and {other}" if one != other else f"the forms of {one}"
             raise ModelError(
                 f"{both} differ, and the library stores them as one weight, because they were tied or equal in the "
                 "model that it was built from",
@@ -86,7 +88,10 @@ def _operations(whole: Graph) -> Iterator[tuple[str, tuple[str, str]]]:
         yield "the list of inputs", (_forms(graph.inputs), "")
         for node in graph.nodes:
             details = _digest([dict(node.attributes), [numbers.get(value) for value in node.inputs]])
-            yield f'node "{node.name}"', (f"{node.operator}{_forms(node.inputs)} -> {_form(node.output)}", details)
+            yield (
+                f"node {quoted(node.name)}",
+                (f"{node.operator}{_forms(node.inputs)} -> {_form(node.output)}", details),
+            )
         outputs = list(graph.outputs.values())
         yield "the list of outputs", (_forms(outputs), _digest([numbers.get(value) for value in outputs]))
 
