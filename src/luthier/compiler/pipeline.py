@@ -26,7 +26,10 @@ def read_model(
 
 
 def build_library(model: Partition, variants: Sequence[Costs], path: Path, prefix: str | None = None) -> None:
-    """From tasks to a library, with a variant for each target."""
+    """From tasks to a library, with a variant for each target.
+
+    `luthier.compile` takes these steps too. It first fills the costs from records, and may add a fleet's variants.
+    """
     choices = [Choice(costs.target.name, select(model, costs), costs) for costs in variants]
     program = Assembler(model).program(choices)
     write_library(program, path, prefix)
