@@ -1,8 +1,6 @@
 """Luthier as an `onnx.backend`. A model is compiled on first use, and again for each new shape of its inputs."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from luthier.api.compiling import compile
 from luthier.errors import DeviceError, UsageError
 from luthier.frontend.refusals import UndecidedShape
 from luthier.runtime import Model, load
+from luthier.toolchain import library_folder
 
 __all__ = ["LuthierBackend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -64,8 +63,8 @@ class PreparedModel(BackendRep):
         key = frozenset(shapes.items()), frozenset((name, x.shape, x.dtype, x.tobytes()) for name, x in consts.items())
         library = self._libraries.pop(key, None)
         if library is None:
-            with tempfile.TemporaryDirectory(prefix="luthier-") as folder:
-                built = compile(self._model, Path(folder) / "model.so", shapes=shapes, consts=consts, **self._options)
+            with library_folder() as folder:
+                built = compile(self._model, folder / "model.so", shapes=shapes, consts=consts, **self._options)
                 library = load(built.library, built.threads)
         self._libraries = dict([*self._libraries.items(), (key, library)][-_MOST_KEPT:])
         return library

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -49,10 +48,11 @@ def demo(
     from luthier.cli.resnet import INPUT, INPUT_SHAPE, resnet18
     from luthier.devices import Access
     from luthier.runtime import load
+    from luthier.toolchain import library_folder
 
     model, inputs = resnet18(), {INPUT: np.random.default_rng(0).random(INPUT_SHAPE, np.float32)}
-    with tempfile.TemporaryDirectory(prefix="luthier-") as folder, ExitStack() as stack:
-        paths = {name: Path(folder) / f"{name}.so" for name in ("untuned", "tuned")}
+    with library_folder() as folder, ExitStack() as stack:
+        paths = {name: folder / f"{name}.so" for name in ("untuned", "tuned")}
         request = Request.of(model, paths["tuned"], threads=threads, cores=cores)
         with Tuning(request, Search(time), access=Access(cores)) as tuning:
             tell(f"tuning ResNet-18 at 224x224 for {time}")

@@ -45,6 +45,20 @@ def work_folder(parent: Path | None = None) -> Iterator[Path]:
         raise cannot_write(parent, error.strerror or str(error)) from None
 
 
+@contextmanager
+def library_folder() -> Iterator[Path]:
+    """A folder for libraries that are loaded and not kept. Hardened systems allow no code among temporary files."""
+    parent = None
+    try:
+        if os.statvfs(tempfile.gettempdir()).f_flag & os.ST_NOEXEC:
+            parent = cache_folder()
+        temporary = tempfile.TemporaryDirectory(prefix=WORK_PREFIX, dir=parent)
+    except OSError as error:
+        raise cannot_write(parent, error.strerror or str(error)) from None
+    with temporary as folder:
+        yield Path(folder)
+
+
 def cannot_write(parent: Path | None, reason: str) -> ToolchainError:
     return ToolchainError(
         f"cannot write build files in {parent or tempfile.tempdir or 'the temporary folder'}: {reason}",
