@@ -65,6 +65,20 @@ def test_a_batch_is_retried_and_no_job_blamed_when_the_agent_is_killed_in_it(dev
     wait_until(lambda: all_ended(agent))
 
 
+def kill_child(agent, number):
+    for child in Path(f"/proc/{agent}/task/{agent}/children").read_text().split():
+        os.kill(int(child), number)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_no_job_is_blamed_when_the_agents_child_is_killed_from_outside(device, diary, number):
+    agent = device.link._agent.pid
+    killer = when_running(diary, lambda: kill_child(agent, number))
+    outcomes = device.measure(batch(job("sleeps", "note_a"), "good", threads=1))
+    killer.join()
+    assert [len(outcome.samples) for outcome in outcomes] == [5, 5]
+
+
 def test_a_silent_agent_is_replaced_and_a_busy_one_is_not():
     with Device(AttachedLink(replace(local_transport("local"), patience=2))) as device:
         os.kill(device.link._agent.pid, signal.SIGSTOP)

@@ -5,6 +5,8 @@
 #define WATCH_MILLISECONDS 50
 #define BUSY_SECONDS 1.0
 #define START_ALLOWANCE 60.0
+/* Work whose child is killed this often is taken to be the cause: it may use up the memory. */
+#define MOST_KILLS 3
 
 /* Shared with the child. Both run one program, so a pointer to a string literal means the same in each. */
 static struct progress {
@@ -104,7 +106,8 @@ static _Noreturn void give_up(void) {
     _exit(1);
 }
 
-ending run_in_child(void (*work)(void *), void *argument) {
+/* `was_killed`: by another process, since no fault raises those signals. */
+static ending run_once(void (*work)(void *), void *argument, bool *was_killed) {
     buffer shared;
     int lifeline[2];
     if (!buffer_create_shared(&shared, sizeof *progress) || pipe(lifeline) != 0) give_up();
@@ -127,6 +130,17 @@ ending run_in_child(void (*work)(void *), void *argument) {
     int status = 0;
     while (waitpid(child, &status, 0) < 0 && errno == EINTR) {}
     ending end = judge(in_time, status);
+    bool is_foreign = WIFSIGNALED(status) && (WTERMSIG(status) == SIGKILL || WTERMSIG(status) == SIGTERM);
+    *was_killed = in_time && is_foreign && !progress->finished;
     buffer_release(&shared);
     return end;
+}
+
+/* A kill from outside is no fault of the work, which must therefore bear being started again. */
+ending run_in_child(void (*work)(void *), void *argument) {
+    for (int kills = 1;; kills++) {
+        bool was_killed;
+        ending end = run_once(work, argument, &was_killed);
+        if (!was_killed || kills == MOST_KILLS) return end;
+    }
 }

@@ -3,7 +3,9 @@
 
 #define TRIES 5
 #define FIRST_STEPS 10000
-#define TRY_SECONDS 8e-3
+/* A burst is far shorter than a scheduler's time slice, so on busy cores some still find every thread running. */
+#define BURST_SECONDS 3e-4
+#define ALL_BURSTS_SECONDS 0.15
 #define ALLOWANCE 300.0
 #define STREAMS 4
 #define SMALLEST_READ ((size_t)128 << 20)
@@ -56,9 +58,10 @@ typedef struct {
     double *results; /* shared: FLOP/s, then bytes/s */
 } peak;
 
-static double shortest(share_of_work work, void *argument) {
-    double best = 0;
-    for (int attempt = 0; attempt < TRIES; attempt++) {
+/* Goes on trying for `patience` seconds. */
+static double shortest(share_of_work work, void *argument, double patience) {
+    double best = 0, end = now() + patience;
+    for (int attempt = 0; attempt < TRIES || now() < end; attempt++) {
         double start = now();
         team_each(work, argument);
         double seconds = now() - start;
@@ -74,9 +77,9 @@ static void measure_peak(void *argument) {
     team_start(job->threads, 0);
     share_of_work multiply = bytes == 64 ? wide_multiply : bytes == 32 ? medium_multiply : narrow_multiply;
     int steps = FIRST_STEPS;
-    while (steps < INT32_MAX / 4 && shortest(multiply, &steps) < TRY_SECONDS / 4) steps *= 4;
-    steps *= 2;
-    job->results[0] = 2.0 * steps * SUMS * (double)(bytes / sizeof(float)) * job->threads / shortest(multiply, &steps);
+    while (steps < INT32_MAX / 4 && shortest(multiply, &steps, 10 * BURST_SECONDS) < BURST_SECONDS) steps *= 2;
+    double seconds = shortest(multiply, &steps, ALL_BURSTS_SECONDS);
+    job->results[0] = 2.0 * steps * SUMS * (double)(bytes / sizeof(float)) * job->threads / seconds;
 
     size_t size = 8 * job->shared_cache_size;
     size = size < SMALLEST_READ ? SMALLEST_READ : size > LARGEST_READ ? LARGEST_READ : size;
@@ -84,7 +87,7 @@ static void measure_peak(void *argument) {
     buffer memory;
     if (!buffer_create(&memory, size)) child_fails("there is no memory for measuring the bandwidth");
     share_of_work read = bytes == 64 ? wide_read : bytes == 32 ? medium_read : narrow_read;
-    job->results[1] = (double)size / shortest(read, &memory);
+    job->results[1] = (double)size / shortest(read, &memory, 0);
 }
 
 void answer_peak(request *incoming) {

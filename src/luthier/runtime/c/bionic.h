@@ -34,7 +34,8 @@ enum { PR_SET_PDEATHSIG = 1 };
 enum { PROT_NONE = 0, PROT_READ = 1, PROT_WRITE = 2 };
 enum { RLIMIT_CORE = 4 };
 enum { SEEK_END = 2 };
-enum { SIGILL = 4, SIGTRAP = 5, SIGABRT = 6, SIGBUS = 7, SIGFPE = 8, SIGKILL = 9, SIGSEGV = 11, SIGCHLD = 17 };
+enum { SIGILL = 4, SIGTRAP = 5, SIGABRT = 6, SIGBUS = 7, SIGFPE = 8, SIGKILL = 9, SIGSEGV = 11 };
+enum { SIGTERM = 15, SIGCHLD = 17 };
 enum { STDIN_FILENO = 0, STDOUT_FILENO = 1, STDERR_FILENO = 2 };
 #if defined(__aarch64__)
 enum { SYS_futex = 98, SYS_memfd_create = 279 };
