@@ -82,6 +82,13 @@ static inline bool system_confine_thread(const system_cores *set) {
 
 /* NULL if it cannot be loaded, and then `reason` says why. It stays for good, because its threads may outlive us. */
 static inline void *system_load_library(const char *name, char *reason, size_t capacity) {
+#ifndef __ANDROID__
+    /* A program linked with -static has no global symbols. A driver would bring in a second C library, and crash. */
+    if (!dlsym(NULL, "malloc")) {
+        snprintf(reason, capacity, "a program linked with -static cannot load a driver");
+        return NULL;
+    }
+#endif
     void *library = dlopen(name, RTLD_NOW);
     const char *text = library ? NULL : dlerror();
     snprintf(reason, capacity, "%s", text ? text : name);
