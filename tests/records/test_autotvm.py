@@ -103,3 +103,38 @@ def test_other_kinds_of_file_are_refused_by_name(tmp_path, contents, words):
     with pytest.raises(UsageError, match=words):
         import_logs([tmp_path / "log"], tmp_path / "hints")
     assert not (tmp_path / "hints").exists()
+
+
+def quoting_numbers(value):
+    if isinstance(value, dict):
+        return {key: quoting_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(quoting_numbers, value))
+    return str(value) if isinstance(value, int | float) else value
+
+
+@pytest.mark.parametrize("record", [line(), OLD, line(arguments=[*TENSORS, 1, 2, 2, "NCHW"])])
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\r"), ("utf-16", "\r\n"), ("utf-16-be", "\n")])
+def test_a_log_with_its_numbers_as_text_gives_the_same_hints_however_it_is_saved(tmp_path, record, encoding, end):
+    _, (expected,) = imported(tmp_path, record)
+    (tmp_path / "saved").write_bytes(((json.dumps(quoting_numbers(record)) + end) * 2).encode(encoding))
+    result = import_logs([tmp_path / "saved"], tmp_path / "other")
+    assert (result.imported, result.skipped) == (2, 0)
+    assert [(each.task, each.setting) for each in read_records([tmp_path / "other"]).hints] == [
+        (expected.task, expected.setting)
+    ]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        line(seconds=float("nan")),
+        line(seconds=-1),
+        line(tile_oc=10**400, tile_ow=5),
+        line(tile_oc=16, tile_ow=2.5),
+        line(arguments=[["TENSOR", [2**30, 48, 20, 20], "float32"], *CONVOLUTION[1:]]),
+    ],
+)
+def test_impossible_numbers_cost_only_their_line(tmp_path, record):
+    result, hints = imported(tmp_path, record, OLD)
+    assert (result.imported, len(result.notes), len(hints)) == (1, 1, 1)

@@ -40,3 +40,11 @@ def test_a_time_is_trusted_more_once_it_is_repeated():
     once = [trial(1, 0.9, beside=(0, 1.0))]
     twice = [*once, trial(1, 0.9, "again", (0, 1.0))]
     assert rank(twice)[setting(1)].cautious_seconds < rank(once)[setting(1)].cautious_seconds
+
+
+def test_wild_ratios_and_claims_of_no_error_still_give_times_that_a_record_can_hold():
+    chain = [trial(n + 1, 1e17, beside=(n, 1e-14), error=2e-9) for n in range(60)]
+    certain = [trial(99, batch=name, error=2e-9) for name in "ab"]
+    scores = rank([*chain, *certain])
+    assert len(scores) == 62
+    assert all(1e-15 <= score.seconds <= 1e18 for score in scores.values())

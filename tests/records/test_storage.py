@@ -87,10 +87,34 @@ def test_a_line_means_the_same_after_others_like_it():
     assert [decoded(shared, line) for line in lines] == [decoded(Decoder(), line) for line in lines]
 
 
-def test_a_file_in_utf16_is_refused_with_the_remedy(path):
-    path.write_bytes(b"\n".join(LINES).decode().encode("utf-16"))
-    with pytest.raises(UsageError, match="UTF-8"):
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_file_as_editors_save_it_is_read_and_added_to_like_a_clean_one(path, encoding, mark, end):
+    saved = (mark + "".join(line.decode() + end for line in LINES)).encode(encoding)
+    for contents, kept in ((saved, ENTRIES), (saved[:-21], ENTRIES[:-1])):
+        path.write_bytes(contents)
+        append_records(path, [trial(9)])
+        records = read_records([path])
+        assert records.entries == (*kept, trial(9))
+        assert len(records.notes) == len(ENTRIES) - len(kept)
+        assert records.entries[-1].origin == f"{path}:{len(LINES) + 1}"
+
+
+def test_whole_numbers_that_were_rewritten_as_reals_are_read(path):
+    path.write_text("".join(json.dumps(json.loads(line, parse_int=float)) + "\n" for line in LINES))
+    assert list(map(encode, read_records([path]).entries)) == [line.decode() for line in LINES]
+
+
+def test_one_json_array_is_refused_by_name(path):
+    path.write_text(json.dumps(list(map(json.loads, LINES)), indent=2))
+    with pytest.raises(UsageError, match="one JSON array"):
         read_records([path])
+
+
+def test_half_a_surrogate_pair_becomes_a_question_mark(path):
+    append_records(path, [trial(0, failure="crashed", message="a\udcff \U0001f3bb")])
+    assert read_records([path]).entries[0].message == "a? \U0001f3bb"
 
 
 def test_a_line_torn_anywhere_costs_only_itself(path):
@@ -108,6 +132,10 @@ def test_a_line_torn_anywhere_costs_only_itself(path):
     ("change", "words"),
     [
         ({"samples": []}, "times"),
+        ({"samples": [5e-324]}, "times"),
+        ({"samples": [1.7e308]}, "times"),
+        ({"space_version": True}, "wrong kind"),
+        ({"target": {"platform": "x86-64-linux", "features": [], "threads": 10**400}}, "threads"),
         ({"samples": [1e-3, -1]}, "times"),
         ({"samples": [1e-3, float("nan")]}, "times"),
         ({"samples": "fast"}, "wrong kind"),

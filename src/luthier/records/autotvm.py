@@ -1,8 +1,8 @@
 """Reads AutoTVM's logs. Their times are of other kernels, so all that carries over is where to start looking."""
 
-import codecs
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +12,11 @@ from statistics import fmean
 from typing import Any
 
 from luthier.errors import UsageError
+from luthier.graph.builder import MOST_ELEMENTS
 from luthier.graph.tasks import Task
 from luthier.records.entries import Hint, Setting, now
+from luthier.records.lines import numbered_lines
+from luthier.records.signatures import known_task
 from luthier.records.storage import abridged, append_records, read_records
 
 _HINTS_FOR_A_TASK = 3
@@ -43,6 +46,8 @@ _DEPTHWISE = (
     "topi_x86_depthwise_conv2d_NCHWc_from_nchw",
 )
 _DENSE = ("dense_pack.x86", "dense_nopack.x86", "topi_nn_dense")
+_NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*")
+_LONGEST_NUMBER = 40
 _RETUNE = "run `luthier tune`, which needs no log"
 
 
@@ -97,15 +102,11 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
         contents = path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read the log {path}: {error.strerror}", "check the path") from None
-    if contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        contents = contents.decode("utf-16", "replace").encode()
-    for number, raw in enumerate(contents.split(b"\n"), 1):
-        line = raw.removeprefix(codecs.BOM_UTF8).strip()
-        if line and not line.startswith(b"#"):
-            # TVM's other form is five fields with tabs between them, most of them pickles in base64.
-            if contents.startswith(b"\x80") or (line.count(b"\t") == 4 and b"\tgA" in line):
-                raise UsageError(f"{path} is a pickled log, which is not safe to read", "have TVM write it as JSON")
-            yield number, line
+    for number, line in numbered_lines(contents, path):
+        # TVM's other form is five fields with tabs between them, most of them pickles in base64.
+        if contents.startswith(b"\x80") or (line.count(b"\t") == 4 and b"\tgA" in line):
+            raise UsageError(f"{path} is a pickled log, which is not safe to read", "have TVM write it as JSON")
+        yield number, line
 
 
 def _read(line: bytes, path: Path) -> tuple[Task, Setting, float]:
@@ -115,6 +116,7 @@ def _read(line: bytes, path: Path) -> tuple[Task, Setting, float]:
             raise UsageError(f"{path} looks like a MetaSchedule database, whose records embed TVM's own IR", _RETUNE)
         if str(record.get("v")).startswith("v0."):
             raise UsageError(f"{path} is an auto-scheduler (Ansor) log, which names operators only by a hash", _RETUNE)
+        record = _with_numbers(record)
         if "input" in record:
             (target, template, arguments, *_), result = record["input"], record["result"]
             entities, algorithm = record["config"]["entity"], template
@@ -125,7 +127,7 @@ def _read(line: bytes, path: Path) -> tuple[Task, Setting, float]:
             raise _Skipped(f"the template {template!s:.80} has no counterpart")
         if result[1]:
             raise _Skipped("the trial failed")
-        knobs = {name: int(value[-1] if kind == "sp" else value) for name, kind, value in entities if _is_size(name)}
+        knobs = {name: _whole(value[-1] if kind == "sp" else value) for name, kind, value in entities if _is_size(name)}
         if template in _DENSE:
             task, setting = _dense(arguments), _tile("matmul", knobs, ("tile_y",), ("tile_x",), target)
         elif template in _DEPTHWISE:
@@ -134,11 +136,27 @@ def _read(line: bytes, path: Path) -> tuple[Task, Setting, float]:
             space = "winograd" if "winograd" in algorithm else "direct"
             columns = ("tile_k", *_COLUMNS) if space == "winograd" else _COLUMNS
             task, setting = _convolution(arguments), _tile(space, knobs, _ROWS, columns, target)
-        if not task.output.size:
+        if not 0 < (seconds := fmean(result[0])) < inf:
             raise ValueError
-        return task, setting, fmean(result[0])
+        return task, setting, seconds
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
         raise _Damaged("it is cut short, or is not an AutoTVM record") from None
+
+
+def _with_numbers(value: Any) -> Any:
+    """A log that went through a spreadsheet or a database may have any of its numbers in quotes."""
+    if isinstance(value, list):
+        return [_with_numbers(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _with_numbers(each) for key, each in value.items()}
+    is_number = isinstance(value, str) and len(value) <= _LONGEST_NUMBER and _NUMBER.fullmatch(value)
+    return float(value) if is_number else value
+
+
+def _whole(value: Any) -> int:
+    if value != int(value) or abs(value) > MOST_ELEMENTS:
+        raise ValueError
+    return int(value)
 
 
 def _is_size(name: str) -> bool:
@@ -165,7 +183,7 @@ def _shapes(arguments: Sequence[Any], rank: int) -> list[tuple[int, ...]]:
         raise _Skipped("it is not in float32")
     if len(data) != rank or len(weight) != rank or "NHWC" in arguments:
         raise _Skipped("its tensors are not in the model's own layout")
-    shapes = [tuple(map(int, shape)) for shape in (data, weight)]
+    shapes = [tuple(map(_whole, shape)) for shape in (data, weight)]
     if min(*shapes[0], *shapes[1]) < 1:
         raise ValueError
     return shapes
@@ -173,7 +191,10 @@ def _shapes(arguments: Sequence[Any], rank: int) -> list[tuple[int, ...]]:
 
 def _task(operator: str, shapes: Sequence[tuple[int, ...]], attributes: Mapping[str, object]) -> Task:
     inputs = [["float32", shapes[0], False], ["float32", shapes[1], True]]
-    return Task.from_signature(json.dumps({"inputs": inputs, "steps": [[operator, [0, 1], attributes]]}))
+    task = known_task(json.dumps({"inputs": inputs, "steps": [[operator, [0, 1], attributes]]}))
+    if task is None or not task.output.size:
+        raise ValueError
+    return task
 
 
 def _dense(arguments: Sequence[Any]) -> Task:
@@ -196,5 +217,5 @@ def _convolution(arguments: Sequence[Any]) -> Task:
 
 
 def _repeated(value: Any, count: int) -> tuple[int, ...]:
-    numbers = tuple(map(int, value if isinstance(value, list) else [value]))
+    numbers = tuple(map(_whole, value if isinstance(value, list) else [value]))
     return numbers * (count // len(numbers))

@@ -3,10 +3,11 @@
 import json
 import re
 from datetime import datetime
-from math import inf
 from typing import Any, Literal, TypeVar
 
 from luthier.records.entries import (
+    LEAST_MEASURE,
+    MOST_MEASURE,
     Comparison,
     Contender,
     Entry,
@@ -18,6 +19,7 @@ from luthier.records.entries import (
     Setting,
     Trial,
 )
+from luthier.target.parsing import MOST_THREADS
 
 VERSION = 1
 LINE_START = '{"version":'
@@ -38,6 +40,14 @@ class Unusable(Exception):
 
 class Newer(Exception):
     """A line in a later version of the format, which is the argument."""
+
+
+def _real(text: str) -> float:
+    """Tools that rewrite JSON may turn 2 into 2.0."""
+    return int(text[:-2]) if text.endswith(".0") else float(text)
+
+
+_JSON = json.JSONDecoder(parse_float=_real)
 
 
 def encode(entry: Entry) -> str:
@@ -166,7 +176,10 @@ class Decoder:
 
     def _whole(self, line: bytes, origin: str) -> Entry:
         try:
-            fields = json.loads(line.decode())
+            fields = _JSON.decode(line.decode())
+            if b"\\ud" in line or b"\\uD" in line:
+                # JSON can spell half of a surrogate pair, which no page or library can hold.
+                fields = json.loads(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
         except (ValueError, RecursionError):
             raise Unusable("it is cut short, or is not JSON") from None
         if not isinstance(fields, dict) or type(fields.get("version")) is not int or fields["version"] < 1:
@@ -177,7 +190,7 @@ class Decoder:
             return self._entry(fields, origin)
         except KeyError as error:
             raise Unusable(f'it has no "{error.args[0]}"') from None
-        except (TypeError, ValueError, OverflowError):
+        except (TypeError, ValueError, OverflowError, RecursionError):
             raise Unusable("a field holds the wrong kind of value") from None
 
     def _entry(self, fields: dict[str, Any], origin: str) -> Entry:
@@ -207,7 +220,7 @@ class Decoder:
             return Comparison(model, self._machine(fields), winograd, contenders, date, origin)
         if kind == "hint":
             return Hint(self._task(fields), _setting(fields), date, origin)
-        raise Unusable(f"its kind {kind!r} is unknown")
+        raise Unusable(f"its kind {kind!r:.80} is unknown")
 
     def _kernels(self, fields: dict[str, Any]) -> tuple[tuple[Setting | None, ...], tuple[tuple[str, Setting], ...]]:
         groups = tuple(None if each is None else _setting(each) for each in fields["groups"])
@@ -231,8 +244,8 @@ class Decoder:
 
 
 def _instructions_and_threads(fields: dict[str, Any]) -> tuple[frozenset[str], int]:
-    if (threads := _typed(fields, "threads", int)) < 1:
-        raise Unusable('its "threads" is below 1')
+    if not 1 <= (threads := _typed(fields, "threads", int)) <= MOST_THREADS:
+        raise Unusable(f'its "threads" is below 1 or above {MOST_THREADS}')
     return frozenset(map(str, _typed(fields, "features", list))), threads
 
 
@@ -277,7 +290,7 @@ def _date(fields: dict[str, Any]) -> datetime:
 
 def _typed(fields: dict[str, Any], name: str, wanted: type[Wanted]) -> Wanted:
     value = fields[name]
-    if not isinstance(value, wanted):
+    if type(value) is not wanted:
         raise Unusable(f'its "{name}" holds the wrong kind of value')
     return value
 
@@ -301,6 +314,6 @@ def _pair(values: Any) -> tuple[float, float]:
 
 
 def _times(values: Any) -> tuple[float, ...]:
-    if not (values and min(values) > 0 and float(sum(values)) < inf):
-        raise Unusable("its times are not all positive numbers")
-    return tuple(values)
+    if not (values and min(values) >= LEAST_MEASURE and sum(values) <= MOST_MEASURE):
+        raise Unusable("its times are not all positive numbers of a possible size")
+    return tuple(map(float, values))

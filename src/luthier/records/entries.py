@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 from luthier.target.gpus import APIS
 from luthier.target.hardware import Target, architecture
 
+# No time or rate lies outside these, and within them no sum or ratio overflows.
+LEAST_MEASURE, MOST_MEASURE = 1e-15, 1e18
+
 Choices = tuple[tuple[str, int | str | bool], ...]  # sorted by name
 
 

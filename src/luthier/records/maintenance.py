@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from luthier.errors import UsageError
-from luthier.graph.tasks import Task
 from luthier.records.encoding import encode
 from luthier.records.entries import Comparison, Entry, Machine, Plan, Setting, Trial
 from luthier.records.ranking import BARRING_FAILURES, Score, rank
+from luthier.records.signatures import known_task
 from luthier.records.storage import Records, append_records, read_records, replace_records
 from luthier.target import level_name
 
@@ -111,11 +111,8 @@ def _ranked(series: Sequence[Trial]) -> dict[Setting, Score]:
 
 def _summarise(series: Sequence[Trial]) -> TaskSummary:
     first, best = series[0], next(iter(_ranked(series).items()), None)
-    try:
-        task = Task.from_signature(first.task)
-        summary, flops = task.summary, task.flops
-    except (ValueError, LookupError, TypeError, AttributeError):
-        summary, flops = "a task that this version does not know", 0
+    task = known_task(first.task)
+    summary, flops = (task.summary, task.flops) if task else ("a task that this version does not know", 0)
     return TaskSummary(
         summary,
         first.machine.platform,

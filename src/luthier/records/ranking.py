@@ -10,11 +10,12 @@ from math import exp, log
 
 import numpy as np
 
-from luthier.records.entries import Setting, Trial
+from luthier.records.entries import LEAST_MEASURE, MOST_MEASURE, Setting, Trial
 
 # Relative errors: of a batch however many samples it has, and of a sample when there are too few to tell.
 _BATCH_ERROR = 0.012
 _LONE_SAMPLE_ERROR = 0.1
+_LEAST_ERROR = 1e-5  # whatever a record claims: beside a greater weight, the belief below is lost in rounding
 # A faint belief that there is no drift. It settles the scale of batches that nothing ties together.
 _NO_DRIFT_WEIGHT = 1e-2
 # A schedule that ever did one of these is never used. One that ran out of time may just have been disturbed.
@@ -66,7 +67,7 @@ def rank(trials: Iterable[Trial]) -> dict[Setting, Score]:
             if trial.incumbent and trial.incumbent.setting not in batch:
                 batch[trial.incumbent.setting] = _observe(trial.incumbent.samples)
             value, weight = _observe(trial.samples, trial.incumbent.samples if trial.incumbent else ())
-            batch[trial.setting] = (value, trial.error**-2 if trial.error else weight)
+            batch[trial.setting] = (value, max(trial.error, _LEAST_ERROR) ** -2 if trial.error else weight)
     if not by_name:
         return {}
     batches = [dict(sorted(by_name[name].items(), key=lambda item: item[1])) for name in sorted(by_name)]
@@ -78,11 +79,16 @@ def rank(trials: Iterable[Trial]) -> dict[Setting, Score]:
             total, weights, count = sums.get(setting, (0.0, 0.0, 0))
             sums[setting] = (total + weight * (value - drift + quiet), weights + weight, count + 1)
     scores = [
-        (setting, Score(exp(total / weights), weights**-0.5, count))
+        (setting, Score(_seconds(total / weights), weights**-0.5, count))
         for setting, (total, weights, count) in sums.items()
         if setting not in condemned
     ]
     return dict(sorted(scores, key=lambda item: item[1].seconds))
+
+
+def _seconds(logarithm: float) -> float:
+    """A chain of wild ratios must still end in a time that a record can hold."""
+    return min(max(exp(min(logarithm, log(MOST_MEASURE))), LEAST_MEASURE), MOST_MEASURE)
 
 
 def _drifts(batches: Sequence[_Batch]) -> list[float]:

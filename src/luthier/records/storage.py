@@ -1,6 +1,5 @@
 """Record files: read whole, and only ever appended to."""
 
-import codecs
 import fcntl
 import gc
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 from luthier.errors import UsageError
 from luthier.records.encoding import LINE_START, VERSION, Decoder, Newer, Unusable, encode
 from luthier.records.entries import Comparison, Entry, Hint, Plan, Trial
+from luthier.records.lines import LONGEST_START, encoding_of, numbered_lines
 
 _MOST_NAMED = 10
 
@@ -94,15 +94,9 @@ def _contents(path: Path) -> bytes:
 
 
 def _parse(path: Path, contents: bytes) -> tuple[list[Entry], list[str]]:
-    if contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise UsageError(f"{path} is in UTF-16, and records are in UTF-8", "save it again as UTF-8")
     decoder, name, start = Decoder(), str(path), LINE_START.encode()
     entries, skipped, looks_like_records = [], [], False
-    for number, raw in enumerate(contents.split(b"\n"), 1):
-        # A mark in mid-file comes from joining files, and zeros from losing power.
-        line = raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\0")
-        if not line or line.startswith(b"#"):
-            continue
+    for number, line in numbered_lines(contents, path):
         try:
             entries.append(decoder.decode(line, f"{name}:{number}"))
         except Unusable as reason:
@@ -120,14 +114,13 @@ def _parse(path: Path, contents: bytes) -> tuple[list[Entry], list[str]]:
 
 def append_records(path: str | os.PathLike[str], entries: Sequence[Entry]) -> None:
     """Adds all the entries or none, and creates the file if need be. Writers take turns."""
-    data = "".join(f"{encode(entry)}\n" for entry in entries).encode()
+    text = "".join(f"{encode(entry)}\n" for entry in entries)
     try:
         with open(path, "a+b", buffering=0) as file:
             descriptor = file.fileno()
             _lock(descriptor, fcntl.LOCK_EX)
             size = os.fstat(descriptor).st_size
-            if data and size and os.pread(descriptor, 1, size - 1) != b"\n":
-                data = b"\n" + data  # a torn line must not take a whole one with it
+            data = _continuation(descriptor, size, text) if text else b""
             try:
                 while data:
                     data = data[os.write(descriptor, data) :]
@@ -140,6 +133,15 @@ def append_records(path: str | os.PathLike[str], entries: Sequence[Entry]) -> No
             f"cannot write the records {path}: {error.strerror}",
             "put that right or name another file with --records; the records written so far are kept",
         ) from None
+
+
+def _continuation(descriptor: int, size: int, text: str) -> bytes:
+    """The text in the file's own encoding. A torn line or letter must not take a whole line with it."""
+    encoding = encoding_of(os.pread(descriptor, LONGEST_START, 0) if size else b"")
+    end = "\n".encode(encoding)
+    torn = size % len(end)
+    is_whole = not size or (not torn and os.pread(descriptor, len(end), size - len(end)) == end)
+    return (b"" if is_whole else bytes(-torn % len(end)) + end) + text.encode(encoding)
 
 
 def replace_records(path: str | os.PathLike[str], entries: Sequence[Entry]) -> None:

@@ -1,0 +1,33 @@
+"""The lines of a text file, however an editor or a shell has saved it."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from luthier.errors import UsageError
+
+# How a file in a wide encoding starts: with its mark, or else with a record. UTF-32's mark starts with UTF-16's.
+_WIDE_STARTS = {
+    encoding: ("\ufeff".encode(encoding), '{"'.encode(encoding))
+    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+}
+LONGEST_START = 8
+_ARRAY = re.compile(rb'\s*\[\s*\{\s*"')
+
+
+def encoding_of(start: bytes) -> str:
+    return next((encoding for encoding, starts in _WIDE_STARTS.items() if start.startswith(starts)), "utf-8")
+
+
+def numbered_lines(contents: bytes, path: Path) -> Iterator[tuple[int, bytes]]:
+    """In UTF-8, and without blank lines and comments. A line ends with LF, CR LF or CR."""
+    if (encoding := encoding_of(contents)) != "utf-8":
+        contents = contents.decode(encoding, "replace").encode()
+    if _ARRAY.match(contents.removeprefix(codecs.BOM_UTF8)):
+        raise UsageError(f"{path} is one JSON array", "write one object on each line, as `jq -c '.[]'` does")
+    for number, raw in enumerate(contents.splitlines(), 1):
+        # A mark in mid-file comes from joining files, and zeros from losing power.
+        line = raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\0")
+        if line and not line.startswith(b"#"):
+            yield number, line

@@ -1,0 +1,28 @@
+"""From the signature in a record to its task. A signature may be damaged, or be of a later Luthier."""
+
+from luthier.graph.builder import check_size
+from luthier.graph.tasks import Task
+from luthier.ir.tensors import stages
+
+# An operator's definition trusts the importer, so it may meet wrong attributes in any of these ways.
+_NOT_A_TASK = (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+
+def known_task(signature: str) -> Task | None:
+    """None unless a model could have this task. All its properties can then be read."""
+    try:
+        task = Task.from_signature(signature)
+        for each in task.inputs:
+            _check_shape(each.shape)
+        for stage in stages(task.output):
+            _check_shape(stage.shape)
+            _check_shape(stage.reduction_shape)
+        return task if task.steps and task.summary else None
+    except _NOT_A_TASK:
+        return None
+
+
+def _check_shape(shape: tuple[int, ...]) -> None:
+    if not all(type(extent) is int for extent in shape):
+        raise ValueError("an extent is not a whole number")
+    check_size(shape)
