@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from luthier.frontend.growth import check_table
 from luthier.frontend.refusals import NotKnown
 from luthier.frontend.tracking import Bounds, TrackingBuilder
 from luthier.frontend.wording import quoted
@@ -63,6 +64,7 @@ class Call:
         """All of its bound, with this beyond the true extents."""
         result = self.whole(value)
         for axis, extent in self.builder.extents(value).items():
+            check_table([value.shape[axis]])
             places = np.arange(value.shape[axis]).reshape(-1, *(1,) * (len(value.shape) - axis - 1))
             inside = self.apply("less", self.constant(places, INT64), extent)
             result = self.apply("where", inside, result, self.constant(fill, value.dtype))
@@ -79,7 +81,11 @@ class Call:
         return self.builder.apply(operator, *values, name=self.name, **attributes)
 
     def constant(self, content: ArrayLike, dtype: DType) -> Value:
-        return constant(self.name, content, dtype)
+        return self.builder.growth.made(constant(self.name, content, dtype))
+
+    def filled(self, shape: Sequence[int], fill: float, dtype: DType) -> Value:
+        """A constant, unless it is so large that the library had better make it."""
+        return self.apply("expand", self.constant(fill, dtype), shape=tuple(shape))
 
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype == dtype else self.apply("cast", value, to=dtype.name)

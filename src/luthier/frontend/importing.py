@@ -15,7 +15,7 @@ from luthier.frontend.files import EXPORT_AGAIN, read_model
 from luthier.frontend.inputs import bind_inputs
 from luthier.frontend.ordering import needed_nodes
 from luthier.frontend.scopes import Source, Subgraph
-from luthier.frontend.support import check_limits, refuse_unsupported
+from luthier.frontend.support import check_limits, check_names, refuse_unsupported
 from luthier.frontend.tracking import TrackingBuilder
 from luthier.frontend.wording import plain
 from luthier.graph.nodes import Graph, Value
@@ -38,6 +38,7 @@ def import_model(
         raise ModelError(f"a model cannot be of type {type(source).__name__}", "give a path or an onnx.ModelProto")
     if not model.graph.output:
         raise ModelError(f"{model_name} has no outputs", EXPORT_AGAIN)
+    check_names(model.graph, model_name)
     check_limits(model, model_name)
     model = _inlined(model, model_name)
     nodes = needed_nodes(model.graph, model_name)

@@ -1,12 +1,14 @@
 """What is refused before any work is done: operators that are not supported, and models beyond the limits."""
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import onnx
 
 from luthier.errors import ModelError
 from luthier.frontend import microsoft_schemas
 from luthier.frontend.custom import STANDARD_DOMAINS, custom_converter
+from luthier.frontend.files import EXPORT_AGAIN
 from luthier.frontend.functions import is_function
 from luthier.frontend.operators import CONVERTERS
 from luthier.frontend.ordering import subgraphs
@@ -26,6 +28,15 @@ def too_many_nodes(model_name: str) -> ModelError:
         f"{model_name} is too large: the limit is {MOST_NODES:,} nodes, with functions and unrolled loops written out",
         "split it with onnx.utils.extract_model, or export its repeats as a loop",
     )
+
+
+def check_names(graph: onnx.GraphProto, model_name: str) -> None:
+    """Protobuf gives bytes for a name that is not text. A caller could not spell it."""
+    for each in (*graph.input, *graph.output):
+        if not isinstance(name := cast(object, each.name), str):
+            raise ModelError(
+                f"{model_name} has an input or output whose name, {name!r:.80}, is not UTF-8", EXPORT_AGAIN
+            )
 
 
 def check_limits(model: onnx.ModelProto, model_name: str) -> None:

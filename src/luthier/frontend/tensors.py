@@ -7,7 +7,7 @@ import onnx
 
 from luthier.errors import ModelError
 from luthier.frontend.files import EXPORT_AGAIN
-from luthier.frontend.wording import plain, quoted
+from luthier.frontend.wording import as_text, plain, quoted
 from luthier.graph.builder import check_size, constant
 from luthier.graph.nodes import Value
 from luthier.ir.evaluate import Array
@@ -27,6 +27,7 @@ def element_type(number: int, owner: str) -> DType:
 
 
 def read_tensor(tensor: onnx.TensorProto, name: str, model_path: Path | None) -> Value:
+    name = as_text(name)
     owner = f"tensor {quoted(name)}"
     dtype = element_type(tensor.data_type, owner)
     try:

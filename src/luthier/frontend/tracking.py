@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from luthier.frontend.growth import Growth, byte_size
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.builder import GraphBuilder, constant
 from luthier.graph.evaluate import define
@@ -44,6 +45,7 @@ class TrackingBuilder(GraphBuilder):
         self._extents: dict[Value, Extents] = outer._extents if outer else {}
         self._bounds: dict[Value, Bounds] = outer._bounds if outer else {}
         self._deferred: dict[Value, Node] = outer._deferred if outer else {}
+        self.growth: Growth = outer.growth if outer else Growth()
         self._folded: dict[Value, Value] = {}
         self.zero_points: dict[Value | None, Value] = {}  # as int32, by the model's own
 
@@ -88,11 +90,16 @@ class TrackingBuilder(GraphBuilder):
         """The same elements, with these extents and no others."""
         if extents == self.extents(value):
             return value
-        result = replace(value) if value.constant is not None else super().apply("copy", value, name=value.name)
-        return self._varying(result, extents)
+        if value.constant is None:
+            return self._varying(super().apply("copy", value, name=value.name), extents)
+        self.growth.read([value])
+        return self._varying(self.growth.made(replace(value), is_view=True), extents)
 
     def apply(self, operator: str, *values: Value, name: str = "", **attributes: Any) -> Value:
-        result = super().apply(operator, *values, name=name, **attributes)
+        self.growth.read(values)
+        if operator == "concat" and all(value.constant is not None for value in values):
+            self.growth.check(sum(map(byte_size, values)))  # the one operator that is folded whatever its size
+        result = self.growth.made(super().apply(operator, *values, name=name, **attributes), operator == "reshape")
         if any(value in self._extents for value in values):
             merged = self._merged(values[0], result) if operator == "reshape" else None
             return self._varying(result, merged or self._followed(operator, values, attributes, name))

@@ -28,4 +28,9 @@ def listed(names: Iterable[object], most: int = 20) -> str:
 
 
 def node_name(node: onnx.NodeProto) -> str:
-    return str(node.name or next(filter(None, node.output), ""))
+    return as_text(node.name or next(filter(None, node.output), ""))
+
+
+def as_text(name: str | bytes) -> str:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")

@@ -5,14 +5,13 @@ from math import ceil, isfinite
 import numpy as np
 
 from luthier.frontend.calls import Call, converts
+from luthier.frontend.growth import check_table
 from luthier.frontend.refusals import Unsupported
 from luthier.frontend.tensors import element_type
 from luthier.frontend.wording import quoted
 from luthier.graph.builder import check_size
 from luthier.graph.nodes import Value
 from luthier.ir.types import FLOAT32, INT64
-
-_MOST_GENERATED = 2**27
 
 
 @converts("Constant")
@@ -47,8 +46,7 @@ def size(call: Call) -> Value:
 
 def positions(call: Call, count: int) -> Value:
     """0, 1, ... count - 1."""
-    if count > _MOST_GENERATED:
-        raise ValueError(f"a range of {count:,} elements is too large: the limit is {_MOST_GENERATED:,}")
+    check_table([count], "a range")
     return call.constant(np.arange(count), INT64)
 
 
@@ -59,7 +57,8 @@ def range_(call: Call) -> Value:
         raise ValueError(f"a range from {start} to {limit} in steps of {delta} has no end")
     dtype = call.inputs[0].dtype
     count = ceil((limit - start) / delta) if dtype.is_float else -((start - limit) // delta)
-    return call.constant(np.asarray(positions(call, max(count, 0)).constant) * delta + start, dtype)
+    check_table([count], "a range")
+    return call.constant(np.arange(max(count, 0)) * delta + start, dtype)
 
 
 def diagonals(call: Call, rows: int, columns: int) -> Value:

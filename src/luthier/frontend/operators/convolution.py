@@ -5,6 +5,7 @@ from math import prod
 import numpy as np
 
 from luthier.frontend.calls import Call, converts
+from luthier.frontend.growth import check_table
 from luthier.frontend.operators.windows import Window
 from luthier.graph.nodes import Value
 from luthier.ir.tensors import Shape
@@ -77,6 +78,7 @@ def deformable_conv(call: Call) -> Value:
     fits = offsets.shape[:2] == (images, groups * taps * spatial) and len(extents) == spatial
     if groups < 1 or channels % groups or not fits:
         raise ValueError(f"offsets of shape {list(offsets.shape)} do not fit an input of shape {list(x.shape)}")
+    check_table([taps, *extents, spatial])
     tap, place = (np.indices(each).reshape(spatial, -1).T for each in (window.extents, extents))
     usual = (tap * window.dilations)[:, None] + place * window.strides - window.pads[:spatial]
     moves = call.transpose(call.reshape(offsets, (images * groups, taps, spatial, len(place))), (0, 1, 3, 2))

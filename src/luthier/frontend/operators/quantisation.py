@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from luthier.frontend.calls import CONVERTERS, Call, checked_axis, converts
+from luthier.frontend.growth import check_table
 from luthier.frontend.tensors import element_type
 from luthier.frontend.wording import quoted
 from luthier.graph.nodes import Value
@@ -27,6 +28,7 @@ def _spread(call: Call, parameter: Value, x: Value) -> Value:
         axis = checked_axis(axis, len(x.shape))
         if len(parameter.shape) != len(x.shape):
             raise ValueError(f"blocks of shape {list(parameter.shape)} do not fit an input of shape {list(x.shape)}")
+        check_table([x.shape[axis]])
         return call.apply("gather", parameter, call.constant(np.arange(x.shape[axis]) // block, INT64), axis=axis)
     return along(call, parameter, axis, len(x.shape))
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from luthier.frontend.calls import Call, converts
 from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.iteration import Iteration, backwards, pick, repeat
@@ -163,7 +161,7 @@ def _one_way(call: Call, kind: _Kind, way: int, back: bool, activations: Sequenc
             new = [inner.apply("where", pick(inner, active, time, 0), *pair) for pair in zip(new, state, strict=True)]
         return Iteration(new, new[:1])
 
-    start = [own.get(5 + number) or call.constant(np.zeros((batch, size)), x.dtype) for number in range(kind.states)]
+    start = [own.get(5 + number) or call.filled((batch, size), 0, x.dtype) for number in range(kind.states)]
     done = repeat(call, steps, start, step)
     outputs = backwards(call, done.pieces[0], 0) if back else done.pieces[0]
     if not lengths:

@@ -9,6 +9,7 @@ from math import ceil, floor, lcm
 
 import numpy as np
 
+from luthier.frontend.growth import check_table
 from luthier.frontend.wording import quoted
 from luthier.graph.operators.movement import Line
 from luthier.ir.evaluate import Array
@@ -100,6 +101,7 @@ class Axis:
         reach = ceil((1 if cubic is None else 2) / narrowing)
         if 2 * reach > _MOST_TAPS:
             raise ValueError(f"an antialiasing filter of {2 * reach} taps is too long: the limit is {_MOST_TAPS}")
+        check_table([2 * reach, self.after])
         centres = self.positions().astype(np.float64)
         sources = np.floor(centres) + np.arange(1 - reach, reach + 1)[:, None]
         distance = np.abs(sources - centres) * narrowing

@@ -5,6 +5,7 @@ from math import prod
 import numpy as np
 
 from luthier.frontend.calls import Call, checked_axis, converts
+from luthier.frontend.growth import check_table
 from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.windows import Window
 from luthier.frontend.refusals import Unsupported
@@ -29,7 +30,7 @@ def _scatter(call: Call, x: Value, axes: int, rows: Value, updates: Value) -> Va
         raise mixing()
     result = call.apply("scatter", matrix, call.whole(rows), call.whole(updates), *count, reducer=_REDUCERS[reduction])
     if reduction == "mean":
-        own, more = (call.constant(np.ones((height, 1)), x.dtype) for height in (matrix.shape[0], rows.size))
+        own, more = (call.filled((height, 1), 1, x.dtype) for height in (matrix.shape[0], rows.size))
         terms = call.apply("scatter", own, call.whole(rows), more, *count, reducer="add")
         if not x.dtype.is_float:  # rounds down
             result = call.apply("subtract", result, call.apply("modulo", result, terms))
@@ -50,9 +51,11 @@ def _scatter_elements(call: Call, x: Value, indices: Value, updates: Value, axis
         raise ValueError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
     if updates.shape != indices.shape:
         raise ValueError(f"updates of shape {list(updates.shape)} do not fit indices of shape {list(indices.shape)}")
-    flat, grid = _offsets(call, indices, x, axis), np.indices(indices.shape, sparse=True)
+    flat = _offsets(call, indices, x, axis)
     for other in others:
-        flat = call.apply("add", flat, call.constant(grid[other] * prod(x.shape[other + 1 :]), INT64))
+        check_table([indices.shape[other]])
+        places = np.arange(indices.shape[other]).reshape([-1 if each == other else 1 for each in range(len(x.shape))])
+        flat = call.apply("add", flat, call.constant(places * prod(x.shape[other + 1 :]), INT64))
     return _scatter(call, x, len(x.shape), flat, updates)
 
 
@@ -69,7 +72,7 @@ def scatter_slices(call: Call) -> Value:
         raise ValueError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
     if updates.shape != indices.shape[:-1] + x.shape[depth:]:
         raise ValueError(f"updates of shape {list(updates.shape)} do not fit indices of shape {list(indices.shape)}")
-    rows = call.constant(0 if depth else np.zeros(indices.shape[:-1]), INT64)
+    rows = call.filled(() if depth else indices.shape[:-1], 0, INT64)
     for axis in range(depth):
         part = call.slice(indices, {len(indices.shape) - 1: range(axis, axis + 1)})
         rows = call.apply("add", rows, _offsets(call, part, x, axis))

@@ -5,10 +5,10 @@ from math import prod
 import numpy as np
 
 from luthier.frontend.calls import Call, checked_axis, converts
+from luthier.frontend.growth import check_table
 from luthier.frontend.refusals import Unsupported
 from luthier.frontend.tensors import element_type
 from luthier.frontend.wording import quoted
-from luthier.graph.builder import check_size
 from luthier.graph.nodes import Value
 from luthier.ir.types import FLOAT64, INT64
 
@@ -69,6 +69,7 @@ def short_time_transform(call: Call) -> Value:
     )
     if step < 1 or not 0 < length <= min(signal.shape[1], MOST_POINTS):
         raise ValueError(f"frames of {length} in steps of {step} do not fit: the most is the signal, or {MOST_POINTS}")
+    check_table([(signal.shape[1] - length) // step + 1, length])
     places = np.arange(0, signal.shape[1] - length + 1, step)[:, None] + np.arange(length)
     frames = call.apply("gather", signal, call.constant(places, INT64), axis=1)
     if window:
@@ -83,7 +84,7 @@ def mel_weights(call: Call) -> Value:
     bands, length, rate, *edges = (np.asarray(call.known(number, role)).item() for number, role in enumerate(roles))
     if min(bands, length, rate) < 1 or not 0 <= edges[0] <= edges[1] <= rate / 2:
         raise ValueError(f"{bands} bands from {edges[0]} to {edges[1]} Hz do not fit a rate of {rate}")
-    check_size((length // 2 + 1, bands + 2))
+    check_table((length // 2 + 1, bands + 2))
     low, high = np.log1p(np.array(edges) / 700)
     corners = (length + 1) * 700 * np.expm1(np.linspace(low, high, bands + 2, endpoint=False)) // rate
     bins, centres = np.arange(length // 2 + 1)[:, None], corners[1:-1]

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
 from luthier.frontend.calls import Call, checked_axis, converts
 from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.iteration import Iteration, backwards, pick, repeat
@@ -15,7 +13,7 @@ from luthier.ir.types import BOOL, INT64, UINT8
 
 
 def _scattered(call: Call, places: Value, values: Value, reducer: str | None = None) -> Value:
-    zeros, column = call.constant(np.zeros((places.size, 1)), values.dtype), call.reshape(values, (places.size, 1))
+    zeros, column = call.filled((places.size, 1), 0, values.dtype), call.reshape(values, (places.size, 1))
     return call.reshape(call.apply("scatter", zeros, places, column, reducer=reducer), places.shape)
 
 
@@ -59,5 +57,5 @@ def unique(call: Call) -> list[Value]:
     if not call.attributes["sorted"]:
         is_first = _scattered(call, order, leads)
         firsts, groups = true_positions(call, is_first), take(_ranks(call, is_first), take(call.whole(firsts), groups))
-    sizes = call.pad(_scattered(call, groups, call.constant(np.ones(count), INT64), "add"), (0, firsts.size - count))
+    sizes = call.pad(_scattered(call, groups, call.filled((count,), 1, INT64), "add"), (0, firsts.size - count))
     return [take(x, firsts, axis=axis), firsts, groups, call.builder.with_extents(sizes, call.builder.extents(firsts))]

@@ -1,0 +1,62 @@
+"""Limits on the constants that importing makes. A few bytes of a model can describe gigabytes of them."""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from weakref import WeakSet, finalize
+
+from luthier.frontend.refusals import Refusal
+from luthier.graph.nodes import Value
+
+MOST_GENERATED = 2**27  # elements of one table
+FREE_BYTES = 1 << 30
+BYTES_PER_STORED_BYTE = 32  # weights may be widened, transposed and scaled in turn, and each form is kept
+_LEAST_COUNTED = 4096  # bytes
+
+
+def check_table(shape: Sequence[int], what: str = "a table") -> None:
+    """Before a converter works out an array whose size the model decides."""
+    if (count := prod(shape)) > MOST_GENERATED:
+        raise Refusal(
+            f"{what} of {count:,} elements is too large: the limit is {MOST_GENERATED:,}", "use smaller shapes"
+        )
+
+
+def byte_size(value: Value) -> int:
+    return value.size * value.dtype.bytes
+
+
+class Growth:
+    """Weighs the constants that were made, while they last, against those that the model stores."""
+
+    def __init__(self) -> None:
+        self._seen: WeakSet[Value] = WeakSet()
+        self._made = self._stored = 0
+
+    def read(self, values: Iterable[Value]) -> None:
+        """A constant that was not made here is one of the model's own."""
+        for value in values:
+            if self._is_new(value):
+                self._stored += byte_size(value)
+
+    def made(self, value: Value, is_view: bool = False) -> Value:
+        if self._is_new(value) and not is_view:
+            self.check(size := byte_size(value))
+            self._made += size
+            finalize(value, self._release, size).atexit = False
+        return value
+
+    def check(self, more: int) -> None:
+        if self._made + more > (limit := FREE_BYTES + BYTES_PER_STORED_BYTE * self._stored):
+            raise Refusal(
+                f"the constants that are computed from the model's own are too large: the limit is {limit:,} bytes",
+                "use smaller shapes, or export the model with these tensors as inputs",
+            )
+
+    def _is_new(self, value: Value) -> bool:
+        if value.constant is None or byte_size(value) < _LEAST_COUNTED or value in self._seen:
+            return False
+        self._seen.add(value)
+        return True
+
+    def _release(self, size: int) -> None:
+        self._made -= size
