@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO
 
-from luthier.devices.protocol import HEADER, MAGIC, VERSION, Garbled, Kind, Reader, frame
+from luthier.devices.protocol import HEADER, LARGEST_PAYLOAD, MAGIC, VERSION, Garbled, Kind, Reader, frame
 
 _CHUNK = 1 << 20
 _LOG_TAIL = 600
@@ -61,6 +61,8 @@ class Agent:
                 raise Garbled(f"it sent {header!r}, which is not a frame")
             if version != VERSION:
                 raise Garbled(f"it speaks version {version} of the protocol, not {VERSION}")
+            if size > LARGEST_PAYLOAD:
+                raise Garbled(f"it announced a frame of {size:,} bytes")
             answer = Reader(self._receive(size))
             if answer_kind == Kind.ANSWER:
                 return answer

@@ -15,8 +15,10 @@ from luthier.target import Target
 
 MAGIC = b"LTHR"
 VERSION = 2
+LARGEST_PAYLOAD = 1 << 33  # the agent's limit too
 HEADER = struct.Struct("<4sHHQ")
 
+_LEAST_MEASURE, _MOST_MEASURE = 1e-15, 1e18  # as records have them
 _COLDNESS = ("warm", "shared", "flush")
 _FAILURES: Final = (None, "crashed", "timeout", "wrong_result", "invalid", "device_build_failed", "build_timeout")
 
@@ -68,8 +70,11 @@ class Reader:
     def __init__(self, payload: bytes) -> None:
         self._rest = memoryview(payload)
 
-    def integer(self) -> int:
-        return int.from_bytes(self._take(8), "little", signed=True)
+    def integer(self, lowest: int = -(2**63), highest: int = 2**63) -> int:
+        value = int.from_bytes(self._take(8), "little", signed=True)
+        if not lowest <= value <= highest:
+            raise Garbled(f"its answer has {value} where a number from {lowest} to {highest} belongs")
+        return value
 
     def real(self) -> float:
         return float(struct.unpack("<d", self._take(8))[0])
@@ -77,6 +82,16 @@ class Reader:
     def reals(self) -> tuple[float, ...]:
         data = self._take(8 * self.integer())
         return struct.unpack(f"<{len(data) // 8}d", data)
+
+    def measures(self, fewest: int = 0) -> tuple[float, ...]:
+        """A list of times, each of which may be divided by."""
+        if len(values := self.reals()) < fewest:
+            raise Garbled("its answer lacks its times")
+        return tuple(map(_measured, values))
+
+    def measure(self) -> float:
+        """A time or a rate."""
+        return _measured(self.real())
 
     def integers(self) -> tuple[int, ...]:
         data = self._take(8 * self.integer())
@@ -96,6 +111,12 @@ class Reader:
             raise Garbled("its answer is cut short")
         taken, self._rest = self._rest[:size], self._rest[size:]
         return taken
+
+
+def _measured(value: float) -> float:
+    if not 0 <= value <= _MOST_MEASURE:
+        raise Garbled(f"it claims to have measured {value}")
+    return max(value, _LEAST_MEASURE)  # a coarse clock may not have moved
 
 
 def encode_batch(batch: Batch, machine: Target) -> bytes:
@@ -121,7 +142,7 @@ def decode_outcomes(answer: Reader, count: int) -> list[Outcome]:
 
 
 def _decode_outcome(answer: Reader) -> Outcome:
-    failure, message, samples = answer.integer(), answer.text(), answer.reals()
+    failure, message, samples = answer.integer(), answer.text(), answer.measures()
     if not 0 <= failure < len(_FAILURES):
         raise Garbled(f"its answer names an unknown failure, {failure}")
     return Outcome(samples, _FAILURES[failure], message)

@@ -8,9 +8,12 @@ from luthier.errors import UsageError
 
 # Strings pasted from web pages come with typographic quotes and dashes.
 _PLAIN_PUNCTUATION = str.maketrans("\u2013\u2014", "--", "'\"\u2018\u2019\u201c\u201d")
+_LONGEST = 8000  # room for every feature that LLVM knows
 
 
 def split_target(text: str) -> tuple[str, dict[str, str]]:
+    if len(text) > _LONGEST:
+        raise UsageError(f"target {text[:40]!r}... is too long", f"write it in at most {_LONGEST:,} characters")
     if text.lstrip().startswith("{"):
         return _split_json(text)
     kind, *words = text.translate(_PLAIN_PUNCTUATION).split() or [""]
@@ -34,7 +37,7 @@ def unknown(what: str, name: str, known: Iterable[str], otherwise: str) -> Usage
 def _split_json(text: str) -> tuple[str, dict[str, str]]:
     try:
         fields = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(
             f"target {text!r} is not valid JSON: {error}", 'write it as {"kind": "llvm", "mcpu": "core-avx2"}'
         ) from None

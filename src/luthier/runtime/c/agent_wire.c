@@ -72,15 +72,15 @@ static void send_exactly(const void *data, size_t size) {
 /* After a bad header there is no telling where the next frame starts, so the agent ends. */
 void request_receive(request *incoming) {
     header head;
+    uint8_t *payload;
     if (!receive_exactly(&head, sizeof head)) _exit(0);
     if (memcmp(head.magic, MAGIC, sizeof head.magic) != 0) {
         refuse("what arrived is not a frame");
     } else if (head.version != PROTOCOL_VERSION) {
         refuse("the agent speaks version %d of the protocol, not %d", PROTOCOL_VERSION, head.version);
-    } else if (head.size > LARGEST_PAYLOAD) {
+    } else if (head.size > LARGEST_PAYLOAD || !(payload = malloc((size_t)head.size + 1))) {
         refuse("a frame of %llu bytes is too large", (unsigned long long)head.size);
     } else {
-        uint8_t *payload = require_memory(malloc((size_t)head.size + 1));
         *incoming = (request){.kind = head.kind, .payload = payload, .rest = {payload, (size_t)head.size}};
         if (receive_exactly(payload, (size_t)head.size)) return;
         refuse("the input ends within a frame");

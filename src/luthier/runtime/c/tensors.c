@@ -24,7 +24,7 @@ static void explain_shape(luthier_error *error, const luthier_tensor *tensor) {
 
 static void explain_names(luthier_error *error, const char *role, const luthier_tensor *declared, size_t count) {
     luthier_explain(error, "; the model's %ss are:%s", role, count ? "" : " none");
-    for (size_t i = 0; i < count; i++) luthier_explain(error, "%s \"%s\"", i ? "," : "", declared[i].name);
+    for (size_t i = 0; i < count; i++) luthier_explain(error, "%s \"%.120s\"", i ? "," : "", declared[i].name);
 }
 
 static bool check_not_folded(const luthier_request *request, luthier_error *error) {
@@ -32,7 +32,7 @@ static bool check_not_folded(const luthier_request *request, luthier_error *erro
         const char *name = request->inputs[i].name;
         for (size_t folded = 0; name && folded < program->folded_count; folded++)
             if (strcmp(name, program->folded_inputs[folded]) == 0)
-                return REFUSE("input \"%s\" became a constant when the library was built, and cannot be fed", name);
+                return REFUSE("input \"%.120s\" became a constant when the library was built, and cannot be fed", name);
     }
     return true;
 }
@@ -53,7 +53,7 @@ static bool match_names(const char *role, const luthier_tensor *declared, size_t
         size_t place = 0;
         while (place < count && (matched[place] || strcmp(given[i].name, declared[place].name) != 0)) place++;
         if (place == count) {
-            luthier_fail(error, LUTHIER_BAD_ARGUMENT, "%s \"%s\" is unknown or given twice", role, given[i].name);
+            luthier_fail(error, LUTHIER_BAD_ARGUMENT, "%s \"%.120s\" is unknown or given twice", role, given[i].name);
             explain_names(error, role, declared, count);
             return false;
         }
@@ -66,10 +66,10 @@ static bool check_types(const luthier_tensor **inputs, luthier_error *error) {
     for (size_t i = 0; i < program->input_count; i++) {
         const luthier_tensor *declared = &program->inputs[i], *given = inputs[i];
         if (given->dtype != declared->dtype)
-            return REFUSE("input \"%s\": expected dtype %d (%s), got %d (%s)", declared->name, (int)declared->dtype,
+            return REFUSE("input \"%.120s\": expected dtype %d (%s), got %d (%s)", declared->name, (int)declared->dtype,
                           type_name(declared->dtype), (int)given->dtype, type_name(given->dtype));
         if (given->rank < 0 || given->rank > MOST_AXES)
-            return REFUSE("input \"%s\": expected rank %d, got %d", declared->name, (int)declared->rank,
+            return REFUSE("input \"%.120s\": expected rank %d, got %d", declared->name, (int)declared->rank,
                           (int)given->rank);
     }
     return true;
@@ -88,7 +88,7 @@ static const luthier_plan *find_plan(const luthier_variant *variant, const luthi
         if (i == program->input_count) return &variant->plans[p];
         if (i > culprit) culprit = i;
     }
-    luthier_fail(error, LUTHIER_BAD_ARGUMENT, "input \"%s\": expected shape ", program->inputs[culprit].name);
+    luthier_fail(error, LUTHIER_BAD_ARGUMENT, "input \"%.120s\": expected shape ", program->inputs[culprit].name);
     for (size_t p = 0; p < variant->plan_count; p++) {
         if (p) luthier_explain(error, " or ");
         explain_shape(error, &variant->plans[p].inputs[culprit]);
@@ -102,8 +102,8 @@ static const luthier_plan *find_plan(const luthier_variant *variant, const luthi
 static bool check_buffer(const char *role, const luthier_tensor *wanted, size_t most, const luthier_tensor *given,
                          luthier_error *error) {
     if (given->bytes < wanted->bytes || given->bytes > most)
-        return REFUSE("%s \"%s\": expected %zu bytes, got %zu", role, wanted->name, wanted->bytes, given->bytes);
-    if (wanted->bytes && !given->data) return REFUSE("%s \"%s\": data is NULL", role, wanted->name);
+        return REFUSE("%s \"%.120s\": expected %zu bytes, got %zu", role, wanted->name, wanted->bytes, given->bytes);
+    if (wanted->bytes && !given->data) return REFUSE("%s \"%.120s\": data is NULL", role, wanted->name);
     return true;
 }
 
@@ -122,7 +122,7 @@ static bool check_buffers(const luthier_plan *plan, const luthier_tensor **match
         for (size_t k = 0; k < inputs + i; k++) {
             const luthier_tensor *other = k < inputs ? &plan->inputs[k] : &plan->outputs[k - inputs];
             if (overlap(given->data, wanted->bytes, matched[k]->data, other->bytes))
-                return REFUSE("output \"%s\" overlaps \"%s\"; give each output its own buffer", wanted->name,
+                return REFUSE("output \"%.120s\" overlaps \"%.120s\"; give each output its own buffer", wanted->name,
                               other->name);
         }
     }
