@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from luthier.errors import LuthierError
 
 if TYPE_CHECKING:
-    from luthier import backend, te
+    from luthier import backend, te, template
     from luthier.api.compiling import compile
     from luthier.api.tuning import tune
     from luthier.api.weights import weights
@@ -22,6 +22,7 @@ __all__ = [
     "extract_tasks",
     "load",
     "te",
+    "template",
     "tune",
     "tune_tasks",
     "weights",
@@ -40,7 +41,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("luthier")
-    if name in ("backend", "te"):
+    if name in ("backend", "te", "template"):
         return import_module(f"luthier.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'luthier' has no attribute {name!r}")

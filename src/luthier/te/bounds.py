@@ -1,6 +1,7 @@
 """Shows that a formula reads nothing outside its tensors, or finds a position at which it does."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from math import prod
 
@@ -10,31 +11,52 @@ from luthier.errors import UsageError
 from luthier.frontend.wording import quoted
 from luthier.ir import expressions as ex
 from luthier.ir.evaluate import Evaluator
-from luthier.ir.index import Index, Indices, Var, least, within
+from luthier.ir.index import Index, Indices, Var, least, undecided, within
 from luthier.ir.tensors import Read
 
 _MOST_POSITIONS_TRIED = 1 << 25
-_REMEDY = (
+
+
+@dataclass(frozen=True)
+class Access:
+    """The words for one that is out of bounds."""
+
+    verb: str
+    remedy: str
+
+
+_READING = Access(
+    "read",
     "guard the read with te.if_then_else and a condition on the indices (in a reduction, inside it), "
-    "or clamp the index with te.min and te.max"
+    "or clamp the index with te.min and te.max",
 )
 
 
-def check_bounds(body: ex.Expr, variables: Sequence[Var], owner: str) -> None:
-    for read, guards in _guarded_reads(body):
-        for axis, (index, extent) in enumerate(zip(read.indices, read.tensor.shape, strict=True)):
-            for needed in within(index, 0, extent):
-                if needed.low >= 0 or any((needed - guard).low >= 0 for guard in guards):
-                    continue
-                where = f"axis {axis} of {quoted(read.tensor.name)}, which has {extent} elements"
-                related = _related(needed, guards)
-                used = [each for each in variables if any(each in part.variables for part in (needed, *related))]
-                if prod(each.extent for each in used) > _MOST_POSITIONS_TRIED:
-                    raise UsageError(f"{owner} may read outside {where}, at {index}", _REMEDY)
-                if (found := _counterexample(needed, related, used)) is not None:
-                    position = Evaluator(found, lambda *_: None).index(index)
-                    when = ", ".join(f"{each.name} = {value + _start(each)}" for each, value in found.items())
-                    raise UsageError(f"{owner} reads {where}, at {position}" + f" when {when}" * bool(when), _REMEDY)
+def check_bounds(
+    body: ex.Expr, variables: Sequence[Var], owner: str, guards: Indices = (), access: Access = _READING
+) -> None:
+    """`guards` hold wherever the body is computed."""
+    for read, holding in _guarded_reads(body, guards):
+        check_read(read, holding, variables, owner, access)
+
+
+def check_read(read: Read, guards: Indices, variables: Sequence[Var], owner: str, access: Access) -> None:
+    if undecided(guards) is None:
+        return
+    for axis, (index, extent) in enumerate(zip(read.indices, read.tensor.shape, strict=True)):
+        for needed in within(index, 0, extent):
+            if needed.low >= 0 or any((needed - guard).low >= 0 for guard in guards):
+                continue
+            where = f"axis {axis} of {quoted(read.tensor.name)}, which has {extent} elements"
+            related = _related(needed, guards)
+            used = [each for each in variables if any(each in part.variables for part in (needed, *related))]
+            if prod(each.extent for each in used) > _MOST_POSITIONS_TRIED:
+                raise UsageError(f"{owner} may {access.verb} outside {where}, at {index}", access.remedy)
+            if (found := _counterexample(needed, related, used)) is not None:
+                position = Evaluator(found, lambda *_: None).index(index)
+                when = ", ".join(f"{each.name} = {value + _start(each)}" for each, value in found.items())
+                message = f"{owner} {access.verb}s {where}, at {position}" + f" when {when}" * bool(when)
+                raise UsageError(message, access.remedy)
 
 
 class ReductionVariable(Var):
@@ -47,9 +69,9 @@ def _start(variable: Var) -> int:
     return variable.start if isinstance(variable, ReductionVariable) else 0
 
 
-def _guarded_reads(body: ex.Expr) -> Iterator[tuple[Read, Indices]]:
+def _guarded_reads(body: ex.Expr, outer: Indices) -> Iterator[tuple[Read, Indices]]:
     """Each read, with the conditions that hold wherever it is made."""
-    pending: list[tuple[ex.Expr, Indices]] = [(body, ())]
+    pending: list[tuple[ex.Expr, Indices]] = [(body, outer)]
     seen = set()
     while pending:
         entry = part, guards = pending.pop()

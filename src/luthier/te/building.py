@@ -137,4 +137,4 @@ def graph_of(inputs: Tensors, outputs: Tensors) -> Graph:
         computed = add_nodes(builder, values, results)
     except ValueError as error:
         raise UsageError(str(error), "check the values of the constants") from None
-    return builder.finish({f"output {number}": value for number, value in enumerate(computed)})
+    return builder.finish({f"output {number}": computed[tensor] for number, tensor in enumerate(results)})

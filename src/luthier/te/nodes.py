@@ -16,6 +16,7 @@ from luthier.graph.operators.custom import custom, encode
 from luthier.ir import tensors as ir
 from luthier.ir.evaluate import evaluate
 from luthier.te.tensors import Constant, Tensor, definitions_of
+from luthier.te.uses import USES, Formula, Use, operator_key, use_of
 
 Define = TypeVar("Define", bound=Callable[..., Tensor | Sequence[Tensor]])
 _MOST_TERMS_FOLDED = 1 << 22
@@ -23,8 +24,11 @@ _MOST_TERMS_FOLDED = 1 << 22
 
 def add_nodes(
     builder: GraphBuilder, inputs: Mapping[ir.Tensor, Value], outputs: Sequence[ir.Tensor], name: str = ""
-) -> list[Value]:
-    """A node for each output that is not constant. One that reads another does not compute it again."""
+) -> dict[ir.Tensor, Value]:
+    """A node for each output that is not constant. One that reads another does not compute it again.
+
+    Returns every tensor that the graph holds.
+    """
     values = dict(inputs)
     needed = list(dict.fromkeys(stage for output in outputs for stage in ir.stages(output)))
     for tensor in (*outputs, *(read.tensor for stage in needed for read in ir.reads(stage))):
@@ -44,7 +48,7 @@ def add_nodes(
                 values[stage] = builder.apply("custom", *operands, name=title, definition=definition)
             else:
                 values[stage] = constant(title, evaluate(custom(definition=definition), {}))
-    return [values[output] for output in outputs]
+    return values
 
 
 def _is_foldable(stage: ir.Tensor, values: Mapping[ir.Tensor, Value]) -> bool:
@@ -65,13 +69,16 @@ def register(op_type: str, *, domain: str) -> Callable[[Define], Define]:
         raise UsageError("te.register takes the node's names", 'write @te.register("Name", domain="com.example")')
 
     def decorate(define: Define) -> Define:
-        register_converter(domain, op_type, lambda call: _convert(define, call))
+        key = operator_key(domain, op_type)
+        uses = USES.get(key, {})
+        register_converter(domain, op_type, lambda call: _convert(define, call, uses))
+        USES[key] = uses
         return define
 
     return decorate
 
 
-def _convert(define: Callable[..., object], call: Call) -> list[Value]:
+def _convert(define: Callable[..., object], call: Call, uses: dict[Formula, Use]) -> list[Value]:
     inputs = [ir.placeholder(value.name, value.shape, value.dtype) if value else None for value in call.operands]
     arguments = [None if each is None else Tensor(each) for each in inputs]
     values = {tensor: value for tensor, value in zip(inputs, call.operands, strict=True) if tensor and value}
@@ -87,7 +94,10 @@ def _convert(define: Callable[..., object], call: Call) -> list[Value]:
         outputs = definitions_of(define(*arguments, **call.attributes), "the results of its definition")
         if len(outputs) < call.outputs:
             raise UsageError(f"it has {call.outputs} outputs, and its definition returns {len(outputs)}", remedy)
-        return add_nodes(call.builder, values, outputs, call.name)
+        stored = add_nodes(call.builder, values, outputs, call.name)
+        if len(outputs) == 1 and outputs[0].body is not None:
+            uses.update([use_of(outputs[0], inputs, stored, call.attributes)])
+        return [stored[output] for output in outputs]
     except UsageError as error:
         raise ModelError(f"{title}: {error.message}", error.hint) from error
     except ValueError as error:

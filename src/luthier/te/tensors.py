@@ -111,7 +111,7 @@ def definitions_of(tensors: object, role: str) -> list[ir.Tensor]:
 
 def placeholder(shape: int | Sequence[int], dtype: DTypeLike = "float32", name: str = "placeholder") -> Tensor:
     """An input, which is given when the operator is called."""
-    return Tensor(ir.placeholder(name, _shape(shape, name), as_dtype(dtype)))
+    return Tensor(ir.placeholder(name, checked_shape(shape, name), as_dtype(dtype)))
 
 
 def constant(array: ArrayLike, dtype: DTypeLike | None = None, name: str = "constant") -> Tensor:
@@ -124,7 +124,9 @@ def constant(array: ArrayLike, dtype: DTypeLike | None = None, name: str = "cons
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"{quoted(name)} is not an array: {error}", "give a NumPy array") from None
     is_untyped = dtype is None and content.dtype == np.float64 and not hasattr(array, "dtype")
-    definition = Constant(name, _shape(content.shape, name), as_dtype("float32" if is_untyped else content.dtype))
+    definition = Constant(
+        name, checked_shape(content.shape, name), as_dtype("float32" if is_untyped else content.dtype)
+    )
     definition.content = content.astype(definition.dtype.numpy, copy=False)
     return Tensor(definition)
 
@@ -137,14 +139,14 @@ def reduce_axis(dom: int | Sequence[int], name: str = "k") -> ReduceAxis:
             f"the reduction axis {quoted(name)} has the range {dom!r:.80}",
             "give a whole number above 0, or (start, stop); for a range that varies, give te.sum a `where`",
         )
-    variable = ReductionVariable(str(name), _shape(ends[1] - ends[0], name)[0])
+    variable = ReductionVariable(str(name), checked_shape(ends[1] - ends[0], name)[0])
     variable.start = int(ends[0])
     return ReduceAxis(variable)
 
 
 def compute(shape: int | Sequence[int], fcompute: Callable[..., Operand], name: str = "compute") -> Tensor:
     """The tensor whose element at (i, j, ...) is `fcompute(i, j, ...)`. The function is called once, right away."""
-    extents, owner = _shape(shape, name), quoted(name)
+    extents, owner = checked_shape(shape, name), quoted(name)
     axes = tuple(_Axis(*each) for each in zip(_axis_names(fcompute, len(extents), owner), extents, strict=True))
     for axis in axes:
         axis.family = axes
@@ -176,8 +178,8 @@ def reduction(reducer: ir.Reducer, term: Expr, axis: ReduceAxis | Sequence[Reduc
     # With the very axes of the tensor around it, the work that follows a reduction is fused with it.
     own = [each for each in family if each in free or each.extent == 1]
     axes = (*own, *(variable for variable in free if variable not in own))
-    shape = _shape([each.extent for each in axes], "a reduction")
-    _shape([each.extent for each in over], "the range of a reduction")
+    shape = checked_shape([each.extent for each in axes], "a reduction")
+    checked_shape([each.extent for each in over], "the range of a reduction")
     _check_depth(body, "a reduction")
     check_bounds(body, axes + over, "a reduction")
     return Expr(ir.Tensor("reduction", shape, body.dtype, axes, body, reducer, over)[[each.index for each in axes]])
@@ -201,7 +203,7 @@ def _is_whole(number: object) -> bool:
     return isinstance(number, int | np.integer) and not isinstance(number, bool)
 
 
-def _shape(given: int | Sequence[int], name: str) -> ir.Shape:
+def checked_shape(given: int | Sequence[int], name: str) -> ir.Shape:
     extents = tuple(given) if isinstance(given, Sequence) else (given,)
     if not all(_is_whole(extent) and extent > 0 for extent in extents):
         raise UsageError(f"the shape of {quoted(name)} is {given!r:.80}", "give whole numbers above 0")

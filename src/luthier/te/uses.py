@@ -1,0 +1,40 @@
+"""Which tasks come from which of a user's operators. A task holds no names, so templates find theirs through this."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from luthier.frontend.custom import STANDARD_DOMAINS
+from luthier.graph.operators.custom import Definition, encode
+from luthier.ir.tensors import Shape, Tensor
+from luthier.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Formula:
+    definition: Definition
+    inputs: tuple[tuple[Shape, DType], ...]
+
+
+@dataclass(frozen=True)
+class Use:
+    arguments: tuple[int | None, ...]  # where each of the user's inputs stands among the formula's, if it is read
+    attributes: Mapping[str, Any]
+
+
+# For each registered domain and operator, the nodes that models have had.
+USES: dict[tuple[str, str], dict[Formula, Use]] = {}
+
+
+def operator_key(domain: str, operator: str) -> tuple[str, str]:
+    return "" if domain in STANDARD_DOMAINS else domain, operator
+
+
+def use_of(
+    output: Tensor, arguments: Sequence[Tensor | None], stored: Iterable[Tensor], attributes: Mapping[str, Any]
+) -> tuple[Formula, Use]:
+    """`stored` are the tensors that the graph holds. Constants that only the formula knows follow the arguments."""
+    used, definition = encode(output, [tensor for tensor in stored if tensor is not output])
+    every = (*arguments, *(tensor for tensor in used if tensor not in arguments))
+    places = tuple(used.index(tensor) if tensor in used else None for tensor in every)
+    return Formula(definition, tuple((tensor.shape, tensor.dtype) for tensor in used)), Use(places, attributes)

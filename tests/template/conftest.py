@@ -1,0 +1,15 @@
+import pytest
+
+from luthier.frontend import custom
+from luthier.schedules.catalogue import SPACES
+from luthier.te.uses import USES
+
+
+@pytest.fixture(autouse=True)
+def _own_registries():
+    registries = (SPACES, USES, custom.CUSTOM_CONVERTERS)
+    before = [dict(each) for each in registries]
+    yield
+    for registry, content in zip(registries, before, strict=True):
+        registry.clear()
+        registry.update(content)
