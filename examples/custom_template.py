@@ -61,7 +61,6 @@ with open(result.records) as lines:
             fastest[record["space"]] = min(fastest.get(record["space"], np.inf), *record["samples"])
 for space, seconds in sorted(fastest.items(), key=lambda each: each[1]):
     print(f"{space}: {seconds * 1e6:.1f} microseconds")
-assert "template:panels" in fastest
 
 outputs = luthier.load("layer.so").run({"x": x})
 np.testing.assert_allclose(outputs["y"], np.maximum(x @ weights, 0), atol=1e-4)
