@@ -2,7 +2,6 @@
 
 from luthier.graph.builder import check_size
 from luthier.graph.tasks import Task
-from luthier.ir.tensors import stages
 
 # An operator's definition trusts the importer, so it may meet wrong attributes in any of these ways.
 _NOT_A_TASK = (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -14,9 +13,9 @@ def known_task(signature: str) -> Task | None:
         task = Task.from_signature(signature)
         for each in task.inputs:
             _check_shape(each.shape)
-        for stage in stages(task.output):
-            _check_shape(stage.shape)
-            _check_shape(stage.reduction_shape)
+        for tensor in task.tensors:
+            _check_shape(tensor.shape)
+        _check_shape((task.reduction_length,))
         return task if task.steps and task.summary else None
     except _NOT_A_TASK:
         return None
