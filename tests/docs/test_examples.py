@@ -1,5 +1,6 @@
-"""Runs the commands of docs/examples.md in copies of the examples' folders."""
+"""Runs the scripts in examples/, and the commands of docs/examples.md in copies of its folders."""
 
+import ast
 import os
 import re
 import shutil
@@ -12,15 +13,19 @@ import pytest
 
 from tests.deployment.models import classifier
 from tests.deployment.programs import WARNINGS, output_of, run
+from tests.docs.pages import CHECKOUT, blocks
 from tests.emulation import program
 from tests.frontend.models import run_reference
 
-CHECKOUT = Path(__file__).parents[2]
 CASE = classifier()
+EXAMPLES = CHECKOUT / "examples"
+COMMANDS = [each for each in blocks((CHECKOUT / "docs" / "examples.md").read_text()) if each.language == "sh"]
+# For the words of a script's usage line. Any other that is optional is left out.
+ARGUMENTS = {"MODEL.onnx": "model.onnx", "OUT.so": "out.so", "[SECONDS]": "1", "[TRIALS]": "3"}
 
 
 def copy_example(name, parent):
-    folder = shutil.copytree(CHECKOUT / "examples" / name, parent / name)
+    folder = shutil.copytree(EXAMPLES / name, parent / name)
     onnx.save(CASE.model, folder / "model.onnx")
     CASE.inputs["input.1"].tofile(folder / "input.bin")
     CASE.inputs["input.1"].tofile(folder / "input.txt", sep=" ")
@@ -32,11 +37,10 @@ def java_home():
 
 
 def follow(heading, folder, *needed, **variables):
-    """Runs the first block of commands under a heading."""
+    """Runs the block of commands under a heading."""
     for name in needed:
         program(name)
-    page = (CHECKOUT / "docs" / "examples.md").read_text()
-    commands = re.search(rf"^#+ {re.escape(heading)}\n.*?```sh\n(.*?)```", page, re.DOTALL | re.MULTILINE)[1]
+    (commands,) = (each.text for each in COMMANDS if each.heading == heading)
     path, warnings = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", " ".join(WARNINGS)
     result = run(["sh", "-ec", commands], folder, PATH=path, CFLAGS=warnings, CXXFLAGS=warnings, **variables)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -47,6 +51,27 @@ def assert_right(path):
     actual = np.fromfile(path, np.float32, sep=" " * (path.suffix == ".txt"))
     np.testing.assert_allclose(actual, expected.ravel(), atol=1e-5)
     path.unlink()
+
+
+@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda script: script.name)
+def test_a_script_runs_as_its_usage_line_says(script, tmp_path):
+    usage = re.search(rf"python examples/{script.name}(.*)", ast.get_docstring(ast.parse(script.read_text())))[1]
+    arguments = [ARGUMENTS[word] for word in usage.split() if word in ARGUMENTS or not word.startswith("[")]
+    onnx.save(CASE.model, tmp_path / "model.onnx")
+    result = run([sys.executable, script, *arguments], tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"matches NumPy|[1-9]\d* of \d+ tasks tuned", result.stdout)
+
+
+def test_no_example_is_left_out():
+    """Each heading and folder is named by a test below, and each file by what those tests run."""
+    tests = Path(__file__).read_text()
+    assert [each.heading for each in COMMANDS if f'"{each.heading}"' not in tests] == []
+    for folder in (each for each in EXAMPLES.iterdir() if each.suffix != ".py" and each.name != "__pycache__"):
+        assert f'copy_example("{folder.name}"' in tests
+        files = [each for each in folder.rglob("*") if each.is_file()]
+        users = "".join([*(each.text for each in COMMANDS), *(each.read_text() for each in files)])
+        assert {each.name for each in files if each.name not in users} <= {"CMakeLists.txt"}
 
 
 def test_c(tmp_path):
