@@ -33,7 +33,7 @@ def empty(tmp_path, monkeypatch):
 
 
 def test_two_first_runs_at_once_after_one_that_was_killed(tmp_path):
-    cache, *folders = (tmp_path / name for name in ("cache", "killed", "a", "longer name"))
+    cache, *folders = (tmp_path / name for name in ("100% caché", "killed", "a", "longer name"))
     environment = {**os.environ, "XDG_CACHE_HOME": str(cache), "PYTHONPATH": os.pathsep.join(sys.path)}
 
     def start(folder):

@@ -32,10 +32,13 @@ def run_zig(arguments: Sequence[str | Path], folder: Path) -> str:
     """Runs zig in `folder`, which must be a scratch one, and returns its standard output."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN_SETTINGS)}
     # Zig never checks the files in its cache, so one that outlived a build would pass any damage on for good.
-    environment["ZIG_GLOBAL_CACHE_DIR"] = environment["ZIG_LOCAL_CACHE_DIR"] = str(folder.absolute() / "zig-cache")
+    environment["ZIG_GLOBAL_CACHE_DIR"] = environment["ZIG_LOCAL_CACHE_DIR"] = "zig-cache"
+    # LLVM puts a random digit for each "%" in an output's path, those in its folders too.
+    environment["TMPDIR"] = "."
+    local = [x.relative_to(folder) if isinstance(x, Path) and x.is_relative_to(folder) else x for x in arguments]
     try:
         result = subprocess.run(
-            [zig_folder() / "zig", *arguments],
+            [zig_folder() / "zig", *local],
             cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,
