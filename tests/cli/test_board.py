@@ -47,3 +47,10 @@ def test_no_time_is_left_while_building_and_no_status_afterwards():
     assert status == "building the library for x86-64-v3, 80 trials"
     board.finish()
     assert drawn(board, 80).splitlines() == table
+
+
+def test_a_table_without_a_measurement_does_not_stay():
+    board = showing(replace(SEARCHING, tasks=tuple(replace(task, best_seconds=None) for task in TASKS)))
+    assert "conv1x1" in drawn(board, 80)
+    board.finish()
+    assert drawn(board, 80) == ""

@@ -131,6 +131,8 @@ class Board(Observer):
             return
         progress, tasks, deadline = self._latest
         current = None if self._is_finished else progress.current
+        if self._is_finished and not any(task.best_seconds for task in tasks):
+            return
         by_cost = sorted(tasks, key=lambda task: (task.number != current, -task.count * (task.best_seconds or 0)))
         shown = sorted(by_cost[: max(1, height - 6)], key=lambda task: task.number)
         if shown:
