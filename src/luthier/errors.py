@@ -72,7 +72,7 @@ def listed(names: Iterable[object], most: int = 20) -> str:
 def flag_name(name: str) -> str:
     """An input's name as --shape and --const read it back: as it is, or else as a JSON string."""
     is_plain = name.isprintable() and name == name.strip() and not name.startswith('"')
-    return name if is_plain else json.dumps(name)
+    return name if is_plain and (name.isascii() or sys.getfilesystemencoding() == "utf-8") else json.dumps(name)
 
 
 def install_command(*arguments: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +12,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from luthier.api.paths import PathLike
 from luthier.api.request import Request, Shapes
+from luthier.api.targets import targets_without_device
+from luthier.api.values import arguments_for
 from luthier.errors import UsageError
-from luthier.target import Target, for_platform, host_platform, host_processors, parse_targets, usable_cores
-from luthier.target.extensions import every_form
-from luthier.target.gpu_fitting import best_fitting
-from luthier.target.gpus import Gpu
-from luthier.target.levels import LEVELS, gpu_target
-from luthier.target.parsing import stated_platform
+from luthier.target import (
+    Target,
+    architecture,
+    host_platform,
+    host_processors,
+    usable_cores,
+)
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
     from luthier.compiler.lookup import Lookup
     from luthier.compiler.variants import Variants
     from luthier.graph.fusion import Partition
-    from luthier.records import Machine, Plan, Trial
 
 LOG = logging.getLogger("luthier")
 
@@ -67,83 +68,11 @@ def compile(
     The keywords are the flags of `luthier compile`. Without `records`, OUT.records.jsonl is read if it exists.
     Notes go to the logger "luthier" as well as into the result.
     """
-    request = Request.of(
-        model,
-        output,
-        targets,
-        shapes,
-        consts,
-        threads,
-        records,
-        no_winograd,
-        prefix,
-        cores,
-        weights,
-        target_host,
-        precision,
-    )
+    request = Request.of(**arguments_for(Request, locals()))
     result = build(request, targets_without_device(request), strict)
     for note in result.notes:
         LOG.warning("%s", note)
     return result
-
-
-def targets_without_device(request: Request) -> Sequence[Target]:
-    """This machine says nothing of another platform's threads, or of a GPU, so there the latest record does."""
-    host = request.target_host
-    targets = parse_targets(request.targets, request.threads, request.cores, host)
-    is_complete = targets[0].platform == host_platform() or request.stated_threads
-    if is_complete and not any(target.gpu for target in targets):
-        return targets
-    machines = recorded_machines(_records(request))
-    found = recorded_gpus(targets, machines)
-    if found and not stated_platform(request.targets, host):
-        platform = next(iter(found.values())).platform
-        host = "x86-64" if platform == "x86-64-linux" else platform
-        targets = parse_targets(request.targets, request.threads, request.cores, host)
-    if targets[0].platform != host_platform() and not request.stated_threads:
-        forms = [form for target in targets for form in every_form(target)]
-        own = (each for each in machines if not each.api and any(map(each.has_instructions_of, forms)))
-        if latest := next(own, None):
-            targets = parse_targets(request.targets, latest.threads, host=host)
-    return distinct(for_platform(found.get(each.name, each), each.platform) for each in targets)
-
-
-def recorded_machines(paths: Iterable[Path]) -> list[Machine]:
-    """The latest first."""
-    from luthier.records import read_records
-
-    records = read_records(paths)
-    entries: list[Trial | Plan] = [*(trial for each in records.trials.values() for trial in each), *records.plans]
-    return list(dict.fromkeys(each.machine for each in sorted(entries, key=lambda each: each.date, reverse=True)))
-
-
-def recorded_gpus(targets: Sequence[Target], machines: Sequence[Machine]) -> dict[str, Target]:
-    """By the name of a GPU target, what it was when it was last measured."""
-    platforms: dict[Gpu, str] = {}
-    for machine in machines:
-        if (gpu := Gpu.from_tags(machine.features)) and machine.platform in LEVELS:
-            platforms.setdefault(replace(gpu, half=0), machine.platform)
-    names = {target.name for target in targets}
-    return {
-        target.name: gpu_target(replace(gpu, stated=target.gpu.stated), platforms[gpu])
-        for target in targets
-        if target.gpu and (gpu := best_fitting(target.gpu, list(platforms), names - {target.name}))
-    }
-
-
-def distinct(targets: Iterable[Target]) -> list[Target]:
-    """Two strings may turn out to mean one GPU."""
-    by_name: dict[str, Target] = {}
-    for target in targets:
-        by_name.setdefault(target.name, target)
-    return list(by_name.values())
-
-
-def _records(request: Request) -> tuple[Path, ...]:
-    if request.records is None and request.output and os.path.exists(request.default_records):
-        return (request.default_records,)
-    return request.records or ()
 
 
 def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileResult:
@@ -155,9 +84,9 @@ def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileR
     from luthier.toolchain import write_library
 
     files = request.check_library_path(targets[0].platform)
-    request = replace(request, records=_records(request) or request.records)
+    request = replace(request, records=request.records_to_read or request.records)
     records, partition = read_records(request.records or ()), request.read_model(targets[0].platform)
-    command, device = request.tune_command(), local_identity(request.cores)
+    command, device = suggested_tune(request, targets), local_identity(request.cores)
     chooser = Chooser(partition, request.wanted(variants_for(partition, targets, request.precision)), command)
     variants = chooser.choose(records, device)
     notes = lookup_notes(variants.lookups, command)
@@ -168,6 +97,8 @@ def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileR
             "\n".join((f"--strict needs a record for every task, and {_untuned(variants.lookups)} lack one", *causes)),
             f"leave --strict out, or run: {command}",
         )
+    if variants.fleet and any(lookup.summary for lookup in variants.lookups):
+        notes += ("the records are a fleet's, so give that command a --device for each device",)
     program = Assembler(partition).program(variants.choices, variants.library_notes)
     write_library(program, request.library, request.prefix, request.weights)
     notes += (*variants.notes, *host_notes(program), *unfused_notes(partition))
@@ -194,8 +125,16 @@ def choose_schedules(request: Request, targets: Sequence[Target]) -> tuple[Parti
     records = read_records(request.records or ())
     partition = request.read_model(targets[0].platform)
     targets = variants_for(partition, targets, request.precision)
-    device, command = local_identity(request.cores), request.tune_command()
+    device, command = local_identity(request.cores), suggested_tune(request, targets)
     return partition, [look_up(partition, each, records, not request.no_winograd, device, command) for each in targets]
+
+
+def suggested_tune(request: Request, targets: Sequence[Target]) -> str:
+    """The command that would tune what is built here, with a device if this machine cannot run it."""
+    platform = targets[0].platform
+    if architecture(platform) == architecture(host_platform()) and platform != "aarch64-android":
+        return request.tune_command()
+    return request.tune_command({"--device": "adb" if platform.endswith("android") else "ssh:HOST"})
 
 
 def local_identity(cores: str | None = None) -> str:

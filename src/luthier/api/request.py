@@ -100,6 +100,13 @@ class Request:
         return self.library.with_suffix(".records.jsonl")
 
     @property
+    def records_to_read(self) -> tuple[Path, ...]:
+        """Those that were given, or else the file beside the output if it exists."""
+        if self.records is None and self.output and os.path.exists(self.default_records):
+            return (self.default_records,)
+        return self.records or ()
+
+    @property
     def sources(self) -> list[Path]:
         """The files that are only read."""
         return [each for each in (self.model, *self.consts.values()) if isinstance(each, Path)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from luthier.api.compiling import distinct
+from luthier.api.targets import distinct
 from luthier.compiler.narrow import extend_all, uses_for
 from luthier.devices import Device
 from luthier.errors import DeviceError

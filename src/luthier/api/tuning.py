@@ -10,18 +10,11 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
 
-from luthier.api.compiling import (
-    LOG,
-    CompileResult,
-    built,
-    lookup_notes,
-    recorded_gpus,
-    recorded_machines,
-    targets_without_device,
-)
+from luthier.api.compiling import LOG, CompileResult, built, lookup_notes
 from luthier.api.paths import PathLike, as_path, refuse_overwriting
 from luthier.api.request import Request, Shapes, as_texts
-from luthier.api.values import Duration, as_seconds, as_task_numbers, as_whole
+from luthier.api.targets import recorded_gpus, recorded_machines, targets_without_device
+from luthier.api.values import Duration, arguments_for, as_seconds, as_task_numbers, as_whole
 from luthier.target import Target, for_platform, parse_targets
 from luthier.target.parsing import stated_platform
 
@@ -120,38 +113,11 @@ def tune(
     into the result. On Ctrl-C the library is built from the best so far, and then KeyboardInterrupt is raised.
     If the device stays away, it is built likewise, and then a LuthierError says so.
     """
-    started = monotonic()
-    from luthier.tuning import Observer
-
-    class Logging(Observer):
-        def note(self, text: str) -> None:
-            LOG.warning("%s", text)
-
-    request = Request.of(
-        model,
-        output,
-        targets,
-        shapes,
-        consts,
-        threads,
-        records,
-        no_winograd,
-        prefix,
-        cores,
-        weights,
-        target_host,
-        precision,
-    )
-    search = Search(
-        time, trials, tuner, seed, early_stopping, only, number, repeat, min_repeat_ms, timeout, build_timeout, cache
-    )
-    with Tuning(
-        request, search, input, devices, access_of(cores, tracker, credentials, priority, device_wait, gpu)
-    ) as tuning:
-        result = tuning.run(Logging(), started)
-    if result.interrupted:
-        raise KeyboardInterrupt
-    return result
+    started, given = monotonic(), locals()
+    request, search = Request.of(**arguments_for(Request, given)), Search(**arguments_for(Search, given))
+    access = access_of(cores, tracker, credentials, priority, device_wait, gpu)
+    with Tuning(request, search, input, devices, access) as tuning:
+        return tuning.run_logged(started)
 
 
 def access_of(
@@ -169,13 +135,14 @@ def access_of(
         tracker,
         None if credentials is None else as_path(credentials, "--credentials"),
         None if priority is None else as_whole(priority, "--priority"),
-        None
-        if device_wait is None
-        else 0
-        if device_wait in (0, "0", "0s")
-        else as_seconds(device_wait, "--device-wait"),
+        None if device_wait is None else _wait(device_wait),
         None if gpu is None else as_whole(gpu, "--gpu"),
     )
+
+
+def _wait(duration: Duration) -> float:
+    """Unlike a budget, it may be nothing."""
+    return 0 if duration in (0, "0", "0s") else as_seconds(duration, "--device-wait")
 
 
 class Tuning:
@@ -280,6 +247,19 @@ class Tuning:
             emulated=device.hardware.emulated,
             float32_difference=outcome.float32_difference,
         )
+
+    def run_logged(self, started: float) -> TuneResult:
+        """For Python programs: notes go to the logger, and Ctrl-C is raised again once the library is built."""
+        from luthier.tuning import Observer
+
+        class Logging(Observer):
+            def note(self, text: str) -> None:
+                LOG.warning("%s", text)
+
+        result = self.run(Logging(), started)
+        if result.interrupted:
+            raise KeyboardInterrupt
+        return result
 
     def _command(self) -> str:
         flags = {

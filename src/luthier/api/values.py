@@ -2,8 +2,9 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import fields
 from datetime import timedelta
 from math import inf
 from typing import Any
@@ -22,6 +23,11 @@ _AMOUNT = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*"
 _MOST_IN_RANGE = 100_000
 _DEEPEST_LIST = 32
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type commas and brackets
+
+
+def arguments_for(kind: type[Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a public function's arguments, the one for each field of a dataclass."""
+    return {each.name: arguments[each.name] for each in fields(kind)}
 
 
 def as_seconds(value: Duration, flag: str) -> float:

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from luthier.api.compiling import CompileResult, build, targets_without_device
+from luthier.api.compiling import CompileResult, build
 from luthier.api.request import Request
+from luthier.api.targets import targets_without_device
 from luthier.cli import flags
 from luthier.cli.matrix import show_matrix
 from luthier.cli.output import announce_targets, counted, counts_text, note, print_json, printable, show

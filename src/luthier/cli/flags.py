@@ -123,7 +123,9 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]] | None:
 
 def _name(text: str) -> str:
     """In double quotes it is a JSON string, as errors show it, and so may hold what cannot be typed."""
-    if (name := text.strip()).startswith('"'):
+    # In an ASCII locale, the UTF-8 that a terminal sends arrives undecoded.
+    name = text.encode(errors="surrogateescape").decode(errors="surrogateescape").strip()
+    if name.startswith('"'):
         with suppress(ValueError):
             return str(json.loads(name))
     return name

@@ -1,11 +1,12 @@
 """`luthier tasks`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from luthier.api.compiling import choose_schedules, count_tasks, lookup_notes, targets_without_device
+from luthier.api.compiling import choose_schedules, count_tasks, lookup_notes, suggested_tune
 from luthier.api.request import Request
+from luthier.api.targets import targets_without_device
 from luthier.cli import flags
 from luthier.cli.output import announce_targets, counts_text, note, print_json, show, show_table, time_text
 
@@ -30,23 +31,13 @@ def tasks(
     A task is what one kernel computes. Layers that differ only in their weights share one.
     """
     named = flags.read_shapes(shapes), flags.read_consts(consts)
-    request = Request.of(
-        model,
-        None,
-        targets,
-        *named,
-        threads,
-        records,
-        no_winograd,
-        cores=cores,
-        target_host=target_host,
-        precision=precision,
-    )
+    options: dict[str, Any] = {"cores": cores, "target_host": target_host, "precision": precision}
+    request = Request.of(model, None, targets, *named, threads, records, no_winograd, **options)
     levels = targets_without_device(request)
     announce_targets(levels, detected=not targets)
     partition, lookups = choose_schedules(request, levels)
     variants = [lookup.choice.selection.target for lookup in lookups]
-    for text in lookup_notes(lookups, request.tune_command()):
+    for text in lookup_notes(lookups, suggested_tune(request, levels)):
         note(text)
     # A task that only places data has no schedule, and is left out.
     listed = [(number, task) for number, task in enumerate(partition.tasks) if task in lookups[0].statuses]

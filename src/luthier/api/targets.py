@@ -1,0 +1,71 @@
+"""The targets of a build that has no device to ask, completed from the records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from luthier.api.request import Request
+from luthier.target import Target, for_platform, host_platform, parse_targets
+from luthier.target.extensions import every_form
+from luthier.target.gpu_fitting import best_fitting
+from luthier.target.gpus import Gpu
+from luthier.target.levels import LEVELS, gpu_target
+from luthier.target.parsing import stated_platform
+
+if TYPE_CHECKING:
+    from luthier.records import Machine, Plan, Trial
+
+
+def targets_without_device(request: Request) -> Sequence[Target]:
+    """This machine says nothing of another platform's threads, or of a GPU, so there the latest record does."""
+    host = request.target_host
+    targets = parse_targets(request.targets, request.threads, request.cores, host)
+    is_complete = targets[0].platform == host_platform() or request.stated_threads
+    if is_complete and not any(target.gpu for target in targets):
+        return targets
+    machines = recorded_machines(request.records_to_read)
+    found = recorded_gpus(targets, machines)
+    if found and not stated_platform(request.targets, host):
+        platform = next(iter(found.values())).platform
+        host = "x86-64" if platform == "x86-64-linux" else platform
+        targets = parse_targets(request.targets, request.threads, request.cores, host)
+    if targets[0].platform != host_platform() and not request.stated_threads:
+        forms = [form for target in targets for form in every_form(target)]
+        own = (each for each in machines if not each.api and any(map(each.has_instructions_of, forms)))
+        if latest := next(own, None):
+            targets = parse_targets(request.targets, latest.threads, host=host)
+    return distinct(for_platform(found.get(each.name, each), each.platform) for each in targets)
+
+
+def recorded_machines(paths: Iterable[Path]) -> list[Machine]:
+    """The latest first."""
+    from luthier.records import read_records
+
+    records = read_records(paths)
+    entries: list[Trial | Plan] = [*(trial for each in records.trials.values() for trial in each), *records.plans]
+    return list(dict.fromkeys(each.machine for each in sorted(entries, key=lambda each: each.date, reverse=True)))
+
+
+def recorded_gpus(targets: Sequence[Target], machines: Sequence[Machine]) -> dict[str, Target]:
+    """By the name of a GPU target, what it was when it was last measured."""
+    platforms: dict[Gpu, str] = {}
+    for machine in machines:
+        if (gpu := Gpu.from_tags(machine.features)) and machine.platform in LEVELS:
+            platforms.setdefault(replace(gpu, half=0), machine.platform)
+    names = {target.name for target in targets}
+    return {
+        target.name: gpu_target(replace(gpu, stated=target.gpu.stated), platforms[gpu])
+        for target in targets
+        if target.gpu and (gpu := best_fitting(target.gpu, list(platforms), names - {target.name}))
+    }
+
+
+def distinct(targets: Iterable[Target]) -> list[Target]:
+    """Two strings may turn out to mean one GPU."""
+    by_name: dict[str, Target] = {}
+    for target in targets:
+        by_name.setdefault(target.name, target)
+    return list(by_name.values())
