@@ -188,3 +188,9 @@ def test_a_thread_count_in_the_environment_that_is_no_count_is_named(library, tm
         luthier.compile(CASE.model, tmp_path / "net.so")
     with pytest.raises(luthier.LuthierError, match="LUTHIER_NUM_THREADS is"):
         luthier.load(library)
+
+
+@pytest.mark.parametrize("arguments", [{"shapes": {0: (1, 4, 6, 6)}}, {"consts": {0: 1}}])
+def test_an_input_named_by_a_number_must_be_quoted(tmp_path, arguments):
+    with pytest.raises(luthier.LuthierError, match="name 0 is not a string"):
+        luthier.compile(small_net().model, tmp_path / "m.so", **arguments)

@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import subprocess
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
@@ -39,3 +41,9 @@ def refusal(*words, status=2):
     text = ending.err[ending.err.index("error: ") :]
     assert "\nhint: " in text
     return text
+
+
+def shell_words(line):
+    """What a program would be given, were the line pasted into bash."""
+    echoed = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {line}"])
+    return os.fsdecode(echoed).split("\0")[:-1]

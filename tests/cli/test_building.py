@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from luthier.errors import ToolchainError
-from luthier.target import host_cpu_name, host_target
+from luthier.target import host_cpu_name, host_platform, host_target
 from tests.api.models import saved, small_net, two_inputs
 from tests.cli.commands import as_json, command, refusal, succeeds
 from tests.frontend.models import Fed, assert_same, run_reference, single
@@ -197,3 +198,14 @@ def test_an_output_never_replaces_an_input(tuned):
 def test_an_error_is_json_too_when_that_was_asked_for():
     ending = command("inspect", "none.so", "--json")
     assert ending.status == 2 and json.loads(ending.out)["error"].startswith("cannot open none.so")
+
+
+@pytest.mark.skipif(host_platform() != "x86-64-linux", reason="the other platforms are chosen from x86-64")
+@pytest.mark.parametrize(
+    ("target", "device"),
+    [("aarch64-android", ["adb"]), ("armv7-linux", ["ssh:HOST"]), ("x86-64-android", []), ("x86-64-v2", [])],
+)
+def test_the_command_that_tunes_another_platform_names_a_device(tuned, target, device):
+    flags = (tuned.model, "--target", target, "--records", tuned.records, "--threads", 3)
+    for text in (succeeds("tasks", *flags).err, refusal("compile", *flags, "-o", "m.so", "--strict")):
+        assert "luthier tune " in text and re.findall(r"--device (\S+)", text) == device
