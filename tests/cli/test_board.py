@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from luthier.cli.progress import Board
+from luthier.cli.progress import Board, display
 from luthier.tuning import Progress, TaskProgress
 
 BLOCK = "conv1x1+add+clip+depthwise3x3+add+clip+conv1x1+add+add"
@@ -54,3 +54,19 @@ def test_a_table_without_a_measurement_does_not_stay():
     assert "conv1x1" in drawn(board, 80)
     board.finish()
     assert drawn(board, 80) == ""
+
+
+def test_the_last_notes_come_below_the_table(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    with display() as board:
+        board.progress(SEARCHING)
+        board.note("early")
+        board.progress(replace(SEARCHING, phase="building", tasks=()))
+        board.note("to resume")
+    shown = terminal.getvalue()
+    assert shown.index("note: early") < shown.rindex("GFLOP/s") < shown.index("note: to resume")

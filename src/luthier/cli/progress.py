@@ -35,11 +35,15 @@ def display() -> Iterator[Observer]:
         return
     board = Board(console)
     # Drawing takes processor time from the kernels that are being timed, so it is rare.
-    with Live(board, console=console, refresh_per_second=1, redirect_stdout=False):
-        try:
-            yield board
-        finally:
-            board.finish()
+    live = Live(board, console=console, refresh_per_second=1, redirect_stdout=False)
+    try:
+        live.start(refresh=True)
+        yield board
+    finally:
+        last_notes = board.finish()
+        live.stop()
+        for text in last_notes:
+            board.note(text)
 
 
 def _clock(seconds: float) -> str:
@@ -103,17 +107,23 @@ class Board(Observer):
         self._latest: tuple[Progress, tuple[TaskProgress, ...], float] | None = None
         self._is_finished = False
         self._drawn: list[int] = []  # the length of each line on the screen
+        self._last_notes: list[str] = []
 
-    def finish(self) -> None:
-        """What stays on the screen says nothing of work under way."""
+    def finish(self) -> list[str]:
+        """Takes work under way off the screen. Returns the notes that belong below the table."""
         self._is_finished = True
+        return self._last_notes
 
     def progress(self, progress: Progress) -> None:
         tasks = progress.tasks or (self._latest[1] if self._latest else ())
         self._latest = (progress, tasks, time.monotonic() + progress.seconds_left)
 
     def note(self, text: str) -> None:
-        self._console.print(Text(printable_lines(f"note: {text}")), soft_wrap=True)
+        # These sum the run up and say how to resume, and above the table they would scroll away.
+        if self._latest and self._latest[0].phase == "building" and not self._is_finished:
+            self._last_notes.append(text)
+        else:
+            self._console.print(Text(printable_lines(f"note: {text}")), soft_wrap=True)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         width = options.max_width
