@@ -4,12 +4,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-full conformance lint benchmark gpu-check
+.PHONY: help demo test test-install test-full conformance lint benchmark gpu-check
 .NOTPARALLEL:
 
 help:
 	@echo "make demo         tune a built-in ResNet-18 and compare it with ONNX Runtime"
 	@echo "make test         the quick tests"
+	@echo "make test-install install the wheel in a new environment, and tune a model there"
 	@echo "make test-full    all tests, whole models included"
 	@echo "make conformance  ONNX's own test suite, which also writes docs/operators.md"
 	@echo "make lint         ruff, mypy and the import layers"
@@ -21,6 +22,9 @@ demo: $(VENV)/test.stamp
 
 test: $(VENV)/test.stamp
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-install: $(VENV)/test.stamp
+	$(BIN)/pytest tests/install/test_installing.py -k wheel $(ARGS)
 
 # The whole-model tests export the benchmark's models.
 test-full: $(VENV)/test.stamp $(VENV)/benchmark.stamp

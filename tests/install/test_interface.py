@@ -123,8 +123,12 @@ def test_python(tuned, tmp_path):
     seen, records = [], tmp_path / "tuning.jsonl"
     luthier.tune_tasks(
         luthier.extract_tasks(folder / "det.onnx"),
-        tuner="xgb", trials=2, early_stopping=600, records=records,
-        builder=luthier.Builder(timeout=60), runner=luthier.Runner(),
+        tuner="xgb",
+        trials=2,
+        early_stopping=600,
+        records=records,
+        builder=luthier.Builder(timeout=60),
+        runner=luthier.Runner(),
         callbacks=[lambda trial: seen.append((trial.task.count, trial.seconds > 0, trial.failure))],
     )
     assert seen == [(1, True, None)] * 2
