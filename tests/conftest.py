@@ -1,6 +1,7 @@
 """Settings that must be in place before any test module is imported."""
 
 import os
+import sys
 
 import pytest
 
@@ -21,3 +22,12 @@ def no_real_adb(tmp_path_factory):
     adb.write_text("#!/bin/sh\necho List of devices attached\n")
     adb.chmod(0o755)
     os.environ["PATH"] = f"{adb.parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture(autouse=True)
+def no_lasting_templates():
+    """One that a test or a page of the manual registers would compete in every later search."""
+    yield
+    if catalogue := sys.modules.get("luthier.schedules.catalogue"):
+        for name in [name for name in catalogue.SPACES if name.startswith(catalogue.USERS)]:
+            del catalogue.SPACES[name]

@@ -1,13 +1,12 @@
 import pytest
 
 from luthier.frontend import custom
-from luthier.schedules.catalogue import SPACES
 from luthier.te.uses import USES
 
 
 @pytest.fixture(autouse=True)
 def _own_registries():
-    registries = (SPACES, USES, custom.CUSTOM_CONVERTERS)
+    registries = (USES, custom.CUSTOM_CONVERTERS)
     before = [dict(each) for each in registries]
     yield
     for registry, content in zip(registries, before, strict=True):

@@ -179,11 +179,10 @@ def test_a_formula_with_a_template_that_works_and_one_that_raises(tmp_path, capl
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["plain", "channels-last"])
-def test_tuning_goes_on_from_a_convolution_that_a_template_leads(tmp_path, layout):
+def test_tuning_goes_on_from_a_template_that_leads_in_layouts_of_its_own(tmp_path):
     import onnxruntime
 
-    template.register("mine", "Conv", layout=layout)(nests.convolution)
+    template.register("mine", "Conv")(nests.convolution)
     source = model((1, 32, 6, 7), "Conv", RANDOM.standard_normal((32, 32, 3, 3), np.float32), pads=[1] * 4)
     first = luthier.tune(source, tmp_path / "net.so", trials=8, time="1h")
     assert sum(each["space"] == MINE and not each.get("retimed") for each in trials_in(first.records)) == 2
@@ -206,3 +205,21 @@ def test_a_template_on_a_gpu(tmp_path):
     luthier.compile(model(), tmp_path / "net.so", targets=["opencl"], records=[rigged(result.records)])
     assert algorithms(tmp_path / "net.so") == {MINE}
     check(tmp_path / "net.so")
+
+
+@pytest.mark.slow
+def test_a_quantised_product(tmp_path):
+    template.register("mine", "MatMul")(nests.bytes_by_fours)
+    weights, x = RANDOM.integers(-128, 128, (24, 20), np.int8), RANDOM.integers(0, 256, (5, 24), np.uint8)
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger", ["x", "w", "zero"], ["y"])],
+        "net",
+        [helper.make_tensor_value_info("x", TensorProto.UINT8, x.shape)],
+        [helper.make_tensor_value_info("y", TensorProto.INT32, None)],
+        [numpy_helper.from_array(weights, "w"), numpy_helper.from_array(np.array(3, np.uint8), "zero")],
+    )
+    source = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+    result = luthier.tune(source, tmp_path / "net.so", trials=2, time="1h")
+    luthier.compile(source, tmp_path / "net.so", records=[rigged(result.records)])
+    assert algorithms(tmp_path / "net.so") == {MINE}
+    np.testing.assert_array_equal(luthier.load(tmp_path / "net.so").run({"x": x})["y"], (x.astype(int) - 3) @ weights)

@@ -1,5 +1,7 @@
 """The loops that templates write, between guard pages and on awkward views, against the evaluator."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -118,3 +120,10 @@ def test_a_formula_is_matched_and_its_inputs_keep_their_order():
     arrays = [{each.shape: each for each in (factors, table, ids)}[each.shape] for each in task.inputs]
     result = run_kernel(kernel_of(SPACES["template:lookup"], task, TARGETS[0]), TARGETS[0], arrays, random)
     np.testing.assert_array_equal(result, table[ids] * factors * 2)
+
+
+def test_the_manual_names_everything_and_its_template_is_right():
+    text = (Path(__file__).parents[2] / "docs" / "custom-operators.md").read_text().partition("## Your own loops")[2]
+    assert [name for name in vars(template.Nest) if not name.startswith("_") and f"nest.{name}" not in text] == []
+    exec(text.split("```python\n")[1].split("```")[0], {})
+    check_random_schedule(SPACES["template:rows"], product(*SHAPES[0]), TARGETS[0], np.random.default_rng(0), 2e-5)
