@@ -1,8 +1,6 @@
-"""Operators registered for ONNX nodes, their records, and the examples."""
+"""Operators registered for ONNX nodes, their records, and the manual."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -115,14 +113,6 @@ def test_the_stored_form_of_a_definition_does_not_change():
     index = [0, [1, ["//", [0, [1, ["axis", 0]], [1, ["axis", 1]]], [2]]]]
     nodes = [["read", 0, [], [index]], ["number", ["float32", "-inf"], [], []], ["binary", "add", [0, 1], []]]
     assert json.loads(task.signature)["steps"] == [["custom", [0], {"definition": [1, [[2], "max", [3], nodes]]}]]
-
-
-@pytest.mark.parametrize("name", ["custom_operator", "custom_onnx_node"])
-def test_the_example_runs(name, tmp_path):
-    script = Path(__file__).parents[2] / "examples" / f"{name}.py"
-    done = subprocess.run([sys.executable, script, "4"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    assert "the result matches NumPy" in done.stdout
 
 
 def test_the_manual_names_everything_and_its_code_runs(tmp_path, monkeypatch):

@@ -1,10 +1,8 @@
 """Builds or tunes tensors as a model of their own, and calls the library on NumPy arrays."""
 
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -25,6 +23,7 @@ from luthier.runtime import load
 from luthier.target import parse_targets
 from luthier.te.nodes import add_nodes
 from luthier.te.tensors import Constant, Tensor, definitions_of
+from luthier.toolchain import library_folder
 
 Tensors = Tensor | Sequence[Tensor]
 Records = PathLike | Iterable[PathLike] | None
@@ -112,9 +111,9 @@ class _GraphRequest(Request):
 @contextmanager
 def _request(inputs: Tensors, outputs: Tensors, records: Records, threads: int | None) -> Iterator[Request]:
     graph = graph_of(inputs, outputs)
-    with tempfile.TemporaryDirectory(prefix="luthier-") as folder:
-        unread = Path(folder, "operator.onnx")
-        usual = Request.of(unread, Path(folder, "operator.so"), threads=threads, records=records)
+    with library_folder() as folder:
+        unread = folder / "operator.onnx"
+        usual = Request.of(unread, folder / "operator.so", threads=threads, records=records)
         yield _GraphRequest(**vars(usual), graph=graph)
 
 
