@@ -198,3 +198,13 @@ def test_a_name_that_no_npz_can_hold_is_refused_briefly_and_npy_works(name):
     np.save("in.npy", X)
     assert as_json("run", "m.so", "--input", "in.npy", "-o", "out.npy")["outputs"][0]["name"] == name
     assert np.array_equal(np.load("out.npy"), X)
+
+
+def test_a_name_that_is_not_utf8_is_spelt_out_or_refused_where_a_caller_needs_it():
+    def saved_with_latin_1(model):
+        Path("m.onnx").write_bytes(model.SerializeToString().replace(b"cafe", b"caf\xe9"))
+        return "m.onnx"
+
+    succeeds("compile", saved_with_latin_1(network("x", "cafe")), "-o", "m.so", *flags("x"), "--weights", "separate")
+    assert "node caf\\xe9" in succeeds("inspect", "m.so").out
+    assert "is not UTF-8" in refusal("compile", saved_with_latin_1(named_relu("x", "", "cafe")), "-o", "m.so")

@@ -42,7 +42,7 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
                     kernel["name"],
                     kernel["summary"],
                     kernel["algorithm"] + " (on the host)" * bool(gpu and kernel["on_host"]),
-                    f"{', '.join(kernel['layouts'][:-1])} -> {kernel['layouts'][-1]}",
+                    f"{', '.join(kernel['layouts'][:-1])} -> {''.join(kernel['layouts'][-1:])}",
                 )
                 for kernel in plan["kernels"]
             ]

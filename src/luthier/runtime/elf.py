@@ -1,6 +1,5 @@
 """Reads a library as a file: the system's loader crashes on a truncated one, and cannot load another platform's."""
 
-import json
 import os
 import stat
 import struct
@@ -10,6 +9,7 @@ from typing import Any
 
 from luthier.errors import UsageError
 from luthier.runtime import abi, sections
+from luthier.runtime.description_form import read_description
 
 _NOTE = struct.Struct("<III")
 
@@ -38,13 +38,13 @@ class LibraryFile:
             raise UsageError(f"{path} is an import library, which holds no model", "give the path of its .dll")
         if abi.VERSION_NOTE not in notes:
             raise UsageError(f"{path} is not a Luthier library: it is a binary built by something else", _BUILD)
-        if (version := int.from_bytes(notes[abi.VERSION_NOTE], "little")) > abi.FORMAT_VERSION:
+        if (version := int.from_bytes(notes[abi.VERSION_NOTE][:4], "little")) > abi.FORMAT_VERSION:
             raise UsageError(
                 f"{path} has library format {version}, and this Luthier reads up to {abi.FORMAT_VERSION}",
                 "upgrade Luthier",
             )
         try:
-            self.description: dict[str, Any] = json.loads(notes[abi.DESCRIPTION_NOTE].rstrip(b"\0"))
+            self.description: dict[str, Any] = read_description(notes[abi.DESCRIPTION_NOTE].rstrip(b"\0"))
         except (KeyError, ValueError):
             raise UsageError(f"{path} is damaged: its description cannot be read", "build it again") from None
 

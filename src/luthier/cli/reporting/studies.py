@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 
-from luthier.graph.tasks import Task
 from luthier.records import Machine, Plan, Records, Setting, Trial
 from luthier.records.ranking import rank
+from luthier.records.signatures import known_task
 
 # A longer silence in the records is taken to lie between two runs.
 _LONGEST_PAUSE = 300.0
@@ -100,12 +100,11 @@ def _study(
 
 def _layer(name: str, signature: str, setting: Setting | None, history: _History) -> Layer:
     """A plan may hold a schedule that was timed only inside the model. The task's fastest stands in for it."""
-    try:
-        task = Task.from_signature(signature)
+    if task := known_task(signature):
         tensors = (*task.tensors[: len(task.inputs)], task.output)
         size = sum(tensor.size * tensor.dtype.bytes for tensor in tensors)
         summary, flops = task.summary, task.flops
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+    else:
         summary, flops, size = "a task that this Luthier cannot read", 0, 0
     timed = setting if setting in history.seconds else next(iter(history.seconds), None)
     chosen = setting or timed
