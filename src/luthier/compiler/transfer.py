@@ -10,6 +10,7 @@ from luthier.compiler.recorded import layout_answers
 from luthier.graph.tasks import Task
 from luthier.records import Machine, Records, Setting, Trial
 from luthier.records.ranking import rank
+from luthier.records.signatures import known_task
 from luthier.schedules.catalogue import SPACES, spaces_for
 from luthier.schedules.defaults import Layouts, descend
 from luthier.schedules.space import Answer, Instance, Rejected, adapt, is_layout_question
@@ -45,12 +46,9 @@ class Lenders:
             by_machine: dict[Machine, list[Trial]] = {}
             for trial in trials:
                 by_machine.setdefault(trial.machine, []).append(trial)
-            # A signature may be damaged, or name an operator that this version lacks.
-            with suppress(ValueError, LookupError, TypeError, AttributeError):
-                task = Task.from_signature(signature)
-                if min(_extents(task), default=0) >= 0:
-                    lenders = [_Lender(task, machine, each) for machine, each in by_machine.items()]
-                    self._families.setdefault(family(task), []).extend(lenders)
+            if task := known_task(signature):
+                lenders = [_Lender(task, machine, each) for machine, each in by_machine.items()]
+                self._families.setdefault(family(task), []).extend(lenders)
 
     def transfer(self, task: Task, costs: Costs) -> Transfer | None:
         target = costs.target
@@ -72,7 +70,7 @@ class Lenders:
             scores = rank(lender.trials)
             self._ranked[lender] = sorted(scores, key=lambda setting: scores[setting].cautious_seconds)
         spaces = spaces_for(task, costs.target, costs.allow_winograd)
-        usable = {(space.name, space.version) for space in spaces if lender.task == task or not space.needs_tuning}
+        usable = {(space.name, space.version) for space in spaces if not space.needs_tuning}
         settings = [setting for setting in self._ranked[lender] if (setting.space, setting.version) in usable]
         trust = _TRUST_SAME_TASK if lender.task == task else _TRUST_OTHER_TASK
         defaults = sorted({trial.setting for trial in lender.trials if trial.default}, key=repr)

@@ -53,7 +53,10 @@ def fit_weights(graphs: Sequence[Graph], structure: Structure) -> tuple[Array, .
             texts = (each[0] if each else "" for each in (operation, expected))
             raise ModelError(_difference(where, *texts), _BUILD_AGAIN)
     stored: dict[int, Value] = {}
-    for value, number in zip((value for graph in graphs for value in _uses(graph)), structure.uses, strict=True):
+    uses = [value for graph in graphs for value in _uses(graph)]
+    if len(uses) != len(structure.uses):
+        raise ModelError(f"it reads weights {len(uses)} times, and the library {len(structure.uses)}", _BUILD_AGAIN)
+    for value, number in zip(uses, structure.uses, strict=True):
         first = stored.setdefault(number, value)
         if not _same_bits(first, value):
             one, other = quoted(first.name), quoted(value.name)
