@@ -161,8 +161,6 @@ class Batches:
             # The incumbent's time is on the others' lines. A known schedule that ran out of time was disturbed.
             if retimed and result.failure not in FATAL_FAILURES and (number == 0 or result.failure):
                 continue
-            measured = (result.samples, result.failure, result.message, anchor if number else None, retimed)
-            is_default = history.is_default(instances[number])
             trials.append(
                 Trial(
                     kind,
@@ -172,8 +170,12 @@ class Batches:
                     self.coldness,
                     batch,
                     date,
-                    *measured,
-                    is_default,
+                    result.samples,
+                    result.failure,
+                    result.message,
+                    incumbent=anchor if number else None,
+                    retimed=retimed,
+                    default=history.is_default(instances[number]),
                 )
             )
         history.add(trials, flight.layouts)

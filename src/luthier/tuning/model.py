@@ -77,18 +77,7 @@ def tune_model(
     devices = [station.device for station in stations]
     session = Session.open(for_stations(options, *stations), records, observer or Observer(), started)
     session.listen_to(*devices)
-    measured = {target.tags for station in stations for target in station.targets}
-    for target in (each for each in wanted.targets if each.tags not in measured):
-        subject = "the device cannot" if len(stations) == 1 else "no device can"
-        if (
-            not target.gpu
-            and any(device.can_run(target) for device in devices)
-            and not any(x.machine for x in stations)
-        ):
-            level = with_extensions(target, set()).name
-            session.note(f"{target.name} is built without measuring, as a fallback; add --target {level} to tune it")
-        elif wanted.are_named:
-            session.note(f"{subject} run {target.name}, so that variant is built without measuring")
+    _note_unmeasured_variants(wanted, stations, session)
     chooser = Chooser(partition, wanted, command)
     interrupted, lost = False, None
     with closing(Builder(options.build_timeout)) as builder:
@@ -223,9 +212,9 @@ class _Run:
         session.report("comparing", self._chooser.level(member.features, member.threads).name)
         slowest = max(tuner.verdict.untuned_seconds for tuner in self.tuners if tuner.verdict)
         each = max(_LEAST_PLAN_SECONDS, min(seconds / len(choices), max(_MOST_PLAN_SECONDS, _MOST_RUNS * slowest)))
-        return time_plans(self.assembler, device, choices, member.threads, session.options.inputs, each * len(choices))[
-            0
-        ]
+        inputs = session.options.inputs
+        timings, _ = time_plans(self.assembler, device, choices, member.threads, inputs, each * len(choices))
+        return timings
 
     def _enter(self, device: Device) -> None:
         self._session.place = f" on {device.link.name}" if len(self._stations) > 1 else ""
@@ -246,6 +235,18 @@ def _check_request(
                 f"--only names task {number}, and the model has {len(partition.tasks)} tasks",
                 "`luthier tasks` lists them, numbered from 0",
             )
+
+
+def _note_unmeasured_variants(wanted: Wanted, stations: Sequence[Station], session: Session) -> None:
+    measured = {target.tags for station in stations for target in station.targets}
+    tunes_only_gpus = not any(station.machine for station in stations)
+    subject = "the device cannot" if len(stations) == 1 else "no device can"
+    for target in (each for each in wanted.targets if each.tags not in measured):
+        if tunes_only_gpus and not target.gpu and any(station.device.can_run(target) for station in stations):
+            level = with_extensions(target, set()).name
+            session.note(f"{target.name} is built without measuring, as a fallback; add --target {level} to tune it")
+        elif wanted.are_named:
+            session.note(f"{subject} run {target.name}, so that variant is built without measuring")
 
 
 def _claims(station: Station) -> list[float]:

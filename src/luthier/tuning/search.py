@@ -128,7 +128,7 @@ class Search:
             for history in sorted(self._tuned, key=lambda each: -self._weights[each.task]):
                 if self._session.now() + _BATCH * scheduler.trial_seconds(history) / 2 > deadline or not history.trials:
                     continue
-                layouts = self._wanted[history.task].most_common(1)[0][0]
+                layouts = self._main_layouts(history)
                 ranked = history.in_layouts(layouts)
                 finalists = sorted(ranked, key=lambda each: each.score.seconds)[:_FINALISTS]
                 finalists += [each for each in ranked if each.is_default]
@@ -205,7 +205,7 @@ class Search:
         waiting = sorted(
             (each for each in self._tuned if not each.measured), key=lambda each: -self._weights[each.task]
         )
-        layouts = {history: self._wanted[history.task].most_common(1)[0][0] for history in waiting}
+        layouts = {history: self._main_layouts(history) for history in waiting}
         firsts = [[self._defaults.defaults(history.task)[layouts[history]]] for history in waiting]
         for done, history in enumerate(waiting):
             if not self._room(history, budget):
@@ -218,7 +218,7 @@ class Search:
         """A GPU's model does not run until every task has a schedule that does, so this comes before any gain."""
         for history in self._tuned:
             if history.target.gpu and history.failures and not history.measured:
-                layouts = self._wanted[history.task].most_common(1)[0][0]
+                layouts = self._main_layouts(history)
                 if new := self._seeds.modest(history, layouts)[: max(0, self._room(history, budget))]:
                     self._measure(_Proposal(history, layouts, new))
         self._batches.land_all()
@@ -274,7 +274,7 @@ class Search:
         if own:
             return replace(own, new=list(untried(chain(own.new, entrants), history)))
         if entrants := entrants or self._entrants.propose(history, room):
-            return _Proposal(history, self._wanted[history.task].most_common(1)[0][0], entrants)
+            return _Proposal(history, self._main_layouts(history), entrants)
         history.stopped = "every candidate has been tried"
         return None
 
@@ -306,6 +306,9 @@ class Search:
         for note in self._entrants.notes(history):
             self._session.note(note)
         self._session.report("searching", history.target.name, self.progress(), self._numbers[history.task])
+
+    def _main_layouts(self, history: TaskHistory) -> Layouts:
+        return self._wanted[history.task].most_common(1)[0][0]
 
     def _other_layouts(self, task: Task, layouts: Layouts) -> list[Layouts]:
         instances = (each for plan in self.plans.uniform for each in plan.instances.values() if each.task == task)
