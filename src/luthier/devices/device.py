@@ -155,7 +155,7 @@ class Device:
         """FLOP/s of float32 multiply-adds, and bytes/s read from memory."""
         target = self.target(threads)
         payload = protocol.integers(target.threads, target.vector_bytes, target.l3_bytes)
-        return self._ask(Kind.PEAK, payload, lambda answer: (answer.real(), answer.real()))
+        return self._ask(Kind.PEAK, payload, lambda answer: (answer.measure(), answer.measure()))
 
     def close(self) -> None:
         self.link.close()

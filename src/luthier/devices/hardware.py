@@ -75,8 +75,8 @@ class Hardware:
 
 
 def read_hardware(transport: Transport, hello: Reader, read: Read) -> Hardware:
-    features = frozenset(hello.text() for _ in range(hello.integer()))
-    allowed, chosen, usable = hello.integers() or (0,), hello.integers() or (0,), hello.integer()
+    features = frozenset(hello.text() for _ in range(hello.integer(0)))
+    allowed, chosen, usable = hello.integers() or (0,), hello.integers() or (0,), hello.integer(1, 1 << 16)
     threads = min(usable, transport.most_threads or usable)
     level = best_level(transport.platform, features, f"device {transport.name!r}")
     if transport.level:

@@ -65,7 +65,7 @@ class Subject:
 
     def decode_timings(self, answer: Reader) -> list[ModelTiming]:
         _check_status(answer)
-        return [ModelTiming(answer.reals(), answer.reals(), answer.reals(), answer.real()) for _ in self._variants]
+        return [_decode_timing(answer) for _ in self._variants]
 
     def run_request(self) -> bytes:
         room = sum(prod(each["shape"]) * np.dtype(each["dtype"]).itemsize for each in self._outputs)
@@ -82,8 +82,17 @@ class Subject:
             raise Garbled("an output's bytes do not fit its shape") from None
 
 
+def _decode_timing(answer: Reader) -> ModelTiming:
+    timing = ModelTiming(answer.measures(1), answer.reals(), answer.reals(), answer.real())
+    if len(timing.kernel_seconds) != len(timing.quiet_kernel_seconds):
+        raise Garbled("its two profiles are of different lengths")
+    return timing
+
+
 def _check_status(answer: Reader) -> None:
     status, message = answer.integer(), answer.text()
+    if status and not message:
+        raise Garbled(f"it gives the status {status} without a reason")
     if status in (abi.NO_GPU, abi.GPU_FAILED):
         raise DeviceError(
             f"the device cannot run the library on its GPU: {message}",

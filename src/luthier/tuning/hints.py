@@ -1,19 +1,18 @@
 """Finds a task's hints. They name a bare convolution or product, without what is fused with it here."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 
 from luthier.graph.tasks import Task
 from luthier.records import Hint, Setting
+from luthier.records.signatures import known_task
 
 
 class Hints:
     def __init__(self, hints: Iterable[Hint]) -> None:
         self._settings: dict[object, list[Setting]] = {}
         for hint in hints:
-            # A signature may be damaged, or name an operator that this version lacks.
-            with suppress(ValueError, LookupError, TypeError, AttributeError):
-                self._settings.setdefault(_core(Task.from_signature(hint.task)), []).append(hint.setting)
+            if task := known_task(hint.task):
+                self._settings.setdefault(_core(task), []).append(hint.setting)
 
     def of(self, task: Task) -> list[Setting]:
         return self._settings.get(_core(task), []) if self._settings else []
