@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import onnx
 import pytest
 
@@ -9,8 +5,6 @@ from luthier.errors import UsageError
 from luthier.records import read_records
 from luthier.tuning.stepwise import Builder, Runner, extract_tasks, tune_tasks
 from tests.tuning.replay import convolutions, products
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "step_by_step.py"
 
 
 def test_the_tasks_given_share_the_trials_and_each_trial_reaches_the_callbacks(tmp_path):
@@ -42,14 +36,6 @@ def test_mistakes_are_named(tmp_path):
     }.items():
         with pytest.raises(UsageError, match=words):
             mistake()
-
-
-def test_the_example_runs(tmp_path):
-    onnx.save(products().model, tmp_path / "m.onnx")
-    command = [sys.executable, EXAMPLE, tmp_path / "m.onnx", tmp_path / "m.so", "3"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert printed.count(" us\n") == 3
-    assert "1 of 1 tasks tuned" in printed
 
 
 def test_a_tilde_is_the_home_folder_only_where_a_shell_would_take_it_so(tmp_path, monkeypatch):

@@ -1,11 +1,9 @@
 """Times whole plans side by side on a device, and says which of them may be trusted."""
 
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -14,7 +12,7 @@ from luthier.compiler.narrow import rounds_to_bytes
 from luthier.devices import Device, ModelTiming
 from luthier.runtime.program import Program
 from luthier.schedules.catalogue import SPACES
-from luthier.toolchain import write_library
+from luthier.toolchain import library_folder, write_library
 
 # How far a plan that saves multiplications may move the outputs. Checks of single kernels use random weights, and so
 # miss what badly scaled ones do. A space that is never a default gets less room.
@@ -39,8 +37,8 @@ def time_plans(
 ) -> tuple[list[ModelTiming], float]:
     """Their profiles, with `inputs` for each of the model's shapes, and the seconds that building the library took."""
     named = [replace(choice, name=f"plan{number}") for number, choice in enumerate(choices)]
-    with tempfile.TemporaryDirectory(prefix="luthier-") as folder:
-        path, start = Path(folder) / "plans.so", time.monotonic()
+    with library_folder() as folder:
+        path, start = folder / "plans.so", time.monotonic()
         write_library(assembler.program(named), path)
         write_seconds = time.monotonic() - start
         names = [choice.name for choice in named]
