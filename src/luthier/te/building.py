@@ -81,18 +81,9 @@ def tune(
 ) -> Function:
     """Searches on this machine, then builds. The keywords are those of `luthier.tune`; no `records` keeps none."""
     started = monotonic()
-    from luthier.tuning import Observer
-
-    class Logging(Observer):
-        def note(self, text: str) -> None:
-            compiling.LOG.warning("%s", text)
-
     search = Search(time=time, trials=trials, tuner=tuner, seed=seed)
     with _request(inputs, outputs, records, threads) as request, Tuning(request, search) as tuning:
-        result = tuning.run(Logging(), started)
-        if result.interrupted:
-            raise KeyboardInterrupt
-        return Function(result, isinstance(outputs, Tensor))
+        return Function(tuning.run_logged(started), isinstance(outputs, Tensor))
 
 
 @dataclass(frozen=True)
