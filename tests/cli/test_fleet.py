@@ -56,3 +56,11 @@ def test_other_systems_are_tuned_on_linux(tmp_path, target, name):
     tuned = luthier.tune(model, tmp_path / name, targets=[f"{target} -mcpu=x86-64-v2"], trials=2, threads=1)
     assert (tuned.trials, tuned.tasks["tuned"], tuned.variants) == (2, 1, ("x86-64-v2",))
     assert describe(tmp_path / name)["platform"] == target
+
+
+@pytest.mark.slow
+def test_the_command_that_tunes_a_fleet_further_asks_for_its_devices():
+    model = convolutions(2, gemm=True).model
+    luthier.tune(model, "m.so", trials=2, time="10m", devices=["local:threads=1", "local:threads=2,isa=v2"])
+    *_, command, remark = luthier.compile(model, "m.so").notes
+    assert "to tune: luthier tune" in command and "a --device for each device" in remark

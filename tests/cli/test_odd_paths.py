@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 import pytest
 
 import luthier
 from tests.api.models import named_relu, saved, small_net
 from tests.cli.commands import as_json, refusal, shell_words, succeeds
-from tests.emulation import program
+from tests.emulation import emulator, program
 
 X = np.array([[1, -2, 3], [-4, 5, -6]], np.float32)
 RELU = named_relu("input:0", "relu", "y", ("n", 3))
@@ -99,6 +100,7 @@ def test_a_printed_command_names_the_same_files_when_pasted(stem):
 
 def test_a_tilde_that_the_shell_left_alone_is_the_home_folder(monkeypatch):
     os.mkdir("home")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(platformdirs.user_cache_path()))  # or the runtime is built again
     monkeypatch.setenv("HOME", os.path.abspath("home"))
     saved(RELU, "home/m.onnx")
     succeeds("compile", "~/m.onnx", "--output=~/m.so", "--shape=2,3", "--weights=separate")
@@ -147,3 +149,13 @@ def test_a_run_resumes_from_its_printed_command_in_a_shell_without_a_locale(utf8
     first = shell('luthier tune "$P.onnx" -o "$P.so" --shape entrée:0=1x4x6x6 --trials 1 --time 10m --threads 1')
     (resume,) = re.findall("to resume: (.*)", first)
     assert "2 tuned, 0 transferred" in shell(f'{resume} && luthier bench "$P.so" --repeat 1')
+
+
+@pytest.mark.slow
+def test_another_device_runs_a_library_with_an_odd_path():
+    emulator("cortex-a53")
+    path = inside('-é it\'s "100%s" $x \udcff')
+    luthier.compile(RELU, f"{path}.so", shapes="2x3", targets="aarch64-linux", weights="separate")
+    np.save("in.npy", X)
+    succeeds("run", f"{path}.so", "--device", "qemu:cortex-a53", "--input", "in.npy", "-o", "out.npy")
+    assert np.array_equal(np.load("out.npy"), X.clip(0))
