@@ -62,18 +62,18 @@ def check_memory(samples: Sequence[Sample]) -> Check:
     """The first half of the search is the warm-up."""
     if len(samples) < 4:
         return Check("memory", False, "the search was too short to tell")
-    early, late = _peaks_of_halves(samples)
-    figures = f"{early / 1e6:.0f} MB in the search's first half, {late / 1e6:.0f} MB in its second"
-    figures += f" ({late / early - 1:+.1%}, limit {_MOST_MEMORY_GROWTH:+.0%}); {_quarters(samples, 1e6)}"
-    return Check("memory", late <= (1 + _MOST_MEMORY_GROWTH) * early, figures)
+    size, growth = _size_and_growth(samples)
+    figures = f"{size / 1e6:.0f} MB in the search's first half, and a growth of {growth / 1e6:.0f} MB in its second"
+    figures += f" ({growth / size:.1%}, limit {_MOST_MEMORY_GROWTH:.0%}); {_quarters(samples, 1e6)}"
+    return Check("memory", growth <= _MOST_MEMORY_GROWTH * size, figures)
 
 
 def check_descriptors(samples: Sequence[Sample]) -> Check:
     if len(samples) < 4:
         return Check("descriptors", False, "the search was too short to tell")
-    early, late = _peaks_of_halves(samples)
-    figures = f"{early} in the search's first half, {late} in its second; {_quarters(samples, 1)}"
-    return Check("descriptors", late <= early + _MOST_DESCRIPTOR_GROWTH, figures)
+    size, growth = _size_and_growth(samples)
+    figures = f"{size} in the search's first half, and a growth of {growth} in its second; {_quarters(samples, 1)}"
+    return Check("descriptors", growth <= _MOST_DESCRIPTOR_GROWTH, figures)
 
 
 def check_answers(error: float) -> Check:
@@ -94,9 +94,10 @@ def _peaks(samples: Sequence[Sample], role: str, parts: int) -> list[int]:
     return [max(each.get(role, 0) for each in samples[cuts[part] : cuts[part + 1]]) for part in range(parts)]
 
 
-def _peaks_of_halves(samples: Sequence[Sample]) -> tuple[int, int]:
-    early, late = map(sum, zip(*(_peaks(samples, role, 2) for role in LASTING), strict=True))
-    return early, late
+def _size_and_growth(samples: Sequence[Sample]) -> tuple[int, int]:
+    """In the first half, and from there to the second. One role's shrinking does not make up for another's growth."""
+    halves = [_peaks(samples, role, 2) for role in LASTING]
+    return sum(early for early, _ in halves), sum(max(0, late - early) for early, late in halves)
 
 
 def _quarters(samples: Sequence[Sample], unit: float) -> str:

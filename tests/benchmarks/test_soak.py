@@ -64,7 +64,7 @@ def test_records_that_are_lost_torn_rewritten_or_blamed_fail(tmp_path):
 @pytest.mark.parametrize("check", [checks.check_memory, checks.check_descriptors])
 def test_growth_fails_and_a_warm_up_or_a_restart_does_not(check):
     assert check([{TUNER: min(10 * step, 300), AGENT: 100 * (step % 2)} for step in range(100)]).passed
-    assert not check([{TUNER: 200, BUILDER: 100 + step} for step in range(100)]).passed
+    assert not check([{TUNER: 200, BUILDER: 100 + step, AGENT: 100 * (step < 50)} for step in range(100)]).passed
     assert not check([]).passed
 
 
