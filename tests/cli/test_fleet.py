@@ -62,5 +62,5 @@ def test_other_systems_are_tuned_on_linux(tmp_path, target, name):
 def test_the_command_that_tunes_a_fleet_further_asks_for_its_devices():
     model = convolutions(2, gemm=True).model
     luthier.tune(model, "m.so", trials=2, time="10m", devices=["local:threads=1", "local:threads=2,isa=v2"])
-    *_, command, remark = luthier.compile(model, "m.so").notes
+    command, remark, *_ = luthier.compile(model, "m.so").notes
     assert "to tune: luthier tune" in command and "a --device for each device" in remark
