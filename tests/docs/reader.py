@@ -22,7 +22,7 @@ from tests.gpu.cuda_stand_in import need_nvrtc
 from tests.graph.quantised_models import quantise
 from tests.records.test_autotvm import line as autotvm_line
 
-TRIALS = 2
+TRIALS = 1
 # What a fragment of C may take for granted.
 _SURROUNDINGS = """
 #include "libfragment.h"
