@@ -145,3 +145,9 @@ def test_usable_cores_follow_affinity():
 @pytest.mark.parametrize(("membership", "files", "cores"), CASES)
 def test_quota(tmp_path, membership, files, cores):
     assert quota_cores(membership, mount(tmp_path, files)) == cores
+
+
+@pytest.mark.parametrize("text", ['{"kind":' + "[" * 3000, "llvm -mattr=" + "x" * 9000], ids=["deep", "long"])
+def test_a_string_beyond_reason_is_refused(text):
+    with pytest.raises(UsageError, match=r"not valid JSON|too long"):
+        parse_target(text)

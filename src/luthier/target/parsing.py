@@ -199,9 +199,9 @@ def _x86_level(text: str, platform: str, cpu: str | None, attributes: list[str])
         wanted.append(x86.CPUS[cpu])
     elif cpu is not None:
         raise unknown("CPU", cpu, x86.CPUS, _CHOICES)
-    widest = max(level.vector_bytes for level in wanted)
+    most = max((level.features for level in wanted), key=len)
     forbidden = {word[1:] for word in attributes if word.startswith("-")}
-    allowed = [level for level in x86.LEVELS if level.vector_bytes <= widest and not level.features & forbidden]
+    allowed = [level for level in x86.LEVELS if level.features <= most and not level.features & forbidden]
     if not allowed:
         raise UsageError(f"target {text!r} is below x86-64-v2, the lowest level supported", _CHOICES)
     return allowed[-1]
