@@ -7,7 +7,8 @@ from luthier.compiler.pipeline import read_model
 from luthier.errors import ModelError
 from luthier.frontend import growth, import_model
 from luthier.frontend.support import MOST_NESTING
-from tests.frontend.models import Net
+from luthier.graph.evaluate import evaluate_graph
+from tests.frontend.models import Net, assert_same, run_reference
 
 
 def test_a_chain_longer_than_pythons_stack_is_imported_and_fused():
@@ -98,6 +99,22 @@ def test_a_table_of_gigabytes_is_refused_before_it_is_made(build):
     net = Net(19)
     with pytest.raises(ModelError, match="the limit is 134,217,728"):
         import_model(net.case(build(net)).model)
+
+
+def test_a_long_chain_of_views_of_a_dequantised_weight_is_imported():
+    net = Net()
+    weight = net.DequantizeLinear(np.arange(6, dtype=np.int8).reshape(2, 3), 0.5)
+    for _ in range(600):
+        weight = net.Transpose(weight)
+    case = net.case(net.Add(net.input(1, 3), weight))
+    assert_same(evaluate_graph(import_model(case.model), case.inputs), run_reference(case.model, case.inputs))
+
+
+def test_an_equation_of_too_many_operands_is_refused():
+    net = Net()
+    net.Einsum(*[net.input(2, 2)] * 65, equation=",".join(["ab"] * 65) + "->a")
+    with pytest.raises(ModelError, match="over 64 operands"):
+        import_model(net.case().model)
 
 
 def test_names_that_are_not_utf8_are_refused_only_where_callers_need_them():

@@ -21,10 +21,10 @@ def read_model(path: Path) -> onnx.ModelProto:
             head = file.read(1024)
             if known := _other_format(head):
                 raise ModelError(f"{name} is {known[0]}, not an ONNX model", known[1])
-            if path.stat().st_size > _LARGEST_FILE:
+            if (size := path.stat().st_size) > _LARGEST_FILE:
                 raise ModelError(f"{name} is over 2 GB, which no ONNX file can be", "save it with external data")
             file.seek(0)
-            content = file.read()
+            content = file.read(size)  # a device has no end
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ModelError(f"cannot read {name}: {reason}", "give the path of an .onnx file") from None

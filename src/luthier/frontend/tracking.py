@@ -32,6 +32,7 @@ _RISING = (
     "reduce_min", "reduce_product", "reduce_sum", "reshape", "slice", "transpose", "where",
 )  # fmt: skip
 _LARGEST_SHAPE = 64  # elements
+_LONGEST_DEFERRAL = 64  # nodes in a chain. Folding one recurs, so the library computes any that are longer
 
 
 def mixing() -> Unsupported:
@@ -45,6 +46,7 @@ class TrackingBuilder(GraphBuilder):
         self._extents: dict[Value, Extents] = outer._extents if outer else {}
         self._bounds: dict[Value, Bounds] = outer._bounds if outer else {}
         self._deferred: dict[Value, Node] = outer._deferred if outer else {}
+        self._depths: dict[Value, int] = outer._depths if outer else {}  # of deferred values
         self.growth: Growth = outer.growth if outer else Growth()
         self._folded: dict[Value, Value] = {}
         self.zero_points: dict[Value | None, Value] = {}  # as int32, by the model's own
@@ -74,7 +76,9 @@ class TrackingBuilder(GraphBuilder):
 
     def _noted(self, value: Value) -> Value:
         if node := self.producers.get(value):
-            self._deferred[value] = node
+            depth = 1 + max((self._depths.get(each, 0) for each in node.inputs), default=0)
+            if depth <= _LONGEST_DEFERRAL:
+                self._deferred[value], self._depths[value] = node, depth
         return value
 
     def extents(self, value: Value) -> Extents:

@@ -15,7 +15,7 @@ from luthier.errors import UsageError
 from luthier.graph.builder import MOST_ELEMENTS
 from luthier.graph.tasks import Task
 from luthier.records.entries import Hint, Setting, now
-from luthier.records.lines import numbered_lines
+from luthier.records.lines import numbered_lines, refuse_endless
 from luthier.records.signatures import known_task
 from luthier.records.storage import abridged, append_records, read_records
 
@@ -99,6 +99,7 @@ def import_logs(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLi
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     try:
+        refuse_endless(path)
         contents = path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read the log {path}: {error.strerror}", "check the path") from None

@@ -1,6 +1,8 @@
 """The lines of a text file, however an editor or a shell has saved it."""
 
 import codecs
+import errno
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +20,12 @@ _ARRAY = re.compile(rb'\s*\[\s*\{\s*"')
 
 def encoding_of(start: bytes) -> str:
     return next((encoding for encoding, starts in _WIDE_STARTS.items() if start.startswith(starts)), "utf-8")
+
+
+def refuse_endless(path: Path) -> None:
+    """Raises OSError for a device, such as /dev/zero. A pipe is as good as a file."""
+    if (path.is_char_device() or path.is_block_device()) and not path.samefile(os.devnull):
+        raise OSError(errno.EINVAL, "it is a device, not a file")
 
 
 def numbered_lines(contents: bytes, path: Path) -> Iterator[tuple[int, bytes]]:

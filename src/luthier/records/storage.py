@@ -13,7 +13,7 @@ from pathlib import Path
 from luthier.errors import UsageError
 from luthier.records.encoding import LINE_START, VERSION, Decoder, Newer, Unusable, encode
 from luthier.records.entries import Comparison, Entry, Hint, Plan, Trial
-from luthier.records.lines import LONGEST_START, encoding_of, numbered_lines
+from luthier.records.lines import LONGEST_START, encoding_of, numbered_lines, refuse_endless
 
 _MOST_NAMED = 10
 
@@ -82,6 +82,7 @@ def abridged(skipped: Sequence[str]) -> tuple[str, ...]:
 
 def _contents(path: Path) -> bytes:
     try:
+        refuse_endless(path)
         with path.open("rb") as file:
             _lock(file.fileno(), fcntl.LOCK_SH)
             return file.read()

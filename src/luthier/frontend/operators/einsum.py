@@ -6,17 +6,21 @@ from itertools import combinations
 from math import prod
 
 from luthier.frontend.calls import Call, converts
+from luthier.frontend.refusals import Unsupported
 from luthier.frontend.wording import quoted
 from luthier.graph.nodes import Value
 
 # A label is a letter. The axes of an ellipsis are ".1", ".2" and so on, counted from its end.
 _Labels = tuple[str, ...]
 _Operand = tuple[Value, _Labels]
+_MOST_OPERANDS = 64  # choosing their order takes time that grows with the fourth power
 _TERM = r"[A-Za-z]*(?:\.\.\.[A-Za-z]*)?"
 
 
 @converts("Einsum")
 def einsum(call: Call) -> Value:
+    if len(call.inputs) > _MOST_OPERANDS:
+        raise Unsupported(f"an equation of over {_MOST_OPERANDS} operands")
     labels, result = _parse(call.attributes["equation"], [len(value.shape) for value in call.inputs])
     operands = list(zip(call.inputs, labels, strict=True))
     extents = _extents(operands)
