@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from luthier.errors import ModelError
+from luthier.errors import ModelError, flag_name
 from luthier.frontend.tensors import element_type
 from luthier.frontend.wording import listed, plain, quoted
 from luthier.graph.builder import GraphBuilder, constant
@@ -128,7 +128,7 @@ def _refuse_open(inputs: Sequence[onnx.ValueInfoProto], model_name: str) -> None
         dimensions = declared or ["?"] * 4
         usual = (1, 3, 224, 224) if len(dimensions) == 4 else (1, *(128,) * len(dimensions))
         example = ",".join(str(usual[axis] if _is_open(size) else size) for axis, size in enumerate(dimensions))
-        flags.append("--shape " + shlex.quote(f"{plain(each.name)}={example}"))
+        flags.append("--shape " + shlex.quote(f"{flag_name(each.name)}={example}"))
     if causes:
         raise ModelError("\n".join(causes), f"pass the sizes that you will use, as in {' '.join(flags)}")
 

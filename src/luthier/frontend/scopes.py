@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 from onnx.defs import OpSchema
 
-from luthier.errors import ModelError
+from luthier.errors import ModelError, flag_name
 from luthier.frontend import microsoft_schemas
 from luthier.frontend.calls import Call
 from luthier.frontend.custom import custom_attributes, custom_converter
@@ -24,7 +24,7 @@ from luthier.frontend.schemas import check_inputs, read_attributes
 from luthier.frontend.support import MOST_NODES, too_many_nodes
 from luthier.frontend.tensors import read_tensor
 from luthier.frontend.tracking import TrackingBuilder
-from luthier.frontend.wording import node_name, plain, quoted
+from luthier.frontend.wording import node_name, quoted
 from luthier.graph.nodes import Value
 
 # These leave dequantised weights as bytes, for an integer product. All others are given them as float constants.
@@ -170,7 +170,7 @@ class Scope:
     def _explained(self, error: Exception, title: str) -> ModelError:
         if isinstance(error, NotKnown):
             inputs = self.builder.inputs_behind(error.value)
-            flags = " ".join(f"--const {shlex.quote(f'{plain(name)}=VALUE')}" for name in inputs)
+            flags = " ".join(f"--const {shlex.quote(f'{flag_name(name)}=VALUE')}" for name in inputs)
             remedy = "export the model with it as a constant"
             hint = f"fix what decides it, with {flags}, or {remedy}" if inputs else remedy
             return UndecidedShape(f"{title}: {error}", hint, inputs)

@@ -1,30 +1,16 @@
 """Names from a model as they appear in messages."""
 
-import json
-from collections.abc import Iterable
-
 import onnx
 
-_LONGEST_NAME = 120
+from luthier.errors import listed, quoted
 
-
-def quoted(name: object) -> str:
-    """In quotes, with whatever a terminal might act on escaped."""
-    text = str(name)
-    text = text if len(text) <= _LONGEST_NAME else f"...{text[-_LONGEST_NAME:]}"
-    return json.dumps(text, ensure_ascii=not text.isprintable())
+__all__ = ["as_text", "listed", "node_name", "plain", "quoted"]
 
 
 def plain(name: object) -> str:
     """Without quotes, unless it needs them."""
     text = quoted(name)
     return text[1:-1] if text[1:-1] == name != "" else text
-
-
-def listed(names: Iterable[object], most: int = 20) -> str:
-    every = [quoted(name) for name in names]
-    rest = f" and {len(every) - most} more" if len(every) > most else ""
-    return ", ".join(every[:most]) + rest or "none"
 
 
 def node_name(node: onnx.NodeProto) -> str:

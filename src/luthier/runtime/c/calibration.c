@@ -43,7 +43,7 @@ static const luthier_variant *next_rival(const luthier_variant *previous, const 
                                          const luthier_setting *setting) {
     const luthier_variant *next = NULL;
     for (const luthier_variant *each = program->variants; each < program->variants + program->variant_count; each++) {
-        if (each == usual || !luthier_can_run(each, setting, NULL)) continue;
+        if (each == usual || !luthier_runs_on(each, setting, NULL)) continue;
         if (each->gpu && each < usual) continue; /* it would not open */
         if (previous && !promises_more(previous, each, setting)) continue;
         if (!next || promises_more(each, next, setting)) next = each;
@@ -129,7 +129,7 @@ static const luthier_variant *remembered(const luthier_options *options, const l
     if (!luthier_recall_verdict(options, &verdict) || verdict.budget < (uint64_t)options->calibrate_ms) return NULL;
     if (verdict.variant >= program->variant_count) return NULL;
     const luthier_variant *variant = &program->variants[verdict.variant];
-    return luthier_can_run(variant, setting, NULL) ? variant : NULL;
+    return luthier_runs_on(variant, setting, NULL) ? variant : NULL;
 }
 
 int luthier_open_fastest(const luthier_setting *setting, luthier_weights *weights, const luthier_options *options,

@@ -21,7 +21,7 @@ void luthier_survey(const luthier_options *options, luthier_setting *setting) {
     if (needs_kinds) luthier_detect_kinds(&setting->cores, &setting->kinds);
 }
 
-bool luthier_can_run(const luthier_variant *variant, const luthier_setting *setting, luthier_error *error) {
+bool luthier_runs_on(const luthier_variant *variant, const luthier_setting *setting, luthier_error *error) {
     bool complete = true;
     for (size_t i = 0; i < variant->feature_count; i++) {
         if (luthier_cpu_has(setting->cpu, variant->features[i])) continue;
@@ -48,7 +48,7 @@ static bool answers_to(const luthier_variant *variant, const char *name) {
 static bool is_for_this_device(const luthier_variant *variant, const char *name, const luthier_setting *setting) {
     for (size_t i = 0; i < variant->kind_count; i++)
         if (!luthier_has_kind(&setting->kinds, &variant->kinds[i])) return false;
-    return variant->kind_count && answers_to(variant, name) && luthier_can_run(variant, setting, NULL);
+    return variant->kind_count && answers_to(variant, name) && luthier_runs_on(variant, setting, NULL);
 }
 
 /* Whether `other` has all of its features, and more. */
@@ -69,7 +69,7 @@ static const luthier_variant *best_known(const char *name, const luthier_setting
         bool is_outdone = false;
         EACH_VARIANT(other) {
             bool is_general = !other->kind_count && !other->gpu && answers_to(other, name);
-            bool suits = is_general ? luthier_can_run(other, setting, NULL) : is_for_this_device(other, name, setting);
+            bool suits = is_general ? luthier_runs_on(other, setting, NULL) : is_for_this_device(other, name, setting);
             is_outdone |= other < end && suits && is_narrower(variant, other);
         }
         if (is_outdone) continue;
@@ -83,7 +83,7 @@ static const luthier_variant *first_runnable(const char *name, const luthier_set
                                              const luthier_variant *end) {
     EACH_VARIANT(variant) {
         if (variant >= end || variant->gpu || (only_portable && variant->kind_count)) continue;
-        if (answers_to(variant, name) && luthier_can_run(variant, setting, NULL)) return variant;
+        if (answers_to(variant, name) && luthier_runs_on(variant, setting, NULL)) return variant;
     }
     return NULL;
 }
@@ -95,7 +95,7 @@ static int refuse(const char *name, const luthier_setting *setting, luthier_erro
     for (size_t i = luthier_this_program.variant_count; i--;) {
         if (!answers_to(&luthier_this_program.variants[i], name)) continue;
         exists = true;
-        luthier_can_run(&luthier_this_program.variants[i], setting, error);
+        luthier_runs_on(&luthier_this_program.variants[i], setting, error);
     }
     if (exists || !name) return LUTHIER_UNSUPPORTED_CPU;
     luthier_fail(error, LUTHIER_BAD_ARGUMENT, "there is no variant \"%s\"; the library has:", name);
@@ -117,7 +117,7 @@ const luthier_variant *luthier_next_variant(const char *name, const luthier_sett
     const luthier_variant *best, *end = luthier_this_program.variants + luthier_this_program.variant_count;
     EACH_VARIANT(variant) {
         if (!variant->gpu || (failed && variant <= failed)) continue;
-        if (!answers_to(variant, name) || !luthier_can_run(variant, setting, NULL)) continue;
+        if (!answers_to(variant, name) || !luthier_runs_on(variant, setting, NULL)) continue;
         best = best_before(name, setting, variant);
         return best ? best : variant;
     }

@@ -18,7 +18,7 @@ typedef struct {
 
 void luthier_survey(const luthier_options *options, luthier_setting *setting);
 /* Adds to `error` each feature that is missing. */
-bool luthier_can_run(const luthier_variant *variant, const luthier_setting *setting, luthier_error *error);
+bool luthier_runs_on(const luthier_variant *variant, const luthier_setting *setting, luthier_error *error);
 /* How far the threads that it was planned for are from the setting's. */
 int32_t luthier_thread_gap(const luthier_variant *variant, const luthier_setting *setting);
 /* `name` is a variant's, or what comes before the '@' in several, or NULL for any. */

@@ -129,7 +129,7 @@ static void close_gpu(luthier_gpu *gpu) {
 
 const luthier_gpu_driver luthier_cuda = {
     .api = "cuda",
-    .open = luthier_cuda_open,
+    .open = luthier_open_cuda,
     .close = close_gpu,
     .build = luthier_cuda_build,
     .find_kernel = luthier_cuda_find_kernel,

@@ -84,7 +84,7 @@ static inline int luthier_cuda_leave(luthier_gpu *gpu, int status) {
     return status;
 }
 
-int luthier_cuda_open(int32_t index, luthier_gpu **gpu, luthier_gpu_facts *facts, luthier_error *error);
+int luthier_open_cuda(int32_t index, luthier_gpu **gpu, luthier_gpu_facts *facts, luthier_error *error);
 int luthier_cuda_build(luthier_gpu *gpu, const luthier_gpu_module *modules, size_t count, const char *cache_dir,
                        luthier_gpu_program **program, char *log, size_t log_capacity, luthier_error *error);
 int luthier_cuda_find_kernel(luthier_gpu *gpu, luthier_gpu_program *program, const char *symbol,

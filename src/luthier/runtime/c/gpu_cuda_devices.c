@@ -82,7 +82,7 @@ static int start(luthier_gpu *gpu, luthier_error *error) {
     return luthier_cuda_check(gpu, code, error, "open %s", gpu->facts.name) ? LUTHIER_NO_GPU : 0;
 }
 
-int luthier_cuda_open(int32_t index, luthier_gpu **opened, luthier_gpu_facts *facts, luthier_error *error) {
+int luthier_open_cuda(int32_t index, luthier_gpu **opened, luthier_gpu_facts *facts, luthier_error *error) {
     static gpu_gate gate = {.api = "cuda"};
     *opened = NULL;
     if (!gpu_enter(&gate)) return gpu_refuse_child(error, LUTHIER_NO_GPU);

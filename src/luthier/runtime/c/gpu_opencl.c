@@ -161,7 +161,7 @@ static void close_gpu(luthier_gpu *gpu) {
 
 const luthier_gpu_driver luthier_opencl = {
     .api = "opencl",
-    .open = luthier_opencl_open,
+    .open = luthier_open_opencl,
     .close = close_gpu,
     .build = luthier_opencl_build,
     .find_kernel = luthier_opencl_find_kernel,

@@ -108,7 +108,7 @@ struct luthier_gpu_kernel {
 /* 0 if `code` is. `action` completes "OpenCL could not". */
 __attribute__((format(printf, 3, 4))) int luthier_opencl_check(int32_t code, luthier_error *error, const char *action,
                                                                ...);
-int luthier_opencl_open(int32_t index, luthier_gpu **gpu, luthier_gpu_facts *facts, luthier_error *error);
+int luthier_open_opencl(int32_t index, luthier_gpu **gpu, luthier_gpu_facts *facts, luthier_error *error);
 int luthier_opencl_build(luthier_gpu *gpu, const luthier_gpu_module *modules, size_t count, const char *cache_dir,
                          luthier_gpu_program **program, char *log, size_t log_capacity, luthier_error *error);
 int luthier_opencl_find_kernel(luthier_gpu *gpu, luthier_gpu_program *program, const char *symbol,

@@ -157,7 +157,7 @@ static int start(luthier_gpu *gpu, const char *name, luthier_error *error) {
     return luthier_opencl_check(code, error, "open %s", name) ? LUTHIER_NO_GPU : 0;
 }
 
-int luthier_opencl_open(int32_t index, luthier_gpu **opened, luthier_gpu_facts *facts, luthier_error *error) {
+int luthier_open_opencl(int32_t index, luthier_gpu **opened, luthier_gpu_facts *facts, luthier_error *error) {
     static gpu_gate gate = {.api = "opencl"};
     *opened = NULL;
     if (!gpu_enter(&gate)) return gpu_refuse_child(error, LUTHIER_NO_GPU);

@@ -1,0 +1,9 @@
+import re
+
+from luthier.toolchain.compiling import RUNTIME_FOLDER
+from luthier.toolchain.header import FUNCTIONS
+
+
+def test_no_prefix_gives_a_function_one_of_the_runtimes_own_names():
+    sources = "".join(path.read_text() for path in RUNTIME_FOLDER.glob("*.[ch]"))
+    assert set(re.findall(rf"\bluthier_(?:\w+_)?(?:{'|'.join(FUNCTIONS)})(?=\()", sources)) == set()
