@@ -107,7 +107,7 @@ def enlarged(model, graph, node, random):
     if not (extents := [dim.dim_value for dims in shapes for dim in dims]):
         return None
     old, largest = random.choice(extents), max(prod(dim.dim_value for dim in dims) for dims in shapes)
-    new = random.choice((0, old * ((2**31 - 1) // max(largest, 1))))
+    new = random.choice((0, min(abs(old) * ((2**31 - 1) // max(largest, 1)), 2**62)))
     for dims in shapes:
         for dim in [dim for dim in dims if dim.dim_value == old][:1]:
             dim.dim_value = new
