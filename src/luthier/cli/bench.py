@@ -1,7 +1,8 @@
 """`luthier bench`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from math import ceil, inf
 from statistics import median, quantiles
@@ -10,9 +11,10 @@ from typing import Annotated, Any
 from typer import Option
 
 from luthier.api.paths import as_path
+from luthier.api.values import as_seconds
 from luthier.cli import flags, run_flags
 from luthier.cli.output import counted, note, print_json, show, show_table, time_text
-from luthier.errors import UsageError
+from luthier.errors import DeviceError, UsageError
 from luthier.target.extensions import BYTES, peak_gain
 
 _SECONDS = 2.0
@@ -38,6 +40,14 @@ def bench(
     number: flags.Number = None,
     repeat: flags.Repeat = None,
     min_repeat_ms: flags.MinRepeat = None,
+    timeout: Annotated[str | None, Option(metavar="SECONDS", help="For one inference. Default: 600.")] = None,
+    build_timeout: Annotated[
+        str | None,
+        Option(metavar="SECONDS", help="For opening the library, where a GPU's driver builds. Default: 600."),
+    ] = None,
+    cache: Annotated[
+        str, Option(metavar="MODE", help="flush clears the processor's caches before each run; auto and warm do not.")
+    ] = "auto",
     as_json: flags.Json = False,
 ) -> None:
     """Time a library's whole model, or each kernel.
@@ -48,22 +58,27 @@ def bench(
     from luthier.api.tuning import access_of
     from luthier.cli.opening import load_on, open_for
     from luthier.devices.device import MOST_REPEATS
+    from luthier.devices.models import Conditions
 
     for flag, value, least in (("--number", number, 1), ("--repeat", repeat, 1), ("--min-repeat-ms", min_repeat_ms, 0)):
         if value is not None and not least <= value < inf:
             raise UsageError(f"{flag} is {value}", f"give a number of {least} or more")
+    if cache not in ("auto", "warm", "flush"):
+        raise UsageError(f"--cache is {cache!r}", "use auto, warm or flush")
+    conditions = Conditions(_limit(build_timeout, "--build-timeout"), _limit(timeout, "--timeout"), cache == "flush")
     path, access = as_path(library, "the library"), access_of(cores, tracker, credentials, priority, gpu=gpu)
     params = None if weights is None else as_path(weights, "--weights")
-    with open_for(path, devices, access, threads) as device:
+    with open_for(path, devices, access, threads) as device, _naming_limits():
         with load_on(device, path, threads, variant, cores, params, calibrate, gpu) as model:
             arrays = model_inputs(model, None if inputs is None else as_path(inputs, "--input"))
-            if device.link.is_local:
+            if device.link.is_local and timeout is None:
                 model.run(arrays)  # says best what is wrong with the inputs, if anything is
         setup = (path, [model.variant], model.threads, arrays)
+        time_model = partial(device.time_model, *setup, weights=params, conditions=conditions)
         if min_repeat_ms:
-            (first,) = device.time_model(*setup, 0.0, weights=params)
+            (first,) = time_model(0.0)
             number = max(number or 1, ceil(min(min_repeat_ms / 1e3 / min(first.samples), MOST_REPEATS)))
-        time_model = partial(device.time_model, *setup, number=number or 0, repeat=repeat or 0, weights=params)
+        time_model = partial(time_model, number=number or 0, repeat=repeat or 0)
         (timing,) = time_model(_SECONDS)
         chosen = next(each for each in model.description["variants"] if each["name"] == model.variant)
         identity = device.gpu(chosen["gpu"]["api"]).name if chosen.get("gpu") else device.identity
@@ -91,6 +106,21 @@ def bench(
     where = f"device {gpu or 0}" if chosen.get("gpu") else counted(model.threads, "thread")
     show(f"{model.variant} on {where}, {counted(result['samples'], 'sample')}")
     show(f"median {middle} (10% {low}, 90% {high}, fastest {fastest})")
+
+
+@contextmanager
+def _naming_limits() -> Iterator[None]:
+    """The agent says which limit was passed, and only this command has flags for them."""
+    try:
+        yield
+    except DeviceError as error:
+        if "longer than the limit" not in error.message:
+            raise
+        raise DeviceError(error.message, "raise --timeout for an inference, or --build-timeout for opening") from None
+
+
+def _limit(text: str | None, flag: str) -> float:
+    return 0.0 if text is None else as_seconds(text, flag)
 
 
 def _spread(samples: Sequence[float]) -> dict[str, float]:

@@ -124,6 +124,7 @@ class Device:
         number: int = 0,
         repeat: int = 0,
         weights: Path | None = None,
+        conditions: models.Conditions = models.USUAL,
     ) -> list[ModelTiming]:
         """Times whole inferences of the named variants, interleaved. None is the variant that `open` picks.
 
@@ -137,7 +138,9 @@ class Device:
         if not variants:
             return []
         subject = self._subject(library, variants, threads, inputs, weights)
-        payload = subject.timing_request(profile) + protocol.reals(seconds) + protocol.integers(number, repeat)
+        payload = (
+            subject.timing_request(profile, conditions) + protocol.reals(seconds) + protocol.integers(number, repeat)
+        )
         return self._ask(Kind.MODEL, payload, subject.decode_timings, subject.weights)
 
     def run_model(

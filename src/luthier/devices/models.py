@@ -1,6 +1,7 @@
 """The requests that run or time a whole library, and their answers."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,23 @@ from numpy.typing import NDArray
 from luthier.devices.choice import Description, find_variant
 from luthier.devices.hardware import Hardware
 from luthier.devices.jobs import ModelTiming
-from luthier.devices.protocol import Garbled, Reader, integers, listed, string
+from luthier.devices.protocol import Garbled, Reader, integers, listed, reals, string
 from luthier.errors import DeviceError, UsageError
 from luthier.runtime import abi
 from luthier.runtime.elf import library_file
 from luthier.runtime.options import require_separate, weights_beside
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """Limits are in seconds, and 0 leaves the agent's own."""
+
+    open_limit: float = 0.0  # includes a GPU driver's compiler
+    run_limit: float = 0.0
+    flushes: bool = False  # the processor's caches, before each run
+
+
+USUAL = Conditions()
 
 
 class Subject:
@@ -37,6 +50,7 @@ class Subject:
         gpu: int = 0,
     ) -> None:
         self.weights: bytes | None
+        self._cache_sizes = hardware.target.l2_bytes, hardware.target.l3_bytes
         with library_file(library) as file:
             self._outputs = file.description["outputs"]
             self._variants = [find_variant(file.description, name, hardware, library, threads) for name in names]
@@ -57,11 +71,13 @@ class Subject:
         self._encoded = b"".join(map(string, (bytes(library.absolute()) if in_place else b"", head, tail)))
         self._encoded += integers(threads, gpu) + listed([*self._arrays.items()], _encode_tensor)
 
-    def timing_request(self, profile: bool) -> bytes:
+    def timing_request(self, profile: bool, conditions: Conditions = USUAL) -> bytes:
         def encode(variant: Description) -> bytes:
             return string(variant["name"]) + integers(_kernel_count(variant, self._arrays) if profile else 0)
 
-        return self._encoded + listed(self._variants, encode)
+        limits = reals(conditions.open_limit, conditions.run_limit)
+        flushed = integers(*(self._cache_sizes if conditions.flushes else (0, 0)))
+        return self._encoded + listed(self._variants, encode) + limits + flushed
 
     def decode_timings(self, answer: Reader) -> list[ModelTiming]:
         _check_status(answer)

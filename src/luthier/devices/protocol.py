@@ -14,7 +14,7 @@ from luthier.devices.jobs import Batch, Invocation, Job, Outcome, Problem
 from luthier.target import Target
 
 MAGIC = b"LTHR"
-VERSION = 2
+VERSION = 3
 LARGEST_PAYLOAD = 1 << 33  # the agent's limit too
 HEADER = struct.Struct("<4sHHQ")
 

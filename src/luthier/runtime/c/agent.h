@@ -133,6 +133,7 @@ typedef struct {
 void caches_touch(const buffer_set *set, size_t scratch_size);
 void caches_flush(const buffer_set *set, size_t shared_cache_size);
 void caches_displace(size_t private_cache_size);
+void caches_displace_all(size_t private_cache_size, size_t shared_cache_size);
 
 /* The requests. Each reads its payload and sends one answer or refusal. */
 

@@ -41,15 +41,33 @@ static void read_whole(void *argument, int member, int members, void *scratch) {
     read_lines(filler->data, filler->size);
 }
 
-/* Has every thread read enough other memory to push everything out of a cache of this size. */
-void caches_displace(size_t cache_size) {
+/* Enough other memory that reading it pushes everything out of a cache of this size. */
+static span filler_for(size_t cache_size) {
     static buffer filler;
     size_t size = 2 * cache_size; /* replacement is not strictly by age */
     if (filler.size < size) {
         buffer_release(&filler);
         if (!buffer_create(&filler, size)) child_fails("there is no memory for clearing the caches");
     }
-    team_each(read_whole, &(span){filler.data, size});
+    return (span){filler.data, size};
+}
+
+void caches_displace(size_t cache_size) {
+    span filler = filler_for(cache_size);
+    team_each(read_whole, &filler);
+}
+
+/* For a library's buffers and threads, which are out of reach: this thread visits each core in turn. */
+void caches_displace_all(size_t private_cache_size, size_t shared_cache_size) {
+    span filler = filler_for(private_cache_size + shared_cache_size);
+    system_cores allowed = system_allowed_cores();
+    for (size_t core = 0; core < SYSTEM_MOST_CORES; core++) {
+        system_cores one = {0};
+        one.words[core / 64] = allowed.words[core / 64] & (uint64_t)1 << core % 64;
+        if (one.words[core / 64] && system_confine_thread(&one)) read_lines(filler.data, 2 * private_cache_size);
+    }
+    system_confine_thread(&allowed);
+    read_lines(filler.data, filler.size);
 }
 
 #if defined(__x86_64__) || defined(__aarch64__)

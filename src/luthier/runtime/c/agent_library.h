@@ -10,6 +10,7 @@ typedef struct {
     span parts[3];    /* the middle one came earlier, and was kept */
     span weights;     /* a .params file, if its data is not NULL */
     int threads, gpu;
+    double open_limit, run_limit; /* in seconds; 0 for the default */
     luthier_tensor *inputs, *outputs;
     size_t input_count, output_count;
     const luthier_table *table;

@@ -9,6 +9,7 @@
  * refill. A run that is far longer hardly notices either. */
 #define SETTLING_SECONDS 1e-3
 #define LONG_RUN_SECONDS 40e-3
+#define FLUSH_ALLOWANCE 600.0
 
 /* Shared with the child. */
 typedef struct {
@@ -36,6 +37,7 @@ typedef struct {
     double seconds;
     int64_t number;
     size_t repeat, capacity;
+    size_t private_cache_size, shared_cache_size; /* to clear before each run, unless both are 0 */
     report *report;
 } contest;
 
@@ -55,9 +57,19 @@ static double run_for(const contest *all, const contender *variant, double secon
     return (now() - start) / runs;
 }
 
+/* Gives the seconds that it took. */
+static double flush(const contest *all) {
+    if (!all->private_cache_size && !all->shared_cache_size) return 0;
+    double start = now();
+    child_begins(0, "clearing the caches", FLUSH_ALLOWANCE);
+    caches_displace_all(all->private_cache_size, all->shared_cache_size);
+    return now() - start;
+}
+
 static bool take_sample(const contest *all, contender *variant, size_t sample) {
     double start = now(), number = (double)all->number;
     for (int64_t call = 0; call < all->number; call++) {
+        start += flush(all);
         if (!run(all, variant)) return false;
         for (size_t index = 0; index < variant->kernel_count; index++)
             variant->kernel_samples[index * all->capacity + sample] += variant->latest[index] / number;
@@ -117,6 +129,7 @@ static void hold_contest(void *argument) {
     subject_load(&all->model);
     double round_seconds = open_variants(all);
     if (round_seconds < 0) return;
+    round_seconds += flush(all) * (double)all->variant_count;
 
     /* Very short runs are grouped, so that the samples last for the whole time. */
     double runs = all->seconds / round_seconds;
@@ -156,6 +169,10 @@ static void read_contest(request *incoming, contest *all) {
         all->variants[index].name = read_text(incoming);
         all->variants[index].kernel_count = (size_t)read_integer(incoming, 0, 1 << 20);
     }
+    all->model.open_limit = read_real(incoming, 0);
+    all->model.run_limit = read_real(incoming, 0);
+    all->private_cache_size = (size_t)read_integer(incoming, 0, LARGEST_BUFFER / 2);
+    all->shared_cache_size = (size_t)read_integer(incoming, 0, LARGEST_BUFFER / 2);
     all->seconds = read_real(incoming, 0);
     all->number = read_integer(incoming, 0, INT64_MAX);
     all->repeat = (size_t)read_integer(incoming, 0, MOST_REPEATS);
