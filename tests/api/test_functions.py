@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -194,3 +195,9 @@ def test_a_thread_count_in_the_environment_that_is_no_count_is_named(library, tm
 def test_an_input_named_by_a_number_must_be_quoted(tmp_path, arguments):
     with pytest.raises(luthier.LuthierError, match="name 0 is not a string"):
         luthier.compile(small_net().model, tmp_path / "m.so", **arguments)
+
+
+def test_a_prefix_that_the_c_library_uses_gets_a_note(tmp_path):
+    for build in (luthier.compile, partial(luthier.tune, trials=0)):
+        assert any("--prefix sem_model" in note for note in build(CASE.model, tmp_path / "sem.so").notes)
+    assert not luthier.compile(CASE.model, tmp_path / "shm.so", prefix="net").notes

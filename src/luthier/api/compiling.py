@@ -101,7 +101,7 @@ def build(request: Request, targets: Sequence[Target], strict: bool) -> CompileR
         notes += ("the records are a fleet's, so give that command a --device for each device",)
     program = Assembler(partition).program(variants.choices, variants.library_notes)
     write_library(program, request.library, request.prefix, request.weights)
-    notes += (*variants.notes, *host_notes(program), *unfused_notes(partition))
+    notes += (*request.notes, *variants.notes, *host_notes(program), *unfused_notes(partition))
     return built(variants, files, time.monotonic() - started, notes)
 
 

@@ -111,6 +111,13 @@ class Request:
         """The files that are only read."""
         return [each for each in (self.model, *self.consts.values()) if isinstance(each, Path)]
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        from luthier.toolchain import check_output_path
+        from luthier.toolchain.header import prefix_notes
+
+        return prefix_notes(check_output_path(self.library, self.prefix))
+
     def check_library_path(self, platform: str | None, *other_inputs: Path) -> tuple[Path, ...]:
         """Gives the files that will be written."""
         from luthier.toolchain import check_output_path, written_files

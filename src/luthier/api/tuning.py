@@ -193,7 +193,8 @@ class Tuning:
             self._files = request.check_library_path(platform, *input_files)
             self._partition = request.read_model(platform)
             assigned = with_variants(assigned, self._partition, request.precision)
-            self.stations, self.targets, self._notes = assigned.stations, assigned.targets, assigned.notes
+            self.stations, self.targets = assigned.stations, assigned.targets
+            self._notes = (*request.notes, *assigned.notes)
             self._devices = stack.pop_all()
 
     def __enter__(self) -> Tuning:
