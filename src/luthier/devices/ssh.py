@@ -9,7 +9,7 @@ from luthier.devices.transport import Transport
 from luthier.errors import DeviceError, UsageError
 
 _ADDRESS = re.compile(
-    r"(?://)?(?:(?P<user>[^\s:]+)@)?(?:\[(?P<bracketed>[\w:.%]+)\]|(?P<host>\w[\w.-]*))(?::(?P<port>[0-9]{1,5}))?"
+    r"(?://)?(?:(?P<user>[^\s:\0]+)@)?(?:\[(?P<bracketed>[\w:.%]+)\]|(?P<host>\w[\w.-]*))(?::(?P<port>[0-9]{1,5}))?"
 )
 # Nobody is there to type a password when the agent is started again in mid-run.
 _OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=10", "-oServerAliveInterval=5", "-oServerAliveCountMax=4")

@@ -14,6 +14,8 @@ from luthier.ir.types import DType
 
 Array = NDArray[Any]
 _MOST_TERMS_AT_ONCE = 1 << 22
+_FEWEST_TERMS_AT_ONCE = 1 << 14
+_LARGEST_WHOLE_STAGE = 1 << 24  # elements
 
 
 def _divide(first: Array, second: Array) -> Any:
@@ -154,8 +156,15 @@ def _evaluate_stage(stage: Tensor, read: Leaf, precise: bool) -> Array:
     extents, stepped = stage.reduction_shape, 0
     while stepped < len(extents) and stage.size * math.prod(extents[stepped:]) > _MOST_TERMS_AT_ONCE:
         stepped += 1
-    axes, shape = stage.axes + stage.reduction_axes[stepped:], stage.shape + extents[stepped:]
+    # The last of them goes in blocks if single steps would be tiny, and so millions.
+    terms_per_step = max(1, stage.size * math.prod(extents[stepped:]))
+    block = _MOST_TERMS_AT_ONCE // terms_per_step if stepped and terms_per_step < _FEWEST_TERMS_AT_ONCE else 0
+    stepped -= bool(block)
+    axes = stage.axes + stage.reduction_axes[stepped:]
+    shape = stage.shape + ((block, *extents[stepped + 1 :]) if block else extents[stepped:])
     grid: dict[Var, Any] = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
+    if stage.reducer is None and stage.size > _LARGEST_WHOLE_STAGE:
+        return _evaluate_in_slabs(stage, grid, read, precise)
     if stage.reducer is None:
         values = Evaluator(grid, read, precise).value(stage.body) if stage.size else np.zeros(shape, dtype)
         return np.asarray(np.broadcast_to(values, shape), order="C")
@@ -164,6 +173,25 @@ def _evaluate_stage(stage: Tensor, read: Leaf, precise: bool) -> Array:
         reducer, inner = REDUCERS[stage.reducer], tuple(range(stage.rank, len(shape)))
         for step in np.ndindex(extents[:stepped]):
             positions = grid | dict(zip(stage.reduction_axes, step, strict=False))
-            terms = np.broadcast_to(Evaluator(positions, read, precise).value(stage.body), shape)
-            reducer(result, reducer.reduce(terms, inner, dtype), out=result)
+            for start in range(0, extents[stepped], block) if block else (0,):
+                if block:
+                    places = np.arange(start, min(start + block, extents[stepped]))
+                    positions[axes[stage.rank]] = places.reshape(
+                        [-1 if n == stage.rank else 1 for n in range(len(shape))]
+                    )
+                    shape = (*stage.shape, places.size, *extents[stepped + 1 :])
+                terms = np.broadcast_to(Evaluator(positions, read, precise).value(stage.body), shape)
+                reducer(result, reducer.reduce(terms, inner, dtype), out=result)
+    return result
+
+
+def _evaluate_in_slabs(stage: Tensor, grid: Mapping[Var, Any], read: Leaf, precise: bool) -> Array:
+    """An evaluator keeps each part of an expression, which for the whole of a large stage would be gigabytes."""
+    assert stage.body is not None
+    result = np.empty(stage.shape, Evaluator({}, read, precise).numpy_type(stage.dtype))
+    longest = int(np.argmax(stage.shape))
+    axis, thickness = stage.axes[longest], max(1, stage.shape[longest] * _MOST_TERMS_AT_ONCE // stage.size)
+    for start in range(0, stage.shape[longest], thickness):
+        slab = (*(slice(None),) * longest, slice(start, start + thickness))
+        result[slab] = Evaluator({**grid, axis: grid[axis][slab]}, read, precise).value(stage.body)
     return result

@@ -129,13 +129,15 @@ class Model:
             del borrowed
             if status:
                 raise _open_error(status, f"cannot open {library.path}: {self._message()}")
+            self.variant: str = self._table.variant(self._context).decode()
+            if all(entry["name"] != self.variant for entry in self.description["variants"]):
+                raise UsageError(f"{library.path} is damaged: its description does not fit its code", "build it again")
         except LuthierError:
             self._release()
             raise
 
         self.inputs = tensors_of(self.description["inputs"])
         self.outputs = tensors_of(self.description["outputs"])
-        self.variant: str = self._table.variant(self._context).decode()
         if library.has_gpu_variant:
             self.description["selected"] = self.variant
             note_driver(self.description, self.variant)
