@@ -173,11 +173,11 @@ def test_seeded_bytes_span_their_range_and_results_do_not_saturate(platform):
 @needs("avx512bf16")
 def test_the_variant_that_the_device_picks_gets_most_of_the_budget(tmp_path):
     from luthier.api.tuning import Search, Tuning
-    from luthier.tuning.model import _claims
+    from luthier.tuning.stations import claims_of
 
     def claims(precision):
         with Tuning(Request.of(network(False), tmp_path / "m.so", ["x86-64"], precision=precision), Search()) as tuning:
-            return _claims(tuning.stations[0])
+            return claims_of(tuning.stations[0])
 
     assert claims("f32") == [40, 40, 40]
     assert claims("bf16") == pytest.approx([90, 10, 10, 10])

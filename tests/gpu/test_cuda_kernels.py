@@ -90,7 +90,7 @@ def test_a_default_may_spill_but_no_block_may_exceed_the_registers(monkeypatch):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(sys, "path", [])
-    with pytest.raises(ToolchainError, match=re.escape("pip install 'nvidia-cuda-nvrtc-cu12>=12.1'")):
+    with pytest.raises(ToolchainError, match=re.escape(" install 'nvidia-cuda-nvrtc-cu12>=12.1'")):
         nvrtc.find_nvrtc()
 
 

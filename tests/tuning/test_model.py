@@ -20,7 +20,7 @@ from luthier.runtime import load
 from luthier.target import parse_target
 from luthier.toolchain import write_library
 from luthier.tuning import Observer, Station, TuneOptions, tune_model
-from luthier.tuning.model import runnable_targets
+from luthier.tuning.stations import runnable_targets
 from tests.frontend.models import Net, run_reference
 from tests.tuning.replay import MadeUp, Tuned, candidates, convolutions, products
 

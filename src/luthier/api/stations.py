@@ -13,7 +13,7 @@ from luthier.target.extensions import extended, require_precision
 from luthier.target.levels import LEVELS
 from luthier.target.parsing import in_order
 from luthier.tuning import Station
-from luthier.tuning.model import runnable_targets
+from luthier.tuning.stations import runnable_targets
 
 
 @dataclass(frozen=True)

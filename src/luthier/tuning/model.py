@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import ceil, inf, isfinite
 from pathlib import Path
 
@@ -15,37 +15,24 @@ from luthier.devices import Device, ModelTiming
 from luthier.errors import DeviceError, DeviceLost, UsageError
 from luthier.graph.fusion import Partition
 from luthier.records import Machine, Records, read_records
-from luthier.target import Target, for_platform
-from luthier.target.extensions import uses_of, with_extensions
+from luthier.target import for_platform
+from luthier.target.extensions import with_extensions
 from luthier.toolchain import check_output_path, write_library, written_files
 from luthier.tuning.assembling import PooledAssembler
 from luthier.tuning.builder import Builder
 from luthier.tuning.difference import float32_difference
 from luthier.tuning.fleet import FleetTuner
-from luthier.tuning.options import DEFAULT_SECONDS, DEFAULT_SECONDS_ELSEWHERE, TuneOptions
+from luthier.tuning.options import TuneOptions
 from luthier.tuning.plan_timing import most_plans_at_once, time_plans
 from luthier.tuning.progress import Observer, TuneOutcome
 from luthier.tuning.session import Session
+from luthier.tuning.stations import Station, claims_of, for_stations, weights_of
 from luthier.tuning.termination import tidy_termination
 from luthier.tuning.variant import VariantTuner
 
 # Of the time, for timing plans across a fleet: with one of its devices attached, and with several.
 _FLEET_SHARE_ALONE, _FLEET_SHARE = 0.1, 0.22
 _LEAST_PLAN_SECONDS, _MOST_PLAN_SECONDS, _MOST_RUNS = 0.08, 0.4, 100
-_SHARE_OF_CHOSEN = 0.75  # for a variant with extensions that the device picks, beside its fallbacks
-
-
-@dataclass(frozen=True)
-class Station:
-    """A device, and the targets that are tuned on it, GPUs first and then the widest."""
-
-    device: Device
-    targets: Sequence[Target]
-
-    @property
-    def machine(self) -> Machine | None:
-        """Its processor as a member of a fleet, if that is tuned."""
-        return next((Machine.of(each, self.device.identity) for each in self.targets if not each.gpu), None)
 
 
 @tidy_termination()
@@ -149,8 +136,8 @@ class _Run:
         """Targets share the budget as their default times do."""
         session, wanted = self._session, self._chooser.wanted
         turns = [(station, target) for station in self._stations for target in station.targets]
-        claims = [claim for station in self._stations for claim in _claims(station)]
-        weights = [weight for station in self._stations for weight in _weights(station)]
+        claims = [claim for station in self._stations for claim in claims_of(station)]
+        weights = [weight for station in self._stations for weight in weights_of(station)]
         in_fleet = len(self._attached) > 1 or (self._attached and self._chooser.fleet(session.earlier, self._attached))
         reserve = (_FLEET_SHARE if len(self._attached) > 1 else _FLEET_SHARE_ALONE) if in_fleet else 0.0
         deadline = session.deadline - reserve * (session.deadline - session.started)
@@ -247,43 +234,3 @@ def _note_unmeasured_variants(wanted: Wanted, stations: Sequence[Station], sessi
             session.note(f"{target.name} is built without measuring, as a fallback; add --target {level} to tune it")
         elif wanted.are_named:
             session.note(f"{subject} run {target.name}, so that variant is built without measuring")
-
-
-def _claims(station: Station) -> list[float]:
-    """Each target's default time. A processor's targets share its time."""
-    whole = DEFAULT_SECONDS if station.device.link.is_local else DEFAULT_SECONDS_ELSEWHERE
-    sharing = sum(not target.gpu for target in station.targets)
-    gpus = [target for target in station.targets if target.gpu]
-    each_gpu = DEFAULT_SECONDS_ELSEWHERE * sum(not target.half for target in gpus) / max(1, len(gpus))
-    pairs = zip(station.targets, _weights(station), strict=True)
-    return [weight * (each_gpu if target.gpu else whole / sharing) for target, weight in pairs]
-
-
-def _weights(station: Station) -> list[float]:
-    """1 on average. Where the device picks a variant with extensions, the others are only fallbacks, and get less."""
-    weights = []
-    for target in station.targets:
-        first, *others = (each for each in station.targets if bool(each.gpu) == bool(target.gpu))
-        if others and (first.half or uses_of(first.features)):
-            share = _SHARE_OF_CHOSEN if target is first else (1 - _SHARE_OF_CHOSEN) / len(others)
-            weights.append(share * (1 + len(others)))
-        else:
-            weights.append(1.0)
-    return weights
-
-
-def for_stations(options: TuneOptions, *stations: Station) -> TuneOptions:
-    return options if options.time else replace(options, time=sum(sum(_claims(each)) for each in stations))
-
-
-def runnable_targets(targets: Sequence[Target], device: Device) -> list[Target]:
-    runnable = [target for target in targets if device.can_run(target)]
-    if not runnable:
-        missing = ", ".join(sorted(targets[-1].features - device.features))
-        own = device.hardware.target.platform
-        cause = f"it lacks {missing}" if own == targets[-1].platform else f"it runs {own}"
-        raise DeviceError(
-            f"the device cannot run {targets[-1].name}: {cause}",
-            "tune on a device that can, leave --target out, or use `luthier compile`, which measures nothing",
-        )
-    return runnable

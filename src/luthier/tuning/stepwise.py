@@ -30,11 +30,11 @@ from luthier.target.parsing import stated_platform
 from luthier.tuning import builder as building
 from luthier.tuning import runner as running
 from luthier.tuning.batches import Batches
-from luthier.tuning.model import Station, for_stations, runnable_targets
 from luthier.tuning.options import TuneOptions
 from luthier.tuning.progress import Observer
 from luthier.tuning.search import Budget, Search
 from luthier.tuning.session import Session
+from luthier.tuning.stations import Station, for_stations, runnable_targets
 from luthier.tuning.termination import tidy_termination
 
 if TYPE_CHECKING:
