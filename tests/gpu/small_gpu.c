@@ -24,6 +24,7 @@
 #define QUERY uint32_t name, size_t capacity, void *value, size_t *size
 
 enum { DEVICE_TYPE = 0x1000, GROUP_SIZE = 0x1004, LOCAL_SIZE = 0x1023, NAME = 0x102B, BUILD_LOG = 0x1183 };
+enum { VENDOR = 0x102C };
 enum { KERNEL_PROGRAM = 0x1194, KERNEL_GROUP_SIZE = 0x11B0, KERNEL_LOCAL_SIZE = 0x11B2, TYPE_GPU = 4 };
 enum { EXTENSIONS = 0x1030 };
 
@@ -97,6 +98,7 @@ int32_t clGetDeviceInfo(void *device, QUERY) {
     case DEVICE_TYPE: return answer(&(uint64_t){TYPE_GPU}, 8, capacity, value, size);
     case GROUP_SIZE: return answer(&(size_t){DEVICE_THREADS}, sizeof(size_t), capacity, value, size);
     case LOCAL_SIZE: return answer(&(uint64_t){LOCAL_BYTES}, 8, capacity, value, size);
+    case VENDOR: /* PoCL gives the processor's, and an Intel one would decide the family */
     case NAME: return answer(own, strlen(own) + 1, capacity, value, size);
     default: return REAL(clGetDeviceInfo)(device, name, capacity, value, size);
     }
