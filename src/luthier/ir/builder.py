@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from math import prod
 
 from luthier.ir.expressions import Const, Expr, IndexValue, data_indices, walk
-from luthier.ir.index import Index, IndexLike, Indices, Var, undecided, unflatten
+from luthier.ir.index import Index, IndexLike, Indices, Var, greatest, least, undecided, unflatten
 from luthier.ir.loops import (
     SIZES,
     Assign,
@@ -63,6 +63,16 @@ class Builder:
         body = tuple(self._blocks.pop())
         if body and (last - first).range[1] > 0:
             self._blocks[-1].append(For(variable, first, last, body))
+
+    @contextmanager
+    def named(self, name: str, index: Index, end: IndexLike) -> Iterator[Index]:
+        """Yield a variable that holds the index, which is below `end`. What is computed from it then stays small."""
+        variable = Var(self._fresh(name), Index.of(end).high, end=Index.of(end))
+        first = greatest(least(index, variable.high), 0)
+        self._blocks.append([])
+        yield variable.index
+        if body := tuple(self._blocks.pop()):
+            self._blocks[-1].append(For(variable, first, first + 1, body))
 
     @contextmanager
     def nest(self, name: str, shape: Sequence[int]) -> Iterator[Indices]:

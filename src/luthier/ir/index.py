@@ -511,12 +511,27 @@ def _extremes(index: Index) -> tuple[int, int]:
     """Return the least and the most of an index of sizes. Where a size occurs twice, it tries all of its values."""
     sizes = list(index.sizes)
     is_plain = all(isinstance(atom, Size) for atom in index.terms)
-    if is_plain or prod(size.high - size.low + 1 for size in sizes) > _MOST_ENUMERATED:
+    if is_plain or max(-index.low, index.high) >= 1 << 62:
         return index.low, index.high
-    if max(-index.low, index.high) >= 1 << 62:
+    grains = [_grain(index, size) for size in sizes]
+    tried = [range(size.low // grain * grain, size.high + 1, grain) for size, grain in zip(sizes, grains, strict=True)]
+    if prod(map(len, tried)) > _MOST_ENUMERATED:
         return index.low, index.high
-    found = index.at(dict(zip(sizes, np.ix_(*(np.arange(size.low, size.high + 1) for size in sizes)), strict=True)))
+    found = index.at(dict(zip(sizes, np.ix_(*(np.arange(r.start, r.stop, r.step) for r in tried)), strict=True)))
     return int(found.min()), int(found.max())
+
+
+def _grain(index: Index, size: Size) -> int:
+    """Return a number such that the index changes only where the size reaches one of its multiples."""
+
+    def of(atom: Atom) -> int:
+        if not isinstance(atom, _Compound) or size not in atom.sizes:
+            return int(atom == size)
+        if isinstance(atom, Quotient) and atom.first.terms == {size: 1} and not atom.second.terms:
+            return gcd(atom.first.constant, atom.second.constant)
+        return gcd(_grain(atom.first, size), _grain(atom.second, size))
+
+    return gcd(*map(of, index.terms))
 
 
 def weighted_sum(indices: Sequence[IndexLike], weights: Sequence[int], constant: int = 0) -> Index:

@@ -8,8 +8,7 @@ from luthier.ir.builder import Builder
 from luthier.ir.extents import varies
 from luthier.ir.index import Index, IndexLike, greatest, lane, least, undecided
 
-# What is left of an extent that varies goes in tiles of this many rows, and then in one of exactly the rest.
-_SMALL_TILE = 5
+_MOST_UNSHARED = 6  # rows. Such a tile is wide, so even its smallest rest keeps the multipliers busy
 
 
 def ceil_divide(count: int, size: int) -> int:
@@ -44,13 +43,6 @@ def share(piece: Index, pieces: int, extent: int) -> tuple[Index, Index]:
     return piece * extent // pieces, (piece + 1) * extent // pieces
 
 
-def tile_count(extent: int, most: int) -> int:
-    """Return how many tiles `even_tiles` makes."""
-    if varies(extent) and most > _SMALL_TILE + 1:
-        return extent // most + (extent % most + _SMALL_TILE - 1) // _SMALL_TILE
-    return ceil_divide(extent, most)
-
-
 def even_tiles(
     builder: Builder, extent: IndexLike, most: int, begin: IndexLike = 0, end: IndexLike | None = None
 ) -> Iterator[tuple[Index, Index, int]]:
@@ -69,23 +61,34 @@ def even_tiles(
 def _tiles_then_rest(
     builder: Builder, extent: Index, most: int, begin: Index, end: IndexLike | None
 ) -> Iterator[tuple[Index, Index, int]]:
-    """Tiles of an extent that is known only at run time. Each size is code of its own, so there are few."""
-    first, start, rest = Index.of(0), Index.of(0), extent
-    for size in (most, _SMALL_TILE) if most > _SMALL_TILE + 1 else (most,):
-        last = first + rest // size
-        if rest.high >= size:
-            with builder.loop("tile", last if end is None else least(end, last), greatest(begin, first)) as number:
-                yield number, (number - first) * size + start, size
-        first, start, rest = last, start + rest // size * size, rest % size
-    for count in range(1, size):
-        if undecided((rest - count, count - rest)) is not None and (rest - count) % _step(rest) == Index.of(0):
-            with builder.when(rest - count, count - rest, first - begin, 0 if end is None else end - 1 - first):
-                yield first, start, count
+    """Tiles of an extent that is known only at run time. A tiny rest would be slow, so it shares with the last tile."""
+    rest, count = extent % most, (extent + most - 1) // most
+    small = least(least(rest, greatest(most // 2 - rest, 0)), 1) if most > _MOST_UNSHARED else Index.of(0)
+    shared = least(extent // most, small)
+    whole, left = extent // most - shared, rest + shared * most
+    if extent.high >= most:
+        with builder.loop("tile", whole if end is None else least(end, whole), begin) as number:
+            yield number, number * most, most
+    if not rest.high:
+        return
+    with builder.loop("tile", count if end is None else least(end, count), greatest(begin, whole)) as number:
+        first = left - least(left // 2, shared * most)
+        skipped = least(first, (number - whole) * most)
+        with builder.named("rows", least(first, left - skipped), most) as size:
+            for rows in range(1, min(most - 1, extent.high) + 1):
+                if _may_leave(extent, most, rows):
+                    start = builder.named("start", whole * most + skipped, extent - rows + 1)
+                    with builder.when(size - rows, rows - size), start as row:
+                        yield number, row, rows
 
 
-def _step(index: Index) -> int:
-    """Return a number that divides every difference between two values of the index."""
-    return gcd(*index.terms.values()) or 1
+def _may_leave(extent: Index, most: int, rows: int) -> bool:
+    """Whether one of the last tiles can have so many rows. An extent of whole images leaves only a few rests."""
+    step = gcd(most, *extent.terms.values())
+    rests = range(extent.constant % step, most, step)
+    small = [rest for rest in rests if 0 < rest < most // 2 and most > _MOST_UNSHARED]
+    alone = [rest for rest in rests if rest not in small or rest >= extent.low]
+    return rows in alone or any(rows in ((most + rest) // 2, (most + rest + 1) // 2) for rest in small)
 
 
 def equal_runs(

@@ -25,8 +25,6 @@ from luthier.target.hardware import Target
 
 # Shorter rows are better served by lanes that run across rows, as the auto-scheduler's do.
 _SHORTEST_ROW = 8
-# No transformer normalises more values than this.
-_LONGEST_FEATURES = 1 << 14
 # A stage that several others read is kept in scratch if it takes more instructions than this.
 _MOST_RECOMPUTED = 4
 
@@ -59,9 +57,11 @@ def rows_of(task: Task) -> Rows | None:
 
 
 def is_over_pixels(task: Task) -> bool:
-    """Whether each row is a long channel. Between convolutions, channels are innermost, and lanes can cross them."""
+    """Whether each row is a channel with its own scale. Between convolutions, lanes can cross the channels."""
     rows, shape = rows_of(task), task.output.shape
-    return rows is not None and len(shape) > 2 and rows.length == prod(shape[2:]) > _LONGEST_FEATURES
+    if rows is None or len(shape) < 3 or rows.length != prod(shape[2:]):
+        return False
+    return any(operand.shape == (shape[1], *(1,) * (len(shape) - 2)) for operand in task.inputs)
 
 
 def _stays_in_row(stage: Tensor, count: int, length: int) -> bool:

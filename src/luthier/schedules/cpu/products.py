@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
+from math import gcd
 
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
@@ -17,12 +18,11 @@ from luthier.schedules.epilogue import Epilogue, Tail
 from luthier.schedules.estimate import Work, crowding, product_cycles
 from luthier.schedules.long_sums import LONGEST_SUM
 from luthier.schedules.space import Choose
-from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, piece_at, share, tile_count
+from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, piece_at, share
 from luthier.target.hardware import Target
 
 _SHORTEST_PART = 256  # of the depth: a shorter one spends too long on its partial sums
-# Up to so many blocks are there for the threads, not for the caches, so they may grow to so many rows.
-_FEW_BLOCKS, _ROWS_OF_FEW = 4, 192
+_ROWS_OF_FEW = 192  # that a block may grow to, if it is there for a thread and not for a cache
 Place = Callable[[Index, Index], Indices]  # the result's indices, from a tile's row and the product's columns
 Lefts = Callable[[Index], Sequence[Expr | None]]  # each row's left value, at a step within a tap
 Tap = tuple[IndexLike, int]  # its number, and how many there are
@@ -58,6 +58,7 @@ class Product:
     column_groups: int  # more than one gives threads different weights instead of different rows
     prefetch_weights: bool
     prefetch_results: bool
+    threads: int
     usual: "Product | None" = None  # that this was resized from
 
     def resized(self, extents: Extents) -> "Product":
@@ -67,7 +68,7 @@ class Product:
         resized = replace(self, extents=extents, usual=self, parts=1 if varies(extents.depth) else self.parts)
         if varies(extents.columns, extents.depth):
             resized = replace(resized, column_groups=1, prefetch_weights=False)
-        group = self.blocks if self.blocks <= _FEW_BLOCKS else 1
+        group = gcd(self.blocks, self.threads)
         return replace(resized, blocks=group * ceil_divide(resized.units, group * resized.most_units))
 
     @property
@@ -76,7 +77,7 @@ class Product:
         if (usual := self.usual) is None:
             return ceil_divide(self.units, self.blocks)
         rows = ceil_divide(usual.extents.lines * usual.extents.length, usual.blocks)
-        rows = max(rows * 3 // 2, _ROWS_OF_FEW) if usual.blocks <= _FEW_BLOCKS else rows
+        rows = max(rows * 3 // 2, _ROWS_OF_FEW) if usual.blocks <= self.threads else rows
         return ceil_divide(rows, usual.extents.length if self.extents.lines != 1 else self.tile.rows)
 
     @property
@@ -85,7 +86,7 @@ class Product:
 
     @property
     def tiles_per_line(self) -> int:
-        return tile_count(self.extents.length, self.tile.rows)
+        return ceil_divide(self.extents.length, self.tile.rows)
 
     @property
     def units(self) -> int:
@@ -108,9 +109,9 @@ class Product:
 
     def tiles(self, panels: Panels, epilogue: Epilogue) -> "PanelTiles":
         # Where there are many blocks, they keep their usual size.
-        sized = self.usual if self.usual and self.usual.blocks > _FEW_BLOCKS else self
+        sized = self.usual if self.usual and self.usual.blocks > 2 * self.threads else self
         turns = sized.tiles_per_block * self.prefetch_weights
-        usual = ceil_divide(self.usual.tiles_per_block, 4) if self.usual and varies(turns) else 0
+        usual = max(3, ceil_divide(self.usual.tiles_per_block, 4)) if self.usual and varies(turns) else 0
         return PanelTiles(panels, epilogue, self.unroll, turns, self.prefetch_results, usual)
 
     def depth_parts(self, builder: Builder) -> Iterator["Part"]:
@@ -270,4 +271,4 @@ def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: b
     groups = [count for count in divisors(panels) if count <= max(4, target.threads) and (count == 1 or blocks > 1)]
     column_groups = choose("column_groups", groups)
     weights, results = choose("prefetch_weights", (False, True)), choose("prefetch_results", (False, True))
-    return Product(extents, tile, unroll, parts, blocks, column_groups, weights, results)
+    return Product(extents, tile, unroll, parts, blocks, column_groups, weights, results, target.threads)

@@ -8,6 +8,7 @@ from luthier.target.hardware import Target
 
 # What the guard spends on each vector of the input, and on each pixel.
 _GUARD_CYCLES, _PIXEL_CYCLES = 1.5, 8
+_UNHIDDEN = 8
 
 
 def _pass_cycles(loads: int, instructions: int, stores: int) -> float:
@@ -53,7 +54,8 @@ def tiling_work(tiling: WinogradTiling, target: Target, tail: Tail) -> list[Work
     repeats = 1 if tiling.staged else min(tiling.column_groups, target.threads)
     entering.cycles += repeats * input_cycles
     entering.read(target, repeats * conv.source_bytes, conv.source_bytes + target.l2_bytes)
-    entering.read(target, 2 * repeats * transformed_bytes, transformed_bytes if tiling.staged else band_bytes)
+    # The transform has too little arithmetic to hide the misses of its writes behind.
+    entering.read(target, _UNHIDDEN * repeats * transformed_bytes, transformed_bytes if tiling.staged else band_bytes)
 
     for lines, count in even_sizes(tiling.lines, tiling.bands):
         panel_cycles = product_cycles(
