@@ -136,6 +136,7 @@ typedef struct {
 
 void caches_touch(const buffer_set *set, size_t scratch_size);
 void caches_flush(const buffer_set *set, size_t shared_cache_size);
+void caches_flush_scratch(size_t begin, size_t end);
 void caches_displace(size_t private_cache_size);
 void caches_displace_all(size_t private_cache_size, size_t shared_cache_size);
 

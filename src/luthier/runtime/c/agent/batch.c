@@ -101,7 +101,13 @@ static void arrange_caches(const measurement *state, size_t index) {
     if (rules->coldness == COLDNESS_SHARED) caches_displace(rules->private_cache_size);
     if (rules->coldness == COLDNESS_FLUSH && since <= CACHE_TURNOVERS * (uint64_t)rules->shared_cache_size)
         caches_flush(&work->cold_set, rules->shared_cache_size);
-    caches_touch(&work->warm_set, work->scratch_size);
+    /* Other kernels keep only as much scratch warm as a core's own cache holds. */
+    size_t warm = work->scratch_size;
+    if (rules->coldness == COLDNESS_FLUSH && warm > rules->private_cache_size) {
+        warm = rules->private_cache_size;
+        caches_flush_scratch(warm, work->scratch_size);
+    }
+    caches_touch(&work->warm_set, warm);
 }
 
 static void add_sample(measurement *state, size_t index, double seconds) {

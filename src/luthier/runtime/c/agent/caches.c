@@ -103,7 +103,17 @@ void caches_flush(const buffer_set *set, size_t shared_cache_size) {
     team_each(flush_share, (void *)set);
 }
 
+static void flush_own_scratch(void *argument, int member, int members, void *scratch) {
+    (void)member, (void)members;
+    const size_t *ends = argument;
+    flush_lines((span){(uint8_t *)scratch + ends[0], ends[1] - ends[0]});
+}
+
+void caches_flush_scratch(size_t begin, size_t end) { team_each(flush_own_scratch, (size_t[]){begin, end}); }
+
 #else
+
+void caches_flush_scratch(size_t begin, size_t end) { (void)begin, (void)end; }
 
 /* Here a program has no instruction that flushes a line. */
 void caches_flush(const buffer_set *set, size_t shared_cache_size) {
