@@ -128,3 +128,17 @@ def test_rounding_a_size_to_a_multiple_keeps_its_value():
             extent, number = step(extent, multiple), step(number, multiple)
         assert at_sizes(extent, sizes) == number, extent
     assert W + (4 - W % 4) % 4 == -(-W // 4) * 4 == (W + 3) // 4 * 4
+
+
+def test_the_range_of_quotients_of_one_size_is_exact():
+    rng = random.Random(0)
+    for _ in range(300):
+        low = rng.randrange(40)
+        size = Size(0, "n", low, low + rng.randint(1, 90))
+        first, second, third = (
+            (Index.of(size) * rng.choice((1, 1, 1, 3)) + rng.choice((0, 2, 4, 7, -8))) // rng.choice((4, 6, 8, 16))
+            for _ in range(3)
+        )
+        index = rng.choice((first - second * 2, least(first, 5) - second % 3, first * second - greatest(third, 2)))
+        values = [index.at({size: number}) for number in range(size.low, size.high + 1)]
+        assert index.range == (min(values), max(values)), index
