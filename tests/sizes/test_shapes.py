@@ -82,3 +82,14 @@ def test_a_rank_that_a_size_decides_gets_a_plan_for_each_part_of_the_range(tmp_p
     net = RangedNet(n=(1, 40))
     net.ReduceSum(net.Squeeze(net.ranged("n", 3)), [0], keepdims=0)
     check_sizes(net, tmp_path)
+
+
+def test_blocked_quantisation_takes_one_scale_for_each_block(tmp_path):
+    net = RangedNet(opset=21, n=(1, 30), blocks=(1, 8))
+    x, scale = net.ranged("n", 3), net.ranged("blocks", 3, make=lambda random, shape: 1 + random.random(shape, "f"))
+    net.DequantizeLinear(net.QuantizeLinear(x, scale, axis=0, block_size=4), scale, axis=0, block_size=4)
+    check_sizes(net, tmp_path, sizes=[{"n": n, "blocks": -(-n // 4)} for n in (30, 1, 4, 5, 16)])
+    with luthier.load(tmp_path / "ranged.so") as library:
+        for n in (8, 13):
+            with pytest.raises(luthier.LuthierError, match=r"do not fit .* block_size of 4"):
+                library.run(net.inputs_at(n=n, blocks=3))

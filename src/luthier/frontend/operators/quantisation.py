@@ -5,6 +5,7 @@ from dataclasses import replace
 from luthier.frontend.calls import CONVERTERS, NodeCall, checked_axis, converts
 from luthier.frontend.operators.constants import positions
 from luthier.graph.nodes import Value
+from luthier.ir.extents import require
 from luthier.ir.types import FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
 
 
@@ -22,8 +23,11 @@ def _spread(call: NodeCall, parameter: Value, x: Value) -> Value:
     axis, block = call.attributes.get("axis", 1), call.attributes.get("block_size", 0)
     if block > 0 and parameter.size != 1:
         axis = checked_axis(axis, len(x.shape))
+        message = f"blocks of shape {list(parameter.shape)} do not fit an input of shape {list(x.shape)}"
         if len(parameter.shape) != len(x.shape):
-            raise ValueError(f"blocks of shape {list(parameter.shape)} do not fit an input of shape {list(x.shape)}")
+            raise ValueError(message)
+        spare = parameter.shape[axis] * block - x.shape[axis]
+        call.builder.note(call.name, require(f"{message}, with a block_size of {block}", spare, block - 1 - spare))
         blocks = call.apply("divide", positions(call, x.shape[axis]), call.constant(block, INT64))
         return call.apply("gather", parameter, call.builder.stored(blocks), axis=axis)
     return _along(call, parameter, axis, len(x.shape))
