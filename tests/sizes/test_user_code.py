@@ -7,7 +7,7 @@ from luthier import te, template
 from luthier.frontend import custom
 from luthier.ir.extents import Dim
 from luthier.schedules.catalogue import SPACES
-from tests.template.test_competing import MINE, algorithms, check, closure, model, rigged
+from tests.template.test_competing import MINE, algorithms, check, closure, model, rigged, trials_in
 
 
 @pytest.fixture
@@ -46,3 +46,14 @@ def test_a_template_is_not_run_at_other_sizes(tmp_path, monkeypatch):
     assert algorithms(library) == {"matmul"}
     for count in (1, 9, 20):
         check(library, count)
+
+
+@pytest.mark.slow
+def test_a_template_gets_no_trials_where_sizes_vary(tmp_path, monkeypatch):
+    monkeypatch.setitem(SPACES, MINE, None)
+    template.register("mine", "MatMul")(closure())
+    tuned = luthier.tune(model(("n", 20)), tmp_path / "mine.so", trials=14, time="1h", threads=1, dims={"n": "1..20@9"})
+    assert MINE not in {trial["space"] for trial in trials_in(tuned.records)}
+    assert any(note.startswith('the template "mine" is not tried') for note in tuned.notes)
+    for count in (1, 9, 20):
+        check(tuned.library, count)

@@ -59,10 +59,9 @@ def look_up(
     tasks = [task for task in partition.tasks if is_tunable(task)]
     cache, skipped = model_coldness(partition, target), list[str]()
     measured: dict[Task, list[Option]] = {}
-    ranged = {group.task for group in partition.groups if group.ranged != group.task}
     for task in dict.fromkeys((*tasks, *conversion_tasks(partition).values())):
         trials = [trial for trial in records.trials.get(task.signature, ()) if trial.machine.matches(target)]
-        if task in ranged:  # a user's loops are written for one size
+        if task in partition.ranged_tasks:  # a user's loops are written for one size
             trials = [trial for trial in trials if not trial.setting.space.startswith(USERS)]
         if trials and (options := _options(task, trials, base, device, cache, skipped)):
             measured[task] = options

@@ -71,6 +71,11 @@ class Partition:
         return Counter(group.task for group in self.all_groups)
 
     @cached_property
+    def ranged_tasks(self) -> set[Task]:
+        """The tasks whose schedules also run at other sizes. A user's template cannot: its loops are for one."""
+        return {group.task for group in self.all_groups if group.ranged != group.task}
+
+    @cached_property
     def signature(self) -> str:
         """A hash that is equal for models that differ only in their names and in the values of their weights."""
         inputs = (value for graph in self.all_graphs for value in graph.inputs)

@@ -33,10 +33,10 @@ class Measured:
 
 
 class TaskHistory:
-    def __init__(self, task: Task, defaults: Costs, earlier: Sequence[Trial] = ()) -> None:
+    def __init__(self, task: Task, defaults: Costs, earlier: Sequence[Trial] = (), is_ranged: bool = False) -> None:
         self.task, self.target, self._defaults = task, defaults.target, defaults
         self.spaces = spaces_for(task, self.target)
-        self.templates = users_spaces_for(task)
+        self.templates = [] if is_ranged else users_spaces_for(task)
         self.restorer = Restorer(task, self.target)
         self.restorer.screen(earlier)
         usable = {(space.name, space.version) for space in (*self.spaces, *self.templates)}

@@ -14,7 +14,7 @@ from luthier.compiler.select.recorded import plain_costs
 from luthier.compiler.select.selection import Selection, select
 from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task
-from luthier.schedules.catalogue import is_tunable
+from luthier.schedules.catalogue import is_tunable, template_name, users_spaces_for
 from luthier.schedules.space import Instance, Layouts
 from luthier.tuning.progress import TaskProgress
 from luthier.tuning.search import scheduler
@@ -206,7 +206,10 @@ class Search:
             series = (self._batches.machine, self._batches.coldness)
             earlier = self._session.earlier.trials.get(task.signature, ())
             own = [trial for trial in earlier if (trial.machine, trial.cache) == series]
-            self.histories[task] = TaskHistory(task, self._defaults, own)
+            is_ranged = task in self._partition.ranged_tasks
+            self.histories[task] = TaskHistory(task, self._defaults, own, is_ranged)
+            for space in users_spaces_for(task) if is_ranged else ():
+                self._session.note(f'the template "{template_name(space.name)}" is not tried where sizes vary')
         return self.histories[task]
 
     def _first_look(self, budget: Budget) -> None:
