@@ -12,7 +12,9 @@ from luthier.cli.flags import read_shapes
 from luthier.compiler.pipeline import read_model
 from luthier.errors import UsageError
 from luthier.ir.extents import Dim
+from luthier.library.sizes import kernels_at
 from luthier.options.building import BuildOptions
+from luthier.runtime import describe
 from tests.cli.commands import as_json, refusal, shell_words, succeeds
 from tests.emulation import program
 from tests.frontend.models import assert_same, run_reference
@@ -134,9 +136,32 @@ def test_run_takes_sizes(built):
 
 
 def test_bench_profiles_the_plan_that_runs(built):
-    for size in (3, 40):
+    for size in (3, 57):
         result = as_json("bench", built[0], "--dim", f"n={size}", "--repeat", 2, "--profile")
         assert sum(kernel["flops"] for kernel in result["kernels"]) == 2 * 2 * size * 16 * 8
+        assert result["kernels"][0]["summary"] == f"matmul+add 2x{size}x16 -> 2x{size}x8"
+
+
+def test_a_profile_has_the_shapes_and_counts_of_a_library_for_that_size(tmp_path):
+    net = RangedNet(h=(3, 40, (9,)), w=(3, 40, (9,)))
+    features = net.Conv(net.ranged(1, 2, "h", "w"), net.normal(3, 2, 3, 3), strides=[2, 2])
+    model = net.model(net.Softmax(features))
+
+    def kernels(dims, **sizes):
+        luthier.compile(model, tmp_path / "a.so", dims=dims, threads=1)
+        (plan,) = describe(tmp_path / "a.so")["variants"][0]["plans"]
+        found = kernels_at(plan, {name: array.shape for name, array in net.inputs_at(**sizes).items()})
+        return {(kernel["summary"], kernel["flops"]) for kernel in found if kernel["task"] >= 0}
+
+    assert kernels(net.dims, h=14, w=31) == kernels({"h": 14, "w": 31}, h=14, w=31)
+
+
+def test_a_profile_does_not_guess_a_size_that_data_decides(tmp_path):
+    net = RangedNet(n=(1, 40))
+    model = net.model(net.Sqrt(net.Cast(net.NonZero(net.ranged("n", 3)), to=1)))
+    luthier.compile(model, tmp_path / "a.so", dims=net.dims, threads=1)
+    last = as_json("bench", tmp_path / "a.so", "--dim", "n=7", "--repeat", 2, "--profile")["kernels"][-1]
+    assert last["summary"].endswith("-> 2x?") and last["flops"] == 0
 
 
 def test_ranges_are_shown(built):

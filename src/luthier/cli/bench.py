@@ -14,7 +14,7 @@ from typer import Option
 from luthier.cli import flags
 from luthier.cli.output import counted, note, print_json, printable, show, show_table, time_text
 from luthier.errors import DeviceError, RunTimeout, UsageError
-from luthier.library.sizes import plan_for, usual_shapes
+from luthier.library.sizes import kernels_at, plan_for
 from luthier.options.paths import as_path
 from luthier.options.running import RunOptions
 from luthier.options.values import as_seconds
@@ -91,10 +91,7 @@ def bench(
             peak = None if chosen["gpu"] else device.peak(model.threads)[0]
             plan = plan_for(chosen, shapes)
             assert plan
-            if plan.get("dims") and usual_shapes(plan) != shapes:
-                note("operations are counted at a plan's usual sizes, so at these there is no GFLOP/s")
-                plan = {**plan, "kernels": [{**kernel, "flops": 0} for kernel in plan["kernels"]]}
-            times = zip(plan["kernels"], timing.kernel_seconds, strict=True)
+            times = zip(kernels_at(plan, shapes), timing.kernel_seconds, strict=True)
             kernels = [_kernel(*timing, peak, set(chosen["features"])) for timing in times]
             result |= {"peak_gflops": peak and peak / 1e9, "kernels": kernels}
     if result["emulated"]:

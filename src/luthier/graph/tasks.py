@@ -3,14 +3,14 @@
 import json
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from math import prod
 from typing import Any
 
 from luthier.graph.nodes import Node, Value
 from luthier.graph.operators import OPERATORS
 from luthier.graph.operators.registry import Kind
-from luthier.ir.extents import Varying, at_sizes
+from luthier.ir.extents import Varying, at_sizes, larger
 from luthier.ir.index import Size
 from luthier.ir.tensors import Shape, Tensor, placeholder, stages
 from luthier.ir.types import BY_NAME, DType
@@ -106,7 +106,7 @@ class Task:
         """The operation count: two for each term of a sum, or without a sum one for each term or element."""
         every = stages(self.output)
         sums = sum(2 * stage.size * prod(stage.reduction_shape) for stage in every if stage.reducer == "add")
-        return sums or max((stage.size * prod(stage.reduction_shape) for stage in every), default=0)
+        return sums or reduce(larger, (stage.size * prod(stage.reduction_shape) for stage in every), 0)
 
     @cached_property
     def summary(self) -> str:
@@ -120,8 +120,12 @@ class Task:
                 name += _text(weight[2:]) + (f"/{max(strides)}" if max(strides) > 1 else "")
             names.append(name)
         shown = "+".join(names if len(names) <= 9 else [*names[:7], "...", names[-1]])
-        source = next((operand.shape for operand in self.inputs if not operand.constant), ())
-        return f"{shown} {_text(source)} -> {_text(self.output.shape)}"
+        return f"{shown} {_text(self.source_shape)} -> {_text(self.output.shape)}"
+
+    @property
+    def source_shape(self) -> Shape:
+        """The shape of the first input that is not a constant."""
+        return next((operand.shape for operand in self.inputs if not operand.constant), ())
 
 
 @cache

@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from luthier.errors import ModelError, quoted
 from luthier.library import abi
-from luthier.library.program import Branch, Loop, Plan, Program, SizeInfo, Step, TensorInfo
+from luthier.library.program import Branch, KernelFormulas, Loop, Plan, Program, SizeInfo, Step, TensorInfo
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Threads = Annotated[int, Meta(ge=1, le=2**63 - 1)]
@@ -33,7 +33,7 @@ class _Dim(Struct, omit_defaults=True):
     from_data: bool = False
 
 
-class _Kernel(Struct):
+class _Kernel(Struct, omit_defaults=True):
     name: str
     summary: str
     algorithm: str
@@ -41,6 +41,7 @@ class _Kernel(Struct):
     flops: _Count
     task: Annotated[int, Meta(ge=-1, le=2**63 - 1)]
     on_host: bool
+    formulas: KernelFormulas | None = None
 
 
 class _PlanSummary(Struct, omit_defaults=True):
@@ -284,7 +285,7 @@ def _plan(plan: Plan) -> _PlanSummary:
         int(plan.arena_size),
         int(plan.scratch_size),
         int(plan.gpu_arena_size + sum(image.size for image in plan.images)),
-        [_Kernel(**asdict(kernel)) for kernel in plan.kernels],
+        [_Kernel(**vars(kernel)) for kernel in plan.kernels],
         any(map(_is_open_ended, plan.steps)),
         tuple(_Dim(size.name, size.low, size.high, (size.usual,), size.from_data) for size in plan.sizes),
         plan.class_limit.code[1] if plan.class_limit else UNSET,  # the constant from which it subtracts that product

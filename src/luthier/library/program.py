@@ -165,6 +165,15 @@ class SizeInfo:
 
 
 @dataclass(frozen=True)
+class KernelFormulas:
+    """The numbers that a profile shows of a kernel whose sizes vary, each as the code of a `Formula`."""
+
+    source: tuple[tuple[int, ...], ...]  # the two shapes in its summary
+    result: tuple[tuple[int, ...], ...]
+    flops: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class KernelInfo:
     """One kernel of a plan, as profiles and `inspect` show it."""
 
@@ -175,6 +184,7 @@ class KernelInfo:
     flops: int  # of the operator's definition, whatever the algorithm
     task: int = -1  # number of the task; -1 for a layout conversion or a copy
     on_host: bool = True  # some of it, at least
+    formulas: KernelFormulas | None = None
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,21 @@
 """What a library's description says of the sizes that it takes."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
+from luthier.library.program import Operation
+
 Entry = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int]]
+_BINARY: dict[int, Callable[[int, int], int]] = {
+    Operation.MULTIPLY: operator.mul,
+    Operation.DIVIDE: lambda dividend, divisor: dividend // divisor if divisor else 0,
+    Operation.MODULO: lambda dividend, divisor: dividend % divisor if divisor else 0,
+    Operation.LEAST: min,
+    Operation.GREATEST: max,
+}
 
 
 def extents_of(tensor: Entry) -> Sequence[int | str]:
@@ -44,3 +54,41 @@ def _takes(plan: Entry, shapes: Shapes) -> bool:
                 return False
     is_in_range = all(dims[name]["min"] <= size <= dims[name]["max"] for name, size in sizes.items())
     return is_in_range and ("class_limit" not in plan or prod(sizes.values()) <= plan["class_limit"])
+
+
+def kernels_at(plan: Entry, shapes: Shapes) -> list[Entry]:
+    """Return the plan's kernels with the summaries and operation counts that they have for inputs of these shapes.
+
+    Where data decides, an extent is "?" and the count is 0.
+    """
+    given: dict[int | str, int] = {}
+    for tensor in plan["inputs"]:
+        given.update(zip(extents_of(tensor), shapes[tensor["name"]], strict=True))
+    sizes = [given.get(dim["name"]) for dim in plan.get("dims", ())]
+
+    def text(shape: Sequence[Sequence[int]]) -> str:
+        extents = (_evaluate(iter(code), sizes) for code in shape)
+        return "x".join("?" if extent is None else str(extent) for extent in extents) or "scalar"
+
+    kernels: list[Entry] = []
+    for kernel in map(dict, plan["kernels"]):
+        if formulas := kernel.pop("formulas", None):
+            operators = kernel["summary"].rsplit(" ", 3)[0]
+            kernel["summary"] = f"{operators} {text(formulas['source'])} -> {text(formulas['result'])}"
+            kernel["flops"] = _evaluate(iter(formulas["flops"]), sizes) or 0
+        kernels.append(kernel)
+    return kernels
+
+
+def _evaluate(code: Iterator[int], sizes: Sequence[int | None]) -> int | None:
+    """Consume one formula, and return its value, or None if it needs a size that is not known."""
+    operation = next(code)
+    if operation == Operation.SIZE:
+        return sizes[next(code)]
+    if operation == Operation.SUM:
+        constant, count = next(code), next(code)
+        terms = [(next(code), _evaluate(code, sizes)) for _ in range(count)]
+        known = [weight * value for weight, value in terms if value is not None]
+        return constant + sum(known) if len(known) == count else None
+    first, second = _evaluate(code, sizes), _evaluate(code, sizes)
+    return None if first is None or second is None else _BINARY[operation](first, second)

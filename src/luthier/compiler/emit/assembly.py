@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from luthier.compiler.emit.objects import BuiltKernel, KernelSpec
+from luthier.compiler.memory.formulas import formula_of
 from luthier.compiler.select.choice import Choice
 from luthier.errors import quoted
 from luthier.graph.actions import Launch
 from luthier.graph.tasks import Task
 from luthier.ir.extents import varies
-from luthier.library.program import GpuInfo, KernelInfo, Plan, Program, Variant
+from luthier.library.program import GpuInfo, KernelFormulas, KernelInfo, Plan, Program, Variant
 from luthier.schedules.space import Instance
 from luthier.target import Target
 
@@ -60,6 +61,13 @@ def describe_kernel(
     )
     on_host = not target.gpu or not all(function.thread for function in built.outline.phases)
     task, algorithm = launch.task, "fallback" if built.outline.is_fallback else instance.schedule.algorithm
+    formulas = None if launch.ranged == task else _formulas(launch)
     if launch.group is None:
-        return KernelInfo(launch.name, task.summary, "copy", layouts, 0, on_host=on_host)
-    return KernelInfo(launch.name, task.summary, algorithm, layouts, task.flops, numbers[task], on_host=on_host)
+        return KernelInfo(launch.name, task.summary, "copy", layouts, 0, -1, on_host, formulas)
+    return KernelInfo(launch.name, task.summary, algorithm, layouts, task.flops, numbers[task], on_host, formulas)
+
+
+def _formulas(launch: Launch) -> KernelFormulas:
+    task = launch.ranged
+    source, result = (tuple(formula_of(x).code for x in shape) for shape in (task.source_shape, task.output.shape))
+    return KernelFormulas(source, result, formula_of(task.flops if launch.group else 0).code)
