@@ -110,6 +110,14 @@ def test_the_hint_for_open_dimensions_works_when_pasted(tmp_path, monkeypatch):
     assert ("tokens", 1, 77) in [(dim["name"], dim["min"], dim["max"]) for dim in dims]
 
 
+@pytest.mark.parametrize("names", [("audio_dynamic_axes_1", "audio_dynamic_axes_2"), (None, None), ("?", "?")])
+def test_the_hint_takes_a_first_axis_without_a_name_of_its_own_for_the_batch(names, tmp_path):
+    source, result = (onnx.helper.make_tensor_value_info(name, 1, names) for name in ("audio", "y"))
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["audio"], ["y"])], "net", [source], [result])
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]), tmp_path / "m.onnx")
+    assert re.findall(r"=(\d+\.\.\d+)", refusal("tasks", tmp_path / "m.onnx")) == ["1..8", "1..160000"]
+
+
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     def model(seed, name):

@@ -63,8 +63,12 @@ def _with_bounds(
 
 def _role(axis: Axis) -> str:
     named = next((role for role, pattern in _PATTERNS.items() if re.search(pattern, axis.label.lower())), None)
-    if axis.number == 0 and axis.rank > 1 and not re.search("seq|len|time", axis.label.lower()):
-        return named or "batch"
+    if axis.number == 0 and axis.rank > 1:
+        # PyTorch names an axis after its input, which says nothing of the first one.
+        if axis.label.startswith(f"{axis.input}_dynamic_axes_"):
+            return "batch"
+        if not re.search("seq|len|time", axis.label.lower()):
+            return named or "batch"
     if re.search(_PATTERNS["samples"], axis.input.lower()):
         return "samples"
     return named or ("length" if axis.rank != 4 else "channels" if axis.number == 1 else "side")
