@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import onnx
 
-from luthier.frontend.microsoft_schemas import OPERATORS as MICROSOFT_OPERATORS
+from luthier.frontend.declarations import MICROSOFT, declared_in
 from luthier.frontend.support import is_supported
 from tests.conformance.suite import DISPUTED, PAGE, cause, has_supported_types, node_tests, run
 
@@ -29,7 +29,7 @@ def section(outcomes):
             "## Operators",
             listed(filter(is_supported, operators)),
             "Of the domain `com.microsoft`, those that ONNX Runtime's quantiser writes:",
-            listed(sorted(MICROSOFT_OPERATORS)),
+            listed(declared_in(MICROSOFT)),
             "## Refused",
             listed(operator for operator in operators if not is_supported(operator)),
             "So are all other operators of other domains, unless you [define them](custom-operators.md).",

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from luthier.frontend import import_model
-from luthier.frontend.microsoft_schemas import OPERATORS as MICROSOFT_OPERATORS
+from luthier.frontend.declarations import MICROSOFT, declared_in
 from luthier.frontend.operators import CONVERTERS
 from luthier.frontend.support import is_supported
 from luthier.graph.evaluate import define, evaluate_graph
@@ -54,7 +54,7 @@ def test_every_operator_has_a_case():
 def test_the_documentation_lists_exactly_what_is_imported():
     text = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
     table, microsoft = text.split("## Operators")[1].split("\n## ")[0].split("`com.microsoft`")
-    assert re.findall(r"`(\w+)`", microsoft) == sorted(MICROSOFT_OPERATORS)
+    assert re.findall(r"`(\w+)`", microsoft) == declared_in(MICROSOFT)
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     assert sorted(re.findall(r"`(\w+)`", table)) == sorted(filter(is_supported, standard))
 

@@ -9,15 +9,14 @@ import onnx
 from onnx.defs import OpSchema
 
 from luthier.errors import ModelError, flag_name, quoted
-from luthier.frontend import microsoft_schemas
 from luthier.frontend.builder import ImportBuilder
 from luthier.frontend.calls import NodeCall, convert_standard
 from luthier.frontend.custom import custom_attributes, custom_converter
+from luthier.frontend.declarations import declaration_of
 from luthier.frontend.files import EXPORT_AGAIN
 from luthier.frontend.functions import function_body, has_body
 from luthier.frontend.halves import Halves
 from luthier.frontend.operators import CONVERTERS
-from luthier.frontend.operators.microsoft import convert_microsoft
 from luthier.frontend.ordering import needed_nodes
 from luthier.frontend.refusals import NotKnown, OpenSize, Refusal, Unbounded, Unbuildable, UndecidedShape, Unsupported
 from luthier.frontend.schemas import check_inputs, read_attributes
@@ -136,15 +135,15 @@ class Scope:
         if custom := custom_converter(node):
             given = custom_attributes(node, source.tensors)
             return custom(NodeCall(self.builder, name, node.op_type, self.opset, operands, given, len(node.output)))
-        is_microsoft = microsoft_schemas.is_known(node)
-        schema = microsoft_schemas.schema_of(node.op_type) if is_microsoft else _schema(node.op_type, self.opset)
+        declared = declaration_of(node)
+        schema = declared.schema if declared else _schema(node.op_type, self.opset)
         check_inputs(schema, operands)
         attributes = read_attributes(
             schema, node, source.tensors, lambda graph: Subgraph(graph, source, self.opset, self)
         )
         call = NodeCall(self.builder, name, node.op_type, self.opset, operands, attributes, len(node.output))
-        if is_microsoft:
-            return source.halves.convert(call, schema, convert_microsoft)
+        if declared:
+            return source.halves.convert(call, schema, declared.convert)
         try:
             if node.op_type not in CONVERTERS:
                 raise Unsupported(f"the operator {node.op_type} of opset {self.opset}")

@@ -6,8 +6,8 @@ from typing import cast
 import onnx
 
 from luthier.errors import ModelError, listed
-from luthier.frontend import microsoft_schemas
 from luthier.frontend.custom import STANDARD_DOMAINS, custom_converter
+from luthier.frontend.declarations import declaration_of
 from luthier.frontend.files import EXPORT_AGAIN
 from luthier.frontend.functions import is_function
 from luthier.frontend.operators import CONVERTERS
@@ -69,7 +69,7 @@ def refuse_unsupported(nodes: Sequence[onnx.NodeProto], model_name: str) -> None
     def visit(some: Iterable[onnx.NodeProto]) -> None:
         for node in some:
             standard = node.domain in STANDARD_DOMAINS
-            is_built_in = is_supported(node.op_type) if standard else microsoft_schemas.is_known(node)
+            is_built_in = declaration_of(node) or (standard and is_supported(node.op_type))
             if not is_built_in and not custom_converter(node):
                 operator = plain(node.op_type if standard else f"{node.domain}.{node.op_type}")
                 found.setdefault(operator, []).append(node_name(node))

@@ -1,23 +1,23 @@
 """ONNX Runtime's own quantised operators, each as a standard one between dequantising and quantising."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
+import onnx
+
 from luthier.frontend.calls import NodeCall, convert_standard
+from luthier.frontend.declarations import INT, INTS, MICROSOFT, Required, declares, microsoft
+from luthier.frontend.operators.microsoft.standard import standard
 from luthier.frontend.operators.quantisation import dequantised, dequantised_along, quantised
 from luthier.graph.nodes import Value
 from luthier.ir.types import FLOAT32, UINT8, DType
 
+_UNARY = "X:Q X_scale:S X_zero_point:Q? Y_scale:S Y_zero_point:Q?"
+_BINARY = "A:Q A_scale:S A_zero_point:Q? B:Q B_scale:S B_zero_point:Q? C_scale:S C_zero_point:Q?"
+_WINDOW = {"kernel_shape": Required(INTS), "strides": INTS, "pads": INTS, "dilations": INTS, "auto_pad": "NOTSET"}
 
-def convert_microsoft(call: NodeCall) -> Sequence[Value]:
-    if call.operator in ("QuantizeLinear", "DequantizeLinear"):
-        return convert_standard(call)
-    return [_CONVERTERS[call.operator](call)]
-
-
-def _standard(call: NodeCall, operator: str, *operands: Value | None, **attributes: object) -> Value:
-    inner = replace(call, operator=operator, operands=operands, attributes=attributes, outputs=1)
-    return convert_standard(inner)[0]
+# These brought 16-bit integers to older opsets, and the standard's have had them since opset 21.
+for _operator in ("QuantizeLinear", "DequantizeLinear"):
+    declares(MICROSOFT, _operator, onnx.defs.get_schema(_operator, 21))(convert_standard)
 
 
 def _scalar(call: NodeCall, position: int) -> Value | None:
@@ -41,35 +41,56 @@ def _rounded(call: NodeCall, result: Value, position: int, dtype: DType) -> Valu
     return quantised(call, result, scale, _scalar(call, position + 1), dtype)
 
 
+@microsoft("QLinearSigmoid", _UNARY, "Y:Q")
+@microsoft("QLinearLeakyRelu", _UNARY, "Y:Q", alpha=0.01)
+@microsoft("QLinearSoftmax", _UNARY, "Y:Q", axis=-1, opset=Required(INT))
+@microsoft("QLinearGlobalAveragePool", _UNARY, "Y:Q", channels_last=0)
+@microsoft("QLinearAveragePool", _UNARY, "Y:Q", **_WINDOW, ceil_mode=0, channels_last=0, count_include_pad=0)
 def _unary(call: NodeCall) -> Value:
     x, attributes = _real(call, 0), dict(call.attributes)
     call, rank = replace(call, opset=attributes.pop("opset", call.opset)), len(x.shape)
     is_last = attributes.pop("channels_last", 0) and rank > 2
     x = call.transpose(x, (0, rank - 1, *range(1, rank - 1))) if is_last else x
     result = _rounded(
-        call, _standard(call, call.operator.removeprefix("QLinear"), x, **attributes), 3, call.inputs[0].dtype
+        call, standard(call, call.operator.removeprefix("QLinear"), x, **attributes), 3, call.inputs[0].dtype
     )
     return call.transpose(result, (0, *range(2, rank), 1)) if is_last else result
 
 
+@microsoft("QLinearAdd", _BINARY, "C:Q")
+@microsoft("QLinearMul", _BINARY, "C:Q")
 def _binary(call: NodeCall) -> Value:
-    result = _standard(call, call.operator.removeprefix("QLinear"), _real(call, 0), _real(call, 3))
+    result = standard(call, call.operator.removeprefix("QLinear"), _real(call, 0), _real(call, 3))
     return _rounded(call, result, 6, call.inputs[0].dtype)
 
 
+@microsoft(
+    "QLinearWhere",
+    "condition:B X:Q x_scale:S x_zero_point:Q Y:Q y_scale:S y_zero_point:Q z_scale:S z_zero_point:Q",
+    "Z:Q",
+)
 def _where(call: NodeCall) -> Value:
-    result = _standard(call, "Where", call.inputs[0], _real(call, 1), _real(call, 4))
+    result = standard(call, "Where", call.inputs[0], _real(call, 1), _real(call, 4))
     return _rounded(call, result, 7, call.inputs[1].dtype)
 
 
+@microsoft("QLinearConcat", "Y_scale:S Y_zero_point:Q inputs:A*", "Y:Q", axis=Required(INT))
 def _concat(call: NodeCall) -> Value:
     dtype, given = call.inputs[1].dtype, call.inputs[2:]
     if [value.dtype for value in given] != [dtype, FLOAT32, dtype] * (len(given) // 3):
         raise ValueError(f"each of its parts must be a tensor of {dtype}, a scale and a zero point")
     parts = (_real(call, position) for position in range(2, len(call.inputs), 3))
-    return _rounded(call, _standard(call, "Concat", *parts, **call.attributes), 0, dtype)
+    return _rounded(call, standard(call, "Concat", *parts, **call.attributes), 0, dtype)
 
 
+@microsoft(
+    "QGemm",
+    "A:Q a_scale:S a_zero_point:Q B:Q2 b_scale:S b_zero_point:Q2 C:I? y_scale:S? y_zero_point:Q3?",
+    "Y:A",
+    alpha=1.0,
+    transA=0,
+    transB=0,
+)
 def _gemm(call: NodeCall) -> Value:
     x, x_scale, _, weight, weight_scale, weight_zero = call.inputs[:6]
     x_scale = call.apply("multiply", _scalar(call, 1) or x_scale, call.constant(call.attributes["alpha"], FLOAT32))
@@ -77,15 +98,16 @@ def _gemm(call: NodeCall) -> Value:
     right = dequantised_along(call, weight, weight_scale, weight_zero, 0 if call.attributes["transB"] else -1)
     bias, unit = call.optional(6), call.apply("multiply", x_scale, call.reshape(weight_scale, (weight_scale.size,)))
     attributes = {**call.attributes, "alpha": 1.0, "beta": 1.0}
-    result = _standard(call, "Gemm", left, right, bias and dequantised(call, bias, unit, None), **attributes)
+    result = standard(call, "Gemm", left, right, bias and dequantised(call, bias, unit, None), **attributes)
     return _rounded(call, result, 7, (call.optional(8) or x).dtype) if call.optional(7) else result
 
 
 def _biased_product(call: NodeCall, left: Value, right: Value, bias: Value | None) -> Value:
-    product = _standard(call, "MatMul", left, right)
+    product = standard(call, "MatMul", left, right)
     return call.apply("add", product, bias) if bias else product
 
 
+@microsoft("MatMulIntegerToFloat", "A:Q B:Q2 a_scale:F b_scale:F a_zero_point:Q? b_zero_point:Q2? bias:F?", "Y:F")
 def _product_to_float(call: NodeCall) -> Value:
     x, weight, x_scale, weight_scale = call.inputs[:4]
     left = dequantised_along(call, x, x_scale, call.optional(4), -2)
@@ -94,11 +116,12 @@ def _product_to_float(call: NodeCall) -> Value:
     )
 
 
+@microsoft("DynamicQuantizeMatMul", "A:S B:Q b_scale:S b_zero_point:Q? bias:S?", "Y:S")
 def _dynamic_product(call: NodeCall) -> Value:
     x, weight, weight_scale = call.inputs[:3]
     zero, one, steps = (call.constant(number, FLOAT32) for number in (0, 1, 255))
-    low = call.apply("minimum", _standard(call, "ReduceMin", x, keepdims=0), zero)
-    high = call.apply("maximum", _standard(call, "ReduceMax", x, keepdims=0), zero)
+    low = call.apply("minimum", standard(call, "ReduceMin", x, keepdims=0), zero)
+    high = call.apply("maximum", standard(call, "ReduceMax", x, keepdims=0), zero)
     scale = call.apply("divide", call.apply("subtract", high, low), steps)
     scale = call.apply("where", call.apply("equal", scale, zero), one, scale)
     point = quantised(call, call.apply("negate", low), scale, None, UINT8)
@@ -106,15 +129,3 @@ def _dynamic_product(call: NodeCall) -> Value:
     return _biased_product(
         call, left, dequantised_along(call, weight, weight_scale, call.optional(3)), call.optional(4)
     )
-
-
-_CONVERTERS = {
-    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), _unary),
-    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), _unary),
-    **dict.fromkeys(("QLinearAdd", "QLinearMul"), _binary),
-    "QLinearWhere": _where,
-    "QLinearConcat": _concat,
-    "QGemm": _gemm,
-    "MatMulIntegerToFloat": _product_to_float,
-    "DynamicQuantizeMatMul": _dynamic_product,
-}

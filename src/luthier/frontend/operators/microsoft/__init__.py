@@ -1,0 +1,1 @@
+"""The operators of ONNX Runtime's domain, `com.microsoft`, as Luthier's own."""
