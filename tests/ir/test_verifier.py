@@ -32,7 +32,8 @@ def test_sound_programs_pass():
     verify_function(examples.row_norms()[0])
     verify_function(examples.reversed_tiles()[0])
     for operation in ELEMENTARY:
-        verify_function(function(Store(DATA, lane(8), expand_elementary(operation, Load(DATA, lane(8))))))
+        operands = [Load(DATA, lane(8))] * (2 if operation == "power" else 1)
+        verify_function(function(Store(DATA, lane(8), expand_elementary(operation, *operands))))
 
 
 def test_accesses_that_never_happen_pass():

@@ -1,6 +1,6 @@
 """One LLVM instruction or two for each operation, on operands that have the same number of lanes."""
 
-from luthier.codegen.llvm_text import Text, constant, mangled, scalar_type, value_type
+from luthier.codegen.llvm_text import Text, constant, lane_mask, mangled, register_lanes, scalar_type, value_type
 from luthier.ir.types import DType
 
 # Kernels round to nearest, and `roundeven` is too new for the C library where there is no instruction.
@@ -61,6 +61,38 @@ class Arithmetic:
             self._text.compute(f"extractelement {self._type} {value}, i64 {number}") for number in range(self._lanes)
         ]
         return self._text.gather([self._text.call(element, function, (element, part)) for part in parts], element)
+
+    def redo_beyond(self, reach: float, function: str, argument: str, result: str) -> str:
+        """Return `result`, with the C library's value in each lane whose argument is beyond the reach.
+
+        That is rare, so it is a loop over those lanes, off the usual path.
+        """
+        text, width, element = self._text, register_lanes(self._lanes), scalar_type(self._dtype)
+        bits, vector = f"i{width}", f"<{width} x {element}>"
+        is_far = self.compare("<", self._number(reach), self.intrinsic("abs", argument))
+        if self._lanes < width:
+            is_far = text.compute(f"and <{width} x i1> {is_far}, {lane_mask(self._lanes)}")
+        far = text.compute(f"bitcast <{width} x i1> {is_far} to {bits}") if width > 1 else is_far
+        arguments, first = (text.compute(f"bitcast {self._type} {value} to {vector}") for value in (argument, result))
+        before, loop, after, left, rest, so_far, mended = (text.name() for _ in range(7))
+
+        def repeat_if_any(lanes: str) -> None:
+            is_any = text.compute(f"icmp ne {bits} {lanes}, 0")
+            text.line(f'br i1 {is_any}, label {loop}, label {after}, !prof !{{!"branch_weights", i32 1, i32 2000}}')
+
+        text.label(before)
+        repeat_if_any(far)
+        text.line(f"{loop[1:]}:", f"{left} = phi {bits} [{far}, {before}], [{rest}, {loop}]")
+        text.line(f"{so_far} = phi {vector} [{first}, {before}], [{mended}, {loop}]")
+        lane = text.call(bits, f"llvm.cttz.{bits}", (bits, left), ("i1", "true"))
+        scalar = text.compute(f"extractelement {vector} {arguments}, {bits} {lane}")
+        exact = Arithmetic(text, self._dtype, 1).intrinsic(function, scalar)
+        text.line(f"{mended} = insertelement {vector} {so_far}, {element} {exact}, {bits} {lane}")
+        text.line(f"{rest} = and {bits} {left}, {text.compute(f'sub {bits} {left}, 1')}")
+        repeat_if_any(rest)
+        text.line(f"{after[1:]}:")
+        last = text.compute(f"phi {vector} [{first}, {before}], [{mended}, {loop}]")
+        return text.compute(f"bitcast {vector} {last} to {self._type}")
 
     def binary(self, operation: str, first: str, second: str) -> str:
         if operation in ("min", "max"):

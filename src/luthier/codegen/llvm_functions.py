@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from luthier.codegen.elementary import ELEMENTARY, expand_elementary
+from luthier.codegen.elementary import ELEMENTARY, REACHES, expand_elementary
 from luthier.codegen.indices import TooWide, each_lane, guards_by_lane
 from luthier.codegen.llvm_addresses import Addresses
 from luthier.codegen.llvm_arithmetic import Arithmetic
@@ -171,8 +171,12 @@ class _LlvmEmitter:
                 name = f"llvm.lrint.{mangled(INT32, lanes)}.{mangled(FLOAT32, lanes)}"
                 nearest = text.call(value_type(INT32, lanes), name, floats)
                 return Arithmetic(text, INT32, lanes).cast(nearest, expr.dtype)
-            case ex.Unary() if expr.operation in ELEMENTARY and expr.dtype == FLOAT32:
-                return self._value(expand_elementary(expr.operation, expr.operands[0]), lanes, values)
+            case ex.Unary() | ex.Binary() if expr.operation in ELEMENTARY and expr.dtype == FLOAT32:
+                result = self._value(expand_elementary(expr.operation, *expr.operands), lanes, values)
+                if reach := REACHES.get(expr.operation):
+                    argument = self._value(expr.operands[0], lanes, values)
+                    return Arithmetic(text, FLOAT32, lanes).redo_beyond(reach, expr.operation, argument, result)
+                return result
         operands = [self._value(operand, lanes, values) for operand in expr.operands]
         arithmetic = Arithmetic(text, expr.operands[-1].dtype, lanes)
         match expr:

@@ -16,8 +16,8 @@ from luthier.ir.tensors import Bindings, Read, Tensor, expand
 from luthier.schedules.space import Choose
 from luthier.target.hardware import Target
 
-_DEAR = {"exp": 12, "log": 16, "tanh": 18, "erf": 18, "sqrt": 6, "divide": 6, "power": 200, "sin": 200, "cos": 200}
-_DEAR |= dict.fromkeys(("asin", "acos", "atan"), _DEAR["sin"])
+_DEAR = {"exp": 12, "log": 16, "tanh": 18, "erf": 18, "sqrt": 6, "divide": 6, "power": 100}
+_DEAR |= dict.fromkeys(("sin", "cos", "asin", "acos", "atan"), 24)
 # Above this many instructions, a tile's epilogue is a loop: unrolled, it would spill and take long to build.
 MOST_UNROLLED = 12
 

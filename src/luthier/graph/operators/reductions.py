@@ -177,7 +177,7 @@ def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias
 
     def element(at: Indices) -> Expr:
         base = squares[at] * (alpha / size) + bias
-        # A general power is a library call for each lane. One of a positive base is vector code.
+        # A general power takes three times the work of one whose base is positive.
         if min(alpha, beta, bias) > 0:
             return x[at] * Unary("exp", Unary("log", base) * -beta)
         return x[at] * Binary("power", base, base.like(-beta))
