@@ -80,9 +80,14 @@ def layer_normalisation(call: NodeCall) -> list[Value]:
 @converts("RMSNormalization")
 def root_mean_square_normalisation(call: NodeCall) -> Value:
     x, scale = call.inputs
-    axes = tuple(range(checked_axis(call.attributes["axis"], len(x.shape)), len(x.shape)))
-    normalised = call.apply("divide", x, _root(call, _mean_square(call, x, axes)))
-    return call.apply("multiply", call.cast(normalised, scale.dtype), scale)
+    return root_mean_square(call, x, scale, checked_axis(call.attributes["axis"], len(x.shape)))[0]
+
+
+def root_mean_square(call: NodeCall, x: Value, scale: Value, axis: int) -> tuple[Value, Value]:
+    """Normalise over the axes from `axis` on. Return the result and the divisor."""
+    root = _root(call, _mean_square(call, x, tuple(range(axis, len(x.shape)))))
+    normalised = call.cast(call.apply("divide", x, root), scale.dtype)
+    return call.apply("multiply", normalised, fitted(call, scale, x.shape, _misfit(scale, x))), root
 
 
 @converts("MeanVarianceNormalization")

@@ -64,6 +64,18 @@ def dequantised_along(call: NodeCall, whole: Value, scale: Value | None, zero: V
     return dequantised(call, whole, scale and _along(call, scale, axis, rank), zero and _along(call, zero, axis, rank))
 
 
+def dynamically_quantised(call: NodeCall, x: Value) -> Value:
+    """Round to the 256 levels that span the tensor and zero, and dequantise again, for an integer product to read."""
+    zero, one, steps = (call.constant(number, FLOAT32) for number in (0, 1, 255))
+    every = {"axes": tuple(range(len(x.shape))), "keep": False}
+    low = call.apply("minimum", call.apply("reduce_min", x, **every), zero)
+    high = call.apply("maximum", call.apply("reduce_max", x, **every), zero)
+    scale = call.apply("divide", call.apply("subtract", high, low), steps)
+    scale = call.apply("where", call.apply("equal", scale, zero), one, scale)
+    point = quantised(call, call.apply("negate", low), scale, None, UINT8)
+    return dequantised(call, quantised(call, x, scale, point, UINT8), scale, point)
+
+
 @converts("QuantizeLinear")
 def quantise(call: NodeCall) -> Value:
     (x, scale), zero = call.inputs[:2], call.optional(2)

@@ -8,6 +8,7 @@ from luthier.frontend.calls import NodeCall, converts
 from luthier.frontend.operators.agreement import shaped
 from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.iteration import Iteration, backwards, pick, repeat
+from luthier.frontend.operators.quantisation import dynamically_quantised
 from luthier.graph.nodes import Value
 from luthier.ir.types import INT64
 
@@ -19,6 +20,12 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
     "affine": ("affine", (1.0, 0.0)), "scaledtanh": ("scaled_tanh", (1.0, 1.0)),
 }  # fmt: skip
 _Activation = tuple[str, dict[str, float]]
+
+
+def _times(call: NodeCall, x: Value, weights: Value) -> Value:
+    if call.attributes.get("quantises"):  # DynamicQuantizeLSTM
+        x, weights = dynamically_quantised(call, x), call.builder.local(weights)
+    return call.apply("matmul", x, weights, transposed=True)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class _Cell:
         return self.call.slice(x, {axis % len(x.shape): range(first * self.size, (first + count) * self.size)})
 
     def product(self, state: Value, first: int, count: int, addend: Value | None) -> Value:
-        product = self.call.apply("matmul", state, self.part(self.weights, first, count, 0), transposed=True)
+        product = _times(self.call, state, self.part(self.weights, first, count, 0))
         return self.call.apply("add", product, addend) if addend else product
 
     def activate(self, number: int, x: Value, clipped: bool = True) -> Value:
@@ -145,7 +152,7 @@ def _one_way(call: NodeCall, layer: _Layer, way: int, back: bool, activations: S
     own = {n: pick(call, v, call.constant(way, INT64), 0) for n, v in enumerate(call.operands) if v and n not in (0, 4)}
     (steps, batch, _), size = x.shape, own[2].shape[1]
     cell = _Cell(call, size, own[2], None, own.get(7), activations)
-    inputs = call.apply("matmul", x, own[1], transposed=True)
+    inputs = _times(call, x, own[1])
     if bias := own.get(3):
         outer, inner = cell.part(bias, 0, layer.gates), cell.part(bias, layer.gates, layer.gates)
         if call.attributes.get("linear_before_reset"):

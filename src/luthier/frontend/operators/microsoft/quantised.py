@@ -1,15 +1,16 @@
 """ONNX Runtime's own quantised operators, each as a standard one between dequantising and quantising."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from math import prod
 
 import onnx
 
 from luthier.frontend.calls import NodeCall, convert_standard
-from luthier.frontend.declarations import INT, INTS, MICROSOFT, Required, declares, microsoft
-from luthier.frontend.operators.microsoft.standard import standard
-from luthier.frontend.operators.quantisation import dequantised, dequantised_along, quantised
+from luthier.frontend.declarations import FLOAT, FLOATS, INT, INTS, MICROSOFT, STRINGS, Required, declares, microsoft
+from luthier.frontend.operators.microsoft.standard import standard, standard_outputs
+from luthier.frontend.operators.quantisation import dequantised, dequantised_along, dynamically_quantised, quantised
 from luthier.graph.nodes import Value
-from luthier.ir.types import FLOAT32, UINT8, DType
+from luthier.ir.types import FLOAT32, DType
 
 _UNARY = "X:Q X_scale:S X_zero_point:Q? Y_scale:S Y_zero_point:Q?"
 _BINARY = "A:Q A_scale:S A_zero_point:Q? B:Q B_scale:S B_zero_point:Q? C_scale:S C_zero_point:Q?"
@@ -48,7 +49,7 @@ def _rounded(call: NodeCall, result: Value, position: int, dtype: DType) -> Valu
 @microsoft("QLinearAveragePool", _UNARY, "Y:Q", **_WINDOW, ceil_mode=0, channels_last=0, count_include_pad=0)
 def _unary(call: NodeCall) -> Value:
     x, attributes = _real(call, 0), dict(call.attributes)
-    call, rank = replace(call, opset=attributes.pop("opset", call.opset)), len(x.shape)
+    rank = len(x.shape)
     is_last = attributes.pop("channels_last", 0) and rank > 2
     x = call.transpose(x, (0, rank - 1, *range(1, rank - 1))) if is_last else x
     result = _rounded(
@@ -119,13 +120,33 @@ def _product_to_float(call: NodeCall) -> Value:
 @microsoft("DynamicQuantizeMatMul", "A:S B:Q b_scale:S b_zero_point:Q? bias:S?", "Y:S")
 def _dynamic_product(call: NodeCall) -> Value:
     x, weight, weight_scale = call.inputs[:3]
-    zero, one, steps = (call.constant(number, FLOAT32) for number in (0, 1, 255))
-    low = call.apply("minimum", standard(call, "ReduceMin", x, keepdims=0), zero)
-    high = call.apply("maximum", standard(call, "ReduceMax", x, keepdims=0), zero)
-    scale = call.apply("divide", call.apply("subtract", high, low), steps)
-    scale = call.apply("where", call.apply("equal", scale, zero), one, scale)
-    point = quantised(call, call.apply("negate", low), scale, None, UINT8)
-    left = dequantised(call, quantised(call, x, scale, point, UINT8), scale, point)
+    left = dynamically_quantised(call, x)
     return _biased_product(
         call, left, dequantised_along(call, weight, weight_scale, call.optional(3)), call.optional(4)
     )
+
+
+@microsoft(
+    "DynamicQuantizeLSTM",
+    "X:S W:Q R:Q B:S? sequence_lens:I? initial_h:S? initial_c:S? P:S? "
+    "W_scale:S W_zero_point:Q R_scale:S R_zero_point:Q",
+    "Y:S? Y_h:S? Y_c:S?",
+    direction="forward",
+    hidden_size=INT,
+    input_forget=0,
+    clip=FLOAT,
+    activations=STRINGS,
+    activation_alpha=FLOATS,
+    activation_beta=FLOATS,
+)
+def _dynamic_lstm(call: NodeCall) -> Sequence[Value]:
+    def weights(whole: Value, parameters: Sequence[Value]) -> Value:
+        """The file has [direction, depth, gates], with a scale for each direction or for each of its columns."""
+        if len(whole.shape) != 3 or any(x.shape not in (whole.shape[:1], whole.shape[::2]) for x in parameters):
+            raise ValueError(f"its weights of shape {list(whole.shape)} do not fit their scales and zero points")
+        scale, zero = (call.reshape(x, (x.shape[0], prod(x.shape[1:]), 1)) for x in parameters)
+        return dequantised(call, call.transpose(whole, (0, 2, 1)), scale, zero)
+
+    x, outer, inner = call.inputs[:3]
+    operands = (x, weights(outer, call.inputs[-4:-2]), weights(inner, call.inputs[-2:]), *call.operands[3:8])
+    return standard_outputs(call, "LSTM", *operands, **call.attributes, quantises=True)

@@ -4,6 +4,7 @@ from luthier.graph.builder import constant
 from luthier.graph.nodes import Node, Value
 from luthier.graph.operators.views import same_axis
 from luthier.graph.passes.rewriting import Rewriter
+from luthier.ir.extents import sizes_in
 from luthier.ir.types import INT8, INT32, UINT8, DType
 
 # These pick among their first input's elements, by position or by order.
@@ -104,6 +105,11 @@ def _rearranged(graph: Rewriter, node: Node, parameter: Value) -> Value | None:
     shape = (1,) * (len(source) - len(parameter.shape)) + parameter.shape
     if node.operator == "transpose":
         return graph.reapply(node, graph.apply("reshape", parameter, shape=shape))
+    if node.operator == "slice" and not sizes_in(node.attributes):
+        spans = zip(*(node.attributes[key] for key in ("starts", "steps", "shape")), shape, strict=True)
+        starts, steps, kept = zip(*((0, 1, 1) if span[3] == 1 else span[:3] for span in spans), strict=True)
+        aligned = graph.apply("reshape", parameter, shape=shape)
+        return graph.reapply(node, aligned, starts=starts, steps=steps, shape=kept)
     if node.operator == "reshape" and parameter.size in shape:
         axis = same_axis(source, shape.index(parameter.size), result)
         if axis is not None:
