@@ -12,6 +12,9 @@ def keep_rows(graph: Rewriter, node: Node) -> Value | None:
     reshapes = [graph.producer(value, "reshape") for value in node.inputs]
     if not any(reshape and reshape.inputs[0].shape == (*shape[:2], 1, shape[2]) for reshape in reshapes):
         return None
+    # Work that waits for the convolution's own mean cannot join it, and must stay recognisable as a normalisation.
+    if any((mean := graph.producer(value, "reduce_mean")) and mean.inputs[0] in node.inputs for value in node.inputs):
+        return None
 
     def as_row(value: Value) -> Value:
         if value.size == 1:

@@ -57,11 +57,17 @@ def rows_of(task: Task) -> Rows | None:
 
 
 def is_over_pixels(task: Task) -> bool:
-    """Whether each row is a channel with its own scale. Between convolutions, lanes can cross the channels."""
+    """Whether rows may be channels, as in an instance normalisation. Between convolutions, lanes can cross them."""
     rows, shape = rows_of(task), task.output.shape
     if rows is None or len(shape) < 3 or rows.length != prod(shape[2:]):
         return False
-    return any(operand.shape == (shape[1], *(1,) * (len(shape) - 2)) for operand in task.inputs)
+    if any(operand.shape == (shape[1], *(1,) * (len(shape) - 2)) for operand in task.inputs):
+        return True
+    # A transformer's rows are tokens, which share a scale for each column.
+    by_column = any(
+        prod(operand.shape) == rows.length == prod(operand.shape[2 - len(shape) :]) for operand in task.inputs
+    )
+    return not by_column and any(step.operator == "layer_norm" for step in task.steps)
 
 
 def _stays_in_row(stage: Tensor, count: int, length: int) -> bool:

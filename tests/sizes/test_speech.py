@@ -1,0 +1,46 @@
+"""The blocks that speech synthesisers repeat, over signals of any length."""
+
+import numpy as np
+import pytest
+
+from tests.sizes.harness import RangedNet, check_sizes
+
+CHANNELS = 32
+
+
+def styled_snake(net, x, style):
+    """An instance normalisation spelt out, with its scale and bias from an input, and then x + sin(ax)^2 / a."""
+    centred = net.Sub(x, net.ReduceMean(x, axes=[2]))
+    variance = net.ReduceMean(net.Mul(centred, centred), axes=[2])
+    scale, bias = net.Split(style, axis=1, outputs=2)
+    x = net.Add(net.Mul(net.Add(scale, 1.0), net.Div(centred, net.Sqrt(net.Add(variance, 1e-5)))), bias)
+    rate = np.abs(net.normal(1, CHANNELS, 1)) + np.float32(0.5)
+    return net.Add(x, net.Mul(1 / rate, net.Pow(net.Sin(net.Mul(rate, x)), 2.0)))
+
+
+def convolution(net, x, quantised=False):
+    if not quantised:
+        return net.Conv(x, net.normal(CHANNELS, CHANNELS, 5) / np.float32(12), pads=[2, 2])
+    whole, scale, zero = net.DynamicQuantizeLinear(x, outputs=3)
+    weights = net.random.integers(0, 128, (CHANNELS, CHANNELS, 5), dtype=np.uint8)
+    sums = net.ConvInteger(whole, weights, zero, np.uint8(60), pads=[2, 2])
+    return net.Mul(net.Cast(sums, to=1), net.Mul(scale, 0.002))
+
+
+@pytest.mark.parametrize("quantised", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_styled_normalisation_is_one_kernel_in_its_convolutions_layout(tmp_path, quantised):
+    net = RangedNet(t=(8, 3000))
+    x, style = net.Transpose(net.ranged(1, "t", CHANNELS), perm=[0, 2, 1]), net.input(1, 2 * CHANNELS, 1)
+    y = net.Transpose(convolution(net, styled_snake(net, convolution(net, x, quantised), style)), perm=[0, 2, 1])
+    sizes, net.dims = net.some_sizes(3), {"t": "8..3000@1500"}
+    description = check_sizes(net, tmp_path, y, sizes=sizes, tolerance=1e-4)
+    summaries = [kernel["summary"] for kernel in description["variants"][0]["plans"][0]["kernels"]]
+    assert sum("layer_norm" in summary and "sin" in summary for summary in summaries) == 1
+    assert not any(summary.startswith("copy") for summary in summaries)
+
+
+def test_a_phase_that_sums_to_any_size_has_the_right_sine(tmp_path):
+    net = RangedNet(t=(1, 2000))
+    steps = net.ranged(1, "t", 3, make=lambda random, shape: np.float32(random.integers(0, 200, shape)))
+    phase = net.CumSum(steps, np.int64(1))
+    check_sizes(net, tmp_path, net.Sin(phase), net.Cos(phase), sizes=2, tolerance=1e-6)
