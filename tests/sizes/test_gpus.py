@@ -55,6 +55,12 @@ def products():
     return net, (net.MatMul(left, right), net.Softmax(right), net.ReduceSum(left, [2]), net.Transpose(right))
 
 
+def spectra():
+    net = RangedNet(batch=(1, 2), samples=(64, 200))
+    net.STFT(net.ranged("batch", "samples", 1), 24, net.normal(64))
+    return net, ()
+
+
 def scan_between():
     """The host writes a part of a concatenation whose place varies, after the GPU has written the part before it."""
     net = RangedNet(first=(1, 9), second=(1, 7))
@@ -100,7 +106,9 @@ def kernels_of(description):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("make", "target"), [(encoder, "opencl"), (convolutions, "opencl -device=adreno")])
+@pytest.mark.parametrize(
+    ("make", "target"), [(encoder, "opencl"), (spectra, "opencl"), (convolutions, "opencl -device=adreno")]
+)
 def test_a_model_runs_wholly_on_pocl(make, target, tmp_path):
     opencl()
     net, outputs = make()

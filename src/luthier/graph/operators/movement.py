@@ -71,6 +71,15 @@ def pad(x: Tensor, fill: Tensor | None = None, *, pads: Shape, mode: str) -> Ten
 
 
 @operator("movement")
+def frames(x: Tensor, *, length: int, step: int) -> Tensor:
+    """Cut axis 1 into frames, which may overlap. It becomes two axes: the frame, and the position in it."""
+    message = f"frames of {length} in steps of {step} do not fit a signal of {x.shape[1]} samples"
+    needs = require(message, length - 1, step - 1, x.shape[1] - length)
+    shape = (x.shape[0], (x.shape[1] - length) // step + 1, length, *x.shape[2:])
+    return compute("frames", shape, lambda at: x[at[0], at[1] * step + at[2], *at[3:]]).requiring(needs)
+
+
+@operator("movement")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     end = axis + indices.rank
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a matrix. They work in float64, since most terms of each sum cancel."""
+"""DFT, STFT and MelWeightMatrix."""
 
 from math import prod
 
@@ -6,35 +6,25 @@ import numpy as np
 
 from luthier.frontend.calls import NodeCall, checked_axis, converts
 from luthier.frontend.growth import check_table
-from luthier.frontend.operators.constants import positions
-from luthier.frontend.refusals import Unsupported
+from luthier.frontend.operators.signals.fft import fft, inverse_real_fft
 from luthier.graph.nodes import Value
-from luthier.ir.extents import most, require
-from luthier.ir.types import FLOAT64, INT64
-
-MOST_POINTS = 2048
 
 
 def _transform(call: NodeCall, x: Value, length: int, inverse: bool, one_sided: bool) -> Value:
     """Return the DFT along the last axis but one. The last holds a real number, or a real and an imaginary part."""
-    batch, (points, parts) = x.shape[:-2], map(int, x.shape[-2:])  # the matrix is made for fixed ones
-    if parts not in (1, 2) or min(points, length) < 1 or (one_sided and parts != 1 + inverse):
+    *batch, points, parts = *x.shape[:-1], int(x.shape[-1])
+    if parts not in (1, 2) or length < 1 or not points or (one_sided and parts != 1 + inverse):
         raise ValueError(f"a transform of length {length} does not fit a signal of shape {list(x.shape)}")
-    if max(points, length) > MOST_POINTS:
-        raise Unsupported(f"a transform of over {MOST_POINTS} points")
-    impulses = np.kron(np.eye(points), np.array([[1], [1j]])[:parts])
+    check_table((length, 2))
+    half = length // 2 + 1
+    used = half if inverse and one_sided else length
+    rows = call.pad(call.reshape(x, (prod(batch), points, parts)), (0, 0, 0, 0, used - points, 0))
+    rows = call.reshape(rows, (prod(batch), used, parts))  # a fixed extent again, if the points vary
     if inverse and one_sided:
-        responses = np.fft.irfft(impulses, length)[..., None]
+        result = inverse_real_fft(call, rows, length)
     else:
-        spectra = (np.fft.ifft if inverse else np.fft.fft)(impulses, length)[
-            :, : length // 2 + 1 if one_sided else None
-        ]
-        responses = np.stack((spectra.real, spectra.imag), -1)
-    rows = call.reshape(call.cast(x, FLOAT64), (prod(batch), points * parts))
-    product = call.apply(
-        "matmul", rows, call.constant(responses.reshape(points * parts, -1), FLOAT64), transposed=False
-    )
-    return call.reshape(call.cast(product, x.dtype), (*batch, *responses.shape[1:]))
+        result = fft(call, rows, half if one_sided else length, inverse)
+    return call.reshape(result, (*batch, *result.shape[1:]))
 
 
 def _number(call: NodeCall, role: str, position: int, default: int) -> int:
@@ -67,13 +57,7 @@ def short_time_transform(call: NodeCall) -> Value:
         _number(call, "frame_step", 1, 0),
         _number(call, "frame_length", 3, (window or signal).shape[window is None]),
     )
-    message = f"frames of {length} in steps of {step} do not fit: the most is the signal, or {MOST_POINTS}"
-    call.builder.note(call.name, require(message, step - 1, length - 1, MOST_POINTS - length, signal.shape[1] - length))
-    count = (signal.shape[1] - length) // step + 1
-    check_table([most(count), length])
-    starts = call.apply("multiply", positions(call, count), call.constant(step, INT64))
-    places = call.apply("add", call.along(starts, 0, 2), positions(call, length))
-    frames = call.apply("gather", signal, call.builder.stored(places), axis=1)
+    frames = call.apply("frames", signal, length=length, step=step)
     if window:
         frames = call.apply("multiply", frames, call.reshape(window, (length, 1)))
     return _transform(call, frames, length, False, bool(call.attributes["onesided"]))

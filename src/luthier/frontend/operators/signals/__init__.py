@@ -1,0 +1,1 @@
+"""Spectra: Fourier transforms and mel filters."""
