@@ -1,7 +1,8 @@
 """Inputs for the Kokoro speech synthesiser, and ways to compare two engines' results.
 
-The model takes the phase of a spectrum with an Atan, which wraps at pi, so a rounding error can change the samples
-after it. Engines are compared on the tensors before it, and on the audio's spectrum.
+The model takes the phase of a spectrum with an Atan, which wraps at pi. The first and last frequencies have no
+imaginary part, so an engine's rounding errors alone decide between pi and -pi there, and the audio follows them.
+Engines are therefore compared on the tensors before the Atan, and on the audio's spectrum given the same phases.
 """
 
 from collections.abc import Mapping
@@ -16,13 +17,15 @@ Arrays = Mapping[str, NDArray[Any]]
 
 # `range_length` counts frames of 600 samples. The model gives a token about three.
 DIMS = {"sequence_length": "1..512@50", "range_length": "1..2048@150"}
-# Each token's duration before rounding, the pitch, the energy, and what the decoder gives the generator.
+# Each token's duration before rounding, the pitch, the energy, the decoder's result, and the Atan's spectrum.
 PROBES = (
     "/encoder/predictor/ReduceSum_output_0",
     "/encoder/F0_proj/Conv_output_0",
     "/encoder/N_proj/Conv_output_0",
     "/decoder/decoder/generator/LeakyRelu_output_0",
+    "/decoder/decoder/generator/STFT_output_0",
 )
+PHASE = "/decoder/decoder/generator/Where_1_output_0"
 _WINDOW, _HOP, _BANDS = 1024, 256, 32
 
 
@@ -37,9 +40,17 @@ def inputs(tokens: int, seed: int = 0) -> dict[str, NDArray[Any]]:
 
 
 def with_probes(path: Path) -> onnx.ModelProto:
-    """Return the model with `PROBES` as further outputs."""
+    """Return the model with `PROBES` and `PHASE` as further outputs."""
     model = onnx.load(path)
-    model.graph.output.extend(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in PROBES)
+    model.graph.output.extend(map(_floats, (*PROBES, PHASE)))
+    return model
+
+
+def with_given_phase(path: Path) -> onnx.ModelProto:
+    """Return the model with `PHASE` as a further input, so that the reference can go on from another engine's."""
+    model = onnx.load(path)
+    model.graph.node.remove(next(node for node in model.graph.node if PHASE in node.output))
+    model.graph.input.append(_floats(PHASE))
     return model
 
 
@@ -53,6 +64,10 @@ def error_before_atan(actual: Arrays, expected: Arrays) -> float:
 def spectrum_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     """Return the relative error, by norm, of a waveform's magnitude in each frame and band of frequencies."""
     return _relative_error(_bands(actual), _bands(expected)) if actual.shape == expected.shape else np.inf
+
+
+def _floats(name: str) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
 
 
 def _relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
