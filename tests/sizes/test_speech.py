@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import luthier
+from tests.frontend.models import Net
 from tests.sizes.harness import RangedNet, check_sizes
 
 CHANNELS = 32
@@ -44,3 +46,20 @@ def test_a_phase_that_sums_to_any_size_has_the_right_sine(tmp_path):
     steps = net.ranged(1, "t", 3, make=lambda random, shape: np.float32(random.integers(0, 200, shape)))
     phase = net.CumSum(steps, np.int64(1))
     check_sizes(net, tmp_path, net.Sin(phase), net.Cos(phase), sizes=2, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("points", [20, 120])
+def test_an_exported_atan2_of_a_spectrum_has_the_phases_of_pytorch(tmp_path, points):
+    net = Net()
+    frames = net.normal(40, points, 1)
+    frames[0] = -1  # whose last bin is 0 + 0i
+    spectrum = net.DFT(net.feed(frames), axis=1, onesided=1)
+    real, imaginary = (net.Gather(spectrum, np.int64(part), axis=2) for part in (0, 1))
+    angle = net.Atan(net.Div(imaginary, real))
+    turned = net.Where(net.Greater(imaginary, 0.0), net.Add(angle, np.pi), net.Sub(angle, np.pi))
+    phase = net.Where(net.Less(real, 0.0), turned, angle)
+    luthier.compile(net.case(phase).model, tmp_path / "phase.so")
+    with luthier.load(tmp_path / "phase.so") as library:
+        actual = library.run(net.inputs)[phase]
+    assert np.isfinite(actual[0, -1])
+    np.testing.assert_allclose(actual[1:], np.angle(np.fft.rfft(np.float64(frames[1:, :, 0])) + 0j), atol=1e-3)

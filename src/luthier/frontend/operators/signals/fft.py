@@ -90,8 +90,20 @@ def _mixed_radix(call: NodeBuilder, x: Value, radices: Sequence[int], bins: int,
         x = _pass(call, x, matrix, _roots(sign * np.outer(found, terms), period * radix))
         found, period = np.add.outer(found, period * digits).ravel(), period * radix
 
+    if parts == 1 and length & (length - 1):
+        x = _above_the_axis(call, x, (2 * found % length == 0).reshape(-1, len(digits)))
     x = call.reshape(x, (rows, len(found) * radices[0] // length, *radices[1:], 2))
     return _in_order(call, x, radices, bins)
+
+
+def _above_the_axis(call: NodeBuilder, x: Value, is_real: Array) -> Value:
+    """Give the real bins of the last pass the least positive imaginary part, so that a negative one has the phase pi.
+
+    PyTorch exports atan2 in a form that gives -pi for an exact zero, and NaN for 0 / 0, which spoils a vocoder's
+    sound. ONNX Runtime's rounding errors hide that, except at powers of two, where it has exact zeros too.
+    """
+    nudges = _parts(1j * is_real).reshape(len(is_real), -1, 1) * float(np.finfo(np.float32).tiny)
+    return call.apply("add", call.reshape(x, (x.shape[0], *nudges.shape)), call.constant(nudges, x.dtype))
 
 
 def _in_order(call: NodeBuilder, x: Value, radices: Sequence[int], bins: int) -> Value:
