@@ -39,6 +39,8 @@ def section(outcomes):
             "\n".join(("| Cause | Tests |", "|---|---|", *rows)),
             "These differ from what the suite expects, and do not count as passed:",
             "\n".join(f"- `{name}` {reason}." for name, reason in DISPUTED.items()),
+            f"Nor do {sum(each.kind == 'random' for each in outcomes)} tests of Bernoulli and Dropout, which run, "
+            "but expect the numbers that NumPy's generator drew.",
         )
     )
 

@@ -23,11 +23,13 @@ DISPUTED = {
         ("test_dft_inverse", "test_dft_inverse_opset19"), "expects its own rounding error, 2e-7, where the answer is 0"
     ),
 }
+# These expect the numbers that NumPy's generator happened to draw, so only their shapes and types are compared.
+RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    kind: str  # passed, refused, disputed, wrong or crashed
+    kind: str  # passed, refused, random, disputed, wrong or crashed
     message: str = ""
 
 
@@ -68,6 +70,8 @@ def run(name):
             outputs = prepared.run(list(map(as_array, inputs)))
             for actual, wanted in zip(outputs, (np.asarray(as_array(each)) for each in expected), strict=True):
                 np.testing.assert_equal((actual.shape, actual.dtype), (wanted.shape, wanted.dtype))
+                if RANDOM.fullmatch(name):
+                    continue
                 if wanted.dtype.kind == "f":
                     np.testing.assert_allclose(actual, wanted, rtol=test.rtol, atol=test.atol)
                 else:
@@ -78,4 +82,4 @@ def run(name):
         return Outcome("disputed" if name in DISPUTED else "wrong", str(error))
     except Exception as error:
         return Outcome("crashed", repr(error))
-    return Outcome("passed")
+    return Outcome("random" if RANDOM.fullmatch(name) else "passed")

@@ -125,12 +125,12 @@ def test_local_functions_are_inlined():
 def test_all_unsupported_operators_are_listed_at_once():
     net = Net()
     branch = helper.make_graph([helper.make_node("SequenceLength", ["x0"], ["z"], "inner")], "branch", [], [])
-    y = net.Relu(net.Bernoulli(net.Bernoulli(net.input(2, 2))), domain="custom")
+    y = net.Relu(net.ImageDecoder(net.ImageDecoder(net.input(2, 2))), domain="custom")
     net.If(y, then_branch=branch, else_branch=helper.make_graph([], "other", [], []))
     text = refusal(net.case().model)
     mentions(
         text,
-        'Bernoulli: 2 nodes ("Bernoulli0", "Bernoulli1")',
+        'ImageDecoder: 2 nodes ("ImageDecoder0", "ImageDecoder1")',
         "custom.Relu: 1 node",
         'SequenceLength: 1 node ("inner")',
     )
@@ -153,7 +153,10 @@ _BAD_NODES = {
     "axis": (single("Softmax", data(2), axis=3), ["no axis 3"]),
     "channels": (single("Conv", data(1, 3, 5, 5), weights(2, 4, 3, 3)), ['"Conv0"', "3 channels"]),
     "window": (single("MaxPool", data(1, 1, 2), kernel_shape=[5]), ["larger than"]),
-    "training": (single("Dropout", data(2), 0.5, True), ["training mode"]),
+    "ratio": (single("Dropout", data(2), 1.5, True), ["ratio is 1.5"]),
+    "random integers": (single("RandomNormalLike", fed([1])), ["floats, and not int64"]),
+    "empty interval": (single("RandomUniform", shape=[2], low=2.0), ["from 2 to 1"]),
+    "classes": (single("Multinomial", data(3)), ["[batch, classes]"]),
     "shape from data": (single("Reshape", data(2), fed([2, 1])), ["--dim reshape_shape1=1..", "--const x1="]),
     "index": (single("Gather", data(2), [0, 2]), ["index 2 is out of range"]),
     "huge fill": (single("ConstantOfShape", [10**6] * 3), ["too large"]),
@@ -172,7 +175,7 @@ def test_a_bad_node_is_explained(name):
 
 
 def test_control_characters_in_names_are_escaped():
-    model = single("Bernoulli", data(2, 2)).model
+    model = single("ImageDecoder", data(2, 2)).model
     model.graph.node[0].name = "a\x1b[2Jb"
     mentions(refusal(model), "a\\u001b[2Jb")
 

@@ -24,7 +24,7 @@ _SECONDS = 2.0
 _PROFILE_SECONDS = 1.0
 
 
-@flags.with_flags(RunOptions, first=("profile",))
+@flags.with_flags(RunOptions, first=("profile",), without=("seed",))
 def bench(
     library: flags.LibraryPath,
     profile: Annotated[

@@ -17,7 +17,7 @@ from luthier.library.reading import library_file
 from luthier.options.running import RunOptions
 from luthier.runtime import Model
 from luthier.runtime.model import fallback_text
-from luthier.runtime.options import calibration_budget, gpu_number
+from luthier.runtime.options import calibration_budget, gpu_number, random_seed
 from luthier.target import host_target
 
 
@@ -33,6 +33,7 @@ def load_on(device: Device | None, library: Path, options: RunOptions) -> Iterat
     """Open the variant that the device would choose. Without a device, the library chooses for itself."""
     threads, variant, weights, gpu = options.threads, options.variant, options.weights, options.gpu
     description, budget = _description(library), calibration_budget(options.calibrate)
+    seed = random_seed(options.seed)
     has_gpu = any(entry["gpu"] for entry in named_variants(description, variant, library))
     if gpu_number(gpu) and not has_gpu:
         note("--gpu does nothing for a variant that runs on the processor")
@@ -51,9 +52,11 @@ def load_on(device: Device | None, library: Path, options: RunOptions) -> Iterat
             if budget:
                 variant, budget = _fastest(device, library, variant, threads, weights, budget), 0
         if variant is not None and not device.link.is_local:
-            yield RemoteModel(device, library, variant, threads, weights)
+            yield RemoteModel(device, library, variant, threads, weights, seed)
             return
-    with Model(library, threads, variant, cores=options.cores, weights=weights, calibrate=budget, gpu=gpu) as model:
+    with Model(
+        library, threads, variant, cores=options.cores, weights=weights, calibrate=budget, gpu=gpu, seed=seed
+    ) as model:
         if model.fallback:
             note(model.fallback)
         yield model

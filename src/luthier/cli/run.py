@@ -42,7 +42,10 @@ def run(
             check_arrays_path(destination, [tensor.name for tensor in model.outputs])
         if options.input is None and model.inputs:
             tell("running on seeded inputs; --input gives real ones")
-        outputs = model.run(model_inputs(model, options))
+        # A run that tries seeded inputs is the one to show: a second would draw other random numbers.
+        tried: list[dict[str, NDArray[Any]]] = []
+        inputs = model_inputs(model, options, lambda candidate: tried.append(model.run(candidate)))
+        outputs = tried[0] if tried else model.run(inputs)
     if destination:
         write_arrays(destination, outputs)
     summaries = [_summary(name, array) for name, array in outputs.items()]

@@ -159,10 +159,11 @@ class Device:
         variant: str | None = None,
         threads: int | None = None,
         weights: Path | None = None,
+        seed: int = 0,
     ) -> dict[str, NDArray[Any]]:
         where = self.hardware, self.target(threads).threads, self.link.is_local
         model = models.ModelRequests(Path(library), [variant], inputs, *where, weights, self.gpu_index)
-        return self.link.request(Kind.RUN, model.run_request(), model.read_outputs, model.weights)
+        return self.link.request(Kind.RUN, model.run_request(seed), model.read_outputs, model.weights)
 
     def peak(self, threads: int | None = None) -> tuple[float, float]:
         """Return the FLOP/s of float32 multiply-adds, and the bytes/s read from memory."""

@@ -125,3 +125,4 @@ class RunRequest(Struct):
     variant: str
     output_count: int
     output_bytes: int
+    seed: int  # its 64 bits, as a signed number

@@ -95,9 +95,10 @@ class ModelRequests:
             raise Garbled("its two profiles are of different lengths")
         return timings
 
-    def run_request(self) -> messages.RunRequest:
+    def run_request(self, seed: int = 0) -> messages.RunRequest:
         room = sum(prod(output["shape"]) * np.dtype(output["dtype"]).itemsize for output in self._outputs)
-        return messages.RunRequest(self._inference, self._variants[0]["name"], len(self._outputs), room)
+        signed = int(np.uint64(seed).view(np.int64))
+        return messages.RunRequest(self._inference, self._variants[0]["name"], len(self._outputs), room, signed)
 
     def read_outputs(self, answer: Reader) -> dict[str, NDArray[Any]]:
         _check_status(answer.read(messages.Status))

@@ -11,8 +11,7 @@ from luthier.graph.nodes import Value
 from luthier.ir.extents import varies
 
 Schema = Any  # onnx's stubs leave out what an OpSchema says of its function
-# Their definitions need random numbers or sequences.
-_UNUSABLE = ("Bernoulli", "SequenceMap")
+_UNUSABLE = ("SequenceMap",)  # its definition needs sequences
 
 
 def is_function(operator: object) -> bool:

@@ -9,12 +9,12 @@ from luthier.graph.nodes import Value
 from luthier.graph.tasks import Group, Task
 from luthier.ir.extents import Requirement
 
-StorageKind = Literal["input", "output", "constant", "generated", "arena", "size"]
+StorageKind = Literal["input", "output", "constant", "generated", "arena", "size", "stream"]
 
 
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """A piece of memory: an input, an output, a constant, a part of the arena or an entry of the table of sizes."""
+    """A piece of memory: an input, an output, a constant, a part of the arena, a size or the random stream."""
 
     kind: StorageKind
     value: Value  # the one that fills it

@@ -1,4 +1,7 @@
-"""Runs a graph through the NumPy evaluator. It is a reference, and far too slow to serve a model."""
+"""Runs a graph through the NumPy evaluator. It is a reference, and far too slow to serve a model.
+
+It draws the random numbers of a first run with the seed 0.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from luthier.graph.nodes import Graph, Node, Value
+from luthier.graph.nodes import STREAM, Graph, Node, Value
 from luthier.graph.operators import OPERATORS
 from luthier.graph.operators.procedures import PROCEDURES
 from luthier.ir.evaluate import Array, evaluate
@@ -38,7 +41,7 @@ def evaluate_graph(graph: Graph, inputs: Mapping[str, ArrayLike], precise: bool 
 
 
 def _run(graph: Graph, inputs: Sequence[Array], precise: bool, sizes: dict[Size, int]) -> list[Array]:
-    arrays: dict[Value, Array] = dict(zip(graph.inputs, inputs, strict=True))
+    arrays: dict[Value, Array] = {STREAM: np.zeros(2, np.uint64), **dict(zip(graph.inputs, inputs, strict=True))}
     tokens: dict[Value, list[Array]] = {}
 
     def array(value: Value) -> Array:

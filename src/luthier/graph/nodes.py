@@ -13,7 +13,7 @@ from luthier.graph.pool import ArrayPool
 from luthier.ir.extents import Requirement, at_sizes, most
 from luthier.ir.index import Index, Size
 from luthier.ir.tensors import Shape
-from luthier.ir.types import DType
+from luthier.ir.types import UINT64, DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,10 @@ class Value:
     @property
     def bytes(self) -> int:
         return self.size * self.dtype.bytes
+
+
+# An input that every graph has, and that the runtime feeds: the context's seed, and how many runs it has completed.
+STREAM = Value("random stream", (2,), UINT64)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Pla
 from luthier.graph.aliasing import view_through
 from luthier.graph.control import result_values
 from luthier.graph.layouts import PLAIN, Halo, Layout, View
-from luthier.graph.nodes import Graph, Node, Value
+from luthier.graph.nodes import STREAM, Graph, Node, Value
 from luthier.graph.tasks import Group, conversion_task
 from luthier.ir.extents import Requirement, sizes_in
 
@@ -50,6 +50,7 @@ def _actions(
 ) -> list[Action]:
     steps = _with_conversions(graph, groups)
     places: dict[Form, Place] = {(value, PLAIN): place for value, place in zip(graph.inputs, inputs, strict=True)}
+    places[STREAM, PLAIN] = _alone("stream", (STREAM, PLAIN))
     for value in (*(value for step in steps for value, _ in step.inputs), *graph.outputs.values()):
         if value.constant is not None and (value, PLAIN) not in places:
             places[value, PLAIN] = _alone("constant", (value, PLAIN))

@@ -1,7 +1,7 @@
 """The library format's constants, and the types of luthier.h in ctypes."""
 
 import ctypes
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 
 # Every library has two ELF notes from this owner: the format's version as 32 bits, and the description.
 NOTE_OWNER = "Luthier"
@@ -67,6 +67,7 @@ class COptions(ctypes.Structure):
         ("calibration_path", c_char_p),
         ("calibrate_ms", c_int64),
         ("gpu", c_int64),
+        ("seed", c_uint64),
     )
 
 

@@ -20,7 +20,9 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 # The last four are a GPU's memory. It has its own copy of each weight and packing that is addressed there.
-Space = Literal["input", "output", "weight", "packed", "arena", "gpu_weight", "gpu_packed", "gpu_arena", "image"]
+Space = Literal[
+    "input", "output", "weight", "packed", "arena", "stream", "gpu_weight", "gpu_packed", "gpu_arena", "image"
+]
 GPU_SPACES = ("gpu_weight", "gpu_packed", "gpu_arena", "image")
 TEXEL_BYTES = 16
 

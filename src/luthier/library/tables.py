@@ -245,6 +245,8 @@ class _Tables:
         match address.space:
             case "arena":
                 return f"{{LUTHIER_ARENA, {offset}}}"
+            case "stream":
+                return f"{{LUTHIER_STREAM, {offset}}}"
             case "packed" if index in packed:
                 return f"{{LUTHIER_PACKED, {packed[index] + offset}}}"
             case "weight" if index in self._weights:

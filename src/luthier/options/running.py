@@ -32,6 +32,7 @@ class RunOptions(Options):
         text("give its name"), "NAME", "The variant to run. Default: the one that best fits the CPU and the threads."
     )
     gpu: int | None = option(whole(), "INDEX", "Which GPU to use, as `luthier devices` numbers them. Default: 0.")
+    seed: int | None = option(whole(), "N", "Of the model's random operators. Default: 0.")
     calibrate: float | None = option(
         ValueType(lambda value, flag: value, float, float),  # checked where the library is opened
         "MS",

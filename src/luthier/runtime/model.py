@@ -26,6 +26,7 @@ from luthier.runtime.options import (
     encoded_path,
     gpu_number,
     open_options,
+    random_seed,
     require_separate,
     set_weights,
     weights_beside,
@@ -61,6 +62,7 @@ def load(
     calibration_path: PathLike | None = None,
     cache_dir: PathLike | None = None,
     gpu: int | None = None,
+    seed: int | None = None,
 ) -> "Model":
     """Open a library. By default it runs on all usable fast cores, with the variant that best fits this CPU.
 
@@ -68,9 +70,9 @@ def load(
     of a .params file. `calibrate` spends so many milliseconds on finding the fastest variant, and remembers it in the
     file `calibration_path`, or else in the folder `cache_dir`. A GPU variant runs on the device numbered `gpu`, and
     keeps its built programs in `cache_dir`. If it cannot open and another variant runs, the logger "luthier" and
-    the model's `fallback` say why.
+    the model's `fallback` say why. `seed` decides what the model's random operators draw, and is 0 by default.
     """
-    model = Model(path, threads, variant, cores, pin, weights, calibrate, calibration_path, cache_dir, gpu)
+    model = Model(path, threads, variant, cores, pin, weights, calibrate, calibration_path, cache_dir, gpu, seed)
     if model.fallback:
         logging.getLogger("luthier").warning("%s", model.fallback)
     return model
@@ -107,12 +109,14 @@ class Model:
         calibration_path: PathLike | None = None,
         cache_dir: PathLike | None = None,
         gpu: int | None = None,
+        seed: int | None = None,
     ) -> None:
         options = open_options(threads, variant, cores, pin)
         options.calibrate_ms = calibration_budget(calibrate)
         options.calibration_path = encoded_path(calibration_path, "calibration_path")
         options.cache_dir = encoded_path(cache_dir, "cache_dir")
         options.gpu = gpu_number(gpu)
+        options.seed = random_seed(seed)
         library = Library(path)
         if options.cache_dir and (library.gpu_apis or (options.calibrate_ms and calibration_path is None)):
             with suppress(OSError):  # which only costs doing the work again

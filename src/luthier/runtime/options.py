@@ -37,6 +37,14 @@ def gpu_number(gpu: object) -> int:
     return int(gpu)
 
 
+def random_seed(seed: object) -> int:
+    if seed is None:
+        return 0
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 2**64:
+        raise UsageError(f"--seed is {seed!r:.80}", "give a whole number from 0 to 2^64 - 1")
+    return int(seed)
+
+
 def calibration_budget(milliseconds: object) -> int:
     if milliseconds is None:
         return 0

@@ -6,7 +6,6 @@ import numpy as np
 
 from luthier.errors import quoted
 from luthier.frontend.calls import NodeCall, converts
-from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
 from luthier.ir.types import BOOL, FLOAT64
 
@@ -138,15 +137,3 @@ def gelu(call: NodeCall) -> Value:
 @converts("Identity")
 def identity(call: NodeCall) -> Value:
     return call.inputs[0]
-
-
-@converts("Dropout")
-def dropout(call: NodeCall) -> list[Value]:
-    x, training = call.inputs[0], call.known(2, "training mode")
-    if training is not None and training.any():
-        ratio = call.known(1, "ratio")
-        if ratio is None or ratio.any():
-            raise Unsupported("training mode")
-    if call.outputs == 1:
-        return [x]
-    return [x, call.filled(x.shape, 1, BOOL if call.opset >= 10 else x.dtype)]

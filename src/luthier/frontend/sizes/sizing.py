@@ -1,7 +1,8 @@
 """Builds a graph whose shapes vary: it makes extents agree, and follows the arithmetic that models do on shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
@@ -50,6 +51,7 @@ class SizeTable:
     names: dict[tuple[str, str], str] = field(default_factory=dict)  # their prefixes, by node and operator
     sources: dict[Size, Value] = field(default_factory=dict)  # the scalar that each is taken from
     counters: dict[Value, Interval] = field(default_factory=dict)  # of loops
+    draws: Iterator[int] = field(default_factory=count)  # numbers the random nodes
 
     def add(self, name: str, low: int, high: int) -> Size:
         """Return a new size that data decides."""
@@ -76,6 +78,10 @@ class SizingBuilder(GraphBuilder):
     def sized(self, source: object) -> int | None:
         """Return the extent that was already taken from this source, here or in an enclosing graph."""
         return self.sizes_by_source.get(source, self._outer.sized(source) if self._outer else None)
+
+    def counters(self) -> list[Value]:
+        """Return the counters of the loops around this graph, the outermost first."""
+        return [*self._outer.counters(), *filter(self.table.counters.__contains__, self.inputs)] if self._outer else []
 
     def inputs_behind(self, *values: Value) -> list[Value]:
         """Return the model's inputs whose elements these values are computed from."""

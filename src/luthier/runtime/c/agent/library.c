@@ -72,6 +72,7 @@ int subject_open(const subject *model, const char *variant, luthier_context **co
     luthier_options options = {.size = sizeof options, .threads = model->threads, .variant = *variant ? variant : NULL};
     options.cores = LUTHIER_CORES_ALL; /* the agent keeps to the chosen ones already */
     options.gpu = model->gpu;
+    options.seed = model->seed;
     options.weights_data = model->weights.data;
     options.weights_size = model->weights.size;
     child_begins(SUBJECT_OPENING, "opening the model", model->open_limit ? model->open_limit : ALLOWANCE);
@@ -126,6 +127,7 @@ void answer_run(request *incoming) {
     job.variant = read_text(incoming);
     job.output_count = (size_t)read_integer(incoming, 0, 1 << 20);
     job.room = (size_t)read_integer(incoming, 0, LARGEST_BUFFER);
+    job.model.seed = (uint64_t)read_integer(incoming, INT64_MIN, INT64_MAX);
     if (!request_complete(incoming)) return;
     size_t size = sizeof(report) + job.output_count * sizeof(luthier_tensor) + job.room;
     job.report = request_share(incoming, size, "for the outputs");

@@ -118,9 +118,10 @@ static double open_variants(contest *all) {
         variant->kernel_samples = calloc(variant->kernel_count + 1, all->capacity * sizeof(double));
         if (!variant->kernel_samples) child_fails("there is no memory for the profile");
         double seconds = run_for(all, variant, 0);
+        /* After one run each, so that all have drawn the same random numbers. */
+        if (seconds >= 0 && all->variant_count > 1) compare_outputs(all, variant);
         if (seconds >= 0 && seconds < LONG_RUN_SECONDS) seconds = run_for(all, variant, SETTLING_SECONDS);
         if (seconds < 0) return -1;
-        if (all->variant_count > 1) compare_outputs(all, variant);
         total += seconds;
     }
     return total;

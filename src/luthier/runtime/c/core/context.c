@@ -20,6 +20,7 @@ static int equip(luthier_context *context, const luthier_setting *setting, luthi
     machine->bases = calloc(LUTHIER_FIRST_TENSOR + tensors + (gpu ? gpu->block_count : 0), sizeof *machine->bases);
     if (!context->matched || !context->shaped || !machine->pointers || !machine->bases) return NO_CONTEXT_MEMORY(error);
 
+    machine->bases[LUTHIER_STREAM] = (char *)&context->stream;
     machine->bases[LUTHIER_ARENA] = system_map(variant->arena_size);
     if (!machine->bases[LUTHIER_ARENA])
         return luthier_fail(error, LUTHIER_NO_RESOURCES, "no memory for %zu bytes of activations", variant->arena_size);
@@ -80,7 +81,9 @@ int luthier_run_context(luthier_context *context, const luthier_request *request
     if (!plan) return LUTHIER_BAD_ARGUMENT;
     for (size_t i = 0; i < capacity; i++) seconds[i] = 0;
     int status = luthier_execute(&context->machine, &plan->routine, seconds, capacity, error);
-    if (status == LUTHIER_OK && plan->size_count) {
+    if (status != LUTHIER_OK) return status;
+    context->stream.runs++;
+    if (plan->size_count) {
         luthier_shape_tensors(context, plan, true);
         luthier_report_shapes(context, request, false);
     }

@@ -87,6 +87,11 @@ void luthier_shape_tensors(luthier_context *context, const luthier_plan *plan, b
 
 /* context.c */
 
+/* What random operators draw from: `STREAM` in graph/nodes.py. */
+typedef struct {
+    uint64_t seed, runs; /* a run counts once it has succeeded */
+} luthier_stream;
+
 /* One variant, with the threads and the memory to run it. */
 struct luthier_context {
     const luthier_variant *variant;
@@ -95,6 +100,7 @@ struct luthier_context {
     luthier_packed *packed;
     const luthier_tensor **matched; /* the caller's inputs and outputs, in the model's order */
     luthier_tensor *shaped;         /* the model's, at the sizes of this run */
+    luthier_stream stream;
 };
 
 /* The context does not depend on `weights` afterwards. On failure it is NULL. */

@@ -34,6 +34,7 @@ static int open_context(const luthier_options *given, luthier_context **result, 
     else
         status = luthier_open_usual(options.variant, &setting, &weights, result, error);
     luthier_close_weights(&weights);
+    if (status == LUTHIER_OK) (*result)->stream = (luthier_stream){.seed = options.seed}; /* calibration has run it */
     return status;
 }
 

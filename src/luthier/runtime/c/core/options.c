@@ -4,7 +4,7 @@
 #define END_OF(field) (offsetof(luthier_options, field) + sizeof(luthier_options){0}.field)
 
 /* A later version's first field would lie in padding at the end, which a caller need not have zeroed. */
-_Static_assert(END_OF(gpu) == sizeof(luthier_options), "the options must not end in padding");
+_Static_assert(END_OF(seed) == sizeof(luthier_options), "the options must not end in padding");
 
 /* What the environment asks for, or 0. */
 static int default_threads(int32_t *threads, luthier_error *error) {
@@ -28,7 +28,8 @@ static int default_threads(int32_t *threads, luthier_error *error) {
 static int copy_known(const luthier_options *given, luthier_options *options, luthier_error *error) {
     static const size_t ENDS[] = {END_OF(threads),          END_OF(variant),      END_OF(pin),
                                   END_OF(weights_path),     END_OF(weights_size), END_OF(cache_dir),
-                                  END_OF(calibration_path), END_OF(calibrate_ms), END_OF(gpu)};
+                                  END_OF(calibration_path), END_OF(calibrate_ms), END_OF(gpu),
+                                  END_OF(seed)};
     /* Every version of the options has `threads`, so a size left at zero is safe to read that far. */
     size_t size = given->size ? given->size : END_OF(threads), whole = 0;
     if (size < END_OF(threads) || size > SYSTEM_PAGE)

@@ -39,6 +39,8 @@ typedef struct {
     int64_t calibrate_ms;         /* if above 0 and `variant` is NULL, the time to spend finding that variant */
 
     int64_t gpu; /* for a GPU variant, the device's number, as `luthier devices` lists them */
+
+    uint64_t seed; /* of the model's random operators. Contexts with equal seeds draw equal numbers */
 } luthier_options;
 
 #endif

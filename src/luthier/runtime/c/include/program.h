@@ -6,7 +6,7 @@
 #include "pool.h"
 
 /* What an address is relative to. The model's inputs follow, then its outputs, then the blocks on a GPU. */
-enum { LUTHIER_ARENA, LUTHIER_PACKED, LUTHIER_WEIGHTS, LUTHIER_FIRST_TENSOR };
+enum { LUTHIER_ARENA, LUTHIER_PACKED, LUTHIER_WEIGHTS, LUTHIER_STREAM, LUTHIER_FIRST_TENSOR };
 
 typedef struct {
     size_t base, offset;
