@@ -209,7 +209,7 @@ BYTES = Fed(np.zeros((1, 2), np.uint8)), 0.5, np.uint8(0)
         (microsoft("QLinearSigmoid", *BYTES, [0.5, 0.5]), "has 2 elements"),
         (microsoft("QLinearConcat", *BYTES[1:], *BYTES[:2], axis=0), "each of its parts"),
         (microsoft("QLinearConcat", *BYTES[1:], *BYTES), "axis is missing"),
-        (microsoft("QAttention", *BYTES), "com.microsoft.QAttention: 1 node"),
+        (microsoft("QMoE", *BYTES), "com.microsoft.QMoE: 1 node"),
     ],
 )
 def test_a_malformed_node_of_onnx_runtime_s_is_explained(case, words):

@@ -13,6 +13,10 @@ from tests.sizes.harness import RangedNet
 class MicrosoftNet(RangedNet):
     """`net.own("Gelu", x)` adds a node of com.microsoft."""
 
+    def __init__(self, *arguments, **dims):
+        super().__init__(*arguments, **dims)
+        self.typed = []  # results whose types ONNX Runtime cannot infer
+
     def own(self, operator, *operands, **attributes):
         return self.node(operator, *operands, domain="com.microsoft", **attributes)
 
@@ -32,6 +36,7 @@ class MicrosoftNet(RangedNet):
     def case(self, *outputs, declared=None):
         case = super().case(*outputs, declared=declared)
         case.model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+        case.model.graph.value_info.extend(self.typed)
         return case
 
 
@@ -50,7 +55,7 @@ def check_at(net, *outputs, tolerance=2e-5, reference=None, **sizes):
         expected = dict(zip(outputs, run_reference(spelt, case.inputs).values(), strict=True))
     else:
         expected = run_reference(case.model, case.inputs)
-    imported = import_model(case.model)
+    imported = import_model(case.model, {name: array.shape for name, array in case.inputs.items()})
     for graph in (imported, simplified := simplify(imported)):
         assert_same(evaluate_graph(graph, case.inputs), expected, tolerance)
     return simplified
