@@ -1,7 +1,7 @@
 """Builds models with ONNX Runtime's own operators, and compares them with it."""
 
 import numpy as np
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from luthier.frontend import import_model
 from luthier.graph.evaluate import evaluate_graph
@@ -32,6 +32,17 @@ class MicrosoftNet(RangedNet):
     def bytes(self, *shape, dtype=np.int8):
         """Of seven bits, with which ONNX Runtime's products do not saturate on any CPU."""
         return self.random.integers(*((-64, 64) if dtype == np.int8 else (0, 128)), shape).astype(dtype)
+
+    def to_float16(self):
+        """Turns the float32 constants and inputs so far into float16."""
+
+        def narrowed(array):
+            return array.astype(np.float16) if array.dtype == np.float32 else array
+
+        for tensor in self.initializers:
+            tensor.CopyFrom(numpy_helper.from_array(narrowed(numpy_helper.to_array(tensor)), tensor.name))
+        for name, make in self._makers.items():
+            self._makers[name] = lambda random, shape, make=make: narrowed(make(random, shape))
 
     def case(self, *outputs, declared=None):
         case = super().case(*outputs, declared=declared)

@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+import luthier
+from luthier.errors import LuthierError, ModelError
+from luthier.frontend import import_model
+from luthier.graph.evaluate import evaluate_graph
 from tests.frontend.microsoft.nets import MicrosoftNet, check_at, whole_numbers
+from tests.frontend.models import operators, run_reference
 from tests.sizes.harness import check_sizes
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -160,3 +165,109 @@ RANGED = (
 def test_with_ranges(form, tmp_path):
     net = MicrosoftNet()
     with_ranges(net, tmp_path, FORMS[form](net), [sizes(3, 20), sizes(1, 1), *SIZES, sizes(1, 18, 9)])
+
+
+def decoder(net, counted=False, **attributes):
+    """GroupQueryAttention whose lengths are inputs. Gives a function that makes the inputs of one step."""
+    x, keys, values = net.ranged("n", "t", 128), net.ranged("n", 2, "p", 16), net.ranged("n", 2, "p", 16)
+    last, total = net.ranged("n", make=whole_numbers(0, 1)), net.ranged(make=whole_numbers(1, 2))
+    counts = net.ranged("n", make=whole_numbers(1, 2)) if counted else None
+    operands = x, None, None, keys, values, last, total, *tables(net, 8), *[None] * 7 * counted, *[counts] * counted
+    net.own("GroupQueryAttention", *operands, num_heads=4, kv_num_heads=2, do_rotary=1, outputs=3, **attributes)
+
+    def step(tokens, lengths, cache, added=None):
+        given = {x: tokens, keys: cache[0], values: cache[1], last: np.int32(lengths) - 1}
+        return given | {total: np.array(max(lengths), np.int32)} | ({counts: np.int32(added)} if counted else {})
+
+    return step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("room", "attributes"),
+    [(0, {}), (30, {}), *((room, {"sliding_window_cache": 1, "local_window_size": 4}) for room in (4, 6))],
+    ids=["growing", "of-fixed-length", "window", "window-with-slack"],
+)
+def test_a_decoder_reads_its_own_cache_step_by_step(room, attributes, tmp_path):
+    net = MicrosoftNet()
+    step = decoder(net, **attributes)
+    model = net.model()
+    luthier.compile(model, tmp_path / "decoder.so", dims={"n": "1..2@1", "t": "1..9@1", "p": "0..30@8"})
+    with luthier.load(tmp_path / "decoder.so") as library:
+        shorter = 7 if attributes else 3  # ONNX Runtime refuses a padded prompt with a windowed cache
+        batched = [(1 if n else 7, [7 + n, shorter + n]) for n in range(6)]
+        for steps in (batched, [(2, [2]), (9, [11]), (3, [14])]):
+            own = theirs = [np.zeros((len(steps[0][1]), 2, room, 16), np.float32)] * 2
+            for count, lengths in steps:
+                tokens = net.normal(len(lengths), count, 128)
+                actual, *own = library.run(step(tokens, lengths, own)).values()
+                expected, *theirs = run_reference(model, step(tokens, lengths, theirs)).values()
+                assert [x.shape for x in own] == [x.shape for x in theirs]
+                for sequence, length in enumerate(lengths):  # later rows are padding
+                    np.testing.assert_allclose(actual[sequence, :length], expected[sequence, :length], atol=2e-5)
+                    np.testing.assert_allclose(own[0][sequence, :, :4], theirs[0][sequence, :, :4], atol=2e-5)
+        if not attributes:
+            with pytest.raises(LuthierError, match="seqlens_k does not fit"):
+                library.run(step(tokens, [14], own) | {"x3": np.int32([20])})
+
+
+def test_chunks_that_are_padded_differently():
+    net = MicrosoftNet()
+    step, added = decoder(net, counted=True), [3, 1]
+    net.inputs = step(net.normal(2, 3, 128), [7, 3], [net.normal(2, 2, 8, 16) for _ in range(2)], added)
+    case = net.case()
+    actual, expected = evaluate_graph(import_model(case.model), case.inputs), run_reference(case.model, case.inputs)
+    for sequence, count in enumerate(added):
+        np.testing.assert_allclose(*(next(iter(x.values()))[sequence, :count] for x in (actual, expected)), atol=2e-5)
+
+
+@pytest.mark.parametrize("form", ["attention-cached-n", "multi-cached", "rotary-part", "grouped-packed"])
+def test_in_float16(form):
+    net = MicrosoftNet()
+    outputs = FORMS[form](net)
+    net.to_float16()
+    check_at(net, *outputs, tolerance=3e-3, **sizes(3, 1, 6))
+
+
+def test_forms_that_onnx_runtime_has_only_for_gpus_match_their_spelt_out_forms():
+    net = MicrosoftNet(opset=23)
+    packed, x, weights = net.input(2, 5, 2, 3, 4), net.input(2, 5, 6), net.weights(6, 24)
+    parts = [net.Reshape(net.Gather(packed, part, axis=3), [2, 5, 8]) for part in range(3)]
+    plain, mask = (
+        partial(net.Attention, q_num_heads=2, kv_num_heads=2),
+        np.tri(7, dtype=np.int32) + np.zeros((2, 1, 1, 1), np.int32),
+    )
+    projected = net.Split(net.MatMul(x, weights), axis=2, num_outputs=3, outputs=3)
+    pairs = {
+        net.own("MultiHeadAttention", packed, num_heads=2): plain(*parts),
+        net.own("MultiHeadAttention", parts[0], net.Gather(packed, [1, 2], axis=3), num_heads=2): plain(*parts),
+        net.own("Attention", x, weights, None, mask, num_heads=2): plain(*projected, is_causal=1),
+    }
+    check_at(net, *pairs, reference=pairs.values())
+
+
+@pytest.mark.parametrize("form", ["attention-n", "quantised", "multi-cached", "grouped-window", "standard"])
+def test_attention_is_one_operator(form):
+    net = MicrosoftNet()
+    graph = check_at(net, *FORMS[form](net), **sizes(1, 3, 4))
+    assert operators(graph).count("attention") == 1
+    assert graph.unfused == ()
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (partial(attention, do_rotary=1), "do_rotary is not supported"),
+        (partial(attention, qkv_hidden_sizes=[8, 16]), "must have three numbers"),
+        (partial(multi_head, num_heads=3), "does not have 3 heads"),
+        (partial(rotary, rotary_embedding_dim=4), "does not have 0 heads"),
+        (partial(grouped, pairs=9), "do not fit heads of 16"),
+        (partial(grouped, sliding_window_cache=1), "needs a local_window_size"),
+    ],
+)
+def test_a_node_that_cannot_be_built_is_named(build, words):
+    net = MicrosoftNet()
+    outputs = build(net)
+    net.inputs = net.inputs_at(**sizes(1, 3, 4))
+    with pytest.raises(ModelError, match=f"node .*{words}"):
+        import_model(net.case(*outputs).model)

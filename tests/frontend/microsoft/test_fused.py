@@ -5,8 +5,9 @@ from itertools import product
 import numpy as np
 import pytest
 
+import luthier
 from tests.frontend.microsoft.nets import MicrosoftNet, check_at, whole_numbers
-from tests.frontend.models import operators
+from tests.frontend.models import operators, run_reference
 from tests.sizes.harness import check_sizes
 
 
@@ -141,3 +142,41 @@ def test_operators_that_onnx_runtime_has_only_for_gpus_match_their_spelt_out_for
         ),
     }
     assert "layer_norm" in operators(check_at(net, *pairs, reference=pairs.values()))
+
+
+@pytest.mark.parametrize("build", [activations, normalisations])
+def test_in_float16(build):
+    net = MicrosoftNet()
+    outputs = build(net)
+    net.to_float16()
+    check_at(net, *outputs, tolerance=3e-3, n=2, t=3)
+
+
+@pytest.mark.slow
+def test_quantised_operators_with_ranges(tmp_path):
+    net = MicrosoftNet(n=(1, 3, (2,)), t=(2, 9, (5,)))
+    x, y = ((net.ranged("n", 4, "t", 6, make=whole_numbers(0, 256, np.uint8)), 0.02, np.uint8(120)) for _ in range(2))
+    out, rows = (0.0437, np.uint8(110)), (net.ranged("t", 6, make=whole_numbers(0, 256, np.uint8)), 0.02, np.uint8(9))
+    weights, chosen = net.bytes(6, 5), net.ranged("n", 4, "t", 6, make=whole_numbers(0, 2, bool))
+    whole = [
+        *(net.own(name, *x, *y, *out) for name in ("QLinearAdd", "QLinearMul")),
+        *(net.own(name, *x, *out) for name in ("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool")),
+        net.own("QLinearSoftmax", *x, 1 / 256, np.uint8(0), axis=2, opset=13),
+        net.own("QLinearAveragePool", *x, *out, kernel_shape=[2, 2], strides=[2, 2], channels_last=1),
+        net.own("QLinearConcat", *out, *x, *y, axis=2),
+        net.own("QLinearWhere", chosen, *x, *y, *out),
+        net.own("QGemm", *rows, weights, 0.01, np.int8(0), None, *out),
+    ]
+    real = [
+        net.own("MatMulIntegerToFloat", x[0], weights, 0.02, 0.01, x[2]),
+        net.own("DynamicQuantizeMatMul", net.ranged("n", "t", 6), weights, 0.01),
+    ]
+    model = net.model(*whole, *real)
+    luthier.compile(model, tmp_path / "ranged.so", dims=net.dims)
+    with luthier.load(tmp_path / "ranged.so") as library:
+        for sizes in net.some_sizes(3):
+            inputs = net.inputs_at(**sizes)
+            actual = library.run(inputs)
+            for name, wanted in run_reference(model, inputs).items():
+                assert (actual[name].shape, actual[name].dtype) == (wanted.shape, wanted.dtype)
+                assert np.abs(actual[name].astype(float) - wanted).max() <= (1 if name in whole else 1e-4), name
