@@ -205,7 +205,8 @@ def test_a_decoder_reads_its_own_cache_step_by_step(room, attributes, tmp_path):
                 assert [x.shape for x in own] == [x.shape for x in theirs]
                 for sequence, length in enumerate(lengths):  # later rows are padding
                     np.testing.assert_allclose(actual[sequence, :length], expected[sequence, :length], atol=2e-5)
-                    np.testing.assert_allclose(own[0][sequence, :, :4], theirs[0][sequence, :, :4], atol=2e-5)
+                    held = (x[0][sequence, :, : min(length, 4)] for x in (own, theirs))
+                    np.testing.assert_allclose(*held, atol=2e-5)
         if not attributes:
             with pytest.raises(LuthierError, match="seqlens_k does not fit"):
                 library.run(step(tokens, [14], own) | {"x3": np.int32([20])})

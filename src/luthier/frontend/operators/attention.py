@@ -1,6 +1,6 @@
 """Attention as one operator. What this does not cover is left to the definition that ONNX gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, sqrt
 from typing import Self
 
@@ -26,11 +26,13 @@ class Heads:
 
     @classmethod
     def of(cls, call: NodeCall, query: Value, key: Value, value: Value) -> Self:
-        """Check that the three fit, and repeat shared heads. As in ONNX Runtime, a scale of 0 means the default."""
-        key, value = (_repeated(call, x, query.shape[1]) for x in (key, call.cast(value, query.dtype)))
+        """Check that the three fit. As in ONNX Runtime, a scale of 0 means the default."""
+        heads, shared = query.shape[1], key.shape[1]
+        if shared != heads and (shared < 1 or heads % shared > 0):
+            raise ValueError(f"{heads} query heads cannot share {shared} heads of keys and values")
         message = f"shapes {list(query.shape)}, {list(key.shape)} and {list(value.shape)} do not fit attention"
-        key = shaped(call, key, (*query.shape[:2], key.shape[2], query.shape[3]), message)
-        value = shaped(call, value, (*key.shape[:3], value.shape[3]), message)
+        key = shaped(call, key, (query.shape[0], *key.shape[1:3], query.shape[3]), message)
+        value = shaped(call, call.cast(value, query.dtype), (*key.shape[:3], value.shape[3]), message)
         return cls(call, query, key, value, call.attributes.get("scale") or 1 / sqrt(max(query.shape[3], 1)))
 
     @property
@@ -38,7 +40,7 @@ class Heads:
         return (*self.query.shape[:3], self.key.shape[2])
 
     def scores(self, mask: Value | None, softcap: float = 0) -> Value:
-        """Return the scores before softmax."""
+        """Return the scores before softmax, of heads that share no keys."""
         call, products = self.call, self.call.apply("matmul", self.query, self.key, transposed=True)
         if softcap:
             scores = call.apply("scaled_tanh", products, alpha=softcap, beta=self.scale / softcap)
@@ -47,16 +49,38 @@ class Heads:
         return call.apply("add", scores, mask) if mask else scores
 
     def attend(self, mask: Value | None, softcap: float = 0, sinks: Value | None = None) -> Value:
-        """Return the mixed values. A sink, one for each head or for all, is a further score that has no value."""
+        """Return the mixed values. A sink is a further score in each row, which has no value."""
         call = self.call
+        if self.query.shape[1] != self.key.shape[1]:
+            return self._attend_in_groups(mask, softcap, sinks)
         if not softcap and sinks is None:
             return call.apply("attention", self.query, self.key, self.value, *filter(None, [mask]), scale=self.scale)
         scores, (*rows, keys) = self.scores(mask, softcap), self.scores_shape
         if sinks is not None:
-            column = call.apply("expand", call.along(sinks, 1, 4), shape=(*rows, 1))
+            column = call.apply("expand", sinks, shape=(*rows, 1))
             scores = call.apply("concat", scores, column, axis=3)
         weights = call.part(call.apply("softmax", scores, axis=3), {3: (0, keys, 1)})
         return call.apply("matmul", weights, self.value, transposed=False)
+
+    def _attend_in_groups(self, mask: Value | None, softcap: float, sinks: Value | None) -> Value:
+        """Make the heads that share keys into rows of one head, so that the keys are neither copied nor read again."""
+        call, (batch, heads, tokens, _), groups = self.call, self.query.shape, self.key.shape[1]
+        members = heads // groups
+
+        def as_rows(x: Value) -> Value:
+            outer, own, rows, width = (1,) * (4 - len(x.shape)) + x.shape
+            if own == 1 and rows == 1:
+                return x
+            split = (1, 1) if own == 1 else (groups, members)
+            x = call.transpose(call.reshape(x, (outer, *split, rows, width)), (0, 1, 3, 2, 4))
+            if x.shape[2:4] != (tokens, members):
+                x = call.apply("expand", x, shape=(tokens, members, width))
+            return call.reshape(x, (outer, split[0], tokens * members, width))
+
+        merged = replace(self, query=as_rows(self.query))
+        result = merged.attend(mask and as_rows(mask), softcap, sinks and as_rows(sinks))
+        result = call.reshape(result, (batch, groups, tokens, members, result.shape[3]))
+        return call.reshape(call.transpose(result, (0, 1, 3, 2, 4)), (batch, heads, tokens, result.shape[4]))
 
 
 @converts("Attention")
@@ -103,17 +127,6 @@ def appended(call: NodeCall, past: Value | None, new: Value) -> Value:
 def causal(call: NodeCall, queries: int, keys: int, past: int) -> Value:
     """Return whether each key comes no later than each query. The first query follows `past` keys."""
     return call.apply("less_or_equal", diagonals(call, queries, keys), call.constant(past, INT64))
-
-
-def _repeated(call: NodeCall, x: Value, heads: int) -> Value:
-    """Repeat each key or value head for every query head that shares it."""
-    batch, own, *rest = x.shape
-    if own == heads:
-        return x
-    if own < 1 or heads % own > 0:
-        raise ValueError(f"{heads} query heads cannot share {own} heads of keys and values")
-    shared = call.apply("expand", call.reshape(x, (batch, own, 1, *rest)), shape=(batch, own, heads // own, *rest))
-    return call.reshape(shared, (batch, heads, *rest))
 
 
 def _mask(call: NodeCall, heads: Heads, past: int) -> Value | None:

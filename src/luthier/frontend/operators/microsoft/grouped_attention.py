@@ -51,7 +51,9 @@ def grouped_attention(call: NodeCall) -> list[Value]:
     query, key = (_positioned(call, x, side, angles) for x, side in ((query, "q"), (key, "k")))
     cache = (windowed_cache if call.attributes["sliding_window_cache"] else whole_cache)(call, key, value, starts, ends)
     heads, sinks = Heads.of(call, query, *cache.seen), call.optional(11)
-    if sinks is None and call.attributes["smooth_softmax"] == 1:
+    if sinks is not None:
+        sinks = call.along(shaped(call, sinks, query.shape[1:2], "head_sink needs one number for each head"), 1, 4)
+    elif call.attributes["smooth_softmax"] == 1:
         sinks = call.constant(0, query.dtype)
     mask = _mask(call, heads, places, cache.places, ends)
     result = joined_heads(call, heads.attend(mask, call.attributes["softcap"], sinks))
