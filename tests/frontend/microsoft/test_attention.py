@@ -272,3 +272,17 @@ def test_a_node_that_cannot_be_built_is_named(build, words):
     net.inputs = net.inputs_at(**sizes(1, 3, 4))
     with pytest.raises(ModelError, match=f"node .*{words}"):
         import_model(net.case(*outputs).model)
+
+
+@pytest.mark.slow
+def test_a_merged_decoder_has_a_branch_with_a_cache_and_one_without(tmp_path):
+    net = MicrosoftNet(n=(1, 2, (1,)), t=(1, 5, (1,)), p=(0, 9, (4,)))
+    x, past, weights = net.ranged("n", "t", 8), [net.ranged("n", 2, "p", 4) for _ in range(2)], net.weights(8, 8)
+    weights, use_cache = net.constant(weights), net.ranged(1, make=whole_numbers(0, 2, bool))
+
+    def branch(*cache):
+        operands = net.MatMul(x, weights), x, x, None, None, None, *cache
+        return net.own("MultiHeadAttention", *operands, num_heads=2, unidirectional=1, outputs=3)
+
+    branches = {"then_branch": net.graph(lambda: branch(*past)), "else_branch": net.graph(branch)}
+    check_sizes(net, tmp_path, *net.If(use_cache, outputs=3, **branches), sizes=6)

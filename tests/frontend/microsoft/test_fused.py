@@ -68,7 +68,12 @@ def embeddings(net):
     ]
 
 
-FAMILIES = [activations, matmuls, gemms, convolutions, normalisations, embeddings]
+def forerunners(net):
+    x, grid = net.ranged("n", 2, "t", 5), net.ranged("n", 3, 4, 2)
+    return [net.own("GridSample", x, grid, padding_mode="border"), net.own("Trilu", x, 1, upper=0)]
+
+
+FAMILIES = [forerunners, activations, matmuls, gemms, convolutions, normalisations, embeddings]
 
 
 @pytest.mark.parametrize("build", FAMILIES)

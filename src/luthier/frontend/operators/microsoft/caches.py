@@ -22,7 +22,10 @@ class Cache:
 def whole_cache(call: NodeCall, key: Value, value: Value, starts: Value, ends: Value) -> Cache:
     """Every token is kept. The cache grows to the longest sequence's length, unless it is longer already."""
     tokens, room = key.shape[2], _room(call)
-    (total,) = call.integers("total_sequence_length", 6, (1, most(room + tokens))) or ()
+    totals = call.integers("total_sequence_length", 6, (1, most(room + tokens))) or ()
+    if len(totals) != 1:
+        raise ValueError(f"its total_sequence_length has {len(totals)} elements, not one")
+    (total,) = totals
     message = "total_sequence_length must be from the number of new tokens to that plus the cache's length"
     call.builder.note(call.name, require(message, total - tokens, room + tokens - total))
     message = "seqlens_k does not fit total_sequence_length, the cache and the number of new tokens"

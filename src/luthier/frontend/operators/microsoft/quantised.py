@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from math import prod
 
-import onnx
-
-from luthier.frontend.calls import NodeCall, convert_standard
-from luthier.frontend.declarations import FLOAT, FLOATS, INT, INTS, MICROSOFT, STRINGS, Required, declares, microsoft
+from luthier.frontend.calls import NodeCall
+from luthier.frontend.declarations import FLOAT, FLOATS, INT, INTS, STRINGS, Required, microsoft
 from luthier.frontend.operators.microsoft.standard import standard, standard_outputs
 from luthier.frontend.operators.quantisation import dequantised, dequantised_along, dynamically_quantised, quantised
 from luthier.graph.nodes import Value
@@ -15,10 +13,6 @@ from luthier.ir.types import FLOAT32, DType
 _UNARY = "X:Q X_scale:S X_zero_point:Q? Y_scale:S Y_zero_point:Q?"
 _BINARY = "A:Q A_scale:S A_zero_point:Q? B:Q B_scale:S B_zero_point:Q? C_scale:S C_zero_point:Q?"
 _WINDOW = {"kernel_shape": Required(INTS), "strides": INTS, "pads": INTS, "dilations": INTS, "auto_pad": "NOTSET"}
-
-# These brought 16-bit integers to older opsets, and the standard's have had them since opset 21.
-for _operator in ("QuantizeLinear", "DequantizeLinear"):
-    declares(MICROSOFT, _operator, onnx.defs.get_schema(_operator, 21))(convert_standard)
 
 
 def _scalar(call: NodeCall, position: int) -> Value | None:

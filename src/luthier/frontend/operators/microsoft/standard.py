@@ -1,11 +1,18 @@
-"""Spells out part of an operator as a standard one. Attributes have no defaults here."""
+"""Spells out an operator, or part of one, as a standard one. Attributes have no defaults here."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import onnx
+
 from luthier.frontend.calls import NodeCall, convert_standard
+from luthier.frontend.declarations import MICROSOFT, declares
 from luthier.graph.nodes import Value
+
+# These brought to older opsets what the standard has had since this one.
+for _operator, _opset in {"QuantizeLinear": 21, "DequantizeLinear": 21, "GridSample": 16, "Trilu": 14}.items():
+    declares(MICROSOFT, _operator, onnx.defs.get_schema(_operator, _opset))(convert_standard)
 
 
 def standard_outputs(call: NodeCall, operator: str, *operands: Value | None, **attributes: Any) -> Sequence[Value]:
