@@ -143,4 +143,4 @@ def _mask(call: NodeCall, heads: Heads, past: int) -> Value | None:
         )
     if not call.attributes["is_causal"]:
         return mask
-    return call.apply("where", causal(call, *scores[2:], past), mask or shown, hidden)
+    return call.apply("where", causal(call, scores[2], keys, past), mask or shown, hidden)

@@ -93,7 +93,8 @@ def embed_quantised(call: NodeCall) -> list[Value]:
     parts = list(zip(call.operands[2:7], call.operands[8:13], call.operands[13:], strict=True))
     if any(whole and not scale for whole, scale, _ in parts):
         raise ValueError("its segment_embedding has no scale")
-    return _embedded(call, [whole and dequantised_along(call, whole, *rest) for whole, *rest in parts], None)[:2]
+    real = [whole and dequantised_along(call, whole, scale, zero) for whole, scale, zero in parts]
+    return _embedded(call, real, None)[:2]
 
 
 def _embedded(call: NodeCall, parts: Sequence[Value | None], places: Value | None) -> list[Value]:
