@@ -28,7 +28,7 @@ def section(outcomes):
         (
             "## Operators",
             listed(filter(is_supported, operators)),
-            "Of the domain `com.microsoft`, those that ONNX Runtime's quantiser writes:",
+            "Of the domain `com.microsoft`, those that [ONNX Runtime's tools](#onnx-runtimes-operators) write:",
             listed(declared_in(MICROSOFT)),
             "## Refused",
             listed(operator for operator in operators if not is_supported(operator)),
