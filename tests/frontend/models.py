@@ -80,9 +80,13 @@ class Net:
         return results[0] if outputs == 1 else results
 
     def graph(self, build, *examples, open_shapes=False):
-        """A subgraph of the nodes that `build` adds, given the names of inputs like these arrays."""
+        """A subgraph of the nodes that `build` adds, given the names of inputs like these arrays, or lists of them."""
         inputs = [
-            helper.make_tensor_value_info(
+            helper.make_tensor_sequence_value_info(
+                f"formal{next(self._numbers)}", helper.np_dtype_to_tensor_dtype(each[0].dtype), None
+            )
+            if isinstance(each, list)
+            else helper.make_tensor_value_info(
                 f"formal{next(self._numbers)}",
                 helper.np_dtype_to_tensor_dtype(each.dtype),
                 [None] * each.ndim if open_shapes else each.shape,

@@ -124,7 +124,7 @@ def test_local_functions_are_inlined():
 
 def test_all_unsupported_operators_are_listed_at_once():
     net = Net()
-    branch = helper.make_graph([helper.make_node("SequenceLength", ["x0"], ["z"], "inner")], "branch", [], [])
+    branch = helper.make_graph([helper.make_node("StringSplit", ["x0"], ["z"], "inner")], "branch", [], [])
     y = net.Relu(net.ImageDecoder(net.ImageDecoder(net.input(2, 2))), domain="custom")
     net.If(y, then_branch=branch, else_branch=helper.make_graph([], "other", [], []))
     text = refusal(net.case().model)
@@ -132,14 +132,14 @@ def test_all_unsupported_operators_are_listed_at_once():
         text,
         'ImageDecoder: 2 nodes ("ImageDecoder0", "ImageDecoder1")',
         "custom.Relu: 1 node",
-        'SequenceLength: 1 node ("inner")',
+        'StringSplit: 1 node ("inner")',
     )
 
 
 _BAD_NODES = {
     "bfloat16": (single("Cast", data(2), to=TensorProto.BFLOAT16), ["bfloat16", "float32"]),
     "string": (single("Cast", data(2), to=TensorProto.STRING), ['"Cast0"', "string"]),
-    "old opset": (single("Relu", data(2), opset=6), ["opset 6"]),
+    "old opset": (single("Pad", data(2), paddings=[1, 1], opset=1), ['"Pad0"', "from opset 1"]),
     "future opset": (single("Relu", data(2), opset=999), ["opset 999"]),
     "too new for its opset": (single("Gelu", data(2), opset=11), ["does not exist in opset 11"]),
     "mixed types": (single("Add", data(2), [1, 2]), ['"Add0"', "float32 and int64"]),

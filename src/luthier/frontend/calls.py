@@ -51,7 +51,9 @@ class NodeCall(NodeBuilder):
         """
         if role in self.attributes:
             return tuple(self.attributes[role])
-        if (value := self.optional(position)) and value in self.builder.table.numbers:
+        if (value := self.optional(position)) and len(value.shape) > 1 and value.size != 1:
+            raise ValueError(f"its {role} has the shape {list(value.shape)}, and must be a list")
+        if value and value in self.builder.table.numbers:
             return tuple(self.builder.table.numbers[value].flat)
         if value and not value.is_fixed and role not in _NO_EXTENTS and value.size <= LARGEST_SHAPE:
             return extents_from(self, value, role, valid, reach)

@@ -11,11 +11,10 @@ from luthier.graph.nodes import Value
 from luthier.ir.extents import varies
 
 Schema = Any  # onnx's stubs leave out what an OpSchema says of its function
-_UNUSABLE = ("SequenceMap",)  # its definition needs sequences
 
 
 def is_function(operator: object) -> bool:
-    if not isinstance(operator, str) or operator in _UNUSABLE or not onnx.defs.has(operator):
+    if not isinstance(operator, str) or not onnx.defs.has(operator):
         return False
     return has_body(onnx.defs.get_schema(operator))
 

@@ -9,20 +9,20 @@ import onnx
 import onnx.inliner
 from numpy.typing import ArrayLike
 
-from luthier.errors import ModelError
+from luthier.errors import ModelError, quoted
 from luthier.frontend.builder import ImportBuilder
 from luthier.frontend.custom import STANDARD_DOMAINS, custom_converter
 from luthier.frontend.files import EXPORT_AGAIN, read_onnx
 from luthier.frontend.inputs import bind_inputs
+from luthier.frontend.lists.values import require_tensors
 from luthier.frontend.ordering import needed_nodes
+from luthier.frontend.refusals import Refusal
 from luthier.frontend.scopes import ImportState, Subgraph
 from luthier.frontend.sizes.sizing import SizeTable
 from luthier.frontend.support import check_limits, check_names, refuse_unsupported
 from luthier.frontend.tensors import TensorReader
 from luthier.frontend.wording import plain
 from luthier.graph.nodes import Graph
-
-OLDEST_OPSET = 7
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,11 @@ def import_model(
     builder = ImportBuilder(pool=model.tensors.pool, table=table)
     graph = Subgraph(model.graph, ImportState(model.name, model.tensors, bool(shapes)), model.opset)
     results = graph.convert(builder, bind_inputs(model.graph, builder, shapes or {}, consts or {}, model.name))
+    for name, result in zip(graph.outputs, results, strict=True):
+        try:
+            require_tensors([result], f"output {quoted(name)} of {model.name}")
+        except Refusal as error:
+            raise ModelError(str(error), error.hint) from None
     folded = [info.name for info in model.graph.input if info.name not in graph.inputs or info.name in (consts or {})]
     finished = builder.finish(dict(zip(graph.outputs, results, strict=True)), folded)
     return replace(finished, usual={size: size.high for size in builder.table.sizes})
@@ -90,12 +95,14 @@ def _inlined(model: onnx.ModelProto, model_name: str) -> onnx.ModelProto:
 
 def _opset(model: onnx.ModelProto, model_name: str) -> int:
     version = next((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), None)
+    newest = onnx.defs.onnx_opset_version()
+    if version is None and all(node.domain not in STANDARD_DOMAINS for node in model.graph.node) and model.opset_import:
+        return newest
     if version is None:
         raise ModelError(f"{model_name} declares no opset, so it may be truncated", EXPORT_AGAIN)
-    newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= version <= newest:
+    if not 1 <= version <= newest:
         raise ModelError(
-            f"{model_name} uses opset {version}, and opsets {OLDEST_OPSET} to {newest} are supported",
+            f"{model_name} uses opset {version}, and opsets 1 to {newest} are supported",
             "export it with one of those, or convert it with onnx.version_converter",
         )
     return int(version)

@@ -7,6 +7,8 @@ import onnx
 from onnx.defs import OpSchema
 
 from luthier.errors import quoted
+from luthier.frontend.checks.attribute_values import check_values
+from luthier.frontend.lists.values import Absent, is_tensor, kind_of, require_tensors
 from luthier.frontend.refusals import Unsupported
 from luthier.frontend.tensors import TensorReader
 from luthier.graph.nodes import Value
@@ -24,8 +26,17 @@ def check_inputs(schema: OpSchema, operands: Sequence[Value | None]) -> None:
             if formal.option != OpSchema.FormalParameterOption.Optional:
                 raise ValueError(f"its input {formal.name} is missing")
             continue
-        if f"tensor({onnx.TensorProto.DataType.Name(value.dtype.onnx).lower()})" not in formal.types:
-            raise ValueError(f"its input {formal.name} cannot be {value.dtype}")
+        if isinstance(value, Absent) and any(text.startswith("optional") for text in formal.types):
+            continue
+        if isinstance(value, Absent) or not (is_tensor(value) or any("seq" in text for text in formal.types)):
+            require_tensors([value], f"its input {formal.name}")
+        own = f"tensor({onnx.TensorProto.DataType.Name(value.dtype.onnx).lower()})"
+        own = own if is_tensor(value) else f"seq({own})"
+        if own not in formal.types and f"optional({own})" not in formal.types:
+            is_plain = is_tensor(value) and any(text.startswith("tensor") for text in formal.types)
+            raise ValueError(
+                f"its input {formal.name} cannot be {f'{kind_of(value)} of ' * (not is_plain)}{value.dtype}"
+            )
         if formal.is_homogeneous and (first := first_of_type.setdefault(formal.type_str, value)).dtype != value.dtype:
             raise ValueError(f"its inputs must have one type, but are {first.dtype} and {value.dtype}")
 
@@ -46,12 +57,14 @@ def read_attributes(
         found[attribute.name] = attribute
     if missing := [name for name, formal in formals.items() if formal.required and name not in found]:
         raise ValueError(f"its attribute {missing[0]} is missing")
-    return {
+    attributes = {
         name: read_graph(attribute.g)
         if attribute.type == attribute.GRAPH
         else decode_attribute(attribute, node, tensors)
         for name, attribute in found.items()
     }
+    check_values(node.op_type, attributes)
+    return attributes
 
 
 def decode_attribute(attribute: onnx.AttributeProto, node: onnx.NodeProto, tensors: TensorReader) -> Any:
@@ -68,6 +81,8 @@ def decode_attribute(attribute: onnx.AttributeProto, node: onnx.NodeProto, tenso
             return attribute.s.decode(errors="replace")
         case attribute.STRINGS:
             return tuple(text.decode(errors="replace") for text in attribute.strings)
+        case attribute.TYPE_PROTO:
+            return attribute.tp
         case attribute.TENSOR:
             return tensors.read(attribute.t, node.output[0])
     raise Unsupported(f"the attribute {attribute.name}")

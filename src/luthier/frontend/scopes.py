@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import onnx
@@ -11,12 +11,16 @@ from onnx.defs import OpSchema
 from luthier.errors import ModelError, flag_name, quoted
 from luthier.frontend.builder import ImportBuilder
 from luthier.frontend.calls import NodeCall, convert_standard
+from luthier.frontend.checks.quantisation import check_parameters
 from luthier.frontend.custom import custom_attributes, custom_converter
 from luthier.frontend.declarations import declaration_of
 from luthier.frontend.files import EXPORT_AGAIN
 from luthier.frontend.functions import function_body, has_body
 from luthier.frontend.halves import Halves
+from luthier.frontend.lists.values import require_tensors
 from luthier.frontend.operators import CONVERTERS
+from luthier.frontend.operators.legacy.experimental import early_form
+from luthier.frontend.operators.legacy.opsets import OLDEST_CONVERTED, is_outdated, upgraded
 from luthier.frontend.ordering import needed_nodes
 from luthier.frontend.refusals import NotKnown, OpenSize, Refusal, Unbounded, Unbuildable, UndecidedShape, Unsupported
 from luthier.frontend.schemas import check_inputs, read_attributes
@@ -29,6 +33,7 @@ from luthier.ir.extents import Undecided, varies
 # These leave dequantised weights as bytes, for an integer product. All others are given them as float constants.
 _KEEP_WEIGHTS_QUANTISED = (
     "Conv",
+    "ConvTranspose",
     "Gather",
     "Gemm",
     "Identity",
@@ -39,6 +44,12 @@ _KEEP_WEIGHTS_QUANTISED = (
     "Transpose",
     "Unsqueeze",
 )
+
+# These put tensors into sequences and optionals or take them out, so float16 stays as it is.
+_KEEP_TYPES = (
+    "ConcatFromSequence", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceAt", "SequenceConstruct",
+    "SequenceErase", "SequenceInsert", "SequenceLength", "SequenceMap", "SplitToSequence",
+)  # fmt: skip
 
 
 @dataclass
@@ -78,7 +89,10 @@ class Subgraph:
         """Look up a name that is not a node's output or an input: an initializer, or a value of the enclosing scope."""
         if name in self._stored:
             if name not in self._read:
-                self._read[name] = self._source.tensors.read(self._stored[name], name)
+                try:
+                    self._read[name] = self._source.tensors.read(self._stored[name], name)
+                except ModelError as error:
+                    raise ModelError(f"{reader}: {error.message}", error.hint) from None
             return self._read[name]
         if self._outer is None:
             raise ModelError(f"{reader} needs {quoted(name)}, which nothing in {self._source.name} gives", EXPORT_AGAIN)
@@ -133,28 +147,40 @@ class Scope:
     def _convert(self, node: onnx.NodeProto, operands: tuple[Value | None, ...]) -> Sequence[Value | None]:
         name, source = node_name(node) if self.caller is None else self.caller, self.source
         if custom := custom_converter(node):
+            require_tensors(operands, "one of its inputs")
             given = custom_attributes(node, source.tensors)
             return custom(NodeCall(self.builder, name, node.op_type, self.opset, operands, given, len(node.output)))
-        declared = declaration_of(node)
+        declared = declaration_of(node) or early_form(node, self.opset)
         schema = declared.schema if declared else _schema(node.op_type, self.opset)
         check_inputs(schema, operands)
         attributes = read_attributes(
             schema, node, source.tensors, lambda graph: Subgraph(graph, source, self.opset, self)
         )
         call = NodeCall(self.builder, name, node.op_type, self.opset, operands, attributes, len(node.output))
-        if declared:
-            return source.halves.convert(call, schema, declared.convert)
+        check_parameters(call)
+        if not declared and is_outdated(schema):
+            return self._upgrade(node, call)
         try:
+            if declared:
+                return source.halves.convert(call, schema, declared.convert)
             if node.op_type not in CONVERTERS:
                 raise Unsupported(f"the operator {node.op_type} of opset {self.opset}")
+            if node.op_type in _KEEP_TYPES:
+                return convert_standard(call)
             return source.halves.convert(call, schema, convert_standard)
         except Unsupported:
             if not has_body(schema):
                 raise
         return self._expand(schema, node, call)
 
+    def _upgrade(self, node: onnx.NodeProto, call: NodeCall) -> list[Value]:
+        graph, values = upgraded(node, call)
+        inner = Subgraph(graph, self.source, OLDEST_CONVERTED, replace(self, caller=call.name))
+        return inner.convert(self.builder, values)
+
     def _expand(self, schema: OpSchema, node: onnx.NodeProto, call: NodeCall) -> list[Value | None]:
         body, opset = function_body(schema, node, call.operands, self.opset)
+        opset = self.opset if schema.domain else opset  # another domain's definitions go with the model's opset
         values = {name: call.optional(number) for number, name in enumerate(body.input)}
         inner = Scope(self.source, self.builder, opset, values, None, call.name)
         inner.run(body.node)

@@ -1,5 +1,6 @@
 """What is refused before any work is done: operators that are not supported, and models beyond the limits."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -16,6 +17,12 @@ from luthier.frontend.wording import node_name, plain
 
 MOST_NODES = 200_000
 MOST_NESTING = 24
+# By a pattern for operators' names.
+_REMEDIES = {
+    "ZipMap": "export it without ZipMap, which only pairs scores with labels: in skl2onnx, options={'zipmap': False}",
+    "TreeEnsemble": "run the trees in ONNX Runtime, on the outputs of the rest",
+    "String|Regex|CastMap|CategoryMapper|DictVectorizer|LabelEncoder": "handle strings and maps outside the model",
+}
 
 
 def is_supported(operator: str) -> bool:
@@ -82,8 +89,10 @@ def refuse_unsupported(nodes: Sequence[onnx.NodeProto], model_name: str) -> None
             f"\n  {operator}: {len(names)} node{'s' * (len(names) > 1)} ({listed(names, 3)})"
             for operator, names in sorted(found.items())
         )
+        remedies = [remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, " ".join(found))]
         raise ModelError(
             f"{model_name} uses operators that are not supported:{''.join(lines)}",
+            f"{''.join(f'{remedy}. Or ' for remedy in remedies)}"
             "export the model without them, cut them off with onnx.utils.extract_model, or define them with "
             "luthier.te.register; docs/operators.md lists what is supported",
         )

@@ -6,6 +6,8 @@ from typing import Any
 
 from luthier.frontend.builder import ImportBuilder
 from luthier.frontend.calls import NodeCall, checked_axis, converts
+from luthier.frontend.lists.branches import Rebuild, Unlike, as_tensors
+from luthier.frontend.lists.values import require_tensors
 from luthier.frontend.operators.iteration import Iteration, backwards, failing, iterate, pick, repeat
 from luthier.frontend.refusals import NotKnown, Refusal, Unbuildable, Unsupported
 from luthier.graph.control import Body, branch
@@ -26,17 +28,24 @@ def if_(call: NodeCall) -> Sequence[Value]:
     if condition.constant is not None:
         return list(graphs[not condition.constant](call.builder, []))
     arms = [replace(call, builder=ImportBuilder(call.builder)) for _ in graphs]
-    results = _convert_arms(arms, graphs, condition)
-    sizes = [size for number in range(call.outputs) for size in _agree(call, arms, results, number, condition)]
+    results, rebuilds = _convert_arms(call, arms, graphs, condition)
+    count = len(results[0])
+    sizes = [size for number in range(count) for size in _agree(call, arms, results, number, condition)]
     then, otherwise = (Body(arm.builder, values) for arm, values in zip(arms, results, strict=True))
-    merged = branch(call.builder, call.name, condition, then, otherwise)
-    for size, scalar in zip(sizes, merged[call.outputs :], strict=True):
+    merged = branch(call.builder, call.name, condition, then, otherwise) if count else []
+    for size, scalar in zip(sizes, merged[count:], strict=True):
         call.builder.set_size(size, scalar, call.name)  # again, so that what is required of it is checked from here on
-    return merged[: call.outputs]
+    tensors = iter(merged)
+    return [rebuild(tensors) for rebuild in rebuilds]
 
 
-def _convert_arms(arms: Sequence[NodeCall], graphs: Sequence[Any], condition: Value) -> list[list[Value]]:
-    """Return both branches' results. A branch that cannot be built gets a `fail` for each result of the other."""
+def _convert_arms(
+    call: NodeCall, arms: Sequence[NodeCall], graphs: Sequence[Any], condition: Value
+) -> tuple[list[list[Value]], list[Rebuild]]:
+    """Return both branches' tensors, and how to make each result from those.
+
+    A branch that cannot be built gets a `fail` for each tensor of the other.
+    """
     results: dict[int, list[Value]] = {}
     errors: dict[int, Unbuildable] = {}
     outer = set(arms[0].builder.table.sizes)
@@ -48,11 +57,25 @@ def _convert_arms(arms: Sequence[NodeCall], graphs: Sequence[Any], condition: Va
     if not results:
         causes = "; ".join(dict.fromkeys(error.message for error in errors.values()))
         raise Refusal(f"neither branch can be built: {causes}", str(errors[0].hint))
+    try:
+        forms = [as_tensors(call, arms, {side: results[side][n] for side in results}) for n in range(call.outputs)]
+    except Unlike as error:
+        raise _undecided(call, condition, str(error)) from None
+    results = {side: [tensor for tensors, _ in forms for tensor in tensors[side]] for side in results}
     for side, cause in errors.items():
+        if not results[1 - side]:  # then nothing could carry the failure
+            raise cause
         shapes = (tuple(x if sizes_in(x) <= outer else most(x) for x in value.shape) for value in results[1 - side])
         models = [Value(value.name, shape, value.dtype) for value, shape in zip(results[1 - side], shapes, strict=True)]
         results[side] = failing(arms[side], condition, models, f"{_SIDES[side]} branch", cause)
-    return [results[0], results[1]]
+    return [results[0], results[1]], [rebuild for _, rebuild in forms]
+
+
+def _undecided(call: NodeCall, condition: Value, results: str) -> ValueError:
+    """Return the error for branches whose results cannot be merged."""
+    if (decided := call.builder.numbers(condition)) is not None:
+        return Undecided(Index.of(decided.item()), Index.of(decided.item() - 1))
+    return NotKnown(f"data decides its branch, and they give {results}", condition)
 
 
 def _agree(
@@ -64,10 +87,7 @@ def _agree(
         raise ValueError(f"its branches give the types {first.dtype} and {second.dtype}")
     decided = call.builder.numbers(condition)
     if len(first.shape) != len(second.shape):
-        if decided is not None:
-            raise Undecided(Index.of(decided.item()), Index.of(decided.item() - 1))
-        shapes = f"{list(first.shape)} and {list(second.shape)}"
-        raise NotKnown(f"data decides its branch, and they give the shapes {shapes}", condition)
+        raise _undecided(call, condition, f"the shapes {list(first.shape)} and {list(second.shape)}")
     sizes, shape = [], list(first.shape)
     for axis, pair in enumerate(zip(first.shape, second.shape, strict=True)):
         if pair[0] == pair[1]:
@@ -100,6 +120,7 @@ def loop(call: NodeCall) -> Sequence[Value]:
 
     def step(inner: NodeCall, number: Value, values: Sequence[Value]) -> Iteration:
         goes_on, *results = graph(inner.builder, [number, inner.constant(True, BOOL), *values])
+        require_tensors([goes_on, *results[len(state) :]], "its condition or a scan output")
         return Iteration(results[: len(state)], results[len(state) :], inner.reshape(inner.cast(goes_on, BOOL), ()))
 
     done = iterate(call, limit, condition, state, step)
@@ -148,6 +169,7 @@ def _scan(call: NodeCall, inputs: Sequence[Value]) -> list[Value]:
 
     def step(inner: NodeCall, number: Value, state: Sequence[Value]) -> Iteration:
         results = graph(inner.builder, [*state, *(pick(inner, x, number, axis) for x, axis in sources)])
+        require_tensors(results, "a result of its body")
         return Iteration(results[:carried], results[carried:])
 
     done = repeat(call, _length(call, [x for x, _ in sources], [axis for _, axis in sources]), inputs[:carried], step)

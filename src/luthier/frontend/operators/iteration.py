@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 from luthier.frontend.builder import ImportBuilder
 from luthier.frontend.calls import NodeCall
 from luthier.frontend.data_sizes import size_range
+from luthier.frontend.lists.turns import appended, entering, leaving
+from luthier.frontend.lists.values import ReadsEarlierTurns, is_tensor
 from luthier.frontend.refusals import NotKnown, Refusal, Unbounded, Unbuildable, UndecidedShape, Unsupported
+from luthier.frontend.sizes.counting import Count, counted_turns
 from luthier.graph.builder import MOST_ELEMENTS, empty
 from luthier.graph.control import Body, branch, loop
 from luthier.graph.nodes import Value
-from luthier.ir.extents import larger, sizes_in
+from luthier.ir.extents import fewest, larger, most, sizes_in, smaller
 from luthier.ir.types import BOOL, INT64
 
 MOST_UNROLLED = 1024
@@ -66,7 +69,11 @@ def iterate(call: NodeCall, limit: Value, condition: Value, state: Sequence[Valu
         return _unrolled(call, limit, condition, state, step)
 
     try:
-        turn = step(inner, counter, [inner.builder.input(value.name, value.shape, value.dtype) for value in state])
+        given = [entering(inner, value) for value in state]
+        turn = step(inner, counter, given)
+        added = appended(inner, given, turn.state)
+    except ReadsEarlierTurns:
+        return written_out()
     except (NotKnown, UndecidedShape) as error:
         needs = error.inputs if isinstance(error, UndecidedShape) else inner.builder.inputs_behind(error.value)
         if needs:
@@ -81,22 +88,52 @@ def iterate(call: NodeCall, limit: Value, condition: Value, state: Sequence[Valu
                 return written_out()
         if call.outputs > len(state):  # only the body could tell the shapes of its scan outputs
             raise
+        if turns != 0 and not all(map(is_tensor, state)):  # or how long its lists get
+            raise
         return Iteration(state if turns == 0 else _unless_entered(call, limit, condition, state, error), [])
-    if [value.dtype for value in turn.state] != [value.dtype for value in state]:
+    before, after = ([value for value in values if is_tensor(value)] for values in (state, turn.state))
+    if [value.dtype for value in after] != [value.dtype for value in before]:
         raise ValueError("its body changes the types of the values that it carries")
     if turns == 0:
         shapes = [[x if sizes_in(x) <= outer else 0 for x in piece.shape] for piece in turn.pieces]
         stacks = zip(shapes, turn.pieces, strict=True)
         return Iteration(state, [empty(call.name, (0, *shape), piece.dtype) for shape, piece in stacks])
-    is_regular = [value.shape for value in turn.state] == [value.shape for value in state]
-    if not is_regular or any(sizes_in(piece.shape) - outer for piece in turn.pieces):
+    pieces = [*turn.pieces, *added.values()]
+    is_regular = [value.shape for value in after] == [value.shape for value in before]
+    if not is_regular or any(sizes_in(piece.shape) - outer for piece in pieces):
         return written_out()
     goes_on = turn.goes_on or call.constant(True, BOOL)
-    body = Body(inner.builder, [goes_on, *turn.state, *turn.pieces])
-    if all(value.is_fixed for value in (limit, condition, *state, *body.captured)):
+    count = counted_turns(
+        inner.builder, goes_on, counter, dict(zip(given, zip(state, turn.state, strict=True), strict=True))
+    )
+    if count and sizes_in(count.turns) <= outer:
+        limit, condition, goes_on = _counted(call, limit, condition, goes_on, count)
+    body = Body(inner.builder, [goes_on, *after, *pieces])
+    if all(value.is_fixed for value in (limit, condition, *before, *body.captured)):
         with suppress(Refusal, NotKnown):
             return _unrolled(call, limit, condition, state, step)
-    return _compiled(call, limit, condition, state, body)
+    try:
+        done = _compiled(call, limit, condition, before, body)
+    except Unbounded:
+        with suppress(Refusal, NotKnown):  # constants may yet decide the condition, turn by turn
+            return written_out()
+        raise
+    lists = dict(zip(added, done.pieces[len(turn.pieces) :], strict=True))
+    return Iteration(leaving(call, state, done.state, lists), done.pieces[: len(turn.pieces)])
+
+
+def _counted(
+    call: NodeCall, limit: Value, condition: Value, goes_on: Value, count: Count
+) -> tuple[Value, Value, Value]:
+    """Return a loop's limit, first condition and later condition, with what the count says moved into the limit."""
+    turns, always = count.turns, call.constant(True, BOOL)
+    if count.is_exact and (enters := call.builder.numbers(condition)) is not None:
+        turns, condition = turns * enters.item(), always
+    if (known := call.builder.numbers(limit)) is None:
+        limit = call.apply("minimum", limit, call.constant(turns, INT64))
+    else:
+        limit = call.constant(turns if fewest(known.item()) >= most(turns) else smaller(known.item(), turns), INT64)
+    return limit, condition, always if count.is_exact else goes_on
 
 
 def _unless_entered(
@@ -140,7 +177,10 @@ def _compiled(call: NodeCall, limit: Value, condition: Value, state: Sequence[Va
 def _unrolled(call: NodeCall, limit: Value, condition: Value, state: Sequence[Value], step: Step) -> Iteration:
     def known(value: Value) -> int:
         if (numbers := call.builder.numbers(value)) is None:
-            raise NotKnown("its shapes change from turn to turn, and data decides how many turns there are", value)
+            cause = "its shapes change from turn to turn"
+            if not all(map(is_tensor, state)):
+                cause += ", or it does more to a sequence than append to it"
+            raise NotKnown(f"{cause}, and data decides how many turns there are", value)
         return int(numbers.item())
 
     turns: list[Sequence[Value]] = []

@@ -29,16 +29,31 @@ def _mean_square(call: NodeCall, x: Value, axes: tuple[int, ...]) -> Value:
 
 
 @converts("BatchNormalization")
-def batch_normalisation(call: NodeCall) -> Value:
-    if call.attributes.get("training_mode") or call.outputs > 1:
-        raise Unsupported("training mode")
+def batch_normalisation(call: NodeCall) -> list[Value]:
+    is_training = bool(call.attributes.get("training_mode"))
+    if call.outputs > 1 and not is_training:
+        raise Unsupported("training mode before opset 14" if call.opset < 14 else "a running mean in inference")
     x, *parameters = call.inputs
     if call.attributes.get("spatial", 1):
         parameters = [_per_channel(call, parameter, x) for parameter in parameters]
+    else:
+        parameters = [shaped(call, parameter, x.shape[1:], _misfit(parameter, x)) for parameter in parameters]
     scale, bias, mean, variance = (call.cast(parameter, x.dtype) for parameter in parameters)
+    running = []
+    if is_training:  # the batch's own statistics are used, and blended into the given ones
+        axes = tuple(axis for axis in range(len(x.shape)) if axis != 1)
+        mean = call.apply("reduce_mean", x, axes=axes, keep=True)
+        variance = _mean_square(call, call.apply("subtract", x, mean), axes)
+        running = [_blended(call, old, new) for old, new in zip(call.inputs[3:], (mean, variance), strict=True)]
     factor = call.apply("divide", scale, _root(call, variance))
     offset = call.apply("subtract", bias, call.apply("multiply", mean, factor))
-    return call.apply("add", call.apply("multiply", x, factor), offset)
+    return [call.apply("add", call.apply("multiply", x, factor), offset), *running]
+
+
+def _blended(call: NodeCall, old: Value, new: Value) -> Value:
+    new, momentum = call.cast(call.reshape(new, old.shape), old.dtype), call.attributes["momentum"]
+    kept = call.apply("multiply", old, call.constant(momentum, old.dtype))
+    return call.apply("add", kept, call.apply("multiply", new, call.constant(1 - momentum, old.dtype)))
 
 
 @converts("InstanceNormalization")

@@ -139,8 +139,9 @@ def _with_checked_shapes(call: NodeCall, layer: _Layer, ways: int) -> NodeCall:
 
 def _activations(call: NodeCall, layer: _Layer, ways: int) -> Iterator[_Activation]:
     names = call.attributes.get("activations") or layer.activations * ways
-    if len(names) < ways * len(layer.activations) or any(name.lower() not in _ACTIVATIONS for name in names):
-        raise ValueError(f"the activations {quoted(list(names))} are too few or unknown")
+    counts = (ways * len(layer.activations), 2 * len(layer.activations))  # RNN's default is for both directions
+    if len(names) not in counts or any(name.lower() not in _ACTIVATIONS for name in names):
+        raise ValueError(f"the activations {quoted(list(names))} are too few, too many or unknown")
     given = {key: iter(call.attributes.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
     for operator, defaults in (_ACTIVATIONS[name.lower()] for name in names):
         yield operator, {key: next(given[key], default) for key, default in zip(given, defaults, strict=False)}

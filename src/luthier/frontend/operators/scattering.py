@@ -91,6 +91,10 @@ def update_cache(call: NodeCall) -> Value:
     axis = checked_axis(call.attributes["axis"], rank)
     if mode not in ("linear", "circular") or axis == 0 or len(updates.shape) != rank:
         raise ValueError(f"the mode {quoted(mode)} along axis {axis} does not fit updates of {list(updates.shape)}")
+    fitting = (*cache.shape[:axis], updates.shape[axis], *cache.shape[axis + 1 :])
+    updates = shaped(
+        call, updates, fitting, f"updates of shape {list(updates.shape)} do not fit a cache of {list(cache.shape)}"
+    )
     starts = call.optional(2) or call.constant([0], INT64)
     steps = call.along(positions(call, updates.shape[axis]), axis, rank)
     places = call.apply("add", call.along(starts, 0, rank), steps)

@@ -86,7 +86,7 @@ def unsqueeze(call: NodeCall) -> Value:
 @converts("Transpose")
 def transpose(call: NodeCall) -> Value:
     (x,) = call.inputs
-    return call.transpose(x, call.attributes.get("perm") or range(len(x.shape))[::-1])
+    return call.transpose(x, call.attributes.get("perm", range(len(x.shape))[::-1]))
 
 
 @converts("Concat")
@@ -101,6 +101,8 @@ def split(call: NodeCall) -> list[Value]:
     x = call.inputs[0]
     axis = checked_axis(call.attributes["axis"], len(x.shape))
     extent, sizes = x.shape[axis], call.integers("split", 1, valid=(0, most(x.shape[axis])))
+    if (count := call.attributes.get("num_outputs", call.outputs)) != call.outputs:
+        raise ValueError(f"it has {call.outputs} outputs, and num_outputs is {count}")
     if not sizes:
         equal = -(-extent // call.outputs) if call.opset >= 18 else extent // call.outputs
         sizes = tuple(smaller(equal, larger(extent - number * equal, 0)) for number in range(call.outputs))
@@ -122,7 +124,8 @@ def slice_(call: NodeCall) -> Value:
     starts, ends = (call.integers(role, n, reach=reach) or () for n, role in ((1, "starts"), (2, "ends")))
     axes = named or checked_axes(range(len(starts)), len(x.shape))
     steps = call.integers("steps", 4) or (1,) * len(starts)
-    if {len(ends), len(axes), len(steps)} != {len(starts)} or 0 in steps:
+    given = (value.size for value in call.inputs[1:])
+    if {len(ends), len(axes), len(steps), *given} != {len(starts)} or 0 in steps:
         raise ValueError("its starts, ends, axes and steps must be of one length, and no step may be 0")
     spans = zip(axes, starts, ends, steps, strict=True)
     return call.part(x, {axis: _span(x.shape[axis], start, end, step) for axis, start, end, step in spans})
@@ -202,6 +205,8 @@ def pad(call: NodeCall) -> Value:
     for number, axis in enumerate(axes):
         pads[axis], pads[rank + axis] = written[number], written[len(axes) + number]
     fill = call.optional(2) or call.constant(call.attributes.get("value", 0), x.dtype)
+    if fill.size != 1:
+        raise ValueError(f"its value has the shape {list(fill.shape)}, and must be one number")
     if mode != "constant" or (fill.constant is not None and not fill.constant.any()):
         return call.pad(x, pads, mode=mode)
     return call.pad(x, pads, call.reshape(fill, ()))

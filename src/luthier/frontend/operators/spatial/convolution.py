@@ -57,7 +57,7 @@ def _kept_part(call: NodeCall, x: Value, window: Window) -> tuple[Shape, Shape]:
     spatial = len(window.extents)
     extra = call.attributes.get("output_padding") or (0,) * spatial
     wanted = call.attributes.get("output_shape", ())[-spatial:]
-    if len(extra) != spatial or len(wanted) not in (0, spatial):
+    if len(extra) != spatial or len(call.attributes.get("output_shape", ())) not in (0, spatial, spatial + 2):
         raise ValueError(f"output_padding and output_shape do not fit {spatial} spatial axes")
     whole = [(x.shape[2 + a] - 1) * window.strides[a] + window.spans[a] + extra[a] for a in range(spatial)]
     pads = window.pads

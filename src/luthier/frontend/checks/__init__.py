@@ -1,0 +1,1 @@
+"""Checks of a node that come before its converter."""

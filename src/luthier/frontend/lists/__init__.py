@@ -1,0 +1,1 @@
+"""Sequences and optionals. They exist only while importing: the graph gets the tensors in them."""

@@ -1,0 +1,1 @@
+"""Operators on sequences and optionals."""

@@ -1,0 +1,1 @@
+"""Operators of ONNX's other domains, and of others' formats."""

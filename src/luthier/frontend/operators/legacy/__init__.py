@@ -1,0 +1,1 @@
+"""What only early files have: old opsets, and operators that ONNX has dropped."""
