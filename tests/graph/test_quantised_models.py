@@ -116,13 +116,13 @@ def operands(graph):
     return [(node.inputs[1].dtype.name, node.inputs[1].constant is not None) for node in nodes]
 
 
-def test_weights_alone_become_float_constants():
+def test_weights_alone_stay_bytes_unless_other_work_reads_them():
     net = Net()
     x = net.Conv(net.input(1, 3, 5, 4), weights(net, 6, 3, 1, 1))
     net.MatMul(x, net.Transpose(net.Mul(weights(net, 7, 4), 2.0)))
     graph = checked(net.case())
-    assert operands(graph) == [("float32", True)] * 2
-    assert graph.unfused == ("Conv1",)
+    assert operands(graph) == [("int8", True), ("float32", True)]
+    assert not graph.unfused
 
 
 def test_a_dequantised_constant_can_decide_a_shape():
@@ -140,8 +140,8 @@ def test_scales_that_change_along_the_sum_run_in_float_and_are_named():
 
 def test_a_branch_multiplies_by_outer_weights_as_bytes_and_names_what_it_cannot():
     net = Net()
-    x, table = net.input(3, 8), weights(net, 8, 5, axis=1)
-    branches = net.graph(lambda: net.MatMul(rounded(net, x), table)), net.graph(lambda: net.MatMul(x, table))
+    x, table, across = net.input(3, 8), weights(net, 8, 5, axis=1), weights(net, 8, 5, axis=0)
+    branches = net.graph(lambda: net.MatMul(rounded(net, x), table)), net.graph(lambda: net.MatMul(x, across))
     net.If(net.feed(True), then_branch=branches[0], else_branch=branches[1])
     graph = checked(net.case())
     assert operands(graph) == [("int8", True), ("float32", True)]

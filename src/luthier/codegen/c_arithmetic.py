@@ -7,13 +7,15 @@ import numpy as np
 
 from luthier.codegen.c_dialects import Dialect
 from luthier.ir import expressions as ex
-from luthier.ir.types import DType
+from luthier.ir.types import BFLOAT16, UINT16, DType
 
 _FUNCTIONS = {"abs": "fabs", "round": "rint", "remainder": "fmod"}
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|", "xor": "^"}
 
 
 def literal(value: float, dtype: DType, dialect: Dialect) -> str:
+    if dtype == BFLOAT16:
+        return literal(int(np.array(value, dtype.numpy).view(np.uint16)), UINT16, dialect)
     if not dtype.is_float:
         whole = int(value)
         if abs(whole) < 1 << 31:
@@ -54,7 +56,7 @@ def operation(expr: ex.Expr, operands: Sequence[str], dialect: Dialect, vector: 
         case ex.Cast():
             return _cast(operands[0], source, expr.dtype, dialect)
     assert isinstance(expr, ex.Reinterpret), f"{type(expr).__name__} has no place in a function"
-    if source.is_float == expr.dtype.is_float:
+    if source.is_float == expr.dtype.is_float or BFLOAT16 in (source, expr.dtype):  # that is held as its bits
         return operands[0]
     return (dialect.bits_from_float if source.is_float else dialect.float_from_bits).format(operands[0])
 

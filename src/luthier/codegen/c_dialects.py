@@ -48,7 +48,7 @@ class Dialect:
 def _types(byte: str, wide: str) -> dict[str, str]:
     signed = {"int8": byte, "int16": "short", "int32": "int", "int64": wide}
     unsigned = {f"u{name}": f"unsigned {kind.removeprefix('signed ')}" for name, kind in signed.items()}
-    return {"float32": "float", "bool": "unsigned char", **signed, **unsigned}
+    return {"float32": "float", "bfloat16": "unsigned short", "bool": "unsigned char", **signed, **unsigned}
 
 
 OPENCL = Dialect(

@@ -9,7 +9,7 @@ from luthier.codegen.indices import each_lane, lifted_division, require_32_bits
 from luthier.ir.expressions import DataIndex
 from luthier.ir.index import Atom, Greatest, Index, Indices, Least, Quotient, Remainder, Scaled, Size, Var
 from luthier.ir.loops import SIZES, TEXEL, Buffer
-from luthier.ir.types import FLOAT16, DType
+from luthier.ir.types import FLOAT16, FLOAT32, DType
 
 # A value's lanes, each a name; or for a vector of the dialect's own, its one name.
 Value = tuple[str, ...] | str
@@ -44,7 +44,7 @@ class KernelSource:
         return name
 
     def is_vector(self, dtype: DType, lanes: int) -> bool:
-        return self.dialect.has_vectors and dtype.is_float and lanes in (2, 4, 8, 16)
+        return self.dialect.has_vectors and dtype in (FLOAT16, FLOAT32) and lanes in (2, 4, 8, 16)
 
     def lanes(self, value: Value, count: int) -> tuple[str, ...]:
         if isinstance(value, str):
@@ -154,7 +154,7 @@ class KernelSource:
 
     def _is_whole(self, buffer: Buffer, start: Index, lanes: int) -> bool:
         """Whether a run can be moved as CUDA's vectors, which must be aligned."""
-        fits = buffer.dtype.is_float and lanes % 4 == 0 and not self.dialect.has_vectors
+        fits = buffer.dtype in (FLOAT16, FLOAT32) and lanes % 4 == 0 and not self.dialect.has_vectors
         return fits and buffer in self._aligned and _is_multiple(start, 4)
 
     def _texel(self, image: Buffer, offset: Index) -> str:

@@ -22,7 +22,7 @@ from luthier.ir.expressions import (
     maximum,
     minimum,
 )
-from luthier.ir.types import FLOAT32, FLOAT64, INT32, INT64
+from luthier.ir.types import FLOAT32, FLOAT64, INT16, INT32, INT64
 
 _FRACTION_BITS = 23
 _EXPONENT_BIAS = 127
@@ -80,6 +80,17 @@ def _exp(x: Expr) -> Expr:
 # (log(1 + f) - f) / f^2 for 1 + f in [sqrt(1/2), sqrt(2)], giving the logarithm to a relative 3.1e-8.
 _LOG_TAIL = (-0.4999999, 0.33333945, -0.25001773, 0.19962235, -0.16570395, 0.149165, -0.14307174, 0.08737681)
 _ROOT_OF_HALF_BITS = 0x3F3504F3
+
+
+def widen_float16(half: Expr) -> Expr:
+    """Return a float16 as float32, exactly, where there is no instruction and LLVM would make a call for each lane."""
+    bits = Cast(Reinterpret(half, INT16), INT32)
+    moved = Binary("shift_left", Binary("and", bits, _integer(0x7FFF)), _integer(13))
+    bias = Select(moved < 31 << _FRACTION_BITS, _integer(112 << _FRACTION_BITS), _integer(224 << _FRACTION_BITS))
+    # A subnormal is given the least normal's leading one, which is then taken off. No float32 here is subnormal.
+    subnormal = Reinterpret(moved + (113 << _FRACTION_BITS), FLOAT32) - 2.0**-14
+    magnitude = Select(moved < 1 << _FRACTION_BITS, subnormal, Reinterpret(moved + bias, FLOAT32))
+    return _times_sign(magnitude, bits)
 
 
 def _exponent_and_mantissa(x: Expr) -> tuple[Expr, Expr]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from luthier.codegen.elementary import ELEMENTARY, REACHES, expand_elementary
+from luthier.codegen.elementary import ELEMENTARY, REACHES, expand_elementary, widen_float16
 from luthier.codegen.indices import TooWide, each_lane, guards_by_lane
 from luthier.codegen.llvm_addresses import Addresses
 from luthier.codegen.llvm_arithmetic import Arithmetic
@@ -24,7 +24,7 @@ from luthier.ir import loops
 from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, Var
 from luthier.ir.tensors import identity
-from luthier.ir.types import BOOL, FLOAT32, INT32
+from luthier.ir.types import BOOL, FLOAT16, FLOAT32, INT32
 from luthier.target.hardware import Target
 
 _PARAMETERS = "ptr %arguments, i64 %begin, i64 %end, ptr %scratch, i64 %done"
@@ -171,6 +171,8 @@ class _LlvmEmitter:
                 name = f"llvm.lrint.{mangled(INT32, lanes)}.{mangled(FLOAT32, lanes)}"
                 nearest = text.call(value_type(INT32, lanes), name, floats)
                 return Arithmetic(text, INT32, lanes).cast(nearest, expr.dtype)
+            case ex.Cast(operands=(half,)) if half.dtype == FLOAT16 and not self._target.converts_float16:
+                return self._value(ex.cast(widen_float16(half), expr.dtype), lanes, values)
             case ex.Unary() | ex.Binary() if expr.operation in ELEMENTARY and expr.dtype == FLOAT32:
                 result = self._value(expand_elementary(expr.operation, *expr.operands), lanes, values)
                 if reach := REACHES.get(expr.operation):

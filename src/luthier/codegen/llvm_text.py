@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from luthier.ir.types import DType
+from luthier.ir.types import BFLOAT16, DType
 
 
 def register_lanes(lanes: int) -> int:
@@ -18,7 +18,7 @@ def register_lanes(lanes: int) -> int:
 
 @cache
 def scalar_type(dtype: DType) -> str:
-    if dtype.is_float:
+    if dtype.is_float and dtype != BFLOAT16:
         return {2: "half", 4: "float", 8: "double"}[dtype.bytes]
     return "i1" if dtype.kind == "bool" else f"i{8 * dtype.bytes}"
 
@@ -40,12 +40,14 @@ def value_type(dtype: DType, lanes: int) -> str:
 @cache
 def mangled(dtype: DType, lanes: int) -> str:
     """Return the type as it is spelled in intrinsics' names."""
-    element = f"{'f' if dtype.is_float else 'i'}{8 * dtype.bytes}"
+    element = f"{'f' if dtype.is_float and dtype != BFLOAT16 else 'i'}{8 * dtype.bytes}"
     return element if lanes == 1 else f"v{register_lanes(lanes)}{element}"
 
 
 def constant(value: float, dtype: DType, lanes: int = 1) -> str:
-    if dtype.is_float:
+    if dtype == BFLOAT16:
+        text = str(np.array(value, dtype.numpy).view(np.uint16))
+    elif dtype.is_float:
         with np.errstate(over="ignore"):
             text = "0x" + struct.pack(">d", float(dtype.numpy.type(value))).hex()
     else:

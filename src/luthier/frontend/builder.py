@@ -1,13 +1,19 @@
-"""The builder that converters use. It puts off the folding of quantised weights, and limits computed constants."""
+"""The builder that converters use. It puts off the widening of narrow weights, and limits computed constants."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from luthier.errors import ModelError, quoted
 from luthier.frontend.growth import Growth
 from luthier.frontend.sizes.sizing import SizeTable, SizingBuilder
-from luthier.graph.nodes import Node, Value
+from luthier.graph.nodes import Graph, Node, Value
 from luthier.graph.pool import ArrayPool
+from luthier.ir.types import BFLOAT16
 
+# These leave weights in their 8 or 16 bits, for a product or a look-up. All others are given them as float constants.
+KEEP_WEIGHTS_NARROW = (
+    "Conv", "Flatten", "Gather", "Gemm", "Identity", "MatMul", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze",
+)  # fmt: skip
 _LONGEST_DEFERRAL = 64  # nodes in a chain. Folding one recurs, so the library computes any that are longer
 
 
@@ -22,11 +28,17 @@ class ImportBuilder(SizingBuilder):
         self._folded: dict[Value, Value] = {}
         self.zero_points: dict[Value | None, Value] = {}  # as int32, by the model's own
 
-    def deferred(self, operator: str, *values: Value, name: str = "") -> Value:
+    def deferred(self, operator: str, *values: Value, name: str = "", **attributes: Any) -> Value:
         """Like `apply`, but constants are not folded until `folded` asks for it."""
         if any(value.constant is None for value in values):
-            return self.apply(operator, *values, name=name)
-        return self._noted(self.unfolded(operator, *values, name=name))
+            return self.apply(operator, *values, name=name, **attributes)
+        self.growth.read(values)
+        return self._noted(self.unfolded(operator, *values, name=name, **attributes))
+
+    def unrounded(self, value: Value) -> Value | None:
+        """Return what a deferred value was cast from, if it was."""
+        node = self._deferred.get(value)
+        return node.inputs[0] if node and node.operator == "cast" else None
 
     def folded(self, value: Value) -> Value:
         """Return a deferred value as a constant, and any other value unchanged."""
@@ -59,6 +71,16 @@ class ImportBuilder(SizingBuilder):
         if waiting and all(value in self._deferred for value in waiting):
             return self._noted(result)
         return result
+
+    def finish(self, outputs: Mapping[str, Value], folded_inputs: Sequence[str] = ()) -> Graph:
+        ends = {} if self._outer else {**{value.name: value for value in self.inputs}, **outputs}
+        for name, value in ends.items():
+            if value.dtype == BFLOAT16:
+                raise ModelError(
+                    f"{quoted(name)} is a bfloat16, which an input or output of a library cannot be",
+                    "export the model with float32 inputs and outputs; its weights and layers may stay bfloat16",
+                )
+        return super().finish(outputs, folded_inputs)
 
     def fold(
         self, name: str, operator: str, values: Sequence[Value], attributes: Mapping[str, Any], size: int

@@ -22,7 +22,7 @@ def element_type(number: int, owner: str) -> DType:
         name = onnx.TensorProto.DataType.Name(number).lower() if known else f"number {number}"
         raise ModelError(
             f"{owner} has the element type {name}, which is not supported",
-            "export the model in float32; float16, float64, integers and bool work too",
+            "export the model in float32; float16, bfloat16, float64, integers and bool work too",
         )
     return dtype
 

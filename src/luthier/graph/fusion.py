@@ -214,6 +214,9 @@ def _blocks(groups: Sequence[Group], results: set[Value], usual: Mapping[Size, i
         # A pointwise convolution between two depthwise ones goes with the second.
         if after and _is_pointwise(after) and not ((beyond := successor(after)) and _is_depthwise(beyond)):
             parts.append(after)
-        if len(parts) > 1 and all(_is_float_or_byte(part.inputs[0]) for part in parts):
+        # Each has weights of its own, since a kernel reads an operand with one zero point.
+        if 1 < len(parts) == len({part.nodes[0].inputs[1] for part in parts}) and all(
+            _is_float_or_byte(part.inputs[0]) for part in parts
+        ):
             blocks.append(Block(Group.of([node for part in parts for node in part.nodes], usual=usual), tuple(parts)))
     return tuple(blocks)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from luthier.ir.extents import Varying, most
 from luthier.ir.index import Atom, Index, IndexLike, Indices, Var, undecided
-from luthier.ir.types import BOOL, INT64, DType
+from luthier.ir.types import BFLOAT16, BOOL, FLOAT32, INT64, UINT16, UINT32, DType
 
 UnaryOperation = Literal[
     "negate", "abs", "not", "sqrt", "floor", "ceil", "round", "exp", "log", "tanh", "erf",
@@ -188,7 +188,19 @@ def minimum(first: Expr, second: Expr) -> Expr:
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
-    return value if value.dtype == dtype else Cast(value, dtype)
+    """Convert a value. A bfloat16 is the upper half of a float32, so no target needs to know the type."""
+    if value.dtype == dtype:
+        return value
+    if BFLOAT16 not in (value.dtype, dtype):
+        return Cast(value, dtype)
+    half = Const(16, UINT32)
+    if value.dtype == BFLOAT16:
+        return cast(Reinterpret(Binary("shift_left", Cast(Reinterpret(value, UINT16), UINT32), half), FLOAT32), dtype)
+    real = cast(value, FLOAT32)
+    bits = Reinterpret(real, UINT32)
+    to_even = bits + 0x7FFF + Binary("and", Binary("shift_right", bits, half), bits.like(1))
+    rounded = Select(Compare("==", real, real), to_even, Binary("or", bits, bits.like(1 << 22)))  # a NaN stays one
+    return Reinterpret(Cast(Binary("shift_right", rounded, half), UINT16), BFLOAT16)
 
 
 class DataIndex(Atom):

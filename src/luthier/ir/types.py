@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 
 
@@ -35,6 +36,8 @@ class DType:
 
 
 FLOAT16 = DType("float16", "float", 2, 10)
+# It is only stored, moved and converted: see `cast` in ir/expressions.py.
+BFLOAT16 = DType(np.dtype(ml_dtypes.bfloat16).name, "float", 2, 16)
 FLOAT32 = DType("float32", "float", 4, 1)
 FLOAT64 = DType("float64", "float", 8, 11)
 INT8 = DType("int8", "int", 1, 3)
@@ -47,6 +50,6 @@ UINT32 = DType("uint32", "uint", 4, 12)
 UINT64 = DType("uint64", "uint", 8, 13)
 BOOL = DType("bool", "bool", 1, 9)
 
-_ALL = (FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, BOOL)
+_ALL = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, BOOL)
 BY_NAME = {dtype.name: dtype for dtype in _ALL}
 BY_ONNX_NUMBER = {dtype.onnx: dtype for dtype in _ALL}

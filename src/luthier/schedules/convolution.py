@@ -182,7 +182,7 @@ def convolution_at(task: Task, number: int, or_bytes: bool = False) -> Convoluti
     step, result = task.steps[number], task.tensors[len(task.inputs) + number]
     if step.operator != "conv" or result.rank != 4 or not is_tiled(task, step, or_bytes):
         return None
-    (data, weights), given = step.inputs, step.attributes
+    (data, weights), given = step.inputs[:2], step.attributes
     source, weight = task.tensors[data], task.tensors[weights]
     if 0 in source.shape + weight.shape or data == weights:
         return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from luthier.graph.layouts import Layout, storage_of
 from luthier.graph.operands import Operand, within_float16
+from luthier.graph.operators.products import has_narrow_weights
 from luthier.graph.tasks import Step, Task
 from luthier.ir.expressions import Binary, Cast, Const, Expr, MultiplyAdd, Reinterpret, cast, guarded
 from luthier.ir.index import Index, Indices, lane, least
@@ -27,6 +28,19 @@ class Dot:
     instructions: int = 1  # for a product of vectors
     spare: int = 1  # registers for each operand that is held
     packed: DType = FLOAT32  # what both sides are when they are multiplied
+    narrow: DType | None = None  # of weights that stay in 8 or 16 bits in their panels, and are widened to float32
+    has_zero: bool = False  # whether those have zero points
+
+    @property
+    def stored(self) -> DType:
+        """The type of the weights in panels."""
+        return self.narrow or self.packed
+
+    def widening_cost(self, target: Target) -> int:
+        """Return the micro-operations that widen a vector of weights."""
+        if self.narrow == FLOAT16:
+            return 2 if target.converts_float16 else 14
+        return 2 + 2 * self.has_zero if self.narrow else 0
 
     @property
     def running(self) -> DType:
@@ -55,6 +69,8 @@ class Dot:
     @property
     def suffix(self) -> str:
         """The element type, as a suffix for an algorithm's name."""
+        if self.narrow:
+            return f" {self.narrow} weights"
         return "" if self.size == 4 else f" {self.element.replace('float', 'f').removeprefix('u')}"
 
     def steps(self, depth: int) -> int:
@@ -78,7 +94,7 @@ class Dot:
     def right(self, element: Callable[[Index], Expr], step: Index, depth: int) -> Expr:
         """Return the right word of a step, for packing. `element` gives the weight at a position in the reduction."""
         if self.group == 1:
-            return self.factor(element(step))
+            return element(step) if self.narrow else self.factor(element(step))
         word: Expr = Const(0, UINT32)
         for number in range(min(self.group, depth)):
             position = self._start(step, depth) + number
@@ -107,6 +123,17 @@ def dot_for(target: Target, dtype: DType, layout: Layout) -> Dot:
     return {"bf16": Dot("bfloat16", 2, packed=UINT32), "f16": HALVES}.get(storage_of(layout), FLOATS)
 
 
+def dot_of(task: Task, weight: int, target: Target, layout: Layout) -> Dot:
+    """Return the instruction for the task's product with these weights, whose left side has this layout."""
+    step = next(step for step in task.steps if step.kind == "anchor" and step.inputs[1] == weight)
+    left, right, *zero = (task.tensors[number].dtype for number in step.inputs)
+    dot = dot_for(target, left, layout)
+    # Bytes get their scale after the sum, which float16 could not hold.
+    if has_narrow_weights(left, right) and (dot == FLOATS or (dot == HALVES and right.bytes == 1)):
+        return Dot(narrow=right, has_zero=bool(zero))
+    return dot
+
+
 def widening(dtype: DType) -> Dot:
     """Return the product that widens bytes to int16 and sums in int32, so that nothing saturates."""
     return Dot(dtype.name, 1, INT32, packed=INT16)
@@ -114,7 +141,7 @@ def widening(dtype: DType) -> Dot:
 
 def is_tiled(task: Task, step: Step, or_bytes: bool) -> bool:
     """Whether a product is of float32, or of bytes against int8."""
-    left, right = (task.tensors[number].dtype for number in step.inputs)
+    left, right = (task.tensors[number].dtype for number in step.inputs[:2])
     return left == FLOAT32 or (or_bytes and left in (INT8, UINT8) and right == INT8)
 
 

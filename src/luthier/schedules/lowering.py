@@ -14,6 +14,7 @@ from luthier.schedules.kernel import Kernel
 from luthier.schedules.long_sums import block_long_sums
 from luthier.schedules.space import Instance
 from luthier.schedules.stages import plain_kernel
+from luthier.schedules.weights import with_narrow_weights
 
 
 def _operands(task: Task, views: Sequence[View]) -> tuple[Operand, ...]:
@@ -42,7 +43,11 @@ def lower(instance: Instance, views: Sequence[View], ranged: Task | None = None)
     task, target = ranged or instance.task, instance.target
     operands = _operands(task, views)
     try:
-        return _finished(instance.schedule.lower(task, operands))
+        # The auto-scheduler follows the definition, which widens weights itself.
+        is_automatic = instance.candidate.space in (automatic.SPACE.name, gpu_automatic.SPACE.name)
+        return _finished(
+            instance.schedule.lower(task, operands if is_automatic else with_narrow_weights(task, operands))
+        )
     except Undecided:  # an extent varies that the template needs fixed, such as a convolution's channels
         if task.steps[0].kind == "procedure":  # it has no definition to fall back on
             raise

@@ -60,6 +60,11 @@ class Target:
         return not self.features.isdisjoint(("avx512vnni", "avxvnni", "dotprod"))
 
     @property
+    def converts_float16(self) -> bool:
+        """Whether one instruction widens a vector of float16."""
+        return not self.features.isdisjoint(("f16c", "fp-armv8"))
+
+    @property
     def half(self) -> str:
         """The 16-bit floats that kernels may use, if any: "bf16" or "f16"."""
         if self.gpu:

@@ -6,6 +6,7 @@ from luthier.errors import UsageError, listed, quoted
 from luthier.frontend.custom import operator_key
 from luthier.graph.builder import GraphBuilder
 from luthier.graph.tasks import Task
+from luthier.schedules.weights import narrow_steps
 from luthier.te.nodes import add_nodes
 from luthier.te.tensors import Constant, Tensor, definitions_of
 from luthier.te.uses import USES, FormulaKey, Use, use_of
@@ -39,7 +40,8 @@ def _of_name(operator: str, domain: str, inputs: Sequence[Tensor]) -> Matcher:
 
     def find(task: Task) -> Use | None:
         step = task.steps[0]
-        return Use((0, 1), {key: step.attributes[key] for key in promised}) if step.operator == name else None
+        is_plain = step.operator == name and not narrow_steps(task)
+        return Use((0, 1), {key: step.attributes[key] for key in promised}) if is_plain else None
 
     return find
 

@@ -9,19 +9,36 @@ from luthier.ir.expressions import Expr, Unary, cast, guarded
 from luthier.ir.extents import agree, larger, most, require
 from luthier.ir.index import Index, Indices, within
 from luthier.ir.tensors import Shape, Tensor, compute, reduce
-from luthier.ir.types import INT32
+from luthier.ir.types import FLOAT32, INT32, DType
 
 PRODUCTS = ("conv", "conv_transpose", "einsum", "matmul")  # the operators that a quantiser gives 8-bit operands
 
 
-def _times(first: Expr, second: Expr) -> Expr:
-    """Return the product. Bytes are widened to int32 first."""
+def has_narrow_weights(data: DType, weights: DType) -> bool:
+    """Whether a convolution or matmul of these types widens its weights from 8 or 16 bits to float32."""
+    return data == FLOAT32 and weights.bytes < 4
+
+
+def widened(weight: Expr, zero: Expr | None = None) -> Expr:
+    """Return a weight of 8 or 16 bits as float32, less its zero point."""
+    return cast(weight if zero is None else cast(weight, INT32) - cast(zero, INT32), FLOAT32)
+
+
+def _times(first: Expr, second: Expr, zero: Expr | None = None) -> Expr:
+    """Return the product. Bytes are widened to int32 first, or to float32 against a float32."""
+    if has_narrow_weights(first.dtype, second.dtype):
+        return first * widened(second, zero)
     return cast(first, INT32) * cast(second, INT32) if first.dtype.bytes == 1 else first * second
 
 
 @operator("anchor")
-def conv(x: Tensor, weight: Tensor, *, strides: Shape, pads: Shape, dilations: Shape, groups: int) -> Tensor:
-    """Convolution over any number of axes. `pads` lists every axis's start, then every axis's end."""
+def conv(
+    x: Tensor, weight: Tensor, zero: Tensor | None = None, *, strides: Shape, pads: Shape, dilations: Shape, groups: int
+) -> Tensor:
+    """Convolution over any number of axes. `pads` lists every axis's start, then every axis's end.
+
+    Against float32, the weights may have 8 or 16 bits, and bytes may have a zero point for each filter.
+    """
     spatial = x.rank - 2
     if spatial < 1 or weight.rank != x.rank:
         raise ValueError(f"an input of shape {list(x.shape)} does not go with weights of shape {list(weight.shape)}")
@@ -46,7 +63,8 @@ def conv(x: Tensor, weight: Tensor, *, strides: Shape, pads: Shape, dilations: S
         source = [place[a] * strides[a] + tap[a] * dilations[a] - pads[a] for a in range(spatial)]
         inside = [condition for a in range(spatial) for condition in within(source[a], 0, x.shape[2 + a])]
         first = channel // larger(filters // groups, 1) * depth
-        return guarded(inside, _times(x[image, first + inner, *source], weight[channel, inner, *tap]), 0)
+        factors = x[image, first + inner, *source], weight[channel, inner, *tap]
+        return guarded(inside, _times(*factors, zero[channel] if zero else None), 0)
 
     shape = (x.shape[0], filters, *(room[a] // strides[a] + 1 for a in range(spatial)))
     return reduce("conv", "add", shape, (*window, depth), term).requiring(needs)
@@ -104,8 +122,11 @@ def einsum(*operands: Tensor, labels: tuple[Shape, ...], kept: Shape) -> Tensor:
 
 
 @operator("anchor")
-def matmul(left: Tensor, right: Tensor, *, transposed: bool) -> Tensor:
-    """Matrix product, with broadcast leading axes. `transposed` swaps the last two axes of `right`."""
+def matmul(left: Tensor, right: Tensor, zero: Tensor | None = None, *, transposed: bool) -> Tensor:
+    """Matrix product, with broadcast leading axes. `transposed` swaps the last two axes of `right`.
+
+    Against float32, `right` may have 8 or 16 bits, and bytes may have a zero point for each column.
+    """
     depth, columns = right.shape[:-3:-1] if transposed else right.shape[-2:]
     agree(left.shape[-1], depth, f"shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied as matrices")
 
@@ -113,7 +134,9 @@ def matmul(left: Tensor, right: Tensor, *, transposed: bool) -> Tensor:
         batch, row, column, inner = at[:-2], at[-2], at[-1], over[0]
         position = (column, inner) if transposed else (inner, column)
         first = left[*broadcast_indices(left.shape[:-2], batch), row, inner]
-        return _times(first, right[*broadcast_indices(right.shape[:-2], batch), *position])
+        return _times(
+            first, right[*broadcast_indices(right.shape[:-2], batch), *position], zero[column] if zero else None
+        )
 
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2], behind=2)
     return reduce("matmul", "add", (*batch, left.shape[-2], columns), (depth,), term)

@@ -6,7 +6,7 @@ from luthier.ir.extents import fewest
 
 
 def recognise_attention(graph: Rewriter, node: Node) -> Value | None:
-    if node.operator != "matmul":
+    if node.operator != "matmul" or node.inputs[1].dtype != node.output.dtype:
         return None
     clearing = _clearing(graph, node.inputs[0])
     if clearing is None:
@@ -38,7 +38,7 @@ def _attention(graph: Rewriter, node: Node, softmax: Node | None) -> Value | Non
     for scores, *mask in operand_orders(addition) if addition else [(logits,)]:
         products, scale = _unscaled(graph, scores)
         product = graph.private_producer(products, "matmul")
-        if product is None or scores.shape != logits.shape:
+        if product is None or scores.shape != logits.shape or product.inputs[1].dtype != logits.dtype:
             continue
         if len({operand.shape[:-2] for operand in (*product.inputs, node.inputs[1])}) > 1:
             continue

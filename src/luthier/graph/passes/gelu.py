@@ -15,6 +15,12 @@ _ARGUMENTS = {"erf": (0, sqrt(0.5)), "tanh": (0, sqrt(2 / pi), 0, GELU_CUBIC * s
 _DEEPEST = 6
 # Exporters round these numbers, some to five digits.
 _TOLERANCE = 2e-5
+# A model in float16 has them rounded to that.
+_TWO, _HALF, _PI, _CUBIC = np.array([sqrt(2), sqrt(0.5), sqrt(2 / pi), GELU_CUBIC], np.float16).tolist()
+_IN_FLOAT16: dict[str, list[tuple[float, ...]]] = {
+    "erf": [(0, 1 / _TWO), (0, _HALF)],
+    "tanh": [(0, _PI, 0, _CUBIC * _PI)],
+}
 
 
 def recognise_gelu(graph: Rewriter, node: Node) -> Value | None:
@@ -30,8 +36,11 @@ def recognise_gelu(graph: Rewriter, node: Node) -> Value | None:
             gate = graph.producer(gated, *_ARGUMENTS)
             if gate is None or scalar(one) != 1:
                 continue
-            found, expected = _polynomial(graph, gate.inputs[0], x, _DEEPEST), _ARGUMENTS[gate.operator]
-            if found is not None and len(found) == len(expected) and np.allclose(found, expected, _TOLERANCE, 0):
+            found = _polynomial(graph, gate.inputs[0], x, _DEEPEST)
+            forms = (_ARGUMENTS[gate.operator], *_IN_FLOAT16[gate.operator])
+            if found is not None and any(
+                len(found) == len(form) and np.allclose(found, form, _TOLERANCE, 0) for form in forms
+            ):
                 return graph.apply("gelu", x, name=node.name, approximate=gate.operator == "tanh")
     return None
 

@@ -7,7 +7,7 @@ from luthier.graph.passes.rewriting import Rewriter
 def fold_padding(graph: Rewriter, node: Node) -> Value | None:
     if node.operator != "conv":
         return None
-    data, weight = node.inputs
+    data, *weights = node.inputs
     lifting = graph.producer(data, "reshape")  # a 1-D convolution reads its input as one row
     padding = graph.producer(lifting.inputs[0] if lifting else data, "pad")
     if padding is None or padding.attributes["mode"] != "constant" or len(padding.inputs) > 1:
@@ -24,4 +24,4 @@ def fold_padding(graph: Rewriter, node: Node) -> Value | None:
         source = graph.reapply(lifting, source, shape=(*source.shape[:2], 1, source.shape[2]))
         added = (0, before[2], 0, after[2])
     total = tuple(own + more for own, more in zip(node.attributes["pads"], added, strict=True))
-    return graph.reapply(node, source, weight, pads=total)
+    return graph.reapply(node, source, *weights, pads=total)

@@ -24,8 +24,10 @@ def fold_scales(graph: Rewriter, node: Node) -> Value | None:
             result = product.output
             bias = graph.apply("negate", amount, name=node.name) if bias is None else graph.reapply(node, bias, amount)
         else:
-            data, weight = product.inputs
+            data, weight = product.inputs[:2]
             if weight.constant is None or graph.uses[weight] > 1:  # shared weights are stored once
+                return None
+            if weight.dtype != amount.dtype:  # narrow weights would be widened, or rounded again
                 return None
             column = _as_column(graph, product, amount)
             if not _stays_in_range(weight, column) or (bias and not _stays_in_range(bias, amount)):

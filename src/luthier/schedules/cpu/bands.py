@@ -106,8 +106,9 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         whole, rest = divmod(conv.filters, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
             row = product_cycles(target, conv.columns.result, tile.rows, vectors, depth, unroll, finish)
+            row += ceil_divide(conv.columns.result, tile.rows) * steps * vectors * tile.dot.widening_cost(target) / 2
             work.cycles += conv.images * rows * count * row
-        work.weight_bytes += tile.dot.packed.bytes * steps * conv.filters * (1.5 if target.threads > 1 else 1)
+        work.weight_bytes += tile.dot.stored.bytes * steps * conv.filters * (1.5 if target.threads > 1 else 1)
     kept = 4 * middle.channels * (window * middle.columns.source + middle.columns.result) + work.weight_bytes
     work.read(target, middle.source_bytes * window + 2 * middle.result_bytes + work.weight_bytes * down.result, kept)
     traffic = depthwise.traffic_bytes(task, layouts, first, last, chain.layers[-1].tail)

@@ -22,6 +22,7 @@ from luthier.schedules.estimate import cpu_schedule
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Halos, Schedule, Space
 from luthier.schedules.splitting import equal_runs, even_tiles
+from luthier.schedules.weights import as_packed
 from luthier.target.hardware import Target
 
 Pixel = Callable[[Index], Indices]  # maps a tile's row to (image, y, x)
@@ -91,12 +92,14 @@ def pack_filters(windows: Windows, weight: Operand, shape: TileShape, parts: int
     conv = windows.conv
     channels, filters = windows.steps, conv.filters // conv.groups
     panels = Panels.of(conv.groups, conv.taps * channels, filters, shape)
+    weight, zero = as_packed(weight, bool(shape.dot.narrow))
 
     def element(group: Index, at: Indices, columns: Index) -> Expr:
         part, y, x, channel = at
         return windows.right(weight, group * filters + columns, part * (channels // parts) + channel, y, x)
 
-    return panels, panels.pack((parts, conv.rows.taps, conv.columns.taps, channels // parts), element)
+    depth = (parts, conv.rows.taps, conv.columns.taps, channels // parts)
+    return panels, panels.pack(depth, element, zero)
 
 
 @dataclass(frozen=True)
@@ -211,8 +214,9 @@ def _convolve(tiles: DirectTiles, product: Product) -> Function:
     for item in product.item(builder):
         line, group = unflatten(item.batch, (extents.batches // conv.groups, conv.groups))
         for part in product.depth_parts(builder):
+            ready = replace(tiles, tiles=tiles.tiles.for_part(builder, replace(item, batch=group), part))
             for turn, pixel, needed in block(item, line):
-                tiles.compute(builder, replace(item, batch=group), part, turn, pixel, needed)
+                ready.compute(builder, replace(item, batch=group), part, turn, pixel, needed)
     return builder.finish()
 
 

@@ -10,14 +10,15 @@ from luthier.graph.tasks import Task
 from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, IndexLike, Indices, flatten, unflatten
 from luthier.ir.tensors import Shape
-from luthier.schedules.cpu.products import Extents, Item, Part, choose_product
+from luthier.schedules.cpu.products import Extents, Item, PanelTiles, Part, choose_product
 from luthier.schedules.cpu.tiles import Panels
-from luthier.schedules.dots import dot_for, element_size, is_tiled
+from luthier.schedules.dots import dot_of, element_size, is_tiled
 from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import even_tiles
+from luthier.schedules.weights import as_packed
 from luthier.target.hardware import Target
 
 
@@ -37,7 +38,7 @@ def matmul_of(task: Task, or_bytes: bool = False) -> Matmul | None:
     step, result = task.steps[0], task.tensors[len(task.inputs)]
     if step.operator != "matmul" or not is_tiled(task, step, or_bytes) or 0 in result.shape + result.reduction_shape:
         return None
-    left, right = step.inputs
+    left, right = step.inputs[:2]
     right_batch = task.inputs[right].shape[:-2]
     split = 0 if prod(right_batch) == 1 else result.rank - 2
     batch, rows = result.shape[:split], result.shape[split:-1]
@@ -50,7 +51,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     matmul = matmul_of(task, or_bytes=True)
     assert matmul
     layouts, source = choose_plain_layouts(choose, task, target), task.inputs[matmul.left]
-    dot, constant = dot_for(target, source.dtype, layouts[matmul.left]), task.inputs[matmul.right].constant
+    dot, constant = dot_of(task, matmul.right, target, layouts[matmul.left]), task.inputs[matmul.right].constant
     result_size = element_size(task.output.dtype, layouts[-1])
 
     def in_words(extents: Extents) -> Extents:
@@ -70,21 +71,22 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         product = usual.resized(in_words(matmul.extents))
         extents, terms = product.extents, matmul.extents.depth
         panels = Panels.of(prod(matmul.right_batch_shape), extents.depth, extents.columns, product.tile)
+        right, zero = as_packed(operands[matmul.right], bool(dot.narrow))
 
         def element(batch: Index, depth: Indices, columns: Index) -> Expr:
             def weight(term: Index) -> Expr:
                 position = (columns, term) if matmul.transposed else (term, columns)
-                return operands[matmul.right].load((*unflatten(batch, matmul.right_batch_shape), *position))
+                return right.load((*unflatten(batch, matmul.right_batch_shape), *position))
 
             return dot.right(weight, depth[0], terms)
 
-        pack, builder = panels.pack((extents.depth,), element), product.builder("matmul")
+        pack = panels.pack((extents.depth,), element, zero)
+        builder = product.builder("matmul")
         tiles, left = product.tiles(panels, Epilogue.of(task, operands)), operands[matmul.left]
 
-        def compute(item: Item, part: Part, turn: Index, start: Index, rows: int) -> None:
-            batch, shape = unflatten(item.batch, matmul.batch_shape), matmul.right_batch_shape
-            item = replace(item, batch=flatten(broadcast_indices(shape, batch), shape) if batch else Index.of(0))
-
+        def compute(
+            tiles: PanelTiles, batch: Indices, item: Item, part: Part, turn: Index, start: Index, rows: int
+        ) -> None:
             def place(row: IndexLike) -> Indices:
                 return (*batch, *unflatten(start + row, matmul.row_shape))
 
@@ -96,9 +98,12 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
                 tiles.add(builder, tile, item, part, turn, lambda step: [word(row, step) for row in sources], (0, 1))
 
         for item in product.item(builder):
+            batch, shape = unflatten(item.batch, matmul.batch_shape), matmul.right_batch_shape
+            item = replace(item, batch=flatten(broadcast_indices(shape, batch), shape) if batch else Index.of(0))
             for part in product.depth_parts(builder):
+                ready = tiles.for_part(builder, item, part)
                 for number, start, rows in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
-                    compute(item, part, number - item.begin, start, rows)
+                    compute(ready, batch, item, part, number - item.begin, start, rows)
         return Kernel.packing(operands, pack, builder.finish(), constant)
 
     return cpu_schedule(f"matmul{dot.suffix}", target, layouts, phases, lower)

@@ -18,10 +18,11 @@ from luthier.schedules.epilogue import Epilogue, Tail
 from luthier.schedules.estimate import Work, crowding, product_cycles
 from luthier.schedules.long_sums import LONGEST_SUM
 from luthier.schedules.space import Choose
-from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, piece_at, share
+from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, piece_at, share, vectors_of
 from luthier.target.hardware import Target
 
 _SHORTEST_PART = 256  # of the depth: a shorter one spends too long on its partial sums
+_WIDENED_STORE_CYCLES = 3  # for a vector, since no arithmetic overlaps it
 _ROWS_OF_FEW = 192  # that a block may grow to, if it is there for a thread and not for a cache
 Place = Callable[[Index, Index], Indices]  # the result's indices, from a tile's row and the product's columns
 Lefts = Callable[[Index], Sequence[Expr | None]]  # each row's left value, at a step within a tap
@@ -59,6 +60,7 @@ class Product:
     prefetch_weights: bool
     prefetch_results: bool
     threads: int
+    widens_panels: bool = False  # narrow weights are widened into scratch once for a block, and not by each tile
     usual: "Product | None" = None  # that this was resized from
 
     def resized(self, extents: Extents) -> "Product":
@@ -112,7 +114,7 @@ class Product:
         sized = self.usual if self.usual and self.usual.blocks > 2 * self.threads else self
         turns = sized.tiles_per_block * self.prefetch_weights
         usual = max(3, ceil_divide(self.usual.tiles_per_block, 4)) if self.usual and varies(turns) else 0
-        return PanelTiles(panels, epilogue, self.unroll, turns, self.prefetch_results, usual)
+        return PanelTiles(panels, epilogue, self.unroll, turns, self.prefetch_results, usual, self.widens_panels)
 
     def depth_parts(self, builder: Builder) -> Iterator["Part"]:
         tiles = self.most_units * (self.tiles_per_line if self.extents.lines != 1 else 1)
@@ -134,15 +136,20 @@ class Product:
         tiles = extents.batches * extents.lines * self.tiles_per_line * self.panels
         work.cycles += tiles * (0.3 * extents.depth / self.unroll * self.prefetch_weights + 6 * self.prefetch_results)
         rows = extents.lines * extents.length
-        panel_bytes = tile.dot.packed.bytes * extents.depth * tile.width
+        stored_bytes = tile.dot.stored.bytes * extents.depth * tile.width
+        panel_bytes = tile.dot.packed.bytes * extents.depth * tile.width if self.widens_panels else stored_bytes
+        widenings = extents.batches * self.blocks * self.panels if self.widens_panels else tiles
+        widening = tile.dot.widening_cost(target) / 2 + _WIDENED_STORE_CYCLES * self.widens_panels
+        work.cycles += widenings * extents.depth * tile.vectors * widening
         result_bytes = extents.result_size * extents.batches * rows * extents.columns
-        weight_bytes = extents.batches * self.panels * panel_bytes
+        weight_bytes = extents.batches * self.panels * stored_bytes
         block_bytes = source_bytes / extents.batches / self.blocks
         passing = extents.result_size * rows / self.blocks * tile.width * (1 + tail.streams)
         # While one part of a panel is used, the next is arriving.
         part_bytes = panel_bytes / self.parts
         work.read(target, tiles * panel_bytes, 2 * part_bytes + 4 * tile.rows * extents.depth / self.parts)
         work.read(target, source_bytes * (self.panels - 1), block_bytes + 2 * panel_bytes + passing)
+        work.l2_bytes += 2 * source_bytes * self.panels * self.widens_panels  # writing a panel evicts the rows
         group_bytes = weight_bytes / extents.batches / self.column_groups
         again = weight_bytes * (self.blocks - 1) * (0.5 if self.prefetch_weights else 1.5)
         work.read(target, again, group_bytes + block_bytes + passing * self.panels)
@@ -198,6 +205,22 @@ class PanelTiles:
     prefetch_turns: int = 0  # how many tiles share the fetching of the next weights, if any do
     prefetch_results: bool = False
     fewest_turns: int = 0  # if their number varies: with so many, they still fetch all of the weights
+    widens_panels: bool = False
+    wide: Buffer | None = None  # the current part of the current panel, as float32
+
+    def for_part(self, builder: Builder, item: Item, part: Part) -> "PanelTiles":
+        """Return the tiles for one part of the item's panel, after widening that part if they share the work."""
+        if not self.widens_panels:
+            return self
+        panels, shape, depth = self.panels, self.panels.shape, self.panels.depth // part.count
+        wide, columns = Buffer("wide", shape.dot.packed, depth * shape.width, "scratch"), most(item.columns)
+        with builder.loop("step", depth) as step:
+            weights = panels.vectors(
+                item.batch, item.panel, part.number * depth + step, ceil_divide(columns, shape.lanes)
+            )
+            for within, vector in zip(vectors_of(shape.width, shape.lanes), weights, strict=False):
+                builder.store(wide, step * shape.width + within, vector)
+        return replace(self, wide=wide)
 
     @contextmanager
     def tile(self, builder: Builder, item: Item, part: Part, turn: Index, rows: int, place: Place) -> Iterator[Tile]:
@@ -241,8 +264,11 @@ class PanelTiles:
                 prefetch_share(builder, panels.buffer, following, depth * panels.shape.width, progress, *counts)
             products: list[Step] = []
             for step in steps:
-                position = part.number * depth + number * run + step
-                rights = panels.vectors(item.batch, item.panel, position, len(tile.columns))
+                position, count = number * run + step, len(tile.columns)
+                if self.wide:
+                    rights = panels.shape.load(self.wide, position * panels.shape.width, count)
+                else:
+                    rights = panels.vectors(item.batch, item.panel, part.number * depth + position, count)
                 products.append((lefts(part.number * run + step), rights))
             tile.add_steps(panels.shape, products)
 
@@ -271,4 +297,5 @@ def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: b
     groups = [count for count in divisors(panels) if count <= max(4, target.threads) and (count == 1 or blocks > 1)]
     column_groups = choose("column_groups", groups)
     weights, results = choose("prefetch_weights", (False, True)), choose("prefetch_results", (False, True))
-    return Product(extents, tile, unroll, parts, blocks, column_groups, weights, results, target.threads)
+    widens = bool(extents.dot.narrow) and choose("widen_panels", (False, True))
+    return Product(extents, tile, unroll, parts, blocks, column_groups, weights, results, target.threads, widens)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
+from luthier.graph.operands import Operand
+from luthier.graph.operators.products import widened
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const, Expr
 from luthier.ir.extents import smaller, varies
@@ -68,7 +70,7 @@ def _registers_needed(target: Target, rows: int, vectors: int, dot: Dot) -> int:
         return rows * vectors + rows + 2
     if dot.spare > 1:
         return rows * vectors + dot.spare * (min(rows, vectors) + 2)
-    return rows * vectors + min(rows, vectors) + (1 if target.has_fma else 2)
+    return rows * vectors + min(rows, vectors) + (1 if target.has_fma else 2) + dot.has_zero
 
 
 @lru_cache(maxsize=4096)
@@ -210,7 +212,10 @@ def prefetch_share(
 
 @dataclass(frozen=True)
 class Panels:
-    """A matrix packed as [batch][panel][depth][column in the panel], with zeros past the last column."""
+    """A matrix packed as [batch][panel][depth][column in the panel], with zeros past the last column.
+
+    Narrow weights stay narrow. Their zero points, if any, follow as [batch][panel][column in the panel].
+    """
 
     buffer: Buffer
     batches: int
@@ -220,8 +225,8 @@ class Panels:
 
     @staticmethod
     def of(batches: int, depth: int, columns: int, shape: TileShape) -> "Panels":
-        size = batches * ceil_divide(columns, shape.width) * depth * shape.width
-        return Panels(Buffer("packed", shape.dot.packed, size), batches, depth, columns, shape)
+        size = batches * ceil_divide(columns, shape.width) * (depth + shape.dot.has_zero) * shape.width
+        return Panels(Buffer("packed", shape.dot.stored, size), batches, depth, columns, shape)
 
     @property
     def count(self) -> int:
@@ -235,13 +240,29 @@ class Panels:
         return flatten((batch, panel, position, 0), (self.batches, self.count, self.depth, self.shape.width))
 
     def vectors(self, batch: IndexLike, panel: IndexLike, position: IndexLike, count: int) -> list[Expr]:
-        return self.shape.load(self.buffer, self.offset(batch, panel, position), count)
+        weights = self.shape.load(self.buffer, self.offset(batch, panel, position), count)
+        if self.shape.dot.has_zero:
+            return list(map(widened, weights, self.shape.load(self.buffer, self._zeros(batch, panel), count)))
+        return list(map(widened, weights)) if self.shape.dot.narrow else weights
 
-    def pack(self, depth_shape: Sequence[int], element: Callable[[Index, Indices, Index], Expr]) -> Function:
-        """Return the function that fills the panels from `element(batch, position in depth_shape, columns)`."""
+    def _zeros(self, batch: IndexLike, panel: IndexLike) -> Index:
+        within = flatten((batch, panel, 0), (self.batches, self.count, self.shape.width))
+        return within + self.batches * self.count * self.panel_size
+
+    def pack(
+        self, depth_shape: Sequence[int], element: Callable[[Index, Indices, Index], Expr], zero: Operand | None = None
+    ) -> Function:
+        """Return the function that fills the panels from `element(batch, position in depth_shape, columns)`.
+
+        `zero` has a zero point for each column. If the batches have their own, those of one follow another's.
+        """
         builder, lanes = Builder("pack", self.batches, self.count), self.shape.lanes
         batch, panel = builder.item
         for first, columns in piece_at(builder, panel, self.columns, self.shape.width):
+            if zero:
+                own = batch * self.columns * (zero.view.shape != (self.columns,)) + first
+                for within in vectors_of(columns, lanes):
+                    builder.store(self.buffer, self._zeros(batch, panel) + within, zero.load((own + within,)))
             with builder.nest("depth", depth_shape) as position:
                 start = self.offset(batch, panel, flatten(position, depth_shape))
                 if varies(columns):

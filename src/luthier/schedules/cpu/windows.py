@@ -10,7 +10,7 @@ from luthier.ir.expressions import Expr, guarded
 from luthier.ir.extents import varies
 from luthier.ir.index import Index
 from luthier.schedules.convolution import Convolution, convolution_to_lower
-from luthier.schedules.dots import Dot, dot_for
+from luthier.schedules.dots import Dot, dot_of
 from luthier.schedules.halo import has_halo
 from luthier.schedules.space import Halos
 from luthier.target.hardware import Target
@@ -71,6 +71,6 @@ class Windows:
 
     @staticmethod
     def of(task: Task, target: Target, conv: Convolution, layout: Layout) -> "Windows":
-        dot = dot_for(target, task.tensors[conv.source].dtype, layout)
+        dot = dot_of(task, conv.weight, target, layout)
         is_planar = arrangement_of(layout) == PLAIN != canonical(CHANNELS_LAST, conv.source_shape) or conv.channels == 1
         return Windows(conv, dot, dot.group > 1 and is_planar and conv.columns.dilation == 1 < conv.columns.taps)

@@ -25,11 +25,12 @@ from luthier.graph.layouts import (
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr, walk
+from luthier.ir.expressions import Expr, Reinterpret, walk
 from luthier.ir.extents import larger
 from luthier.ir.index import Index, Indices, lane, least, unflatten
 from luthier.ir.loops import TEXEL, Function
-from luthier.ir.tensors import Bindings, Shape, Tensor, combined, expand, identity, inlined, reads_of, stages
+from luthier.ir.tensors import Bindings, Read, Shape, Tensor, combined, expand, identity, inlined, reads_of, stages
+from luthier.ir.types import FLOAT16
 from luthier.schedules.automatic import space as on_processor
 from luthier.schedules.epilogue import instruction_count, layouts_like_result
 from luthier.schedules.gpu import grids
@@ -69,9 +70,12 @@ class _Analysis:
 
 @lru_cache(maxsize=1024)
 def runs_on_gpu(task: Task) -> bool:
-    """Whether the task avoids float16 and float64 arithmetic, which many GPUs lack."""
-    parts = (part for stage in stages(task.output) if stage.body is not None for part in walk(stage.body))
-    dtypes = {*(tensor.dtype for tensor in task.tensors), *(part.dtype for part in parts)}
+    """Whether the task avoids float16 and float64 arithmetic, which many GPUs lack. Any can read 16-bit weights."""
+    parts = [part for stage in stages(task.output) if stage.body is not None for part in walk(stage.body)]
+    if any(isinstance(part, Reinterpret) and part.operands[0].dtype == FLOAT16 for part in parts):
+        return False  # its bits are gone once it is loaded
+    given = (operand.dtype for operand in task.inputs if not (operand.constant and operand.dtype.bytes == 2))
+    dtypes = {task.output.dtype, *given, *(part.dtype for part in parts if not isinstance(part, Read))}
     return all(dtype.bytes == 4 or not dtype.is_float for dtype in dtypes)
 
 

@@ -12,11 +12,12 @@ from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const, Expr, MultiplyAdd, cast, guarded
 from luthier.ir.index import Index, Indices, flatten, lane, least, unflatten
 from luthier.ir.loops import TEXEL, Buffer, Function, Load, Pick
-from luthier.ir.types import FLOAT16, FLOAT32
+from luthier.ir.types import FLOAT16, FLOAT32, DType
 from luthier.schedules.gpu.grids import shared_out
 from luthier.schedules.gpu.tilings import IMAGE_WIDTH, GpuTiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.splitting import ceil_divide, pieces
+from luthier.schedules.weights import NarrowWeights
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ def product_kernel(
 ) -> Kernel:
     if not packs_right:
         return Kernel(operands, (GpuProduct(name, tiling, sides).function(),))
-    panels = GpuPanels(tiling)
+    narrow = next((operand.buffer.dtype for operand in operands if isinstance(operand, NarrowWeights)), None)
+    panels = GpuPanels(tiling, narrow)
     product = GpuProduct(name, tiling, replace(sides, right=panels.load))
     return Kernel(operands, (product.function(),), (panels.pack(sides.right),))
 
@@ -121,10 +123,13 @@ class GpuProduct:
 class GpuPanels:
     """A constant right side, packed by the host at open so that a work-group reads one run of memory."""
 
-    def __init__(self, tiling: GpuTiling) -> None:
-        self.tiling = tiling
+    def __init__(self, tiling: GpuTiling, narrow: DType | None = None) -> None:
+        """Weights that came in a `narrow` type take 16 bits, unless they go in an image."""
+        self.tiling, self._rounds = tiling, tiling.storage == "halves" and not narrow
         if tiling.storage == "image":
             self.buffer = Buffer("panels", FLOAT32, tiling.image_rows * IMAGE_WIDTH * TEXEL, "image", IMAGE_WIDTH)
+        elif narrow:  # float16 holds any difference of bytes exactly, and is loaded in vectors
+            self.buffer = Buffer("panels", FLOAT16 if narrow.bytes == 1 else narrow, tiling.packed_size)
         else:
             self.buffer = Buffer("panels", FLOAT16 if tiling.storage == "halves" else FLOAT32, tiling.packed_size)
 
@@ -137,8 +142,7 @@ class GpuPanels:
         return cast(Load(self.buffer, self.offset(batch, taps, depth, column)), FLOAT32)
 
     def store(self, builder: Builder, offset: Index, value: Expr) -> None:
-        is_half = self.buffer.dtype == FLOAT16
-        builder.store(self.buffer, offset, cast(within_float16(value), FLOAT16) if is_half else value)
+        builder.store(self.buffer, offset, cast(within_float16(value) if self._rounds else value, self.buffer.dtype))
 
     def pack(self, element: Callable[[Index, Indices, Index, Index], Expr]) -> Function:
         extents, lanes = self.tiling.extents, min(self.tiling.lanes, 4)

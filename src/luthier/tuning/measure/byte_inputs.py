@@ -6,6 +6,7 @@ from luthier.compiler.select.narrow import is_byte_product, multiplies_bytes
 from luthier.graph.tasks import Task
 from luthier.ir.tensors import Tensor, stages
 from luthier.ir.types import INT8, UINT8, DType
+from luthier.schedules.weights import narrow_steps
 
 Range = tuple[float, float]
 
@@ -18,16 +19,24 @@ _ROOT_MEAN_SQUARE = {UINT8: 147.0, INT8: 74.0}
 
 def byte_ranges(task: Task) -> dict[Tensor, Range]:
     """Return ranges for those inputs of a quantised task that need them, by following magnitudes through it."""
-    if not (multiplies_bytes(task) or any(step.operator in _QUANTISED for step in task.steps)):
+    widening = [step for step in narrow_steps(task) if task.tensors[step.inputs[1]].dtype in _WHOLE_RANGE]
+    if not (widening or multiplies_bytes(task) or any(step.operator in _QUANTISED for step in task.steps)):
         return {}
     inputs = task.input_tensors
     ranges = {operand: _WHOLE_RANGE[operand.dtype] for operand in inputs if operand.dtype in _WHOLE_RANGE}
     sizes = [_ROOT_MEAN_SQUARE.get(operand.dtype, 1.0) for operand in inputs]
+    unscaled = set[Tensor]()  # sums with weights that are bytes
     for step, result in zip(task.steps, task.tensors[len(inputs) :], strict=True):
         operands, given = [task.tensors[source] for source in step.inputs], [sizes[source] for source in step.inputs]
         size = max(given, default=1.0)
         if is_byte_product(task, step):
             size = prod(given) * sqrt(_terms(result, operands))
+        elif step in widening:
+            size = given[0] * _ROOT_MEAN_SQUARE[INT8] * sqrt(_terms(result, operands))
+            ranges |= {zero: _near(_middle(zero.dtype)) for zero in operands[2:]}
+            unscaled.add(result)
+        elif step.operator == "multiply" and operands[0] in unscaled:
+            ranges[operands[1]], size = (0.5 / given[0], 1 / given[0]), 1.0
         elif step.operator in ("scale_shift", "scaled_sum") and result.dtype.is_float:
             rounded = _rounded_to(task, len(sizes))
             size, middle = (_SPREAD, _middle(rounded)) if rounded else (1.0, 0.0)

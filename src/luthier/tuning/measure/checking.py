@@ -9,6 +9,7 @@ from luthier.devices import Input
 from luthier.graph.tasks import Task
 from luthier.ir.expressions import Binary, Cast, Const, Expr, Unary, data_indices, walk
 from luthier.ir.tensors import Read, Tensor, reads, stages
+from luthier.schedules.weights import narrow_steps
 from luthier.tuning.measure.byte_inputs import Range, byte_ranges
 
 # About twice what rounding the operands and the result can do.
@@ -27,7 +28,8 @@ def tolerance(task: Task, half: str = "") -> float:
         return 1.0
     if rounds_to_bytes(task) and task.output.dtype.is_float and not multiplies_bytes(task):
         return _ONE_STEP  # floats that are summed in another order may round to the next one
-    narrowest = min((tensor.dtype.bytes for tensor in task.tensors if tensor.dtype.is_float), default=0)
+    widened = {task.tensors[step.inputs[1]] for step in narrow_steps(task)}  # which is exact
+    narrowest = min((x.dtype.bytes for x in task.tensors if x.dtype.is_float and x not in widened), default=0)
     base = {0: 0.0, 2: 4e-3, 4: 1e-4, 8: 1e-11}[narrowest]
     growth = 1 + sqrt(task.reduction_length) / 100
     if not half or not 0 < narrowest <= 4:

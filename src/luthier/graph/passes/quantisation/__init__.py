@@ -10,21 +10,23 @@ from luthier.graph.passes.quantisation.averages import average_bytes
 from luthier.graph.passes.quantisation.moving import dequantise_apart, keep_narrow, unify_sign
 from luthier.graph.passes.quantisation.products import integer_product
 from luthier.graph.passes.quantisation.scaling import fold_scaling
-from luthier.graph.passes.rewriting import Rewriter, rewrite
+from luthier.graph.passes.rewriting import Rewriter, Rule, rewrite
 from luthier.graph.passes.rows import keep_rows
 from luthier.graph.passes.views import merge_views
+from luthier.graph.passes.weights import share_transposed, widen_late, widens_weights
 from luthier.ir.types import INT8, UINT8
 
 __all__ = ["dequantise_apart", "fuse_quantised"]
 
 
 def fuse_quantised(graph: Graph, signed: bool = False) -> Graph:
-    """Run the quantisation passes. Activations become int8 if `signed`, and otherwise uint8."""
+    """Run the passes on bytes and narrow weights. Activations become int8 if `signed`, and otherwise uint8."""
     inner = [name for node in graph.nodes for body in node.bodies for name in body.unfused]
-    if not any(node.operator in ("quantise", "dequantise") for node in graph.nodes):
+    is_quantised = any(node.operator in ("quantise", "dequantise") for node in graph.nodes)
+    if not is_quantised and not any(map(widens_weights, graph.nodes)):
         return replace(graph, unfused=tuple(dict.fromkeys(inner)))
     activations = INT8 if signed else UINT8
-    for rule in (
+    integer_rules: tuple[Rule, ...] = (
         partial(unify_sign, activations),
         keep_narrow,
         partial(integer_product, activations),
@@ -32,7 +34,8 @@ def fuse_quantised(graph: Graph, signed: bool = False) -> Graph:
         keep_rows,
         merge_views,
         fold_scaling,
-    ):
+    )
+    for rule in (share_transposed, *integer_rules * is_quantised, widen_late):
         graph = rewrite(graph, rule)
     return replace(rewrite(graph, _fold_constants), unfused=tuple(dict.fromkeys([*_unfused(graph), *inner])))
 
@@ -49,6 +52,6 @@ def _unfused(graph: Graph) -> Iterator[str]:
 
 
 def _fold_constants(graph: Rewriter, node: Node) -> Value | None:
-    """Fold nodes on constants. This dequantises the weights that no integer product took."""
+    """Fold nodes on constants. This widens the weights that no product or look-up took."""
     is_constant = node.kind != "control" and not node.output.formula and all(value.is_fixed for value in node.inputs)
     return graph.reapply(node, *node.inputs) if is_constant else None

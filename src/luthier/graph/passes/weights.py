@@ -1,0 +1,88 @@
+"""Keeps weights in the 8 or 16 bits that they came in, for the products and look-ups that read them.
+
+The importer leaves the node that widens such a weight unfolded. What these rules do not take is folded afterwards.
+"""
+
+from luthier.graph.nodes import Node, Value
+from luthier.graph.passes.rewriting import Rewriter
+from luthier.ir.types import FLOAT32
+
+
+def widens_weights(node: Node) -> bool:
+    """Whether the node turns a stored tensor of 8 or 16 bits into float32."""
+    if node.operator not in ("cast", "dequantise") or any(value.constant is None for value in node.inputs):
+        return False
+    stored = node.inputs[0]
+    is_narrow = stored.dtype.bytes == (2 if node.operator == "cast" else 1)
+    return is_narrow and (node.output.dtype, node.output.shape) == (FLOAT32, stored.shape)
+
+
+def _widening(graph: Rewriter, value: Value) -> Node | None:
+    node = graph.producers.get(value)
+    return node if node and widens_weights(node) else None
+
+
+def share_transposed(graph: Rewriter, node: Node) -> Value | None:
+    """Let a product read a shared matrix in place of its transpose, so that tied embeddings are stored once."""
+    transpose = graph.producer(node.inputs[1], "transpose") if node.operator == "matmul" else None
+    if transpose is None or transpose.attributes["order"] != (1, 0):
+        return None
+    (matrix,) = transpose.inputs
+    if graph.uses[matrix] < 2 or not _widening(graph, matrix):
+        return None
+    return graph.reapply(node, node.inputs[0], matrix, transposed=not node.attributes["transposed"])
+
+
+def widen_late(graph: Rewriter, node: Node) -> Value | None:
+    """Move the widening of a weight past views and look-ups, and into products."""
+    if node.operator == "matmul" or (node.operator == "conv" and len(node.output.shape) == 4):
+        widening = _widening(graph, node.inputs[1])
+        return _narrow_product(graph, node, widening) if widening else None
+    if node.kind == "view" or node.operator == "gather":
+        widening = _widening(graph, node.inputs[0])
+        return _narrow_pick(graph, node, widening) if widening else None
+    return None
+
+
+def _narrow_product(graph: Rewriter, node: Node, widening: Node) -> Value | None:
+    """Return the product with the stored weights. It subtracts their zero points, and its result takes their scales."""
+    data, (stored, *parameters) = node.inputs[0], widening.inputs
+    if not parameters:
+        return graph.reapply(node, data, stored)
+    is_conv = node.operator == "conv"
+    axis = 0 if is_conv else len(stored.shape) - 1 - node.attributes["transposed"]
+    if any(_varying_axes(parameter, stored) - {axis} for parameter in parameters):
+        return None
+    zero, scale = (graph.apply("reshape", value, name=value.name, shape=(value.size,)) for value in parameters)
+    zeros = []
+    # Whether weights are symmetric is a setting of the quantiser, and so part of the model's structure.
+    if zero.constant is not None and zero.constant.any():
+        zero = graph.apply("cast", zero, name=zero.name, to=stored.dtype.name)
+        zeros = [graph.apply("expand", zero, name=zero.name, shape=(stored.shape[axis],))]
+    scale = graph.apply("reshape", scale, name=scale.name, shape=(scale.size, *(1, 1) * is_conv))
+    return graph.apply("multiply", graph.reapply(node, data, stored, *zeros), scale, name=node.name)
+
+
+def _narrow_pick(graph: Rewriter, node: Node, widening: Node) -> Value | None:
+    """Return the widening of the elements that a view or a look-up picks from the stored weights."""
+    stored, *parameters = widening.inputs
+    varying = {axis for parameter in parameters for axis in _varying_axes(parameter, stored)}
+    if varying and (node.operator != "gather" or len(varying) > 1):
+        return None
+
+    def picked(parameter: Value) -> Value:
+        if parameter.size == 1:
+            return graph.apply("reshape", parameter, name=parameter.name, shape=())
+        (own,), axis = varying, node.attributes["axis"]
+        after = len(stored.shape) - 1 - own + (own < axis) * (len(node.inputs[1].shape) - 1)
+        line = graph.apply("reshape", parameter, name=parameter.name, shape=(parameter.size, *(1,) * after))
+        return graph.reapply(node, line, node.inputs[1], axis=0) if own == axis else line
+
+    inputs = (graph.reapply(node, stored, *node.inputs[1:]), *map(picked, parameters))
+    return graph.unfolded(widening.operator, *inputs, name=widening.name, **widening.attributes)
+
+
+def _varying_axes(parameter: Value, weight: Value) -> set[int]:
+    """Return the weight's axes along which a scale or zero point varies."""
+    first = len(weight.shape) - len(parameter.shape)
+    return {axis for axis, extent in enumerate(parameter.shape, first) if extent != 1}
