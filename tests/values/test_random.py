@@ -47,7 +47,7 @@ def distributions():
         "uniform": net.RandomUniform(shape=[COUNT], low=-1.0, high=3.0),
         "normal": net.RandomNormalLike(net.input(COUNT), mean=2.0, scale=0.5),
         "double": net.RandomUniform(shape=[COUNT], dtype=TensorProto.DOUBLE),
-        "half": net.RandomUniformLike(net.input(COUNT), dtype=TensorProto.FLOAT16),
+        "half": net.RandomUniformLike(net.input(COUNT, dtype=np.float16)),
         "coins": net.Bernoulli(Fed(np.float32([[0], [0.3], [1]]).repeat(COUNT, 1)), dtype=TensorProto.BOOL),
         "classes": net.Multinomial(Fed(logits), sample_size=COUNT),
     }
