@@ -56,13 +56,13 @@ CASES = (
     Case("matmul 512x512x512", "MatMul", (512, 512), (512, 512), "matmul", 0.85),
     Case("conv3x3+relu 64x56x56", "Conv", (1, 64, 56, 56), (64, 64, 3, 3), "direct", 0.85, True, {"pads": [1] * 4}),
     Case(
-        "transposed conv4x4/2 128x28x28 -> 64x56x56",
+        "transposed conv3x3/2 128x28x28 -> 64x56x56",
         "ConvTranspose",
         (1, 128, 28, 28),
-        (128, 64, 4, 4),
+        (128, 64, 3, 3),
         ONNX_RUNTIME,
         1.0,
-        attributes={"pads": [1] * 4, "strides": [2, 2]},
+        attributes={"pads": [1] * 4, "strides": [2, 2], "output_padding": [1, 1]},
     ),
     Case(
         "conv3x3x3+relu 32x16x28x28",

@@ -44,14 +44,15 @@ def network(quantised, seed=0, last="Conv"):
         scaling = constant(np.float32(0.02)), constant(np.uint8(120))
         return node("DequantizeLinear", node("QuantizeLinear", value, *scaling), *scaling)
 
-    def weights(size):
-        whole, scale = random.integers(-127, 128, (16, 16, size, size), np.int8), np.float32(0.003 / size)
+    def weights(size, depth=16):
+        whole, scale = random.integers(-127, 128, (16, depth, size, size), np.int8), np.float32(0.003 / size)
         if not quantised:
             return constant(whole * scale)
         return node("DequantizeLinear", constant(whole), constant(scale), constant(np.int8(0)))
 
     first = rounded(node("Relu", node("Conv", rounded("x"), weights(3), pads=[1] * 4)))
-    result = rounded(node("Add", rounded(node(last, first, weights(1))), first))
+    groups = 1 if last == "Conv" else 16
+    result = rounded(node("Add", rounded(node(last, first, weights(1, 16 // groups), group=groups)), first))
     graph = helper.make_graph(
         nodes,
         "network",

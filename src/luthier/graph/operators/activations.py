@@ -38,6 +38,12 @@ def leaky_relu(x: Expr, *, alpha: float) -> Expr:
 
 
 @elementwise
+def add_leaky(y: Expr, x: Expr, *, alpha: float) -> Expr:
+    """y + leaky_relu(x), as one step so that the epilogue that makes y can take it."""
+    return y + leaky_relu(x, alpha=alpha)
+
+
+@elementwise
 def thresholded_relu(x: Expr, *, alpha: float) -> Expr:
     return Select(x <= alpha, x.like(0), x)
 

@@ -44,6 +44,19 @@ def slice_(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
     return compute("slice", shape, lambda at: x[[at[axis] * steps[axis] + starts[axis] for axis in range(x.rank)]])
 
 
+@operator("view")
+def interleave(x: Tensor, *, strides: Shape, starts: Shape, extents: Shape) -> Tensor:
+    """Spreads each pixel's groups of channels over `strides` pixels, and keeps `extents` of those from `starts`."""
+    channels = x.shape[1] // prod(strides)
+
+    def element(at: Indices) -> Expr:
+        places = [(index + start, step) for index, start, step in zip(at[2:], starts, strides, strict=True)]
+        pixel, phase = [place // step for place, step in places], [place % step for place, step in places]
+        return x[at[0], flatten(phase, strides) * channels + at[1], *pixel]
+
+    return compute("interleave", (x.shape[0], channels, *extents), element)
+
+
 @operator("concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
     message = f"shapes {[list(part.shape) for part in parts]} cannot be joined along axis {axis}"

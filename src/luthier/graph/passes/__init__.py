@@ -14,10 +14,12 @@ from luthier.graph.passes.layer_norm import recognise_layer_norm
 from luthier.graph.passes.narrowing import narrow
 from luthier.graph.passes.padding import fold_padding
 from luthier.graph.passes.quantisation import dequantise_apart, fuse_quantised
+from luthier.graph.passes.residuals import recover_residuals
 from luthier.graph.passes.rewriting import rewrite
 from luthier.graph.passes.rows import keep_rows
 from luthier.graph.passes.scales import fold_scales
 from luthier.graph.passes.softmax import recognise_softmax
+from luthier.graph.passes.transposed_convolutions import interleave_last, split_phases
 from luthier.graph.passes.transposes import cancel_transposes
 from luthier.graph.passes.views import merge_views
 
@@ -29,6 +31,7 @@ def simplify(graph: Graph, signed: bool = False) -> Graph:
     nodes = (replace(node, bodies=tuple(simplify(body, signed) for body in node.bodies)) for node in graph.nodes)
     graph = rewrite(replace(graph, nodes=tuple(nodes)), merge_views)
     graph = merge_duplicates(rewrite(graph, cancel_transposes))
+    graph = rewrite(rewrite(graph, split_phases), interleave_last)
     graph = fuse_quantised(rewrite(graph, fold_padding), signed)
     # Patterns come before folding, which would take their scalars into weights.
     for rule in (
@@ -43,4 +46,5 @@ def simplify(graph: Graph, signed: bool = False) -> Graph:
         graph = rewrite(graph, rule)
     graph = rewrite(merge_duplicates(graph), fold_scales)
     graph = rewrite(graph, dequantise_apart)
+    graph = rewrite(recover_residuals(graph), interleave_last)
     return split_batch(rewrite(narrow(graph), merge_views))

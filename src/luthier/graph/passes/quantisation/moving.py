@@ -8,7 +8,7 @@ from luthier.ir.extents import sizes_in
 from luthier.ir.types import INT8, INT32, UINT8, DType
 
 # These pick among their first input's elements, by position or by order.
-_PICKING = ("expand", "gather", "max_pool", "reshape", "slice", "transpose")
+_PICKING = ("expand", "gather", "interleave", "max_pool", "reshape", "slice", "transpose")
 
 
 def is_positive(scale: Value) -> bool:
