@@ -63,3 +63,19 @@ def test_an_exported_atan2_of_a_spectrum_has_the_phases_of_pytorch(tmp_path, poi
         actual = library.run(net.inputs)[phase]
     assert np.isfinite(actual[0, -1])
     np.testing.assert_allclose(actual[1:], np.angle(np.fft.rfft(np.float64(frames[1:, :, 0])) + 0j), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("sides", "window", "geometry"),
+    [
+        (["t"], [5], {"pads": [6, 6], "dilations": [3]}),
+        pytest.param(["t", "u"], [3, 2], {"pads": [1, 0, 2, 1], "strides": [2, 3]}, marks=pytest.mark.slow),
+    ],
+)
+def test_an_integer_convolution_with_asymmetric_weights_is_exact(tmp_path, sides, window, geometry):
+    net = RangedNet(n=(1, 2), **dict.fromkeys(sides, (3, 90)))
+    x = net.ranged("n", 19, *sides, make=lambda random, shape: random.integers(0, 256, shape, dtype=np.uint8))
+    weights = net.random.integers(0, 128, (5, 19, *window), dtype=np.uint8)
+    y = net.ConvInteger(x, weights, np.uint8(9), np.uint8(60), **geometry)
+    sizes, net.dims = net.some_sizes(6), {"n": (1, 2), **dict.fromkeys(sides, "3..90@40")}
+    check_sizes(net, tmp_path, y, sizes=sizes, tolerance=0)

@@ -7,12 +7,14 @@ As in ONNX Runtime, a first window that overhangs it by less than a stride alway
 from math import prod
 
 from luthier.graph.operators.arithmetic import is_nan
+from luthier.graph.operators.products import conv
 from luthier.graph.operators.quantised import summand
 from luthier.graph.operators.registry import operator
 from luthier.ir.expressions import Binary, Compare, Const, Expr, IndexValue, Select, cast, guarded, maximum
 from luthier.ir.extents import larger, most, require, smaller
 from luthier.ir.index import Indices, flatten, greatest, least, within
 from luthier.ir.tensors import Reducer, Shape, Tensor, compute, identity, reduce
+from luthier.ir.types import INT32
 
 
 def _pool(
@@ -60,6 +62,15 @@ def max_pool(x: Tensor, *, window: Shape, strides: Shape, pads: Shape, dilations
 @operator("reduction")
 def sum_pool(x: Tensor, *, window: Shape, strides: Shape, pads: Shape, dilations: Shape, ceil: bool) -> Tensor:
     return _pool("add", x, window, strides, pads, dilations, ceil)
+
+
+@operator("reduction")
+def window_sums(x: Tensor, *, window: Shape, strides: Shape, pads: Shape, dilations: Shape) -> Tensor:
+    """The int32 sum of the bytes in each window of a convolution, over all channels."""
+    shape = (x.shape[0], 1, *x.shape[2:])
+    pixels = reduce("pixels", "add", shape, x.shape[1:2], lambda at, over: cast(x[at[0], over[0], *at[2:]], INT32))
+    ones = compute("ones", (1, 1, *window), lambda _: Const(1, INT32))
+    return conv(pixels, ones, strides=strides, pads=pads, dilations=dilations, groups=1)
 
 
 @operator("reduction")

@@ -32,8 +32,7 @@ def integer_product(activations: DType, graph: Rewriter, node: Node) -> Value | 
     sums = graph.reapply(node, x, weight)
     # Whether weights are symmetric is a setting of the quantiser, and so part of the model's structure.
     if weight_zero.constant is None or weight_zero.constant.any():
-        ones = apply("expand", constant(node.name, 1, INT8), shape=_shape_of_ones(node))
-        totals = graph.reapply(node, x, ones)
+        totals = _sums_of_left(graph, node, x)
         sums = apply("subtract", sums, apply("multiply", totals, _along_result(graph, node, weight_zero)))
     centred = apply("dequantise", weight, weight_zero)
     borders: Borders = ()
@@ -68,6 +67,16 @@ def _is_byte_by_byte(node: Node, left: Node, right: Node) -> bool:
     if node.operator == "conv":
         return not varying(left) and varying(right) <= {-len(right.output.shape)}
     return -1 not in varying(left) and (-1 if node.attributes["transposed"] else -2) not in varying(right)
+
+
+def _sums_of_left(graph: Rewriter, node: Node, x: Value) -> Value:
+    """Return the sum of the left side's bytes that each result of the product reads."""
+    if node.operator == "conv" and node.attributes["groups"] == 1 and varies(*x.shape[2:]):
+        # A convolution would have code for every size of its last tiles, which takes long to build.
+        geometry = {key: node.attributes[key] for key in ("strides", "pads", "dilations")}
+        return graph.apply("window_sums", x, name=node.name, window=node.inputs[1].shape[2:], **geometry)
+    ones = graph.apply("expand", constant(node.name, 1, INT8), name=node.name, shape=_shape_of_ones(node))
+    return graph.reapply(node, x, ones)
 
 
 def _shape_of_ones(node: Node) -> tuple[int, ...]:
