@@ -65,8 +65,8 @@ class Tracer:
     def input(self, *shape, dtype="float32"):
         return Value("input", shape, BY_NAME[dtype])
 
-    def constant(self, *shape):
-        return Value("constant", shape, BY_NAME["float32"], np.zeros(shape, np.float32))
+    def constant(self, *shape, dtype="float32"):
+        return Value("constant", shape, BY_NAME[dtype], np.zeros(shape, dtype))
 
     def __getattr__(self, operator):
         return lambda *values, **attributes: self.builder.apply(operator, *values, name=operator, **attributes)
@@ -234,9 +234,17 @@ def awkward_views(instance, random, ranged=None):
     return views
 
 
+def random_array(shape, dtype, random):
+    return (
+        random.integers(256, size=shape, dtype=dtype)
+        if dtype == np.uint8
+        else random.standard_normal(shape).astype(dtype)
+    )
+
+
 def check_kernel(task, kernel, target, random, tolerance=1e-5, note="", sizes=None):
     task = task.at(sizes)
-    inputs = [random.standard_normal(each.shape).astype(each.dtype.numpy) for each in task.inputs]
+    inputs = [random_array(operand.shape, operand.dtype.numpy, random) for operand in task.inputs]
     views = [operand.view for operand in kernel.operands]
     inputs = [as_float32(as_stored(array, view), view) for array, view in zip(inputs, views, strict=False)]
     expected = evaluate(task.output, dict(zip(task.tensors, inputs, strict=False)), precise=True)

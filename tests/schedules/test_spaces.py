@@ -101,6 +101,19 @@ def matmul(t, random):
     with_epilogue(t, value, random, len(value.shape) - 1)
 
 
+def nbit(t, random, rows=None):
+    rows = rows or pick(random, (), (1,), (2,), (7,), (2, 3), (37,))
+    bits, block = pick(random, 2, 4, 4, 8), pick(random, 16, 32, 32, 48, 128)
+    depth, columns = pick(random, 1, 7, 32, 67, 96, 290, 1100), pick(random, 1, 7, 16, 37, 67, 128)
+    blocks, make = -(-depth // block), pick(random, t.constant, t.constant, t.constant, t.input)
+    parts = [make(columns, blocks * block * bits // 8, dtype="uint8")]
+    parts.append(make(columns, blocks, dtype=pick(random, "float32", "float16")))
+    parts += pick(random, [], [], [make(columns, -(-blocks * bits // 8), dtype="uint8")], [make(columns, blocks)])
+    encoding = {"bits": bits, "block": block, "depth": depth, "zero": pick(random, 0, 1 << bits - 1)}
+    value = t.nbit_matmul(t.input(*rows, depth), *parts, rounded=pick(random, False, True), **encoding)
+    with_epilogue(t, value, random, len(rows))
+
+
 def attention(t, random):
     heads = pick(random, (), (3,), (2, 3), (1, 2))
     queries, keys, depth, width = (pick(random, 1, 2, 7, 16, 37) for _ in range(4))
@@ -158,7 +171,7 @@ def placing(t, random):
 
 MAKERS = {
     make.__name__: make
-    for make in (direct, winograd, depthwise, bands, matmul, attention, normalisation, automatic, placing)
+    for make in (direct, winograd, depthwise, bands, matmul, nbit, attention, normalisation, automatic, placing)
 }
 # A procedure has no choices, and no expression to evaluate. Each is compared with ONNX Runtime among the operators.
 NAMES = [name for name in SPACES if name != "procedure" and not name.startswith("gpu-")]

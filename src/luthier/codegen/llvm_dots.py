@@ -28,6 +28,8 @@ class Dots:
     def add(self, element: str, left: str, right: str, total: str) -> str:
         if element == "bfloat16":
             return self._halves(left, right, total)
+        if element == "uint4":
+            return self._pairs(left, right, total)
         if element == "int16":
             return self._text.compute(f"add {self._words} {total}, {self._long_product(right, left)}")
         text, words = self._text, self._words
@@ -47,6 +49,19 @@ class Dots:
             first, second = self._byte(left, element == "int8", number), self._byte(right, True, number)
             total = text.compute(f"add {words} {total}, {text.compute(f'mul {words} {first}, {second}')}")
         return total
+
+    def _pairs(self, left: str, right: str, total: str) -> str:
+        """Add the products of neighbouring bytes to int16s. x86's instruction saturates, which these cannot reach."""
+        text, (kind, total) = self._text, self._as("i16", 2, total)
+        if self._has({128: "ssse3", 256: "avx2", 512: "avx512bw"}.get(self._bits, "")):
+            name = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[self._bits]
+            terms = [text.call(kind, f"llvm.x86.{name}", self._as("i8", 4, left), self._as("i8", 4, right))]
+        else:
+            sides = ((self._widened(left, False, odd), self._widened(right, True, odd)) for odd in (False, True))
+            terms = [text.compute(f"mul {kind} {first}, {second}") for (_, first), (_, second) in sides]
+        for term in terms:
+            total = text.compute(f"add {kind} {total}, {term}")
+        return text.compute(f"bitcast {kind} {total} to {self._words}")
 
     def _long_product(self, first: str, second: str) -> str:
         """Multiply int16s into int32s. From a plain widening, LLVM would multiply 32-bit lanes instead."""

@@ -27,6 +27,7 @@ class NodeCall(NodeBuilder):
     operands: tuple[Value | None, ...]  # None where an optional input is left out
     attributes: Mapping[str, Any]
     outputs: int
+    given: tuple[Value | None, ...] = ()  # the operands as the model has them, before 16-bit floats are widened
 
     @property
     def inputs(self) -> list[Value]:

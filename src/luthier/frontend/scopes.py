@@ -18,6 +18,7 @@ from luthier.frontend.files import EXPORT_AGAIN
 from luthier.frontend.functions import function_body, has_body
 from luthier.frontend.halves import Halves
 from luthier.frontend.lists.values import require_tensors
+from luthier.frontend.nbit.codes import check_sub_bytes
 from luthier.frontend.operators import CONVERTERS
 from luthier.frontend.operators.legacy.experimental import early_form
 from luthier.frontend.operators.legacy.opsets import OLDEST_CONVERTED, is_outdated, upgraded
@@ -156,7 +157,8 @@ class Scope:
         attributes = read_attributes(
             schema, node, source.tensors, lambda graph: Subgraph(graph, source, self.opset, self)
         )
-        call = NodeCall(self.builder, name, node.op_type, self.opset, operands, attributes, len(node.output))
+        check_sub_bytes(node.op_type, (*operands, *attributes.values()))
+        call = NodeCall(self.builder, name, node.op_type, self.opset, operands, attributes, len(node.output), operands)
         check_parameters(call)
         if not declared and is_outdated(schema):
             return self._upgrade(node, call)

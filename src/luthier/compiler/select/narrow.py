@@ -14,8 +14,12 @@ from luthier.target.levels import LEVELS
 _MOST_NAMED = 5
 
 
+def _rounds_blocks(step: Step) -> bool:
+    return step.operator == "nbit_matmul" and step.attributes["rounded"]
+
+
 def is_byte_product(task: Task, step: Step) -> bool:
-    return step.operator in PRODUCTS and task.tensors[step.inputs[0]].dtype in (INT8, UINT8)
+    return _rounds_blocks(step) or (step.operator in PRODUCTS and task.tensors[step.inputs[0]].dtype in (INT8, UINT8))
 
 
 def multiplies_bytes(task: Task) -> bool:
@@ -23,7 +27,7 @@ def multiplies_bytes(task: Task) -> bool:
 
 
 def rounds_to_bytes(task: Task) -> bool:
-    return any(step.operator in ("quantise", "saturate") for step in task.steps)
+    return any(step.operator in ("quantise", "saturate") or _rounds_blocks(step) for step in task.steps)
 
 
 def uses_for(partition: Partition, precision: str) -> frozenset[str]:
