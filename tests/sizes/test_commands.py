@@ -118,6 +118,15 @@ def test_the_hint_takes_a_first_axis_without_a_name_of_its_own_for_the_batch(nam
     assert re.findall(r"=(\d+\.\.\d+)", refusal("tasks", tmp_path / "m.onnx")) == ["1..8", "1..160000"]
 
 
+def test_the_hint_knows_a_signal_and_a_recurrent_state_by_their_forms(tmp_path):
+    forms = {"x": (1, [None, None]), "ids": (7, [None, None]), "state": (1, [2, None, 8])}
+    tensors = [onnx.helper.make_tensor_value_info(name, *form) for name, form in forms.items()]
+    graph = onnx.helper.make_graph([], "net", tensors, tensors)
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]), tmp_path / "m.onnx")
+    ranges = re.findall(r"\[1\]=(\d+\.\.\d+)", refusal("tasks", tmp_path / "m.onnx"))
+    assert ranges == ["1..160000", "1..512", "1..8"]
+
+
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     def model(seed, name):

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnx import TensorProto
+
 from luthier.errors import flag_name
 from luthier.frontend.importing import ParsedModel
 from luthier.frontend.inputs import Shapes, fed_inputs, shape_sets, shapes_by_input
@@ -21,6 +23,7 @@ class Axis:
     rank: int
     label: str  # the file's name for it, if it has any
     extent: int | None  # None if it is open
+    of_floats: bool = False  # whether the input holds them
 
     @property
     def place(self) -> str:
@@ -62,11 +65,11 @@ def declared_axes(model: ParsedModel, consts: Collection[str]) -> dict[str, list
     found: dict[str, list[Axis] | None] = {}
     for info in fed_inputs(model.graph, consts):
         dims = info.type.tensor_type.shape.dim
-        axes = []
+        axes, of_floats = [], info.type.tensor_type.elem_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
         for number, dim in enumerate(dims):
             label = str(dim.dim_value) if dim.HasField("dim_value") else flag_name(as_text(dim.dim_param))
             extent = dim.dim_value if dim.dim_value > 0 else None
-            axes.append(Axis(info.name, number, len(dims), "" if extent else label, extent))
+            axes.append(Axis(info.name, number, len(dims), "" if extent else label, extent, of_floats))
         found[info.name] = axes if info.type.tensor_type.HasField("shape") else None
     return found
 

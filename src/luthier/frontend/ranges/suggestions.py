@@ -28,6 +28,7 @@ _PATTERNS = {
     "samples": r"sample|audio|wave|input_values",
     "past": r"^past[^+]*$",
 }
+_RECURRENT_STATE = r"(initial_)?(state|h|c)([_.]?(\d+|in))?"  # an input of [layers, batch, units]
 
 
 def suggest_ranges(
@@ -71,6 +72,11 @@ def _role(axis: Axis) -> str:
             return named or "batch"
     if re.search(_PATTERNS["samples"], axis.input.lower()):
         return "samples"
+    if axis.name == axis.place and axis.number == 1:  # no name helps, so go by the usual forms of tensors
+        if axis.rank == 2 and axis.of_floats and "mask" not in axis.input.lower():
+            return "samples"
+        if axis.rank == 3 and re.fullmatch(_RECURRENT_STATE, axis.input.lower()):
+            return "batch"
     return named or ("length" if axis.rank != 4 else "channels" if axis.number == 1 else "side")
 
 
