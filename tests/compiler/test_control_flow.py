@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import luthier
-from luthier.compiler.pipeline import read_model
+from luthier.compiler.pipeline import Assembler, choose, read_model
+from luthier.compiler.select.costs import Costs
 from luthier.frontend import import_model
+from luthier.library.program import Call, Loop
+from luthier.target import parse_target
 from tests.compiler.building import check_library, check_runs, random_costs
 from tests.frontend.models import Fed, Net, assert_same, operators, run_reference, shared_model
 from tests.schedules.harness import TARGETS
@@ -109,6 +112,17 @@ def test_a_recurrent_layer_compiles_its_step_once_and_tunes_its_products(tmp_pat
     result = luthier.tune(case.model, tmp_path / "model.so", trials=12)
     assert not result.failures
     assert_same(luthier.load(result.library).run(case.inputs), run_reference(case.model, case.inputs))
+
+
+def test_a_recurrent_step_of_one_row_streams_its_weights_back_and_forth(tmp_path):
+    net = Net()
+    net.LSTM(net.input(40, 1, 8), net.normal(1, 640, 8) / 3, net.normal(1, 640, 160) / 12, hidden_size=160, outputs=3)
+    model = read_model(net.case().model)
+    (plan,) = Assembler(model).program([choose(model, Costs(parse_target("x86-64-v4", 2)))]).variants[0].plans
+    (loop,) = (step for step in plan.steps if isinstance(step, Loop))
+    alternating = [step for step in loop.body if isinstance(step, Call) and step.alternates]
+    assert [plan.kernels[call.kernel].algorithm for call in alternating] == ["matmul"]
+    check_library(net.case(), tmp_path)
 
 
 @pytest.mark.parametrize("consts", [{}, {"sr": 16000}])

@@ -23,7 +23,8 @@ int main(void) {
         for (int call = 0; call < 400; call++) {
             int items = call * 7 % (MOST_ITEMS + 1);
             for (int i = 0; i < items; i++) expected[i]++;
-            if (luthier_pool_call(pool, count, arguments, items) || memcmp(counts, expected, sizeof counts)) return 1;
+            if (luthier_pool_call(pool, count, arguments, items, call % 3 == 0)) return 1;
+            if (memcmp(counts, expected, sizeof counts)) return 1;
         }
         luthier_pool_leave(pool);
         luthier_pool_destroy(pool);

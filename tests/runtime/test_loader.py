@@ -136,3 +136,11 @@ def test_loading_imports_no_compiler(path):
     script = "import sys, luthier.runtime as r; m = r.load(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True).stdout
     assert not {"llvmlite", "onnx", "xgboost", "luthier.toolchain"} & set(modules.split())
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+def test_small_and_large_arrays_may_be_strided_and_each_result_is_new(tmp_path, size):
+    numbers = np.arange(2 * size, dtype=np.float32)
+    with load(write(tmp_path, affine(np.ones(size)))) as model:
+        results = [model.run({"input.1": x})["y"] for x in (numbers[::2], numbers[size:])]
+    assert [y.tolist() for y in results] == [(2 * x + 1).tolist() for x in (numbers[::2], numbers[size:])]

@@ -37,6 +37,21 @@ def test_branches_and_loops_nest(tmp_path):
             assert result["y"].shape == ()
 
 
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_a_call_that_alternates_goes_backwards_in_odd_turns_alone(tmp_path, turns):
+    """Each item adds to the next one's place, so the result shows their order."""
+    chained = Call("add", 5, (Y, Address("output", 0, 4), Address("output", 0, 4)), alternates=True)
+    steps = [Copy(X, Y, 24), Loop(ARENA, SECOND, None, (chained,)), chained]
+    only = plan([floats("x", 6), TensorInfo("turns", INT64, ())], [floats("y", 6)], steps, 8)
+    x = np.float32([1, 2, 4, 8, 16, 32])
+    y = x.copy()
+    for backwards in [*(turn % 2 for turn in range(turns)), False]:
+        for item in range(5)[:: -1 if backwards else 1]:
+            y[item + 1] += y[item]
+    with load(write(tmp_path, program(only)), 1) as model:
+        assert model.run({"x": x, "turns": turns})["y"].tolist() == y.tolist()
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_kernel_status_becomes_its_message_and_the_model_lives_on(tmp_path, threads):
     call = Call("gather", 50, (WEIGHT, X, Y), errors=('node "a%s" got a negative index',))

@@ -70,6 +70,7 @@ class Call:
     arguments: tuple[Address, ...]
     kernel: int = -1  # which of the plan's kernels a profile charges the time to
     errors: tuple[str, ...] = ()
+    alternates: bool = False  # in a loop's odd turns, each thread does its items backwards
 
 
 @dataclass(frozen=True)

@@ -228,7 +228,7 @@ class _Tables:
                 fields |= self._strings("error", [instruction.message])
             if call := instruction.call:
                 fields |= {"function": self._function(call.symbol), "kernel": call.kernel}
-                fields |= self._strings("error", call.errors)
+                fields |= self._strings("error", call.errors) | ({"alternates": 1} if call.alternates else {})
             if layout and (dispatch := instruction.dispatch):
                 fields |= {"dispatch": self._dispatch(dispatch, layout), "kernel": dispatch.kernel}
             steps.append(_fields(operation=f"LUTHIER_{instruction.operation}", **fields))

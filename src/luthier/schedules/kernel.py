@@ -13,6 +13,8 @@ class Kernel:
     phases: tuple[Function, ...]  # one after the other, in every inference
     prepare: tuple[Function, ...] = ()  # once, at open, in order: each works on one packed buffer, at first zeros
     is_fallback: bool = False  # plain vector loops, in place of a schedule that cannot follow an extent that varies
+    # Its time goes on reading weights once. In a loop, every other turn then does its work items backwards.
+    streams_weights: bool = False
 
     @staticmethod
     def packing(operands: tuple[Operand, ...], pack: Function, phase: Function, is_constant: bool) -> "Kernel":

@@ -32,7 +32,7 @@ static void run(void) {
     char counts[ITEMS] = {0};
     luthier_pool_enter(pool);
     during_run = own_cores();
-    CHECK(luthier_pool_call(pool, note_chunk, (void *[]){counts}, ITEMS) == 0);
+    CHECK(luthier_pool_call(pool, note_chunk, (void *[]){counts}, ITEMS, false) == 0);
     luthier_pool_leave(pool);
     for (int i = 0; i < ITEMS; i++) CHECK(counts[i] == 1);
     /* A lone thread does all items at once. Otherwise the first chunk is half a share, rounded up. */

@@ -150,8 +150,9 @@ class PlanWriter:
     def _call(self, launch: Launch, function: Function, addresses: Mapping[Buffer, Address]) -> Call:
         errors = _errors(launch, function)
         arguments = tuple(addresses[buffer] for buffer in function.parameters)
+        built, items = self._kernels[launch], amount_of(function.items)
         return Call(
-            self._kernels[launch].symbols[function], amount_of(function.items), arguments, self._numbers[launch], errors
+            built.symbols[function], items, arguments, self._numbers[launch], errors, built.outline.streams_weights
         )
 
     def _address(self, place: Place, before: int = 0) -> Address:

@@ -104,7 +104,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
                 ready = tiles.for_part(builder, item, part)
                 for number, start, rows in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
                     compute(ready, batch, item, part, number - item.begin, start, rows)
-        return Kernel.packing(operands, pack, builder.finish(), constant)
+        kernel = Kernel.packing(operands, pack, builder.finish(), constant)
+        return replace(kernel, streams_weights=constant and usual.streams_weights and not usual.prefetch_weights)
 
     return cpu_schedule(f"matmul{dot.suffix}", target, layouts, phases, lower)
 

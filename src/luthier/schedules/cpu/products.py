@@ -23,6 +23,7 @@ from luthier.target.hardware import Target
 
 _SHORTEST_PART = 256  # of the depth: a shorter one spends too long on its partial sums
 _WIDENED_STORE_CYCLES = 3  # for a vector, since no arithmetic overlaps it
+_MOST_STREAMED = 4  # multiply-adds for a cache line of weights
 _ROWS_OF_FEW = 192  # that a block may grow to, if it is there for a thread and not for a cache
 Place = Callable[[Index, Index], Indices]  # the result's indices, from a tile's row and the product's columns
 Lefts = Callable[[Index], Sequence[Expr | None]]  # each row's left value, at a step within a tap
@@ -99,6 +100,12 @@ class Product:
     def tiles_per_block(self) -> int:
         return larger(1, self.units // self.blocks) * (self.tiles_per_line if self.extents.lines != 1 else 1)
 
+    @property
+    def streams_weights(self) -> bool:
+        """Whether weights are used as fast as they arrive, so that no arithmetic is left to hide a prefetch behind."""
+        vectors_per_line = LINE * 4 // (self.tile.dot.stored.bytes * self.tile.lanes)
+        return self.extents.lines * self.extents.length * vectors_per_line <= _MOST_STREAMED
+
     def builder(self, name: str) -> Builder:
         return Builder(name, self.extents.batches, self.column_groups, self.blocks, self.panels // self.column_groups)
 
@@ -124,7 +131,8 @@ class Product:
 
     def work(self, target: Target, tail: Tail, source_bytes: int, cold_weights: bool = True) -> Work:
         extents, tile = self.extents, self.tile
-        work = Work(extents.batches * self.blocks * self.panels, prefetched=self.prefetch_weights, notes=tile.notes)
+        prefetched = self.prefetch_weights and not self.streams_weights
+        work = Work(extents.batches * self.blocks * self.panels, prefetched=prefetched, notes=tile.notes)
         finish = (tail.cycles + 2 * (self.parts - 1)) * tile.lanes / target.lanes(4)
         loops = (3 * extents.taps + 12) * self.parts - 12
         depth = extents.depth * tile.dot.cost(extents.depth)

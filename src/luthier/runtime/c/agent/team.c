@@ -46,7 +46,7 @@ void team_start(int threads, size_t scratch_size) {
 }
 
 int32_t team_run(luthier_kernel function, int64_t items, void *const *arguments) {
-    return luthier_pool_call(pool, function, arguments, items);
+    return luthier_pool_call(pool, function, arguments, items, false);
 }
 
 typedef struct {

@@ -28,11 +28,11 @@ static void resolve_addresses(const luthier_machine *machine, const luthier_rout
     }
 }
 
-static int call(luthier_pool *pool, const luthier_step *step, void *const *arguments, double *seconds, size_t capacity,
-                luthier_error *error) {
+static int call(luthier_pool *pool, const luthier_step *step, void *const *arguments, bool is_odd_turn,
+                double *seconds, size_t capacity, luthier_error *error) {
     bool timed = step->kernel >= 0 && (size_t)step->kernel < capacity;
     int64_t start = timed ? system_nanoseconds() : 0;
-    int32_t status = luthier_pool_call(pool, step->function, arguments, step->amount);
+    int32_t status = luthier_pool_call(pool, step->function, arguments, step->amount, step->alternates && is_odd_turn);
     if (timed) seconds[step->kernel] += 1e-9 * (double)(system_nanoseconds() - start);
     if (status == 0) return LUTHIER_OK;
     if (status > 0 && status <= step->error_count)
@@ -67,6 +67,7 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
     if (!engine) luthier_pool_enter(machine->pool);
     resolve_addresses(machine, routine);
     stopwatch watch = {.stride = 1};
+    bool is_odd_turn = false; /* of the loop that was tested last */
     for (size_t next = 0; next < routine->step_count && status == LUTHIER_OK;) {
         if (machine->deadline && system_nanoseconds() > machine->deadline) {
             status = LUTHIER_LATE;
@@ -89,7 +90,7 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
         switch (step->operation) {
         case LUTHIER_CALL:
             if (engine) luthier_pool_enter(machine->pool);
-            status = call(machine->pool, step, operands, seconds, capacity, error);
+            status = call(machine->pool, step, operands, is_odd_turn, seconds, capacity, error);
             if (engine) luthier_pool_leave(machine->pool);
             break;
         case LUTHIER_COPY:
@@ -109,6 +110,7 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
             break;
         case LUTHIER_JUMP_IF_REACHED:
             if (read_integer(operands[0]) >= read_integer(operands[1])) next = amount;
+            is_odd_turn = next != amount && read_integer(operands[0]) % 2;
             break;
         case LUTHIER_INCREMENT:
             write_integer(operands[0], read_integer(operands[0]) + 1);

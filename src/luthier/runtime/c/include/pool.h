@@ -1,12 +1,13 @@
 /* The threads that run kernels. One thread at a time uses a pool, and does a share of the work itself:
  *
  *     luthier_pool_enter(pool);
- *     status = luthier_pool_call(pool, kernel, arguments, items);   any number of times
+ *     status = luthier_pool_call(pool, kernel, arguments, items, false);   any number of times
  *     luthier_pool_leave(pool);
  *
  * A pool stays usable in the child of a fork. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -27,7 +28,9 @@ void luthier_pool_destroy(luthier_pool *pool);
 /* Wakes the workers, and makes the calling thread flush denormals and keep to the cores as they do.
  * Workers for which there is no core stay asleep. */
 void luthier_pool_enter(luthier_pool *pool);
-/* Returns when all items are done: 0, or one of the errors that the kernel returned. */
-int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items);
+/* Returns when all items are done: 0, or one of the errors that the kernel returned.
+ * With `backwards`, each thread starts at the end of its share, whose data a call just before left in its cache. */
+int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items,
+                          bool backwards);
 /* Restores the calling thread's floating-point mode and cores. The workers fall asleep soon after. */
 void luthier_pool_leave(luthier_pool *pool);

@@ -36,6 +36,7 @@ typedef struct {
 
 typedef struct {
     luthier_operation operation;
+    bool alternates; /* a call that goes backwards in a loop's odd turns */
     size_t first_address;
     int64_t amount;
     const int64_t *formula; /* if not NULL, it gives the amount: see core/sizes.c */

@@ -33,6 +33,7 @@ typedef struct {
     void *const *arguments;
     int64_t items;
     int32_t shares;
+    bool backwards;
     int64_t done; /* each thread has its own copy: the end of its last chunk */
 } call;
 
@@ -57,6 +58,7 @@ struct luthier_pool {
     _Atomic(void *const *) arguments;
     _Atomic int64_t items;
     _Atomic int32_t shares;
+    _Atomic bool backwards;
 
     /* Seldom written. */
     _Alignas(LINE) _Atomic int32_t status;
@@ -84,6 +86,18 @@ struct luthier_pool {
 
 static size_t pool_size(int32_t threads) { return sizeof(luthier_pool) + (size_t)threads * sizeof(member); }
 
+/* Does the items in [from, to). A kernel's own loop only goes forwards. */
+static int32_t do_items(call *current, int64_t from, int64_t to, void *scratch) {
+    int32_t status = 0;
+    while (from < to && !status) {
+        int64_t first = current->backwards ? to - 1 : from;
+        status = current->kernel(current->arguments, first, to, scratch, current->done);
+        current->done = to;
+        to = first;
+    }
+    return status;
+}
+
 /* Does what is unclaimed of one thread's share. */
 static void drain_share(luthier_pool *pool, call *current, int32_t owner, member *self) {
     int64_t even = current->items / current->shares, extra = current->items % current->shares;
@@ -104,9 +118,9 @@ static void drain_share(luthier_pool *pool, call *current, int32_t owner, member
                                                    memory_order_relaxed))
             continue;
         seen = first + chunk + 1;
-        int64_t from = end - (size >> chunk), to = chunk + 1 == chunks ? end : end - (size >> (chunk + 1));
-        int32_t status = current->kernel(current->arguments, from, to, self->scratch, current->done);
-        current->done = to;
+        int64_t left = size >> chunk, after = chunk + 1 == chunks ? 0 : size >> (chunk + 1);
+        int64_t from = current->backwards ? end - size + after : end - left, to = from + left - after;
+        int32_t status = do_items(current, from, to, self->scratch);
         if (status) atomic_store_explicit(&pool->status, status, memory_order_relaxed);
         uint64_t finished = atomic_load_explicit(&self->finished, memory_order_relaxed);
         atomic_store_explicit(&self->finished, finished + (uint64_t)(to - from), memory_order_release);
@@ -131,6 +145,7 @@ static bool read_call(luthier_pool *pool, call *current) {
     next.arguments = atomic_load_explicit(&pool->arguments, memory_order_acquire);
     next.items = atomic_load_explicit(&pool->items, memory_order_acquire);
     next.shares = atomic_load_explicit(&pool->shares, memory_order_acquire);
+    next.backwards = atomic_load_explicit(&pool->backwards, memory_order_acquire);
     if (atomic_load_explicit(&pool->sequence, memory_order_relaxed) != next.sequence) return false;
     *current = next;
     return true;
@@ -335,18 +350,20 @@ void luthier_pool_enter(luthier_pool *pool) {
     pool->float_mode = system_swap_float_mode(SYSTEM_KERNEL_FLOAT_MODE);
 }
 
-int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items) {
+int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items,
+                          bool backwards) {
     if (items <= 0) return 0;
     int32_t team = atomic_load_explicit(&pool->team, memory_order_relaxed);
-    if (items == 1 || team == 1) return kernel(arguments, 0, items, pool->members[0].scratch, 0);
-
     uint64_t sequence = atomic_load_explicit(&pool->sequence, memory_order_relaxed) + 2;
-    call current = {sequence, kernel, arguments, items, team, 0};
+    call current = {sequence, kernel, arguments, items, team, backwards, 0};
+    if (items == 1 || team == 1) return do_items(&current, 0, items, pool->members[0].scratch);
+
     atomic_store_explicit(&pool->sequence, current.sequence - 1, memory_order_relaxed);
     atomic_store_explicit(&pool->kernel, kernel, memory_order_release);
     atomic_store_explicit(&pool->arguments, arguments, memory_order_release);
     atomic_store_explicit(&pool->items, items, memory_order_release);
     atomic_store_explicit(&pool->shares, team, memory_order_release);
+    atomic_store_explicit(&pool->backwards, backwards, memory_order_release);
     atomic_store_explicit(&pool->sequence, current.sequence, memory_order_release);
     pool->issued += (uint64_t)items;
     wake_any_sleepers(pool);
