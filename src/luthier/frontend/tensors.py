@@ -1,5 +1,6 @@
 """Reads stored tensors as constants, from the model's file or from external data."""
 
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -7,12 +8,13 @@ import onnx
 
 from luthier.errors import ModelError, quoted
 from luthier.frontend.files import EXPORT_AGAIN
+from luthier.frontend.nbit.codes import SUB_BYTE_TYPES, SubByte, unpacked
 from luthier.frontend.wording import as_text, plain
 from luthier.graph.builder import check_size, constant
 from luthier.graph.nodes import Value
 from luthier.graph.pool import ArrayPool
 from luthier.ir.evaluate import Array
-from luthier.ir.types import BY_ONNX_NUMBER, DType
+from luthier.ir.types import BY_ONNX_NUMBER, UINT8, DType
 
 
 def element_type(number: int, owner: str) -> DType:
@@ -37,22 +39,31 @@ class TensorReader:
     def read(self, tensor: onnx.TensorProto, name: str) -> Value:
         name = as_text(name)
         self._seen[id(tensor)] = tensor
-        return constant(name, self.pool.get(id(tensor), lambda: _read_array(tensor, name, self._path)))
+        array = self.pool.get(id(tensor), lambda: _read_array(tensor, name, self._path))
+        if tensor.data_type in SUB_BYTE_TYPES:
+            bits, dtype = SUB_BYTE_TYPES[tensor.data_type]
+            return SubByte(name, array.shape, dtype, array, bits=bits)
+        return constant(name, array)
 
 
 def _read_array(tensor: onnx.TensorProto, name: str, model_path: Path | None) -> Array:
     owner = f"tensor {quoted(name)}"
-    dtype = element_type(tensor.data_type, owner)
+    bits, dtype = SUB_BYTE_TYPES.get(tensor.data_type) or (0, element_type(tensor.data_type, owner))
     try:
-        check_size(tensor.dims)
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _read_external(tensor, dtype, owner, model_path)
-        return onnx.numpy_helper.to_array(tensor)
+        check_size(shape := tuple(tensor.dims))
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            array = onnx.numpy_helper.to_array(tensor)
+            return array.astype(dtype.numpy) if bits else array
+        count = prod(shape)
+        if not bits:
+            return _read_external(tensor, dtype, count, owner, model_path).reshape(shape)
+        data = _read_external(tensor, UINT8, -(-count * bits // 8), owner, model_path)
+        return unpacked(data, bits, count, dtype).reshape(shape)
     except ValueError as error:
         raise ModelError(f"{owner} of shape {list(tensor.dims)} is damaged: {error}", EXPORT_AGAIN) from None
 
 
-def _read_external(tensor: onnx.TensorProto, dtype: DType, owner: str, model_path: Path | None) -> Array:
+def _read_external(tensor: onnx.TensorProto, dtype: DType, count: int, owner: str, model_path: Path | None) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = str(entries.get("location", ""))
     stored = f"{owner} is stored in {quoted(location)}"
@@ -60,7 +71,7 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, owner: str, model_pat
         raise ModelError(f"{stored}, and a model in memory has no folder", "pass the model's path instead")
     # A cache may keep both files as links into one store, so the folder of the link's target counts too.
     folders = (model_path.parent.resolve(), model_path.resolve().parent)
-    count, offset = int(np.prod(tensor.dims)), int(entries.get("offset") or 0)
+    offset = int(entries.get("offset") or 0)
     size = count * dtype.bytes
     if offset < 0 or int(entries.get("length") or size) != size:
         raise ValueError(f"its offset and length in {quoted(location)} do not fit {size:,} bytes")
@@ -77,6 +88,6 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, owner: str, model_pat
                 f"{stored}, which is too short: it has {actual:,} bytes, and the tensor ends at {offset + size:,}",
                 "download or copy that file again",
             )
-        return np.fromfile(path, dtype.numpy, count, offset=offset).reshape(tuple(tensor.dims))
+        return np.fromfile(path, dtype.numpy, count, offset=offset)
     except (OSError, RuntimeError) as error:
         raise ModelError(f"{stored}, which cannot be read: {error}", "check that file and its permissions") from None

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from luthier.frontend.calls import CONVERTERS, NodeCall, checked_axis, converts
+from luthier.frontend.nbit.weights import dequantised_blocks
 from luthier.frontend.operators.constants import positions
 from luthier.graph.nodes import Value
 from luthier.ir.extents import require
@@ -86,7 +87,7 @@ def quantise(call: NodeCall) -> Value:
 @converts("DequantizeLinear")
 def dequantise(call: NodeCall) -> Value:
     (x, scale), zero = call.inputs[:2], call.optional(2)
-    result = dequantised(call, x, _spread(call, scale, x), zero and _spread(call, zero, x))
+    result = dequantised_blocks(call) or dequantised(call, x, _spread(call, scale, x), zero and _spread(call, zero, x))
     return call.cast(result, _wanted_type(call, FLOAT16 if scale.dtype == FLOAT16 else FLOAT32))
 
 

@@ -98,7 +98,7 @@ def _input_spans(node: Node, span: _Span) -> list[_Span | None] | None:
             return list(map(aligned, node.inputs))
         case "layer_norm" | "softmax" | "log_softmax" if axis < node.attributes["axis"]:
             return list(map(aligned, node.inputs))
-        case "matmul" if axis == len(shape) - 2:
+        case "matmul" | "nbit_matmul" if axis == len(shape) - 2:
             return [aligned(node.inputs[0]), *(None for _ in node.inputs[1:])]
         case "attention" if axis == len(shape) - 2:
             return [span, None, None, *map(aligned, node.inputs[3:])]

@@ -11,6 +11,7 @@ from luthier.schedules.weights import narrow_steps
 Range = tuple[float, float]
 
 _QUANTISED = ("dequantise", "quantise", "saturate", "scale_shift", "scaled_sum")
+_NBIT = ("nbit_matmul", "nbit_gather")
 _SPREAD = 30.0  # in steps, of a result that is rounded to bytes: its limits are four times as far
 # Weights must have no mean, or a long sum would have one.
 _WHOLE_RANGE: dict[DType, Range] = {UINT8: (0, 256), INT8: (-127, 128)}
@@ -20,7 +21,8 @@ _ROOT_MEAN_SQUARE = {UINT8: 147.0, INT8: 74.0}
 def byte_ranges(task: Task) -> dict[Tensor, Range]:
     """Return ranges for those inputs of a quantised task that need them, by following magnitudes through it."""
     widening = [step for step in narrow_steps(task) if task.tensors[step.inputs[1]].dtype in _WHOLE_RANGE]
-    if not (widening or multiplies_bytes(task) or any(step.operator in _QUANTISED for step in task.steps)):
+    unpacks = any(step.operator in _NBIT for step in task.steps)
+    if not (widening or unpacks or multiplies_bytes(task) or any(step.operator in _QUANTISED for step in task.steps)):
         return {}
     inputs = task.input_tensors
     ranges = {operand: _WHOLE_RANGE[operand.dtype] for operand in inputs if operand.dtype in _WHOLE_RANGE}
@@ -29,7 +31,11 @@ def byte_ranges(task: Task) -> dict[Tensor, Range]:
     for step, result in zip(task.steps, task.tensors[len(inputs) :], strict=True):
         operands, given = [task.tensors[source] for source in step.inputs], [sizes[source] for source in step.inputs]
         size = max(given, default=1.0)
-        if is_byte_product(task, step):
+        if step.operator in _NBIT:
+            # Scales of either sign, so that a long sum has no mean whatever the zero points are.
+            largest = 6 / 2 ** step.attributes["bits"] / sqrt(prod(result.reduction_shape))
+            ranges[operands[2]], size = (-largest, largest), 1.0
+        elif is_byte_product(task, step):
             size = prod(given) * sqrt(_terms(result, operands))
         elif step in widening:
             size = given[0] * _ROOT_MEAN_SQUARE[INT8] * sqrt(_terms(result, operands))

@@ -29,6 +29,7 @@ def tolerance(task: Task, half: str = "") -> float:
     if rounds_to_bytes(task) and task.output.dtype.is_float and not multiplies_bytes(task):
         return _ONE_STEP  # floats that are summed in another order may round to the next one
     widened = {task.tensors[step.inputs[1]] for step in narrow_steps(task)}  # which is exact
+    widened |= {task.tensors[n] for step in task.steps if step.operator == "nbit_matmul" for n in step.inputs[1:]}
     narrowest = min((x.dtype.bytes for x in task.tensors if x.dtype.is_float and x not in widened), default=0)
     base = {0: 0.0, 2: 4e-3, 4: 1e-4, 8: 1e-11}[narrowest]
     growth = 1 + sqrt(task.reduction_length) / 100

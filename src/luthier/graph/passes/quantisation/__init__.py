@@ -8,6 +8,7 @@ from luthier.graph.nodes import Graph, Node, Value
 from luthier.graph.operators.products import PRODUCTS
 from luthier.graph.passes.quantisation.averages import average_bytes
 from luthier.graph.passes.quantisation.moving import dequantise_apart, keep_narrow, unify_sign
+from luthier.graph.passes.quantisation.nbit import keep_packed
 from luthier.graph.passes.quantisation.products import integer_product
 from luthier.graph.passes.quantisation.scaling import fold_scaling
 from luthier.graph.passes.rewriting import Rewriter, Rule, rewrite
@@ -23,7 +24,7 @@ def fuse_quantised(graph: Graph, signed: bool = False) -> Graph:
     """Run the passes on bytes and narrow weights. Activations become int8 if `signed`, and otherwise uint8."""
     inner = [name for node in graph.nodes for body in node.bodies for name in body.unfused]
     is_quantised = any(node.operator in ("quantise", "dequantise") for node in graph.nodes)
-    if not is_quantised and not any(map(widens_weights, graph.nodes)):
+    if not is_quantised and not any(widens_weights(node) or node.operator == "nbit_dequantise" for node in graph.nodes):
         return replace(graph, unfused=tuple(dict.fromkeys(inner)))
     activations = INT8 if signed else UINT8
     integer_rules: tuple[Rule, ...] = (
@@ -35,7 +36,7 @@ def fuse_quantised(graph: Graph, signed: bool = False) -> Graph:
         merge_views,
         fold_scaling,
     )
-    for rule in (share_transposed, *integer_rules * is_quantised, widen_late):
+    for rule in (keep_packed, share_transposed, *integer_rules * is_quantised, widen_late):
         graph = rewrite(graph, rule)
     return replace(rewrite(graph, _fold_constants), unfused=tuple(dict.fromkeys([*_unfused(graph), *inner])))
 
