@@ -79,3 +79,19 @@ def test_an_integer_convolution_with_asymmetric_weights_is_exact(tmp_path, sides
     y = net.ConvInteger(x, weights, np.uint8(9), np.uint8(60), **geometry)
     sizes, net.dims = net.some_sizes(6), {"n": (1, 2), **dict.fromkeys(sides, "3..90@40")}
     check_sizes(net, tmp_path, y, sizes=sizes, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "attributes"),
+    [
+        (24, 40, {"pads": [9, 4], "dilations": [3]}),
+        pytest.param(3, 17, {"strides": [2]}, marks=pytest.mark.slow),
+        pytest.param(512, 32, {"pads": [3, 3], "group": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_last_tile_of_a_long_signal_steps_back(tmp_path, channels, filters, attributes):
+    net = RangedNet()
+    weights = net.normal(filters, channels // attributes.get("group", 1), 7) / np.float32(channels)
+    y = net.Conv(net.ranged(1, channels, "t"), weights, **attributes)
+    sizes, net.dims = [{"t": length} for length in (*range(70, 100), 2999, 5000)], {"t": "70..5000@4000"}
+    check_sizes(net, tmp_path, y, sizes=sizes, threads=2, no_winograd=True)

@@ -58,6 +58,17 @@ def even_tiles(
         first, start = last, start + size * count
 
 
+def overlapping_tiles(
+    builder: Builder, extent: int, size: int, begin: Index, end: Index
+) -> Iterator[tuple[Index, Index, int]]:
+    """Like `even_tiles`, but the last tile steps back to be whole, so all share their code. One must fit."""
+    with (
+        builder.loop("tile", end, begin) as number,
+        builder.named("start", least(number * size, extent - size), extent - size + 1) as start,
+    ):
+        yield number, start, size
+
+
 def _tiles_then_rest(
     builder: Builder, extent: Index, most: int, begin: Index, end: IndexLike | None
 ) -> Iterator[tuple[Index, Index, int]]:

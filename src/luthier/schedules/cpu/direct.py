@@ -9,6 +9,7 @@ from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, IndexValue, Reinterpret, cast, guarded
+from luthier.ir.extents import fewest
 from luthier.ir.index import Index, Indices, greatest, least, unflatten
 from luthier.ir.loops import Function
 from luthier.ir.types import BY_NAME
@@ -21,11 +22,13 @@ from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import cpu_schedule
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Halos, Schedule, Space
-from luthier.schedules.splitting import equal_runs, even_tiles
+from luthier.schedules.splitting import equal_runs, even_tiles, overlapping_tiles
 from luthier.schedules.weights import as_packed
 from luthier.target.hardware import Target
 
 Pixel = Callable[[Index], Indices]  # maps a tile's row to (image, y, x)
+# In a line of so many tiles, computing a few pixels twice costs little. Code for each smaller tile is slow to build.
+_FEWEST_OVERLAPPING = 64
 
 
 def _extents(windows: Windows, layout: Layout, spanning: bool, result_size: int) -> Extents:
@@ -197,9 +200,17 @@ def _convolve(tiles: DirectTiles, product: Product) -> Function:
     def spanning(start: Index) -> Pixel:
         return lambda row: unflatten(start + row, plane)
 
+    is_long = product.usual is not None and product.usual.extents.length >= _FEWEST_OVERLAPPING * most
+    overlaps = (
+        is_long and conv.images * conv.rows.result == 1 and conv.columns.varies and fewest(extents.length) >= most
+    )
+
     def block(item: Item, own_line: Index) -> Iterator[tuple[Index, Pixel, Needed]]:
         """Yield each tile's number within the block, its pixels and the taps that they need."""
-        if extents.lines == 1 and padded and extents.batches == conv.groups:
+        if overlaps:
+            for number, start, size in overlapping_tiles(builder, extents.length, most, item.begin, item.end):
+                yield number - item.begin, along(start, Index.of(0), Index.of(0)), [[True] * size] * conv.columns.taps
+        elif extents.lines == 1 and padded and extents.batches == conv.groups:
             for number, start, size in even_tiles(builder, extents.length, most, item.begin, item.end):
                 yield number - item.begin, spanning(start), [[True] * size] * conv.columns.taps
         elif extents.lines == 1:
