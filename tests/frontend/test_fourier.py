@@ -93,3 +93,8 @@ def test_the_real_bins_of_a_real_signal_have_the_least_imaginary_part():
 def test_frames_that_do_not_fit_are_refused(step, length):
     with pytest.raises(ModelError, match=f"frames of {length} in steps of {step} do not fit"):
         import_model(single("STFT", np.ones((1, 8, 1), np.float32), step, None, length).model)
+
+
+def test_a_transform_whose_tables_take_gigabytes_is_refused():
+    with pytest.raises(ModelError, match="over 4,194,304 points"):
+        import_model(single("DFT", np.ones((1, 8, 1), np.float32), 2**30, axis=1).model)

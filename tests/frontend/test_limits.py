@@ -86,7 +86,6 @@ def test_constants_may_grow_in_step_with_the_weights(little_room):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda net: net.DFT(huge_input(net, 1, 2**30, 1), axis=1),
         lambda net: net.MelWeightMatrix(2**15, 2**16, 16000, 0.0, 8000.0),
         lambda net: net.Range(0, 2**30, 1),
         lambda net: net.ScatterElements(x := huge_input(net, 2**30, 1), net.Cast(x, to=7), x, axis=1),

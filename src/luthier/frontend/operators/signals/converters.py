@@ -7,7 +7,10 @@ import numpy as np
 from luthier.frontend.calls import NodeCall, checked_axis, converts
 from luthier.frontend.growth import check_table
 from luthier.frontend.operators.signals.fft import fft, inverse_real_fft
+from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
+
+MOST_POINTS = 2**22  # the tables of a transform are made while importing, at about 100 bytes for each point
 
 
 def _transform(call: NodeCall, x: Value, length: int, inverse: bool, one_sided: bool) -> Value:
@@ -15,7 +18,8 @@ def _transform(call: NodeCall, x: Value, length: int, inverse: bool, one_sided: 
     *batch, points, parts = *x.shape[:-1], int(x.shape[-1])
     if parts not in (1, 2) or length < 1 or not points or (one_sided and parts != 1 + inverse):
         raise ValueError(f"a transform of length {length} does not fit a signal of shape {list(x.shape)}")
-    check_table((length, 2))
+    if length > MOST_POINTS:
+        raise Unsupported(f"a transform of over {MOST_POINTS:,} points")
     half = length // 2 + 1
     used = half if inverse and one_sided else length
     rows = call.pad(call.reshape(x, (prod(batch), points, parts)), (0, 0, 0, 0, used - points, 0))

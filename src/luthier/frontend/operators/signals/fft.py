@@ -9,7 +9,6 @@ from math import prod
 
 import numpy as np
 
-from luthier.frontend.growth import check_table
 from luthier.frontend.node_builder import NodeBuilder
 from luthier.graph.nodes import Value
 from luthier.ir.evaluate import Array
@@ -145,7 +144,6 @@ def _bluestein(call: NodeBuilder, x: Value, bins: int, sign: int, scale: float) 
     length = x.shape[1]
     needed = length + bins - 1
     size = min(odd << (-(-needed // odd) - 1).bit_length() for odd in (1, 3, 5, 9, 15))
-    check_table((size, 2))
     chirp = _roots(sign * np.arange(length) ** 2, 2 * length)
     kernel = np.concatenate((chirp[:bins], np.zeros(size - needed), chirp[:0:-1])).conj()
     spectrum = fft(call, call.pad(_times(call, x, chirp[:, None]), (0, 0, 0, 0, size - length, 0)), size)
