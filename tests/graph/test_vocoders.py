@@ -64,7 +64,7 @@ def test_a_residual_is_recovered_unless_something_else_reads_it(is_read):
     assert ("add_leaky" in operators(check(net.case(y, *[net.Abs(x)] * is_read)))) != is_read
 
 
-@pytest.mark.parametrize("seed", seeds(1, 2))
+@pytest.mark.parametrize("seed", seeds(0, 2))
 def test_a_vocoder_runs_at_every_length_without_copies_between_its_layers(seed, tmp_path):
     net = RangedNet(seed=seed, frames=(1, 140))
     x = net.ConvTranspose(

@@ -71,6 +71,18 @@ def winograd(t, random):
     with_epilogue(t, value, random, 1)
 
 
+def row_convolution(t, random, *extents):
+    channels, taps, dilation = pick(random, 9, 16, 35, 128), pick(random, 2, 3, 5, 7, 8, 11), pick(random, 1, 1, 2, 3)
+    before, after = (pick(random, 0, taps // 2 * dilation, taps * dilation + 1) for _ in range(2))
+    filters = pick(random, *(count for count in (1, 5, 17, 32, 96) if count * channels < 1600))
+    x, weight = t.input(extents[0], channels, *extents[1:]), t.constant(filters, channels, 1, taps)
+    return t.conv(x, weight, strides=(1, 1), pads=(0, before, 0, after), dilations=(1, dilation), groups=1)
+
+
+def winograd_rows(t, random):
+    with_epilogue(t, row_convolution(t, random, pick(random, 1, 2), 1, pick(random, 37, 53, 131)), random, 1)
+
+
 def depthwise(t, random):
     channels = pick(random, 2, 5, 16, 19, 48, 67)
     value = convolution(t, random, image(t, random, channels), channels, channels, constant=random.random() < 0.9)
@@ -171,7 +183,19 @@ def placing(t, random):
 
 MAKERS = {
     make.__name__: make
-    for make in (direct, winograd, depthwise, bands, matmul, nbit, attention, normalisation, automatic, placing)
+    for make in (
+        direct,
+        winograd,
+        winograd_rows,
+        depthwise,
+        bands,
+        matmul,
+        nbit,
+        attention,
+        normalisation,
+        automatic,
+        placing,
+    )
 }
 # A procedure has no choices, and no expression to evaluate. Each is compared with ONNX Runtime among the operators.
 NAMES = [name for name in SPACES if name != "procedure" and not name.startswith("gpu-")]
@@ -189,7 +213,7 @@ def random_task(name, random):
 @pytest.mark.parametrize("name", NAMES)
 def test_random_choices_match_the_evaluator(name, seed):
     random = np.random.default_rng(seed)
-    tolerance = 1e-4 if name == "winograd" else 2e-5
+    tolerance = 1e-4 if SPACES[name].rounds_more else 2e-5
     target = replace(TARGETS[seed % len(TARGETS)], threads=(2, 1, 3)[seed // len(TARGETS) % 3])
     check_random_schedule(SPACES[name], random_task(name, random), target, random, tolerance)
 
@@ -199,7 +223,8 @@ def test_random_choices_match_the_evaluator(name, seed):
 @pytest.mark.parametrize("name", NAMES)
 def test_random_choices_match_the_evaluator_under_emulation(name, platform, seed):
     random, target = np.random.default_rng(seed), parse_target(platform, 1 + seed % 3)
-    check_random_schedule(SPACES[name], random_task(name, random), target, random, 1e-4 if name == "winograd" else 2e-5)
+    tolerance = 1e-4 if SPACES[name].rounds_more else 2e-5
+    check_random_schedule(SPACES[name], random_task(name, random), target, random, tolerance)
 
 
 @pytest.mark.parametrize("seed", range(4))

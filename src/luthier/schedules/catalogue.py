@@ -7,6 +7,7 @@ from luthier.graph.tasks import Task
 from luthier.schedules import placing, procedure
 from luthier.schedules.automatic import space as automatic
 from luthier.schedules.cpu import attention, bands, depthwise, direct, matmul, normalisation, winograd
+from luthier.schedules.cpu.winograd import rows as winograd_rows
 from luthier.schedules.gpu import automatic as gpu_automatic
 from luthier.schedules.gpu import depthwise as gpu_depthwise
 from luthier.schedules.gpu import direct as gpu_direct
@@ -22,6 +23,7 @@ _TEMPLATES: tuple[Space, ...] = (
     placing.SPACE,
     direct.SPACE,
     winograd.SPACE,
+    winograd_rows.SPACE,
     depthwise.SPACE,
     bands.SPACE,
     matmul.SPACE,
