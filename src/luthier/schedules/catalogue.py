@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from luthier.graph.tasks import Task
 from luthier.schedules import placing, procedure
 from luthier.schedules.automatic import space as automatic
-from luthier.schedules.cpu import attention, bands, depthwise, direct, matmul, normalisation, winograd
+from luthier.schedules.cpu import attention, bands, depthwise, direct, matmul, nbit, normalisation, winograd
 from luthier.schedules.cpu.winograd import rows as winograd_rows
 from luthier.schedules.gpu import automatic as gpu_automatic
 from luthier.schedules.gpu import depthwise as gpu_depthwise
@@ -27,6 +27,7 @@ _TEMPLATES: tuple[Space, ...] = (
     depthwise.SPACE,
     bands.SPACE,
     matmul.SPACE,
+    nbit.SPACE,
     attention.SPACE,
     normalisation.SPACE,
 )

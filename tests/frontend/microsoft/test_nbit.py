@@ -12,6 +12,7 @@ from luthier.errors import ModelError
 from luthier.frontend import import_model
 from luthier.graph.evaluate import evaluate_graph
 from luthier.graph.passes import simplify
+from tests.emulation import opencl
 from tests.frontend.microsoft.nets import MicrosoftNet, whole_numbers
 from tests.frontend.models import Fed, assert_same, check, evaluated, operators, run_reference
 from tests.sizes.harness import check_sizes
@@ -232,3 +233,33 @@ def test_an_extreme_row_of_rounded_activations_keeps_to_itself(tmp_path, value):
         (actual,) = library.run(case.inputs).values()
     np.testing.assert_allclose(actual[1], usual[1], rtol=1e-4)
     assert (np.isfinite(actual[0]) == np.isfinite(value)).all()
+
+
+@pytest.mark.slow
+def test_a_library_takes_new_weights(tmp_path):
+    (old, result), (new, _) = small_model(0), small_model(0, seed=1)
+    luthier.compile(old.model(result), tmp_path / "model.so", dims=old.dims, weights="separate")
+    luthier.weights(new.model(result), tmp_path / "model.so", tmp_path / "new.params")
+    inputs = new.inputs_at(length=9)
+    with luthier.load(tmp_path / "model.so", weights=tmp_path / "new.params") as library:
+        assert_same(library.run(inputs), run_reference(new.model(result), inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", [0, 4])
+def test_every_trial_passes_its_check(tmp_path, level):
+    net, result = small_model(level)
+    model, inputs = net.model(result), net.inputs_at(length=20)
+    tuned = luthier.tune(model, tmp_path / "model.so", dims={"length": 20}, trials=16, threads=1, input=inputs)
+    assert tuned.tuned_ms and not tuned.failures
+    with luthier.load(tuned.library) as library:
+        assert_same(library.run(inputs), run_reference(model, inputs), 3e-3 if level else 2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", [0, 4])
+def test_a_gpu_matches(tmp_path, level):
+    opencl()
+    net, result = small_model(level)
+    description = check_sizes(net, tmp_path, result, sizes=1, tolerance=3e-3 if level else 2e-5, targets="opencl")
+    assert "opencl" in description["variants"][0]["name"]

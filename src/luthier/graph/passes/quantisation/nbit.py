@@ -34,4 +34,4 @@ def _source(graph: Rewriter, value: Value) -> tuple[Node, list[int]] | None:
             order = [node.attributes["order"][axis] for axis in order]
         value = node.inputs[0]
     node = graph.producer(value, "nbit_dequantise")
-    return node and (node, order)
+    return (node, order) if node else None

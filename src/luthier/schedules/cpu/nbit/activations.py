@@ -1,5 +1,6 @@
 """The phase that quantises activations to int8, with a scale for each block."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -73,7 +74,7 @@ class Rounded:
             builder.store(self.sums, block, cast(_across("add", wholes) * factor, self.sums.dtype))
 
 
-def _across(reducer: Reducer, vectors: list[Expr]) -> Expr:
+def _across(reducer: Reducer, vectors: Sequence[Expr]) -> Expr:
     """Combine all the lanes of vectors, of which the last may be narrower."""
 
     def combined(values: list[Expr]) -> Expr:
