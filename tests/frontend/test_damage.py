@@ -22,7 +22,7 @@ _HARMLESS = re.compile(
     "|be scalar|be a scalar\\.|K input must|valid input shape|must be a vector|FillVectorsFromInput"
     # An attribute that is not needed, and an empty tensor in a Concat, which PyTorch allows in any shape.
     "|Neither 'split'|anti-aliasing|with auto_pad|both 'auto_pad'|activation_func_names|activations_.size"
-    "|num_heads different|output_shape has incorrect size|Op \\(Concat\\)"
+    "|output_shape has incorrect size|Op \\(Concat\\)"
 )
 # Where the two may differ on a valid model: in the order of unsorted results, and in 0 * inf.
 _OPEN = re.compile("sorted = 0|= -?inf")
