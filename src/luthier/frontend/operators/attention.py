@@ -85,6 +85,9 @@ class Heads:
 
 @converts("Attention")
 def attention(call: NodeCall) -> list[Value]:
+    for x, count in zip(call.inputs, ("q_num_heads", "kv_num_heads"), strict=False):
+        if len(x.shape) == 4 and (written := call.attributes.get(count)):
+            call.builder.require_equal(call.name, x.shape[1], written, f"{count} is {written}, not {x.shape[1]}")
     if call.optional(6) or call.outputs > 3:
         raise Unsupported("lengths of keys, or an output of scores")
     if any(call.attributes.get(f"{side}_window_size", -1) != -1 for side in ("left", "right")):
