@@ -239,7 +239,7 @@ def _wide_exp2(x: Expr) -> Expr:
 def _power(x: Expr, y: Expr) -> Expr:
     """x^y within 0.51 ulp, with C's special cases. It works in float64, since y multiplies the logarithm's error."""
     magnitude = Unary("abs", x)
-    size = Cast(_wide_exp2(Cast(y, FLOAT64) * _wide_log2(magnitude)), FLOAT32)
+    size: Expr = Cast(_wide_exp2(Cast(y, FLOAT64) * _wide_log2(magnitude)), FLOAT32)
     is_one = Binary("or", Compare("==", magnitude, _float(1.0)), Compare("==", y, _float(0.0)))
     size = Select(is_one, _float(1.0), size)
     is_whole, is_even = (Compare("==", Unary("floor", part), part) for part in (y, y * 0.5))

@@ -170,7 +170,9 @@ def _usual_sizes(graph: Graph, dims: Mapping[str, Dim], has_classes: bool) -> It
     spread = _SPREADS[count - 1] if count <= len(_SPREADS) else np.linspace(0.2, 0.8, count)
     found: dict[int, dict[Size, int]] = {}
     for number, place in enumerate(spread):
-        wanted = {size: round(max(size.low, 1) ** (1 - place) * max(size.high, 1) ** place) for size in sizes}
+        wanted = {size: _size_at(size, place) for size in sizes}
+        # Nothing ties a size that the user bounds to the inputs. With one value, the classes share its kernels.
+        wanted |= {size: _size_at(size, *_SPREADS[0]) for size in sizes if size.from_data and size.name in dims}
         wanted |= {size: usual[min(number, len(usual) - 1)] for size, usual in named.items()}
         wanted = {size: min(max(n, size.low), size.high) for size, n in wanted.items()}
         try:
@@ -179,6 +181,10 @@ def _usual_sizes(graph: Graph, dims: Mapping[str, Dim], has_classes: bool) -> It
             valid = _nearest_valid(graph, wanted | {size: size.high for size in sizes if size.from_data})
         found.setdefault(_volume(valid), valid)
     yield from (found[volume] for volume in sorted(found))
+
+
+def _size_at(size: Size, place: float) -> int:
+    return round(float(max(size.low, 1) ** (1 - place) * max(size.high, 1) ** place))
 
 
 def _nearest_valid(whole: Graph, sizes: dict[Size, int]) -> dict[Size, int]:
