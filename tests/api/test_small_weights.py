@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto
 
 import luthier
+from luthier.api.arrays import read_inputs, write_arrays
 from luthier.compiler.pipeline import read_model
 from luthier.graph.evaluate import evaluate_graph
 from tests.emulation import opencl
@@ -128,3 +129,32 @@ def test_a_kernel_rounds_to_bfloat16_as_numpy_does(tmp_path):
     (actual,) = luthier.load(tmp_path / "m.so").run(net.inputs).values()
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(actual, bits.view(np.float32).astype(ml_dtypes.bfloat16).astype(np.float32))
+
+
+def test_bfloat16_goes_in_and_out_of_a_library_and_its_files(tmp_path):
+    net = Net()
+    x, weights = (net.normal(*shape).astype(ml_dtypes.bfloat16) for shape in ((3, 20), (20, 9)))
+    net.MatMul(net.feed(x), weights)
+    luthier.compile(net.case().model, tmp_path / "m.so")
+    np.save(tmp_path / "x.npy", x)
+    outputs = luthier.load(tmp_path / "m.so").run(read_inputs(tmp_path / "x.npy", ["x0"]))
+    assert [array.dtype for array in outputs.values()] == [x.dtype]
+    write_arrays(tmp_path / "y.npy", outputs)
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), x.astype(float) @ weights.astype(float), rtol=2**-7)
+
+
+def test_gelu_is_recognised_with_its_constants_in_float16():
+    net = Net()
+    x = net.input(3, 5, dtype=np.float16)
+    net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, np.float16(2**0.5))), np.float16(1))), np.float16(0.5))
+    (graph,) = read_model(net.case().model).graphs
+    assert [node.operator for node in graph.nodes] == ["cast", "gelu", "cast"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["bfloat16", "uint8-zero"])
+def test_tuning_accepts_every_candidate(tmp_path, form):
+    result = luthier.tune(language(form).model(), tmp_path / "m.so", dims={"n": 24}, trials=12, threads=1)
+    assert result.trials and not result.failures
+    with luthier.load(tmp_path / "m.so") as library:
+        assert_like_twin(library, language(form, is_twin=True), [24])

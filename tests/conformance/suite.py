@@ -74,6 +74,9 @@ def run(name):
                     continue
                 if wanted.dtype.kind == "f":
                     np.testing.assert_allclose(actual, wanted, rtol=test.rtol, atol=test.atol)
+                elif wanted.dtype.name == "bfloat16":  # with the tolerance that ONNX's own runner gives it
+                    wide = (array.astype(np.float32) for array in (actual, wanted))
+                    np.testing.assert_allclose(*wide, rtol=max(test.rtol, 2**-6), atol=test.atol)
                 else:
                     np.testing.assert_array_equal(actual, wanted)
     except luthier.LuthierError as error:

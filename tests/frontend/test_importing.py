@@ -137,7 +137,7 @@ def test_all_unsupported_operators_are_listed_at_once():
 
 
 _BAD_NODES = {
-    "bfloat16": (single("Cast", data(2), to=TensorProto.BFLOAT16), ["bfloat16", "float32"]),
+    "float8": (single("Cast", data(2), to=TensorProto.FLOAT8E5M2), ["float8e5m2", "float32"]),
     "string": (single("Cast", data(2), to=TensorProto.STRING), ['"Cast0"', "string"]),
     "old opset": (single("Pad", data(2), paddings=[1, 1], opset=1), ['"Pad0"', "from opset 1"]),
     "future opset": (single("Relu", data(2), opset=999), ["opset 999"]),

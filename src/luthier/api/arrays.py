@@ -9,6 +9,8 @@ from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
 
+import numpy as np
+from ml_dtypes import bfloat16
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
@@ -59,6 +61,8 @@ def _read_array(file: IO[bytes], path: Path) -> NDArray[Any]:
         raise UsageError(f"{path} holds pickled Python objects, which are not safe to read", _SAVE) from None
     if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
         raise UsageError(f"{path} holds several arrays without names", _SAVE)
+    if array.dtype == "V2":  # the format has no name for bfloat16, so NumPy saves it as two raw bytes
+        return array.view(bfloat16)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
@@ -94,6 +98,8 @@ def check_arrays_path(path: Path, names: Sequence[str]) -> None:
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     """Write an .npz or .npy file. numpy.savez would take an array named "file" for its own argument."""
     check_arrays_path(path, list(arrays))
+    # The format has no name for bfloat16, and float32 holds it exactly.
+    arrays = {name: array.astype(np.float32) if array.dtype == bfloat16 else array for name, array in arrays.items()}
     with replacing(path) as file:
         if path.suffix == ".npy":
             npy.write_array(file, next(iter(arrays.values())))

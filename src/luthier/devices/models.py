@@ -136,7 +136,7 @@ def seeded_inputs(tensors: Sequence[Description], shapes: Shapes | None = None) 
     random = np.random.default_rng(0)
 
     def draw(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
-        return np.asarray(random.random(shape) if dtype.kind == "f" else random.integers(2, size=shape), dtype)
+        return np.asarray(random.integers(2, size=shape) if dtype.kind in "biu" else random.random(shape), dtype)
 
     shapes = shapes or {tensor["name"]: tensor["shape"] for tensor in tensors}
     return {tensor["name"]: draw(shapes[tensor["name"]], np.dtype(tensor["dtype"])) for tensor in tensors}

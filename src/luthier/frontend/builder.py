@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from luthier.errors import ModelError, quoted
 from luthier.frontend.growth import Growth
 from luthier.frontend.sizes.sizing import SizeTable, SizingBuilder
-from luthier.graph.nodes import Graph, Node, Value
+from luthier.graph.nodes import Node, Value
 from luthier.graph.pool import ArrayPool
-from luthier.ir.types import BFLOAT16
 
 # These leave weights in their 8 or 16 bits, for a product or a look-up. All others are given them as float constants.
 KEEP_WEIGHTS_NARROW = (
     "Conv", "Flatten", "Gather", "Gemm", "Identity", "MatMul", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze",
+    "Attention", "EmbedLayerNormalization", "FusedConv", "FusedGemm", "FusedMatMul", "GemmFastGelu", "NhwcConv",
+    "TransposeMatMul",
 )  # fmt: skip
 _LONGEST_DEFERRAL = 64  # nodes in a chain. Folding one recurs, so the library computes any that are longer
 
@@ -71,16 +71,6 @@ class ImportBuilder(SizingBuilder):
         if waiting and all(value in self._deferred for value in waiting):
             return self._noted(result)
         return result
-
-    def finish(self, outputs: Mapping[str, Value], folded_inputs: Sequence[str] = ()) -> Graph:
-        ends = {} if self._outer else {**{value.name: value for value in self.inputs}, **outputs}
-        for name, value in ends.items():
-            if value.dtype == BFLOAT16:
-                raise ModelError(
-                    f"{quoted(name)} is a bfloat16, which an input or output of a library cannot be",
-                    "export the model with float32 inputs and outputs; its weights and layers may stay bfloat16",
-                )
-        return super().finish(outputs, folded_inputs)
 
     def fold(
         self, name: str, operator: str, values: Sequence[Value], attributes: Mapping[str, Any], size: int

@@ -3,6 +3,8 @@
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 
+import ml_dtypes
+
 # Every library has two ELF notes from this owner: the format's version as 32 bits, and the description.
 NOTE_OWNER = "Luthier"
 VERSION_NOTE, DESCRIPTION_NOTE = 1, 2
@@ -35,6 +37,7 @@ DTYPE_NAMES = {
     11: "float64",
     12: "uint32",
     13: "uint64",
+    16: ml_dtypes.bfloat16.__name__,  # NumPy knows the name once that module is imported
 }
 
 

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from luthier.errors import UsageError
 from luthier.ir import expressions as ex
 from luthier.ir.index import Index, Indices, greatest, least
-from luthier.ir.types import BOOL, BY_NAME, FLOAT16, FLOAT32, INT64, DType
+from luthier.ir.types import BFLOAT16, BOOL, BY_NAME, FLOAT16, FLOAT32, INT64, DType
 
 _MOST_MULTIPLIED_POWER = 8
 
@@ -136,7 +136,7 @@ Method = Callable[[Expr, Operand], Expr]
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
-    names = [name for name, known in BY_NAME.items() if known != FLOAT16]
+    names = [name for name, known in BY_NAME.items() if known not in (FLOAT16, BFLOAT16)]
     try:
         name = np.dtype(dtype).name
     except (TypeError, ValueError):

@@ -14,7 +14,7 @@ enum {
     WINNING_PERCENT = 98, /* anything closer may be noise */
 };
 
-enum { FLOAT32 = 1, FLOAT16 = 10, FLOAT64 = 11 };
+enum { FLOAT32 = 1, FLOAT16 = 10, FLOAT64 = 11, BFLOAT16 = 16 };
 
 #define NEVER INT64_MAX
 
@@ -58,6 +58,7 @@ static bool create_sample(const luthier_plan *plan, luthier_request *sample) {
 /* In the low bytes, which come first in memory. */
 static uint64_t element_bits(int32_t dtype, uint64_t noise, uint8_t integer) {
     if (dtype == FLOAT16) return 0x3800 | noise >> 54;
+    if (dtype == BFLOAT16) return 0x3F00 | noise >> 57;
     if (dtype == FLOAT32) return 0x3F000000 | noise >> 41;
     return dtype == FLOAT64 ? 0x3FE0000000000000 | noise >> 12 : integer;
 }

@@ -8,6 +8,7 @@ enum { MOST_AXES = 8 };
 static const char *type_name(int32_t dtype) {
     static const char *const NAMES[] = {"undefined", "float32", "uint8", "int8",    "uint16",  "int16",  "int32",
                                         "int64",     "string",  "bool",  "float16", "float64", "uint32", "uint64"};
+    if (dtype == 16) return "bfloat16";
     return (size_t)dtype < sizeof NAMES / sizeof *NAMES ? NAMES[dtype] : "unknown";
 }
 
