@@ -98,7 +98,8 @@ def test_a_library_with_ranges_takes_other_weights(tmp_path, make, form):
 @pytest.mark.parametrize("form", ["float16", "bfloat16", "uint8-zero"])
 def test_a_gpu_runs_every_layer(tmp_path, form):
     opencl()
-    luthier.compile(language(form).model(), tmp_path / "m.so", dims={"n": 6}, targets="opencl")
+    result = luthier.compile(language(form).model(), tmp_path / "m.so", dims={"n": 6}, targets="opencl")
+    assert not any("host" in note for note in result.notes)
     with luthier.load(tmp_path / "m.so") as library:
         assert "opencl" in library.variant
         assert_like_twin(library, language(form, is_twin=True), [6])

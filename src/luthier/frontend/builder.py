@@ -11,8 +11,8 @@ from luthier.graph.pool import ArrayPool
 # These leave weights in their 8 or 16 bits, for a product or a look-up. All others are given them as float constants.
 KEEP_WEIGHTS_NARROW = (
     "Conv", "Flatten", "Gather", "Gemm", "Identity", "MatMul", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze",
-    "Attention", "EmbedLayerNormalization", "FusedConv", "FusedGemm", "FusedMatMul", "GemmFastGelu", "NhwcConv",
-    "TransposeMatMul",
+    "Attention", "ConvTranspose", "EmbedLayerNormalization", "FusedConv", "FusedGemm", "FusedMatMul", "GemmFastGelu",
+    "NhwcConv", "TransposeMatMul",
 )  # fmt: skip
 _LONGEST_DEFERRAL = 64  # nodes in a chain. Folding one recurs, so the library computes any that are longer
 

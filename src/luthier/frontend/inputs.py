@@ -174,7 +174,8 @@ def _constant(info: onnx.ValueInfoProto, content: ArrayLike, owner: str) -> Valu
     try:
         given = np.asarray(content)
         with np.errstate(all="ignore"):
-            array = given.astype(dtype.numpy) if given.dtype.kind in "biuf" else None
+            is_number = given.dtype.kind in "biuf" or given.dtype == dtype.numpy
+            array = given.astype(dtype.numpy) if is_number else None
     except ValueError:
         array = None
     if array is None or not (dtype.is_float or np.array_equal(array, given)):

@@ -9,7 +9,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from luthier.errors import ModelError, flag_name, quoted
-from luthier.frontend.builder import ImportBuilder
+from luthier.frontend.builder import KEEP_WEIGHTS_NARROW, ImportBuilder
 from luthier.frontend.calls import NodeCall, convert_standard
 from luthier.frontend.checks.quantisation import check_parameters
 from luthier.frontend.custom import custom_attributes, custom_converter
@@ -30,21 +30,6 @@ from luthier.frontend.tensors import TensorReader
 from luthier.frontend.wording import node_name
 from luthier.graph.nodes import Value
 from luthier.ir.extents import Undecided, varies
-
-# These leave dequantised weights as bytes, for an integer product. All others are given them as float constants.
-_KEEP_WEIGHTS_QUANTISED = (
-    "Conv",
-    "ConvTranspose",
-    "Gather",
-    "Gemm",
-    "Identity",
-    "MatMul",
-    "Reshape",
-    "Shape",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)
 
 # These put tensors into sequences and optionals or take them out, so float16 stays as it is.
 _KEEP_TYPES = (
@@ -119,7 +104,7 @@ class Scope:
                 raise too_many_nodes(self.source.name)
             title = _title(node)
             operands = tuple(self.value(name, title) if name else None for name in node.input)
-            prepare = self.builder.local if node.op_type in _KEEP_WEIGHTS_QUANTISED else self.builder.folded
+            prepare = self.builder.local if node.op_type in KEEP_WEIGHTS_NARROW else self.builder.folded
             try:
                 results = self._convert(node, tuple(operand and prepare(operand) for operand in operands))
             except (ValueError, OverflowError) as error:
