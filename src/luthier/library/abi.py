@@ -24,7 +24,7 @@ GPU_FAILED = 7
 WEIGHTS_HINT = "name the right file with --weights, or write one with: luthier weights MODEL.onnx --for LIB.so"
 
 # NumPy's name for each of ONNX's type numbers that an input or an output may have.
-DTYPE_NAMES = {
+DTYPE_NAMES: dict[int, str] = {
     1: "float32",
     2: "uint8",
     3: "int8",
