@@ -74,3 +74,13 @@ def test_a_vocoder_runs_at_every_length_without_copies_between_its_layers(seed, 
     net.Tanh(net.Conv(x, net.normal(1, 32, 7) / 15, pads=[3, 3]))
     for plan in check_sizes(net, tmp_path, tolerance=5e-5)["variants"][0]["plans"]:
         assert sum(not kernel["summary"].startswith("conv") for kernel in plan["kernels"]) <= 2
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int8])
+def test_the_weights_of_a_transposed_convolution_stay_narrow(dtype):
+    net = Net()
+    stored = net.random.integers(-99, 99, (3, 4, 4)).astype(dtype)
+    scales = np.float32([0.1, 0.2, 0.3, 0.4])
+    weight = net.Cast(stored, to=1) if dtype == np.float16 else net.DequantizeLinear(stored, scales, axis=1)
+    net.ConvTranspose(net.input(1, 3, 9), weight, net.normal(4), strides=[2])
+    assert [node.inputs[1].dtype.numpy for node in check(net.case()).nodes if node.kind == "anchor"] == [dtype]
