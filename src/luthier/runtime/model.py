@@ -34,6 +34,7 @@ from luthier.runtime.options import (
 from luthier.runtime.signals import SignalWatch
 
 _MOST_REMEMBERED = 1024  # sets of shapes
+_MOST_STAGED = 4096  # bytes of a tensor that Python copies sooner than it finds its address
 _FALLBACK = "a library that is also built with --target host falls back to the processor"
 
 
@@ -169,12 +170,12 @@ class Model:
         plans = [] if self._has_ranges else [_PlanCall(entry) for entry in self._described]
         self._plans = {plan.shapes: plan for plan in reversed(plans)}
         self._names = frozenset(tensor.name for tensor in self.inputs)
+        self._error_address = ctypes.c_void_p(ctypes.addressof(self._error))
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Run one inference, and return new arrays by name, in order. Ctrl-C ends it between kernels."""
         plan, arrays = self._check(inputs)
-        results = self._execute(self._table.run, plan, arrays)
-        return dict(zip(plan.output_names, results, strict=True))
+        return self._execute(self._table.run, plan, arrays, plan.arguments)
 
     def output_shapes(self, inputs: Mapping[str, ArrayLike | tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
         """Return the outputs' shapes, without running. An input is an array, or its shape as a tuple or a list.
@@ -189,7 +190,7 @@ class Model:
         """Run one inference, and return the seconds in each of the plan's kernels, in the order of `description`."""
         plan, arrays = self._check(inputs)
         seconds = (ctypes.c_double * plan.kernel_count)()
-        self._execute(self._table.profile, plan, arrays, seconds, len(seconds))
+        self._execute(self._table.profile, plan, arrays, (*plan.arguments, seconds, len(seconds)))
         return tuple(seconds)
 
     def close(self) -> None:
@@ -216,17 +217,25 @@ class Model:
             self._table.watch(self._context, self._signals.callback if is_main else None)
         self._thread = threading.get_ident()
 
-    def _execute(self, function: Any, plan: "_PlanCall", arrays: list[NDArray[Any]], *more: Any) -> list[NDArray[Any]]:
-        results = [np.empty(tensor.shape, tensor.dtype) for tensor in plan.outputs]
+    def _execute(
+        self, function: Any, plan: "_PlanCall", arrays: list[NDArray[Any]], arguments: tuple[Any, ...]
+    ) -> dict[str, NDArray[Any]]:
+        results = plan.results.copy()
         with self._turn():
             if not self._context:
                 raise UsageError("the model is closed", "load it again")
             if self._thread != threading.get_ident():
                 self._change_thread()
-            for slot, array in zip(plan.slots, arrays + results, strict=True):
+            for number, stage in plan.staged_inputs:
+                stage[...] = arrays[number]
+            for number, slot in plan.direct_inputs:
+                arrays[number] = array = _dense(arrays[number])
+                slot.data = _address(array)
+            for tensor, slot in plan.direct_outputs:
+                results[tensor.name] = array = np.empty(tensor.shape, tensor.dtype)
                 slot.data = _address(array)
             try:
-                status = function(self._context, *plan.arguments, *more, ctypes.addressof(self._error))
+                status = function(self._context, *arguments, self._error_address)
             finally:  # a second Ctrl-C must not leave the first to stop the next run
                 if self._signals.raised:
                     raise self._signals.raised.pop()
@@ -234,25 +243,32 @@ class Model:
                 if status in (abi.NO_RESOURCES, abi.NO_GPU, abi.GPU_FAILED):
                     raise DeviceError(self._message(), "load the model again, or run a variant for the processor")
                 raise UsageError(self._message(), "check the values of the inputs")
-            for number in plan.varying:
-                slot = plan.slots[len(arrays) + number]
+            for name, stage in plan.staged_outputs:
+                results[name] = stage.copy()
+            for name, slot in plan.varying_outputs:
                 shape = slot.shape[: slot.rank]
-                results[number] = results[number].reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+                results[name] = results[name].reshape(-1)[: math.prod(shape)].reshape(shape).copy()
         return results
 
     def _message(self) -> str:
         return str(self._error.message.decode(errors="replace"))
 
     def _check_names(self, inputs: Mapping[str, ArrayLike]) -> None:
-        if not isinstance(inputs, dict | Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):  # which is slow to ask
             raise UsageError(f"expected a dict of arrays by name, got {type(inputs).__name__}", self._listing())
         if inputs.keys() != self._names:
             raise self._name_error(inputs)
 
     def _check(self, inputs: Mapping[str, ArrayLike]) -> tuple["_PlanCall", list[NDArray[Any]]]:
         self._check_names(inputs)
-        arrays = [_dense(inputs[tensor.name], tensor) for tensor in self.inputs]
-        return self._plan(tuple([array.shape for array in arrays])), arrays
+        arrays, shapes = [], []
+        for tensor in self.inputs:
+            array = inputs[tensor.name]
+            if type(array) is not np.ndarray or array.dtype is not tensor.dtype:
+                array = _as_array(array, tensor)
+            arrays.append(array)
+            shapes.append(array.shape)
+        return self._plan(tuple(shapes)), arrays
 
     def _plan(self, shapes: tuple[tuple[int, ...], ...]) -> "_PlanCall":
         plan = self._plans.get(shapes)
@@ -274,7 +290,7 @@ class Model:
         with self._turn():
             if not self._context:
                 raise UsageError("the model is closed", "load it again")
-            places = ctypes.addressof(number), ctypes.addressof(self._error)
+            places = ctypes.addressof(number), self._error_address
             if self._table.output_shapes(self._context, *asked.arguments, *places):
                 raise UsageError(self._message(), "change the arrays, or build the library for their sizes with --dim")
         described, slots = self._described[number.value], asked.slots[len(inputs) :]
@@ -319,14 +335,16 @@ def check_inputs(model: Model, inputs: Mapping[str, ArrayLike]) -> None:
 
 
 class _PlanCall:
-    """The C arguments for one set of shapes, made once so that a run sets only the data pointers."""
+    """The C arguments for one set of shapes, made once so that a run only has to pass the data.
+
+    A small tensor is staged: copied through an array whose address is set here. A run sets those of the others.
+    """
 
     def __init__(self, description: dict[str, Any]) -> None:
         inputs = tensors_of(description["inputs"])
         self.outputs = tensors_of(description["outputs"])
         self.shapes = tuple(tensor.shape for tensor in inputs)
-        self.output_names = tuple(tensor.name for tensor in self.outputs)
-        self.varying = [number for number, tensor in enumerate(self.outputs) if tensor.varying]
+        self.results: dict[str, Any] = dict.fromkeys(tensor.name for tensor in self.outputs)  # in order
         self.kernel_count = len(description["kernels"])
         self._array = (abi.CTensor * (len(inputs) + len(self.outputs)))()
         self.slots = list(self._array)
@@ -336,7 +354,27 @@ class _PlanCall:
             slot.shape[: slot.rank] = tensor.shape
             slot.bytes = math.prod(tensor.shape) * tensor.dtype.itemsize
         start = ctypes.addressof(self._array)
-        self.arguments = (start, len(inputs), start + len(inputs) * ctypes.sizeof(abi.CTensor), len(self.outputs))
+        first_output = start + len(inputs) * ctypes.sizeof(abi.CTensor)
+        self.arguments = (
+            *(ctypes.c_void_p(start), ctypes.c_size_t(len(inputs))),
+            *(ctypes.c_void_p(first_output), ctypes.c_size_t(len(self.outputs))),
+        )
+        given = [(n, slot, _stage(x, slot)) for n, (x, slot) in enumerate(zip(inputs, self.slots, strict=False))]
+        made = [(x, slot, _stage(x, slot)) for x, slot in zip(self.outputs, self.slots[len(inputs) :], strict=True)]
+        self.staged_inputs = [(number, stage) for number, _, stage in given if stage is not None]
+        self.direct_inputs = [(number, slot) for number, slot, stage in given if stage is None]
+        self.staged_outputs = [(tensor.name, stage) for tensor, _, stage in made if stage is not None]
+        self.direct_outputs = [(tensor, slot) for tensor, slot, stage in made if stage is None]
+        self.varying_outputs = [(tensor.name, slot) for tensor, slot, _ in made if tensor.varying]
+
+
+def _stage(tensor: Tensor, slot: abi.CTensor) -> NDArray[Any] | None:
+    """Point the slot at an array of its own and return that, if the tensor is small."""
+    if tensor.varying or not 0 < math.prod(tensor.shape) * tensor.dtype.itemsize <= _MOST_STAGED:
+        return None
+    stage = np.empty(tensor.shape, tensor.dtype)
+    slot.data = _address(stage)
+    return stage
 
 
 def tensors_of(entries: list[dict[str, Any]]) -> tuple[Tensor, ...]:
@@ -369,8 +407,8 @@ def _shape_of(value: Any, tensor: Tensor) -> tuple[int, ...]:
     return tuple(map(int, shape))
 
 
-def _dense(value: ArrayLike, tensor: Tensor) -> NDArray[Any]:
-    """Return `value` as a row-major, aligned array. Its values are never converted to another type."""
+def _as_array(value: ArrayLike, tensor: Tensor) -> NDArray[Any]:
+    """Return `value` as an array. Its values are never converted to another type."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -380,6 +418,10 @@ def _dense(value: ArrayLike, tensor: Tensor) -> NDArray[Any]:
             f"input {quoted(tensor.name)}: expected dtype {tensor.dtype}, got {array.dtype}",
             f'convert it with numpy.asarray(value, "{tensor.dtype}")',
         )
+    return array
+
+
+def _dense(array: NDArray[Any]) -> NDArray[Any]:
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
 
