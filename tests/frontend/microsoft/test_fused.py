@@ -185,3 +185,18 @@ def test_quantised_operators_with_ranges(tmp_path):
             for name, wanted in run_reference(model, inputs).items():
                 assert (actual[name].shape, actual[name].dtype) == (wanted.shape, wanted.dtype)
                 assert np.abs(actual[name].astype(float) - wanted).max() <= (1 if name in whole else 1e-4), name
+
+
+def test_float16_weights_stay_in_sixteen_bits():
+    net = MicrosoftNet()
+    tokens, image = net.ranged("n", "t", make=whole_numbers(0, 11)), net.ranged("n", 4, "t", 5)
+    tables = net.normal(11, 8), net.normal(9, 8), None, net.normal(8), net.normal(8)
+    x, _ = net.own("EmbedLayerNormalization", tokens, None, *tables, outputs=2)
+    x = net.own("Attention", x, net.weights(8, 24), net.normal(24), None, None, net.normal(1, 2, 3, 3), num_heads=2)
+    x = net.own("FusedMatMul", x, net.weights(12, 8), transB=1, alpha=0.5)
+    x = net.own("FusedGemm", net.Flatten(x, axis=2), net.weights(12, 7), activation="Relu")
+    y = net.own("FusedConv", image, net.weights(6, 4, 1, 1), activation="Relu")
+    net.to_float16()
+    graph = check_at(net, x, y, tolerance=3e-3, n=2, t=3)
+    weights = [value for node in graph.nodes for value in node.inputs if value.constant is not None]
+    assert {value.size for value in weights if value.dtype.name == "float16"} >= {88, 192, 96, 84, 24}
