@@ -305,5 +305,6 @@ def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: b
     groups = [count for count in divisors(panels) if count <= max(4, target.threads) and (count == 1 or blocks > 1)]
     column_groups = choose("column_groups", groups)
     weights, results = choose("prefetch_weights", (False, True)), choose("prefetch_results", (False, True))
-    widens = bool(extents.dot.narrow) and choose("widen_panels", (False, True))
+    # The search for a default starts from the first answer, and the best tile depends on it.
+    widens = bool(extents.dot.narrow) and choose("widen_panels", (several_tiles, not several_tiles))
     return Product(extents, tile, unroll, parts, blocks, column_groups, weights, results, target.threads, widens)
