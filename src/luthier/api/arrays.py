@@ -62,7 +62,7 @@ def _read_array(file: IO[bytes], path: Path) -> NDArray[Any]:
     if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
         raise UsageError(f"{path} holds several arrays without names", _SAVE)
     if array.dtype == "V2":  # the format has no name for bfloat16, so NumPy saves it as two raw bytes
-        return array.view(np.dtype(bfloat16))
+        return np.asarray(array.view(bfloat16))
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
