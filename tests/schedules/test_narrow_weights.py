@@ -68,9 +68,10 @@ def test_random_choices_match_the_evaluator(name, seed):
     check_random(name, FORMS[seed % len(FORMS)], TARGETS[seed % len(TARGETS)], np.random.default_rng(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(0, 2))
-def test_winograd_widens_16_bits_as_it_transforms(seed):
-    check_random("winograd", FORMS[2 * seed], TARGETS[-1], np.random.default_rng(seed), 2e-4)
+@pytest.mark.parametrize("seed", seeds(0, 4))
+@pytest.mark.parametrize("name", ["winograd", "winograd_rows"])
+def test_winograd_widens_weights_as_it_transforms(name, seed):
+    check_random(name, FORMS[seed], TARGETS[-1], np.random.default_rng(seed), 2e-4)
 
 
 @pytest.mark.slow

@@ -16,7 +16,6 @@ from luthier.schedules.gpu import normalisation as gpu_normalisation
 from luthier.schedules.gpu import winograd as gpu_winograd
 from luthier.schedules.listing import CODE
 from luthier.schedules.space import Answer, Candidate, Instance, Rejected, Schedule, Space, instantiate
-from luthier.schedules.weights import narrow_steps
 from luthier.target.hardware import Target
 
 _TEMPLATES: tuple[Space, ...] = (
@@ -78,9 +77,7 @@ def spaces_for(task: Task, target: Target, allow_winograd: bool = True) -> list[
 def barred_spaces(task: Task, allow_winograd: bool = True) -> set[str]:
     """Return the names of the spaces that must not run this task, even if a record names them."""
     fast = {name for name, space in SPACES.items() if space.rounds_more}
-    # Winograd's guard takes whole numbers for counts, and its transforms of bytes would be many times their size.
-    has_bytes = any(task.tensors[step.inputs[1]].dtype.bytes == 1 for step in narrow_steps(task))
-    return _RETIRED | fast if task.is_sensitive or has_bytes or not allow_winograd else _RETIRED
+    return _RETIRED | fast if task.is_sensitive or not allow_winograd else _RETIRED
 
 
 def is_tunable(task: Task) -> bool:

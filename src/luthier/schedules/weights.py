@@ -16,6 +16,7 @@ class NarrowWeights(Operand):
 
     zero: Operand | None
     axis: int  # along which the zero points vary
+    scale: Operand | None  # of a convolution's bytes, for each filter or for all. Loads leave it to the epilogue
 
     def load(self, indices: Sequence[IndexLike]) -> Expr:
         return widened(super().load(indices), self.zero.load((indices[self.axis],)) if self.zero else None)
@@ -33,8 +34,22 @@ def with_narrow_weights(task: Task, operands: Sequence[Operand]) -> tuple[Operan
     for step in narrow_steps(task):
         weight, *zero = (operands[number] for number in step.inputs[1:])
         axis = 0 if step.operator == "conv" else -1 - step.attributes["transposed"]
-        result[step.inputs[1]] = NarrowWeights(weight.buffer, weight.view, zero[0] if zero else None, axis)
+        scale = _scale_of(task, step, operands)
+        result[step.inputs[1]] = NarrowWeights(weight.buffer, weight.view, zero[0] if zero else None, axis, scale)
     return tuple(result)
+
+
+def _scale_of(task: Task, product: Step, operands: Sequence[Operand]) -> Operand | None:
+    """Return the constant that multiplies each filter's sums, if the product is a convolution with bytes."""
+    if product.operator != "conv" or task.tensors[product.inputs[1]].dtype.bytes != 1:
+        return None
+    sums = len(task.inputs) + task.steps.index(product)
+    for step in task.steps:
+        if step.operator == "multiply" and step.inputs[0] == sums and step.inputs[1] < len(task.inputs):
+            factor = task.inputs[step.inputs[1]]
+            if factor.constant and factor.shape[1:] == (1, 1):
+                return operands[step.inputs[1]]
+    return None
 
 
 def as_packed(weight: Operand, stays_narrow: bool) -> tuple[Operand, Operand | None]:

@@ -17,6 +17,7 @@ from luthier.ir.types import FLOAT32
 from luthier.schedules.convolution import Axis, Convolution
 from luthier.schedules.cpu.tiles import LINE, ZERO, Panels, TileShape
 from luthier.schedules.splitting import ceil_divide
+from luthier.schedules.weights import NarrowWeights
 
 _ONE = Const(1, FLOAT32)
 # Weight decay leaves dead filters this far below a layer's largest. Their weights are noise, and say nothing.
@@ -78,7 +79,8 @@ class Filters:
         def element(_: Index, at: Indices, filters: Index) -> Expr:
             return folded_weight(self.conv, weight, filters, at[:3], *at[3:])
 
-        return self.panels.pack(self._shape, element), _Survey(self).function()
+        factors = weight.scale if isinstance(weight, NarrowWeights) else None
+        return self.panels.pack(self._shape, element), _Survey(self, factors).function()
 
 
 class _Survey:
@@ -86,9 +88,10 @@ class _Survey:
 
     Those are whole numbers, whose sums are counts and must be exact; filters that ignore a tap or a channel, since
     the guard takes any value in a window for one of its terms; and weights that are huge or not finite.
+    Bytes are judged by the numbers that they stand for, so with their filters' `factors`.
     """
 
-    def __init__(self, filters: Filters) -> None:
+    def __init__(self, filters: Filters, factors: Operand | None) -> None:
         self._filters, self._conv, self._lanes = filters, filters.conv, filters.panels.shape.lanes
         self._vectors = ceil_divide(self._conv.filters, self._lanes)
         self._builder = Builder("survey", 1)
@@ -97,6 +100,19 @@ class _Survey:
         self._peaks, self._weakest, self._fractions = (
             Buffer(name, FLOAT32, self._vectors * self._lanes, "scratch") for name in ("peaks", "weakest", "fractions")
         )
+        self._factors = self._in_whole_vectors(factors) if factors else None
+
+    def _in_whole_vectors(self, factors: Operand) -> Buffer:
+        """Copy the factors to scratch. Lanes past the last filter have no weights, and may take any filter's."""
+        buffer = Buffer("factors", FLOAT32, self._vectors * self._lanes, "scratch")
+        with self._builder.loop("filter", buffer.size) as number:
+            self._builder.store(buffer, number, factors.load((number % factors.view.shape[0], 0, 0)))
+        return buffer
+
+    def _size(self, first: Index, channel: Index, down: Index, across: Index) -> Expr:
+        """Load the magnitudes of one tap for a vector of filters."""
+        weight = self._filters.load(first, channel, down, across)
+        return Unary("abs", weight * Load(self._factors, first + lane(self._lanes)) if self._factors else weight)
 
     def function(self) -> Function:
         builder = self._builder
@@ -120,7 +136,7 @@ class _Survey:
                 builder.store(tops, tap * lanes + lane(lanes), ZERO)
             fractions = builder.variable(ZERO, lanes)
             with builder.nest("term", (conv.channels, conv.rows.taps, conv.columns.taps)) as (channel, y, x):
-                size = builder.let(Unary("abs", self._filters.load(first, channel, y, x)))
+                size = builder.let(self._size(first, channel, y, x))
                 place = (y * conv.columns.taps + x) * lanes + lane(lanes)
                 builder.store(tops, place, maximum(size, Load(tops, place)))
                 rounded = (size + _FIRST_WITHOUT_FRACTION) - _FIRST_WITHOUT_FRACTION
@@ -142,7 +158,7 @@ class _Survey:
             with self._each_vector() as (first, own):
                 top, inverse = builder.variable(ZERO, lanes), builder.let(Load(inverse_peaks, own))
                 with builder.nest("tap", (conv.rows.taps, conv.columns.taps)) as (y, x):
-                    builder.assign(top, maximum(Unary("abs", self._filters.load(first, channel, y, x)), top))
+                    builder.assign(top, maximum(self._size(first, channel, y, x), top))
                 builder.assign(most, maximum(top * inverse, most))
                 builder.assign(least, minimum(Select(inverse > 0, top * inverse, _ONE), least))
             scale = builder.let(Across("max", most))
