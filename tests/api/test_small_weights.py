@@ -1,5 +1,7 @@
 """Models whose weights have 8 or 16 bits: they stay that small, and give what their float32 twins give."""
 
+from itertools import product
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -55,19 +57,51 @@ def vision(form, is_twin=False, seed=0):
     return net
 
 
+def speech(form, is_twin=False, seed=0):
+    """Each recurrent layer, with weights that are cut, padded and joined as exporters do."""
+    net = RangedNet(seed=seed, n=(1, 9))
+
+    def matrices(*shape):
+        return weight(net, form, is_twin, *shape, axis=1)
+
+    outer, inner = matrices(2, 128, 32), matrices(2, 128, 32)
+    if form in HALVES:
+        outer = net.Concat(net.Slice(outer, [64], [128], [1]), net.Slice(outer, [0], [64], [1]), axis=1)
+        inner = net.Pad(net.Slice(inner, [0], [31], [2]), [0, 0, 0, 0, 0, 1])
+    x = net.LSTM(net.ranged("n", 1, 32), outer, inner, matrices(2, 256), hidden_size=32, direction="bidirectional")
+    x = net.GRU(net.Reshape(x, [-1, 1, 64]), matrices(1, 144, 64), matrices(1, 144, 48), hidden_size=48)
+    x = net.RNN(net.Reshape(x, [-1, 1, 48]), matrices(1, 64, 48), matrices(1, 64, 64), hidden_size=64)
+    net.Relu(x)
+    return net
+
+
+def volumes(form, is_twin=False, seed=0):
+    """Products that no template runs: a 3-D Conv, a ConvTranspose in groups with uneven phases, and an Einsum."""
+    net = RangedNet(seed=seed, n=(1, 9))
+    x = net.Conv(net.ranged(1, 8, 2, 3, "n"), weight(net, form, is_twin, 24, 8, 3, 3, 3, axis=0), pads=[1] * 6)
+    filters = weight(net, form, is_twin, 24, 20, 3, 3, axis=1)
+    x = net.ConvTranspose(net.Reshape(x, [1, 24, 6, -1]), filters, strides=[2, 2], group=2)
+    net.Einsum(weight(net, form, is_twin, 90, 40, axis=0), x, equation="oi,biyx->boyx")
+    return net
+
+
 def stored_bytes(graph):
     nodes = (node for part, _ in graph.nested() for node in part.nodes)
     return sum(value.bytes for value in {x for node in nodes for x in node.inputs if x.constant is not None})
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("make", [language, vision])
+@pytest.mark.parametrize(
+    ("make", "form"),
+    [*product((language, vision), FORMS), *product((speech, volumes), HALVES), (speech, "int8-zero-per-tensor")],
+)
 def test_passes_keep_weights_small_and_exact(make, form):
     net, twin = make(form), make(form, is_twin=True)
     inputs, model = net.inputs_at(n=5), net.model()
     net.inputs, net.declared = inputs, {}
     (graph,) = read_model(net.model()).graphs
     assert stored_bytes(graph) < 1.25 * model.ByteSize()
+    read = (x for part, _ in graph.nested() for node in part.nodes for x in node.inputs if x.constant is not None)
+    assert all(x.dtype.bytes < 4 for x in read if x.size > 1000)
     assert not graph.unfused
     actual, expected = evaluate_graph(graph, inputs), run_reference(twin.model(), inputs)
     assert_same(dict(zip(expected, actual.values(), strict=True)), expected)
@@ -82,7 +116,13 @@ def assert_like_twin(library, twin, sizes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "form"), [(language, "float16"), (language, "uint8-zero"), (vision, "bfloat16"), (vision, "uint8-zero")]
+    ("make", "form"),
+    [
+        *product([language], ("float16", "uint8-zero")),
+        *product([vision], ("bfloat16", "uint8-zero")),
+        (speech, "float16"),
+        *product([volumes], HALVES),
+    ],
 )
 def test_a_library_with_ranges_takes_other_weights(tmp_path, make, form):
     net = make(form)
@@ -118,6 +158,29 @@ def test_a_model_in_16_bits_keeps_its_weights_in_branches_too(name):
     exact = np.maximum(net.inputs["x0"].astype(dtype).astype(np.float64) @ first.astype(np.float64).T, 0)
     (actual,) = evaluate_graph(graph, net.inputs).values()
     np.testing.assert_allclose(actual, exact, rtol=ml_dtypes.finfo(dtype).eps.astype(float), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(24, 24), (600,)])
+def test_winograd_judges_bytes_by_the_numbers_that_they_stand_for(tmp_path, shape):
+    def convolution(scale):
+        net = Net()
+        x = net.feed(net.random.integers(1, 9, (1, 64, *shape)).astype(np.float32))
+        stored = net.random.integers(0, 256, (56, 64, *(3,) * len(shape)), np.uint8)
+        net.Conv(x, net.DequantizeLinear(stored, np.full(56, scale, np.float32), np.full(56, 120, np.uint8), axis=0))
+        return net.case().model, net.inputs
+
+    def run(scale):
+        model, inputs = convolution(scale)
+        luthier.weights(model, tmp_path / "m.so", tmp_path / "new.params")
+        with luthier.load(tmp_path / "m.so", weights=tmp_path / "new.params") as library:
+            return next(iter(library.run(inputs).values())) / scale
+
+    luthier.compile(convolution(1)[0], tmp_path / "m.so", weights="separate")
+    (exact,) = run_reference(*convolution(1)).values()
+    np.testing.assert_array_equal(run(1), exact)
+    # Plain sums would be exact at this scale too, so rounding shows that Winograd ran.
+    assert 0 < np.abs(run(2.0**-10) - exact).max() < 1e-4 * np.abs(exact).max()
 
 
 def test_a_kernel_rounds_to_bfloat16_as_numpy_does(tmp_path):

@@ -12,7 +12,7 @@ from luthier.graph.pool import ArrayPool
 KEEP_WEIGHTS_NARROW = (
     "Conv", "Flatten", "Gather", "Gemm", "Identity", "MatMul", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze",
     "Attention", "ConvTranspose", "EmbedLayerNormalization", "FusedConv", "FusedGemm", "FusedMatMul", "GemmFastGelu",
-    "NhwcConv", "TransposeMatMul",
+    "NhwcConv", "TransposeMatMul", "Concat", "Einsum", "GRU", "LSTM", "Pad", "RNN", "Slice", "Split",
 )  # fmt: skip
 _LONGEST_DEFERRAL = 64  # nodes in a chain. Folding one recurs, so the library computes any that are longer
 

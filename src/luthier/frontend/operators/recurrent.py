@@ -24,7 +24,7 @@ _Activation = tuple[str, dict[str, float]]
 
 def _times(call: NodeCall, x: Value, weights: Value) -> Value:
     if call.attributes.get("quantises"):  # DynamicQuantizeLSTM
-        x, weights = dynamically_quantised(call, x), call.builder.local(weights)
+        x = dynamically_quantised(call, x)
     return call.apply("matmul", x, weights, transposed=True)
 
 
@@ -43,7 +43,8 @@ class _Cell:
         return self.call.slice(x, {axis % len(x.shape): range(first * self.size, (first + count) * self.size)})
 
     def product(self, state: Value, first: int, count: int, addend: Value | None) -> Value:
-        product = _times(self.call, state, self.part(self.weights, first, count, 0))
+        weights = self.call.builder.local(self.weights)  # so that the loop's product sees how they are stored
+        product = _times(self.call, state, self.part(weights, first, count, 0))
         return self.call.apply("add", product, addend) if addend else product
 
     def activate(self, number: int, x: Value, clipped: bool = True) -> Value:
@@ -151,6 +152,7 @@ def _one_way(call: NodeCall, layer: _Layer, way: int, back: bool, activations: S
     """Run one direction. Return the outputs of all steps, and then the last state."""
     x, lengths = call.inputs[0], call.optional(4)
     own = {n: pick(call, v, call.constant(way, INT64), 0) for n, v in enumerate(call.operands) if v and n not in (0, 4)}
+    own |= {n: call.builder.folded(value) for n, value in own.items() if n > 2}  # only the matrices stay narrow
     (steps, batch, _), size = x.shape, own[2].shape[1]
     cell = _Cell(call, size, own[2], None, own.get(7), activations)
     inputs = _times(call, x, own[1])

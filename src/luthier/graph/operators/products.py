@@ -31,6 +31,12 @@ def _times(first: Expr, second: Expr, zero: Expr | None = None) -> Expr:
     return cast(first, INT32) * cast(second, INT32) if first.dtype.bytes == 1 else first * second
 
 
+def _plain_product(*factors: Expr) -> Expr:
+    """Multiply in the factors' own type, or in float32 if some have that type and others are narrow weights."""
+    is_mixed = any(factor.dtype == FLOAT32 for factor in factors)
+    return fold(mul, (cast(factor, FLOAT32) if is_mixed else factor for factor in factors))
+
+
 @operator("anchor")
 def conv(
     x: Tensor, weight: Tensor, zero: Tensor | None = None, *, strides: Shape, pads: Shape, dilations: Shape, groups: int
@@ -95,7 +101,8 @@ def conv_transpose(
             inside += [*within(source[a], 0, x.shape[2 + a]), *within(taps[a], 0, window[a])]
             inside += [] if dilations[a] == 1 else [-(offset % stride)]
         inner = channel // max(filters, 1) * depth + over[-1]
-        return guarded(inside, x[image, inner, *source] * weight[inner, channel % max(filters, 1), *taps], 0)
+        factors = x[image, inner, *source], weight[inner, channel % max(filters, 1), *taps]
+        return guarded(inside, _plain_product(*factors), 0)
 
     over = (*(-(-extent // step) for extent, step in zip(window, steps, strict=True)), depth)
     return reduce("conv_transpose", "add", (x.shape[0], filters * groups, *extents), over, term)
@@ -115,7 +122,7 @@ def einsum(*operands: Tensor, labels: tuple[Shape, ...], kept: Shape) -> Tensor:
             tensor[broadcast_indices(tensor.shape, tuple(position[label] for label in own))]
             for tensor, own in zip(operands, labels, strict=True)
         )
-        return fold(mul, factors)
+        return _plain_product(*factors)
 
     shape, over = ([extents[label] for label in axes] for axes in (kept, summed))
     return reduce("einsum", "add", shape, over, term) if summed else compute("einsum", shape, term)

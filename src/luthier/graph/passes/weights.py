@@ -4,6 +4,7 @@ The importer leaves the node that widens such a weight unfolded. What these rule
 """
 
 from luthier.graph.nodes import Node, Value
+from luthier.graph.operators.products import PRODUCTS
 from luthier.graph.passes.rewriting import Rewriter
 from luthier.ir.types import FLOAT32
 
@@ -34,14 +35,37 @@ def share_transposed(graph: Rewriter, node: Node) -> Value | None:
 
 
 def widen_late(graph: Rewriter, node: Node) -> Value | None:
-    """Move the widening of a weight past views and look-ups, and into products."""
+    """Move the widening of a weight past views, pads, concatenations and look-ups, and into products."""
     if node.operator == "matmul" or (node.operator == "conv" and len(node.output.shape) == 4):
         widening = _widening(graph, node.inputs[1])
         return _narrow_product(graph, node, widening) if widening else None
+    if node.operator in PRODUCTS:  # those that the auto-scheduler runs
+        return _halves_product(graph, node)
     if node.kind == "view" or node.operator == "gather":
         widening = _widening(graph, node.inputs[0])
         return _narrow_pick(graph, node, widening) if widening else None
-    return None
+    return _narrow_join(graph, node) if node.operator in ("concat", "pad") else None
+
+
+def _halves_product(graph: Rewriter, node: Node) -> Value | None:
+    """Return the product with its 16-bit weights as they are stored. A convolution's image stays float32."""
+    first = int(node.operator != "einsum")
+    inputs = (*node.inputs[:first], *(_stored_halves(graph, value) or value for value in node.inputs[first:]))
+    is_mixed = inputs != node.inputs and any(value.dtype == FLOAT32 for value in inputs)
+    return graph.reapply(node, *inputs) if is_mixed else None
+
+
+def _stored_halves(graph: Rewriter, value: Value) -> Value | None:
+    widening = _widening(graph, value)
+    return widening.inputs[0] if widening and widening.operator == "cast" else None
+
+
+def _narrow_join(graph: Rewriter, node: Node) -> Value | None:
+    """Return the widening of the joined or padded weights, if all are 16-bit floats of one type."""
+    stored = [halves for value in node.inputs if (halves := _stored_halves(graph, value))]
+    if len(stored) < len(node.inputs) or len({value.dtype for value in stored}) > 1:
+        return None
+    return graph.unfolded("cast", graph.reapply(node, *stored), name=node.name, to=FLOAT32.name)
 
 
 def _narrow_product(graph: Rewriter, node: Node, widening: Node) -> Value | None:

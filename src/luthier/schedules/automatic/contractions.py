@@ -14,11 +14,22 @@ import numpy as np
 
 from luthier.graph.layouts import Halo
 from luthier.ir.evaluate import Evaluator, at_every_position
-from luthier.ir.expressions import Binary, Const, Expr, Guarded, IndexValue, substitute, variables_of, walk
+from luthier.ir.expressions import (
+    Binary,
+    Cast,
+    Const,
+    Expr,
+    Guarded,
+    IndexValue,
+    Reinterpret,
+    substitute,
+    variables_of,
+    walk,
+)
 from luthier.ir.extents import most
 from luthier.ir.index import Greatest, Index, Indices, Least, Quotient, Remainder, Var, size_of, undecided, within
 from luthier.ir.tensors import Read, Tensor, identity, inlined, reads_of
-from luthier.ir.types import FLOAT32
+from luthier.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from luthier.schedules.splitting import ceil_divide
 
 _MOST_POSITIONS_TRIED = 1 << 21
@@ -72,10 +83,16 @@ def find_contraction(reduction: Tensor, stored: Sequence[Tensor], constants: Seq
     return _normalised(reduction, term, padding=True) or _normalised(reduction, term, padding=False)
 
 
+def _is_plain(factor: Expr) -> bool:
+    """Whether the factor is a constant or a read, perhaps widened from 16 bits. Then a margin's zeros stay zeros."""
+    source = factor
+    while isinstance(source, Cast | Reinterpret) or (isinstance(source, Binary) and source.operation == "shift_left"):
+        source = source.operands[0]
+    return isinstance(source, Read | Const) and (source is factor or source.dtype in (FLOAT16, BFLOAT16))
+
+
 def _normalised(reduction: Tensor, term: Expr, padding: bool) -> Contraction | None:
-    if padding and not (
-        reduction.reducer == "add" and all(isinstance(factor, Read | Const) for factor in _lift(reduction, term)[1])
-    ):
+    if padding and not (reduction.reducer == "add" and all(map(_is_plain, _lift(reduction, term)[1]))):
         return None
     axes, at, phases = _split_axes(reduction, term, uneven=padding)
     values = dict(zip(reduction.axes, at, strict=True))
