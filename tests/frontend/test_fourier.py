@@ -8,6 +8,8 @@ from luthier.errors import ModelError
 from luthier.frontend import import_model
 from luthier.frontend.operators.signals import fft
 from luthier.graph.evaluate import evaluate_graph
+from tests.cli.commands import succeeds
+from tests.emulation import CPUS, emulator
 from tests.frontend.models import Net, single
 from tests.sizes.harness import RangedNet, check_sizes
 
@@ -75,6 +77,20 @@ def test_a_varying_number_of_frames(tmp_path, length, step):
             frames = np.lib.stride_tricks.sliding_window_view(inputs[signal][..., 0], length, 1)[:, ::step]
             (actual,) = library.run(inputs).values()
             assert_close(actual, transformed((frames * inputs[window])[..., None], length, one_sided=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cpu", "length"), [("cortex-a53", 400), ("cortex-a7", 400), ("cortex-a76", 131)])
+def test_frames_are_transformed_on_arm(tmp_path, monkeypatch, cpu, length):
+    emulator(cpu)
+    monkeypatch.chdir(tmp_path)
+    net = RangedNet(m=(length, 4000))
+    signal, window = net.ranged(1, "m", 1), net.normal(length)
+    luthier.compile(net.model(net.STFT(signal, 160, window)), "stft.so", dims=net.dims, targets=CPUS[cpu])
+    np.savez("signal.npz", **(inputs := net.inputs_at(m=2500)))
+    succeeds("run", "stft.so", "--input", "signal.npz", "-o", "spectra.npy", "--device", f"qemu:{cpu}")
+    frames = np.lib.stride_tricks.sliding_window_view(inputs[signal][..., 0], length, 1)[:, ::160]
+    assert_close(np.load("spectra.npy"), transformed((frames * window)[..., None], length, one_sided=True))
 
 
 def test_a_signal_of_any_length_is_cut_or_padded(tmp_path):

@@ -1,7 +1,7 @@
 """One ONNX node as a converter sees it, and the registry of converters."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from luthier.errors import quoted
@@ -52,7 +52,7 @@ class NodeCall(NodeBuilder):
         """
         if role in self.attributes:
             return tuple(self.attributes[role])
-        if (value := self.optional(position)) and len(value.shape) > 1 and value.size != 1:
+        if (value := self.optional(position)) and any(extent != 1 for extent in value.shape[:-1]):
             raise ValueError(f"its {role} has the shape {list(value.shape)}, and must be a list")
         if value and value in self.builder.table.numbers:
             return tuple(self.builder.table.numbers[value].flat)
@@ -87,6 +87,16 @@ CONVERTERS: dict[str, Converter] = {}
 def convert_standard(call: NodeCall) -> Sequence[Value]:
     results = CONVERTERS[call.operator](call)
     return [results] if isinstance(results, Value) else results
+
+
+def standard_outputs(call: NodeCall, operator: str, *operands: Value | None, **attributes: Any) -> Sequence[Value]:
+    """Apply a standard operator. Attributes have no defaults here, and `opset` replaces the model's."""
+    opset = attributes.pop("opset", call.opset)
+    return convert_standard(replace(call, operator=operator, opset=opset, operands=operands, attributes=attributes))
+
+
+def standard(call: NodeCall, operator: str, *operands: Value | None, **attributes: Any) -> Value:
+    return standard_outputs(replace(call, outputs=1), operator, *operands, **attributes)[0]
 
 
 def converts(*operators: str) -> Callable[[Converter], Converter]:

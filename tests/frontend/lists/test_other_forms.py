@@ -8,9 +8,10 @@ import luthier
 from luthier.errors import ModelError
 from luthier.frontend import import_model
 from luthier.frontend.operators.extensions.packed import FORMATS
+from luthier.frontend.operators.extensions.training import TRAINING
 from luthier.graph.evaluate import evaluate_graph
 from tests.frontend.lists.cases import ML
-from tests.frontend.models import Fed, Net, assert_same, evaluated, run_reference, single
+from tests.frontend.models import Fed, Net, assert_same, check, evaluated, run_reference, single
 from tests.sizes.harness import RangedNet
 
 
@@ -71,3 +72,33 @@ def test_trees_strings_and_maps_are_refused_with_a_remedy():
     )
     with pytest.raises(ModelError, match="labels are strings"):
         import_model(words.model)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize(
+    ("operator", "attributes"),
+    [
+        *(("Momentum", {"alpha": 0.9, "beta": 0.3, "mode": mode}) for mode in ("standard", "nesterov")),
+        ("Adagrad", {"decay_factor": 0.2, "epsilon": 0.1}),
+        ("Adam", {"alpha": 0.8, "beta": 0.6, "epsilon": 0.1, "norm_coefficient_post": 0.2}),
+    ],
+)
+def test_an_optimiser_steps_as_in_the_reference(operator, attributes, steps):
+    net, states = Net(), 1 + (operator == "Adam")
+    tensors = [Fed(np.abs(net.normal(*shape))) for _ in range(2 + states) for shape in ((2, 3), (4,))]
+    settings = {"domain": TRAINING, "norm_coefficient": 0.1, **attributes}
+    net.node(operator, net.feed(0.5), net.feed(steps), *tensors, outputs=2 + 2 * states, **settings)
+    case = net.case()
+    case.model.opset_import.add(domain=TRAINING, version=1)
+    actual = evaluate_graph(import_model(case.model), case.inputs)
+    for result, expected in zip(actual.values(), ReferenceEvaluator(case.model).run(None, case.inputs), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-6)
+    del case.model.graph.node[0].input[-1]
+    with pytest.raises(ModelError, match=f"{operator}0.*each tensor needs"):
+        import_model(case.model)
+
+
+def test_pads_may_be_one_row_as_in_onnx_runtime():
+    net = Net()
+    net.Pad(net.input(2, 3), net.Reshape([1, 0, 0, 2], [1, 4]))
+    check(net.case())

@@ -11,7 +11,7 @@ from luthier.errors import LuthierError, ModelError
 from luthier.frontend import import_model
 from luthier.graph.evaluate import evaluate_graph
 from tests.frontend.microsoft.nets import MicrosoftNet, check_at, whole_numbers
-from tests.frontend.models import operators, run_reference
+from tests.frontend.models import assert_same, operators, run_reference
 from tests.sizes.harness import check_sizes
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -245,6 +245,26 @@ def test_forms_that_onnx_runtime_has_only_for_gpus_match_their_spelt_out_forms()
         net.own("Attention", x, weights, None, mask, num_heads=2): plain(*projected, is_causal=1),
     }
     check_at(net, *pairs, reference=pairs.values())
+
+
+@pytest.mark.parametrize("attributes", [{}, {"qk_norm_epsilon": 0.5}, {"q_norm_epsilon": 2.0, "k_norm_epsilon": 0.1}])
+def test_heads_are_normalised_before_they_are_rotated(attributes):
+    """ONNX Runtime has this only for GPUs, so its node is given heads that are normalised already."""
+    net = MicrosoftNet(opset=23)
+    query, key, value = (net.input(1, 3, width) for width in (64, 32, 32))
+    rest = value, net.input(1, 2, 2, 16), net.input(1, 2, 2, 16), np.int32([4]), np.int32(5), *tables(net, 8)
+    scales = net.normal(2, 16)
+    attend = partial(net.own, "GroupQueryAttention", num_heads=4, kv_num_heads=2, do_rotary=1, outputs=3)
+
+    def normalised(x, scale, side):
+        epsilon = attributes.get(f"{side}_norm_epsilon", attributes.get("qk_norm_epsilon", 1e-6))
+        return net.Reshape(net.RMSNormalization(net.Reshape(x, [-1, 16]), scale, epsilon=epsilon), [1, 3, -1])
+
+    spelt = attend(*map(normalised, (query, key), scales, "qk"), *rest)
+    expected = run_reference(net.case(*spelt).model, net.inputs)
+    own = attend(query, key, *rest, *[None] * 5, *scales, **attributes)
+    actual = evaluate_graph(import_model(net.case(*own).model), net.inputs)
+    assert_same(dict(zip(expected, actual.values(), strict=True)), expected)
 
 
 @pytest.mark.parametrize("form", ["attention-n", "quantised", "multi-cached", "grouped-window", "standard"])

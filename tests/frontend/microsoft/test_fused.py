@@ -32,7 +32,8 @@ def gemms(net):
     operands = net.ranged("t", 5), net.normal(4, 5), net.normal(4)
     forms = {"Relu": {}, "Tanh": {}, "Softplus": {}, "LeakyRelu": {"activation_alpha": 0.2}}
     forms |= {"Selu": {"activation_alpha": 1.5, "activation_gamma": 1.1}}
-    forms |= {"HardSigmoid": {"activation_alpha": 0.3, "activation_beta": 0.4}}
+    for name in ("HardSigmoid", "ScaledTanh", "ParametricSoftplus"):
+        forms[name] = {"activation_alpha": 0.3, "activation_beta": 0.4}
     return [net.own("FusedGemm", *operands, transB=1, beta=0.5, activation=name, **forms[name]) for name in forms]
 
 

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import luthier
 from luthier.errors import ModelError
@@ -17,7 +18,7 @@ from tests.frontend.microsoft.nets import MicrosoftNet, whole_numbers
 from tests.frontend.models import Fed, assert_same, check, evaluated, operators, run_reference
 from tests.sizes.harness import check_sizes
 
-INT4, UINT4 = ml_dtypes.int4, ml_dtypes.uint4
+INT4, UINT4, BFLOAT16 = ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.bfloat16
 
 
 def codes(net, *shape, dtype=np.uint8):
@@ -184,6 +185,24 @@ def test_other_readers_get_the_numbers(read):
     net = MicrosoftNet(21)
     read(net)
     assert not any(name.startswith("nbit") for name in operators(check(net.case())))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block", "scale_type"),
+    [(ml_dtypes.int2, 32, np.float32), (ml_dtypes.uint2, 0, np.float32), (INT4, 32, BFLOAT16), (np.int8, 0, BFLOAT16)],
+)
+def test_2_bits_and_bfloat16_scales_match_the_reference(tmp_path, dtype, block, scale_type):
+    net = MicrosoftNet(25)
+    weights = dequantised(net, (256, 40), int(not block), block, dtype, scale_type=scale_type)
+    case = net.case(net.MatMul(net.input(3, 256, dtype=scale_type), weights), net.Gather(weights, net.feed([7, -1])))
+    assert stored_bytes(simplify(import_model(case.model))) < 256 * 40 * (ml_dtypes.iinfo(dtype).bits + 2) / 8
+    luthier.compile(case.model, tmp_path / "model.so")
+    with luthier.load(tmp_path / "model.so") as library:
+        results = library.run(case.inputs).values()
+    for actual, expected in zip(results, ReferenceEvaluator(case.model).run(None, case.inputs), strict=True):
+        assert actual.dtype == scale_type
+        tolerance = 1e-2 if scale_type == BFLOAT16 else 2e-5
+        assert_same({"y": actual.astype(np.float32)}, {"y": expected.astype(np.float32)}, tolerance)
 
 
 def test_quantising_to_4_bits_is_refused():

@@ -7,7 +7,7 @@ from luthier.frontend.nbit.weights import dequantised_blocks
 from luthier.frontend.operators.constants import positions
 from luthier.graph.nodes import Value
 from luthier.ir.extents import require
-from luthier.ir.types import FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
+from luthier.ir.types import FLOAT32, INT32, INT64, UINT8, DType
 
 
 def _along(call: NodeCall, parameter: Value, axis: int, rank: int) -> Value:
@@ -88,7 +88,7 @@ def quantise(call: NodeCall) -> Value:
 def dequantise(call: NodeCall) -> Value:
     (x, scale), zero = call.inputs[:2], call.optional(2)
     result = dequantised_blocks(call) or dequantised(call, x, _spread(call, scale, x), zero and _spread(call, zero, x))
-    return call.cast(result, _wanted_type(call, FLOAT16 if scale.dtype == FLOAT16 else FLOAT32))
+    return call.cast(result, _wanted_type(call, scale.dtype))
 
 
 def _product(call: NodeCall, *sides: tuple[Value, Value | None, Value | None], bias: Value | None = None) -> Value:

@@ -7,9 +7,8 @@ import numpy as np
 import onnx
 
 from luthier.errors import quoted
-from luthier.frontend.calls import Converter, NodeCall
+from luthier.frontend.calls import Converter, NodeCall, standard
 from luthier.frontend.declarations import declares
-from luthier.frontend.operators.microsoft.standard import standard
 from luthier.frontend.refusals import Refusal, Unsupported
 from luthier.graph.nodes import Value
 from luthier.ir.types import FLOAT32, FLOAT64, INT64

@@ -2,9 +2,8 @@
 
 import onnx
 
-from luthier.frontend.calls import NodeCall
+from luthier.frontend.calls import NodeCall, standard
 from luthier.frontend.declarations import declares
-from luthier.frontend.operators.microsoft.standard import standard
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
 

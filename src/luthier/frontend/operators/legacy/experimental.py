@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import onnx
 
-from luthier.frontend.calls import Converter, NodeCall, convert_standard
+from luthier.frontend.calls import Converter, NodeCall, convert_standard, standard
 from luthier.frontend.declarations import FLOAT, FLOATS, INTS, Declaration, Required, declares, signature
-from luthier.frontend.operators.microsoft.standard import standard
 from luthier.graph.nodes import Value
 from luthier.ir.extents import require
+
+SCALED_ACTIVATIONS = {"ScaledTanh": "tanh", "ParametricSoftplus": "softplus"}
 
 
 def _experiment(operator: str, inputs: str = "X:F", /, **attributes: object) -> Callable[[Converter], Converter]:
@@ -39,8 +40,12 @@ def affine(call: NodeCall) -> Value:
 @_experiment("ScaledTanh", alpha=Required(FLOAT), beta=Required(FLOAT))
 @_experiment("ParametricSoftplus", alpha=Required(FLOAT), beta=Required(FLOAT))
 def scaled_activation(call: NodeCall) -> Value:
-    activation = "tanh" if call.operator == "ScaledTanh" else "softplus"
-    return _times(call, call.apply(activation, _times(call, call.inputs[0], "beta")), "alpha")
+    return scaled(call, call.operator, call.inputs[0], call.attributes["alpha"], call.attributes["beta"])
+
+
+def scaled(call: NodeCall, activation: str, x: Value, alpha: float, beta: float) -> Value:
+    inner = call.apply(SCALED_ACTIVATIONS[activation], call.apply("multiply", x, call.constant(beta, x.dtype)))
+    return call.apply("multiply", inner, call.constant(alpha, x.dtype))
 
 
 @_experiment("ImageScaler", scale=1.0, bias=Required(FLOATS))

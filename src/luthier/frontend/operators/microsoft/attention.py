@@ -5,13 +5,12 @@ from itertools import accumulate
 
 import numpy as np
 
-from luthier.frontend.calls import NodeCall
+from luthier.frontend.calls import NodeCall, standard
 from luthier.frontend.declarations import INT, INTS, Required, microsoft
 from luthier.frontend.operators.agreement import fitted, shaped
 from luthier.frontend.operators.attention import Heads, appended, by_head, causal, joined_heads
 from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.microsoft.fused import biased
-from luthier.frontend.operators.microsoft.standard import standard
 from luthier.frontend.operators.quantisation import dequantised_along
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from luthier.errors import quoted
-from luthier.frontend.calls import NodeCall
+from luthier.frontend.calls import NodeCall, standard
 from luthier.frontend.declarations import FLOAT, FLOATS, INT, INTS, STRING, Required, microsoft
 from luthier.frontend.operators.agreement import shaped
-from luthier.frontend.operators.microsoft.standard import standard
+from luthier.frontend.operators.legacy.experimental import SCALED_ACTIVATIONS, scaled
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
 
@@ -16,7 +16,7 @@ _GEMM_PARAMETERS = dict.fromkeys(("activation_alpha", "activation_beta", "activa
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
     **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
+    **dict.fromkeys(("HardSigmoid", *SCALED_ACTIVATIONS), ("alpha", "beta")),
     "Selu": ("alpha", "gamma"),
     "Clip": ("min", "max"),
 }
@@ -115,4 +115,6 @@ def _activated(call: NodeCall, x: Value, parameters: Sequence[float]) -> Value:
         raise Unsupported(f"the activation {quoted(activation)}")
     if len(parameters) < len(names):
         raise ValueError(f"its activation {activation} needs {' and '.join(names)}")
+    if activation in SCALED_ACTIVATIONS:
+        return scaled(call, activation, x, *parameters[:2])
     return standard(call, activation, x, **dict(zip(names, parameters, strict=False)))

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from luthier.frontend.calls import NodeCall
+from luthier.frontend.calls import NodeCall, standard
 from luthier.frontend.declarations import FLOAT, INT, STRING, Required, microsoft
 from luthier.frontend.operators.agreement import fitted, shaped
 from luthier.frontend.operators.attention import Heads, by_head, joined_heads
@@ -10,7 +10,6 @@ from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.microsoft.attention import split
 from luthier.frontend.operators.microsoft.caches import whole_cache, windowed_cache
 from luthier.frontend.operators.microsoft.rotary import rotated
-from luthier.frontend.operators.microsoft.standard import standard
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
 from luthier.ir.types import INT64

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from luthier.frontend.calls import NodeCall, checked_axis
+from luthier.frontend.calls import NodeCall, checked_axis, standard, standard_outputs
 from luthier.frontend.declarations import INT, Required, declares, microsoft, signature
 from luthier.frontend.operators.agreement import shaped
 from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.microsoft.fused import biased
-from luthier.frontend.operators.microsoft.standard import standard, standard_outputs
 from luthier.frontend.operators.normalisation import root_mean_square
 from luthier.frontend.operators.quantisation import dequantised_along
 from luthier.graph.nodes import Value

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from math import prod
 
-from luthier.frontend.calls import NodeCall
+from luthier.frontend.calls import NodeCall, standard, standard_outputs
 from luthier.frontend.declarations import FLOAT, FLOATS, INT, INTS, STRINGS, Required, microsoft
-from luthier.frontend.operators.microsoft.standard import standard, standard_outputs
 from luthier.frontend.operators.quantisation import dequantised, dequantised_along, dynamically_quantised, quantised
 from luthier.graph.nodes import Value
 from luthier.ir.types import FLOAT32, DType
