@@ -8,8 +8,8 @@ import numpy as np
 from luthier.frontend.calls import NodeCall, checked_axis
 from luthier.frontend.declarations import INT, Required, microsoft
 from luthier.frontend.nbit.codes import SubByte, packed, unpacked
-from luthier.frontend.nbit.weights import encoded, rearranged
 from luthier.frontend.operators.indexing import require_elements
+from luthier.frontend.operators.nbit.weights import encoded, rearranged
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
 from luthier.graph.operators.nbit.encoding import Encoding
