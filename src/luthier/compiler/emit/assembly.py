@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from luthier.compiler.emit.formulas import formula_of
 from luthier.compiler.emit.objects import BuiltKernel, KernelSpec
-from luthier.compiler.memory.formulas import formula_of
 from luthier.compiler.select.choice import Choice
 from luthier.errors import quoted
 from luthier.graph.actions import Launch

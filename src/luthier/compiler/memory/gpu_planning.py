@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from luthier.compiler.emit.formulas import amount_of
 from luthier.compiler.emit.objects import BuiltKernel
-from luthier.compiler.memory.formulas import amount_of
 from luthier.compiler.memory.planning import Block, PlanWriter, block_lifetimes, lay_out
 from luthier.compiler.memory.shared import SharedParts
 from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Placement, Storage

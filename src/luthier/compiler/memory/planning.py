@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+from luthier.compiler.emit.formulas import amount_of, formula_of
 from luthier.compiler.emit.objects import BuiltKernel
-from luthier.compiler.memory.formulas import amount_of, formula_of
 from luthier.compiler.memory.shared import SharedParts
 from luthier.errors import quoted
 from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Placement, Storage
