@@ -27,7 +27,7 @@ def assert_quoted(text):
 
 def test_a_product_that_runs_in_float():
     net = Net()
-    net.MatMul(net.input(2, 3), net.DequantizeLinear(np.ones((3, 4), np.int8), 0.5))
+    net.MatMul(net.DequantizeLinear(np.ones((2, 3), np.int8), 0.5), net.input(3, 4))
     assert_quoted(*unfused_notes(read_model(named(net.case()))))
 
 

@@ -15,7 +15,8 @@ from tests.emulation import opencl
 from tests.gpu.cuda_and_opencl import ADDRESS, Driver, module_of
 from tests.gpu.cuda_stand_in import StandIn
 
-TYPES = [BY_NAME[name] for name in DIALECTS["opencl"].types]
+# A bfloat16 is only held as bits: `cast` converts it by shifts.
+TYPES = [BY_NAME[name] for name in DIALECTS["opencl"].types if name != "bfloat16"]
 BITWISE = ("not", "and", "or", "xor")
 SHIFTS = ("shift_left", "shift_right")
 ON_INTEGERS = ("negate", "abs", "add", "subtract", "multiply", "divide", "remainder", "min", "max", *BITWISE, *SHIFTS)

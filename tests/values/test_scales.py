@@ -1,5 +1,7 @@
 """A scale is moved only where that changes nothing but rounding."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -44,8 +46,14 @@ def assert_simplified_agrees(case):
     return operators(graph)
 
 
-@pytest.mark.parametrize("amount", [0, np.inf, -np.inf, np.nan, 3e38, 1e30, 1e-30, 1e-42, -2])
-@pytest.mark.parametrize("operator", ["Mul", "Div", "BatchNormalization", "Gemm"])
+EXTREMES = [0, np.inf, -np.inf, 3e38, 1e30, 1e-30, 1e-42, -2]
+
+
+# Gemm's factor is an attribute, and one that holds NaN is refused.
+@pytest.mark.parametrize(
+    ("operator", "amount"),
+    [*product(["Mul", "Div", "BatchNormalization"], [*EXTREMES, np.nan]), *product(["Gemm"], EXTREMES)],
+)
 def test_extreme_scales_give_what_onnx_runtime_gives(operator, amount):
     for seed, size in enumerate((1, 1e-25, 1e25)):
         net = Net(seed=seed)
@@ -56,8 +64,8 @@ def test_extreme_scales_give_what_onnx_runtime_gives(operator, amount):
         if operator == "Gemm":
             net.Gemm(Fed(x), weight, alpha=float(amount))
         elif operator == "BatchNormalization":
-            product = net.Conv(Fed(x[..., None, None]), weight.T[..., None, None])
-            net.BatchNormalization(product, amounts, 0 * ones, 0 * ones, ones, epsilon=0.0)
+            sums = net.Conv(Fed(x[..., None, None]), weight.T[..., None, None])
+            net.BatchNormalization(sums, amounts, 0 * ones, 0 * ones, ones, epsilon=0.0)
         else:
             net.node(operator, net.Add(net.MatMul(Fed(x), weight), ones / 8), amounts)
         assert_simplified_agrees(net.case())

@@ -1,13 +1,14 @@
 """Pooling, over windows and over whole images."""
 
+from math import prod
 from typing import Any
 
 from luthier.frontend.calls import NodeCall, converts
-from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.elementwise import raised
 from luthier.frontend.operators.spatial.windows import Window
 from luthier.graph.nodes import Value
 from luthier.ir.extents import larger
+from luthier.ir.tensors import Shape
 
 
 def _pool(call: NodeCall, operator: str, x: Value, **more: Any) -> Value:
@@ -42,11 +43,21 @@ def max_pool(call: NodeCall) -> list[Value]:
     if call.outputs == 1:
         return [_pool(call, "max_pool", x)]
     places = _pool(call, "max_pool_positions", x)
-    if call.attributes.get("storage_order"):  # counted with the spatial axes in reverse
-        numbers = call.reshape(positions(call, x.size), (*x.shape[:2], *x.shape[:1:-1]))
-        numbers = call.transpose(numbers, (0, 1, *range(len(x.shape))[:1:-1]))
-        places = call.apply("gather", call.reshape(numbers, (x.size,)), places, axis=0)
+    places = _by_column(call, places, x.shape[2:]) if call.attributes.get("storage_order") else places
     return [_pool(call, "max_pool_picks", x), places]
+
+
+def _by_column(call: NodeCall, places: Value, image: Shape) -> Value:
+    """Return the same places, counted with the image's axes in reverse."""
+
+    def by(operator: str, value: Value, extents: Shape) -> Value:
+        return call.apply(operator, value, call.constant(larger(prod(extents), 1), places.dtype))
+
+    result = call.apply("subtract", places, by("modulo", places, image))
+    for axis in range(len(image)):
+        index = by("divide", by("modulo", places, image[axis:]), image[axis + 1 :])
+        result = call.apply("add", result, by("multiply", index, image[:axis]))
+    return result
 
 
 @converts("AveragePool")
