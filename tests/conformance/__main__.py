@@ -12,7 +12,7 @@ from luthier.frontend.support import is_supported
 from tests.conformance.suite import DISPUTED, PAGE, cause, has_supported_types, node_tests, run
 
 START, END = "<!-- `make conformance` writes from here -->", "<!-- to here -->"
-LEAST_SHARE = 0.9
+LEAST_SHARE = 0.98
 
 
 def listed(operators):

@@ -58,7 +58,9 @@ def _with_bounds(
     except UndecidedShape as error:
         if not error.unbounded or guess.keys() >= set(error.unbounded):
             raise
-        bound = Dim(1, 1024 if len(error.unbounded) < 3 else 32)
+        # A lone size may be several times an input's length, as the frames of speech are to its phonemes.
+        longest = max((dim.high for dim in guess.values()), default=0) if len(error.unbounded) == 1 else 0
+        bound = Dim(1, min(max(8 * longest, 1024), 4096) if len(error.unbounded) < 3 else 32)
         return _with_bounds(guess | dict.fromkeys(error.unbounded, bound), load)
 
 
