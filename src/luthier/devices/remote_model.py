@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from luthier.devices.device import Device
 from luthier.runtime import describe
-from luthier.runtime.model import inputs_of, tensors_of
+from luthier.runtime.tensors import inputs_of, tensors_of
 
 
 class RemoteModel:

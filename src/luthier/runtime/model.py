@@ -8,7 +8,6 @@ import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from luthier.errors import DeviceError, LuthierError, UsageError, quoted
 from luthier.library import abi
 from luthier.library.reading import library_file
-from luthier.library.sizes import axis_ranges
+from luthier.runtime.calls import PlanCall, address_of, dense
 from luthier.runtime.library import Library, is_native
 from luthier.runtime.options import (
     PathLike,
@@ -32,23 +31,10 @@ from luthier.runtime.options import (
     weights_beside,
 )
 from luthier.runtime.signals import SignalWatch
+from luthier.runtime.tensors import as_array, inputs_of, shape_of, shape_text, tensors_of
 
 _MOST_REMEMBERED = 1024  # sets of shapes
-_MOST_STAGED = 4096  # bytes of a tensor that Python copies sooner than it finds its address
 _FALLBACK = "a library that is also built with --target host falls back to the processor"
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """An input or an output of a model."""
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    varying: tuple[int, ...] = ()  # the axes of an output whose extent depends on data. There, the shape is a bound
-    # Where sizes vary, `shape` is the largest, and these say more of each axis. Otherwise they are empty.
-    extents: tuple[int | str, ...] = ()  # a number, a dimension's name, or a formula over the dimensions
-    ranges: tuple[tuple[int, int], ...] = ()  # of an input: the least and the greatest extent
 
 
 def load(
@@ -167,7 +153,7 @@ class Model:
         # Of two plans for the same shapes, the library runs the first.
         self._described = chosen["plans"]
         self._has_ranges = any("extents" in tensor for plan in self._described for tensor in plan["inputs"])
-        plans = [] if self._has_ranges else [_PlanCall(entry) for entry in self._described]
+        plans = [] if self._has_ranges else [PlanCall(entry) for entry in self._described]
         self._plans = {plan.shapes: plan for plan in reversed(plans)}
         self._names = frozenset(tensor.name for tensor in self.inputs)
         self._error_address = ctypes.c_void_p(ctypes.addressof(self._error))
@@ -183,7 +169,7 @@ class Model:
         Where data decides an extent, this gives its bound.
         """
         self._check_names(inputs)
-        plan = self._plan(tuple(_shape_of(inputs[tensor.name], tensor) for tensor in self.inputs))
+        plan = self._plan(tuple(shape_of(inputs[tensor.name], tensor) for tensor in self.inputs))
         return {tensor.name: tensor.shape for tensor in plan.outputs}
 
     def profile(self, inputs: Mapping[str, ArrayLike]) -> tuple[float, ...]:
@@ -218,7 +204,7 @@ class Model:
         self._thread = threading.get_ident()
 
     def _execute(
-        self, function: Any, plan: "_PlanCall", arrays: list[NDArray[Any]], arguments: tuple[Any, ...]
+        self, function: Any, plan: PlanCall, arrays: list[NDArray[Any]], arguments: tuple[Any, ...]
     ) -> dict[str, NDArray[Any]]:
         results = plan.results.copy()
         with self._turn():
@@ -229,11 +215,11 @@ class Model:
             for number, stage in plan.staged_inputs:
                 stage[...] = arrays[number]
             for number, slot in plan.direct_inputs:
-                arrays[number] = array = _dense(arrays[number])
-                slot.data = _address(array)
+                arrays[number] = array = dense(arrays[number])
+                slot.data = address_of(array)
             for tensor, slot in plan.direct_outputs:
                 results[tensor.name] = array = np.empty(tensor.shape, tensor.dtype)
-                slot.data = _address(array)
+                slot.data = address_of(array)
             try:
                 status = function(self._context, *arguments, self._error_address)
             finally:  # a second Ctrl-C must not leave the first to stop the next run
@@ -259,18 +245,18 @@ class Model:
         if inputs.keys() != self._names:
             raise self._name_error(inputs)
 
-    def _check(self, inputs: Mapping[str, ArrayLike]) -> tuple["_PlanCall", list[NDArray[Any]]]:
+    def _check(self, inputs: Mapping[str, ArrayLike]) -> tuple[PlanCall, list[NDArray[Any]]]:
         self._check_names(inputs)
         arrays, shapes = [], []
         for tensor in self.inputs:
             array = inputs[tensor.name]
             if type(array) is not np.ndarray or array.dtype is not tensor.dtype:
-                array = _as_array(array, tensor)
+                array = as_array(array, tensor)
             arrays.append(array)
             shapes.append(array.shape)
         return self._plan(tuple(shapes)), arrays
 
-    def _plan(self, shapes: tuple[tuple[int, ...], ...]) -> "_PlanCall":
+    def _plan(self, shapes: tuple[tuple[int, ...], ...]) -> PlanCall:
         plan = self._plans.get(shapes)
         if plan is None:
             if not self._has_ranges:
@@ -280,13 +266,13 @@ class Model:
             self._plans[shapes] = plan = self._plan_for(shapes)
         return plan
 
-    def _plan_for(self, shapes: tuple[tuple[int, ...], ...]) -> "_PlanCall":
+    def _plan_for(self, shapes: tuple[tuple[int, ...], ...]) -> PlanCall:
         """Ask the library which plan runs these shapes, and what its outputs' shapes then are."""
         for tensor, shape in zip(self.inputs, shapes, strict=True):
             if len(shape) > abi.MOST_AXES:
                 raise UsageError(f"input {quoted(tensor.name)} has {len(shape)} axes", self._listing())
         inputs = [{**entry, "shape": shape} for entry, shape in zip(self.description["inputs"], shapes, strict=True)]
-        asked, number = _PlanCall({**self._described[0], "inputs": inputs}), ctypes.c_size_t()
+        asked, number = PlanCall({**self._described[0], "inputs": inputs}), ctypes.c_size_t()
         with self._turn():
             if not self._context:
                 raise UsageError("the model is closed", "load it again")
@@ -295,10 +281,10 @@ class Model:
                 raise UsageError(self._message(), "change the arrays, or build the library for their sizes with --dim")
         described, slots = self._described[number.value], asked.slots[len(inputs) :]
         outputs = [{**x, "shape": slot.shape[: slot.rank]} for x, slot in zip(described["outputs"], slots, strict=True)]
-        return _PlanCall({**described, "inputs": inputs, "outputs": outputs})
+        return PlanCall({**described, "inputs": inputs, "outputs": outputs})
 
     def _listing(self) -> str:
-        listed = ", ".join(f"{quoted(tensor.name)} ({tensor.dtype} {_shape_text(tensor)})" for tensor in self.inputs)
+        listed = ", ".join(f"{quoted(tensor.name)} ({tensor.dtype} {shape_text(tensor)})" for tensor in self.inputs)
         return f"the model's inputs are {listed}" if listed else "the model has no inputs"
 
     def _name_error(self, inputs: Mapping[str, ArrayLike]) -> UsageError:
@@ -332,106 +318,6 @@ class Model:
 def check_inputs(model: Model, inputs: Mapping[str, ArrayLike]) -> None:
     """Raise what `run` would for their names, types and shapes."""
     model._check(inputs)
-
-
-class _PlanCall:
-    """The C arguments for one set of shapes, made once so that a run only has to pass the data.
-
-    A small tensor is staged: copied through an array whose address is set here. A run sets those of the others.
-    """
-
-    def __init__(self, description: dict[str, Any]) -> None:
-        inputs = tensors_of(description["inputs"])
-        self.outputs = tensors_of(description["outputs"])
-        self.shapes = tuple(tensor.shape for tensor in inputs)
-        self.results: dict[str, Any] = dict.fromkeys(tensor.name for tensor in self.outputs)  # in order
-        self.kernel_count = len(description["kernels"])
-        self._array = (abi.CTensor * (len(inputs) + len(self.outputs)))()
-        self.slots = list(self._array)
-        numbers = {name: number for number, name in abi.DTYPE_NAMES.items()}
-        for slot, tensor in zip(self.slots, inputs + self.outputs, strict=True):
-            slot.dtype, slot.rank = numbers[tensor.dtype.name], len(tensor.shape)
-            slot.shape[: slot.rank] = tensor.shape
-            slot.bytes = math.prod(tensor.shape) * tensor.dtype.itemsize
-        start = ctypes.addressof(self._array)
-        first_output = start + len(inputs) * ctypes.sizeof(abi.CTensor)
-        self.arguments = (
-            *(ctypes.c_void_p(start), ctypes.c_size_t(len(inputs))),
-            *(ctypes.c_void_p(first_output), ctypes.c_size_t(len(self.outputs))),
-        )
-        given = [(n, slot, _stage(x, slot)) for n, (x, slot) in enumerate(zip(inputs, self.slots, strict=False))]
-        made = [(x, slot, _stage(x, slot)) for x, slot in zip(self.outputs, self.slots[len(inputs) :], strict=True)]
-        self.staged_inputs = [(number, stage) for number, _, stage in given if stage is not None]
-        self.direct_inputs = [(number, slot) for number, slot, stage in given if stage is None]
-        self.staged_outputs = [(tensor.name, stage) for tensor, _, stage in made if stage is not None]
-        self.direct_outputs = [(tensor, slot) for tensor, slot, stage in made if stage is None]
-        self.varying_outputs = [(tensor.name, slot) for tensor, slot, _ in made if tensor.varying]
-
-
-def _stage(tensor: Tensor, slot: abi.CTensor) -> NDArray[Any] | None:
-    """Point the slot at an array of its own and return that, if the tensor is small."""
-    if tensor.varying or not 0 < math.prod(tensor.shape) * tensor.dtype.itemsize <= _MOST_STAGED:
-        return None
-    stage = np.empty(tensor.shape, tensor.dtype)
-    slot.data = _address(stage)
-    return stage
-
-
-def tensors_of(entries: list[dict[str, Any]]) -> tuple[Tensor, ...]:
-    return tuple(
-        Tensor(
-            entry["name"],
-            np.dtype(entry["dtype"]),
-            *(tuple(entry.get(key, ())) for key in ("shape", "varying", "extents")),
-        )
-        for entry in entries
-    )
-
-
-def inputs_of(description: Mapping[str, Any]) -> tuple[Tensor, ...]:
-    inputs, plans = tensors_of(description["inputs"]), description["variants"][0]["plans"]
-    if "dims" not in description:
-        return inputs
-    return tuple(replace(tensor, ranges=axis_ranges(plans, number)) for number, tensor in enumerate(inputs))
-
-
-def _shape_text(tensor: Tensor) -> str:
-    texts = [f"{low}..{high}" if low < high else str(low) for low, high in tensor.ranges]
-    return f"[{', '.join(texts or map(str, tensor.shape))}]"
-
-
-def _shape_of(value: Any, tensor: Tensor) -> tuple[int, ...]:
-    shape = value if isinstance(value, tuple | list) else getattr(value, "shape", None)
-    if shape is None or not all(isinstance(extent, int | np.integer) and 0 <= extent < 2**63 for extent in shape):
-        raise UsageError(f"input {quoted(tensor.name)} is {value!r:.80}", "give an array, or a shape such as (1, 128)")
-    return tuple(map(int, shape))
-
-
-def _as_array(value: ArrayLike, tensor: Tensor) -> NDArray[Any]:
-    """Return `value` as an array. Its values are never converted to another type."""
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UsageError(f"input {quoted(tensor.name)} is not an array: {error}", "pass a NumPy array") from None
-    if array.dtype != tensor.dtype:
-        raise UsageError(
-            f"input {quoted(tensor.name)}: expected dtype {tensor.dtype}, got {array.dtype}",
-            f'convert it with numpy.asarray(value, "{tensor.dtype}")',
-        )
-    return array
-
-
-def _dense(array: NDArray[Any]) -> NDArray[Any]:
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
-
-
-def _address(array: NDArray[Any]) -> int:
-    try:
-        # Several times faster than `array.ctypes`, but refused for read-only and empty arrays.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
-    except (TypeError, ValueError):
-        return array.ctypes.data
 
 
 def _open_error(status: int, message: str) -> LuthierError:

@@ -12,7 +12,8 @@ from luthier.ir.tensors import Read, Tensor, identity, reads_of
 from luthier.schedules.automatic.contractions import inside
 from luthier.schedules.automatic.nests import accumulated, copy_function
 from luthier.schedules.automatic.tilings import Operands, Tiling, with_margins
-from luthier.schedules.cpu.products import Item, Product
+from luthier.schedules.cpu.panel_tiles import Item
+from luthier.schedules.cpu.products import Product
 from luthier.schedules.cpu.tiles import LINE, Panels, Tile, prefetch_share
 from luthier.schedules.epilogue import MOST_UNROLLED, instruction_count
 from luthier.schedules.halo import clear_halo, has_halo

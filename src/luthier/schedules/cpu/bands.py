@@ -14,7 +14,7 @@ from luthier.ir.types import DType
 from luthier.schedules.convolution import Convolution, choose_layouts, convolution_at, convolution_to_lower
 from luthier.schedules.cpu import depthwise
 from luthier.schedules.cpu.direct import DirectTiles, along, pack_filters
-from luthier.schedules.cpu.products import Item, PanelTiles, Part
+from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
 from luthier.schedules.cpu.tiles import TileShape, choose_tile
 from luthier.schedules.cpu.windows import Windows
 from luthier.schedules.dots import FLOATS, HALVES

@@ -14,7 +14,8 @@ from luthier.ir.index import Index, Indices, greatest, least, unflatten
 from luthier.ir.loops import Function
 from luthier.ir.types import BY_NAME
 from luthier.schedules.convolution import Convolution, Needed, choose_layouts, convolution_to_lower, sole_convolution
-from luthier.schedules.cpu.products import Extents, Item, PanelTiles, Part, Product, choose_product
+from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
+from luthier.schedules.cpu.products import Extents, Product, choose_product
 from luthier.schedules.cpu.tiles import Panels, TileShape
 from luthier.schedules.cpu.windows import Windows
 from luthier.schedules.dots import element_size

@@ -10,7 +10,8 @@ from luthier.graph.tasks import Task
 from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, IndexLike, Indices, flatten, unflatten
 from luthier.ir.tensors import Shape
-from luthier.schedules.cpu.products import Extents, Item, PanelTiles, Part, choose_product
+from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
+from luthier.schedules.cpu.products import Extents, choose_product
 from luthier.schedules.cpu.tiles import Panels
 from luthier.schedules.dots import dot_of, element_size, is_tiled
 from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of

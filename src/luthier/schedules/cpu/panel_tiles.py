@@ -1,0 +1,122 @@
+"""Emits a blocked product's register tiles against its packed panels."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import product
+
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr
+from luthier.ir.extents import most, varies
+from luthier.ir.index import Index, IndexLike, Indices
+from luthier.ir.loops import Buffer
+from luthier.schedules.cpu.half_tiles import tile_for
+from luthier.schedules.cpu.tiles import LINE, Panels, Step, Tile, TileShape, prefetch_share
+from luthier.schedules.epilogue import Epilogue
+from luthier.schedules.splitting import ceil_divide, vectors_of
+
+Place = Callable[[Index, Index], Indices]  # the result's indices, from a tile's row and the product's columns
+Lefts = Callable[[Index], Sequence[Expr | None]]  # each row's left value, at a step within a tap
+Tap = tuple[IndexLike, int]  # its number, and how many there are
+
+
+@dataclass(frozen=True)
+class Item:
+    batch: Index
+    panel: Index
+    first_column: Index
+    columns: int
+    begin: Index  # units
+    end: Index
+
+
+@dataclass(frozen=True)
+class Part:
+    """A slice of the reduction. Between slices, each tile of the block keeps its partial sums in scratch."""
+
+    number: Index
+    count: int
+    partial: Buffer
+    from_zero: bool = False  # each part sums from zero and adds the earlier ones last, or a deep sum would drift
+
+    @staticmethod
+    def whole(shape: TileShape) -> "Part":
+        return Part(Index.of(0), 1, Buffer("partial", shape.dot.total, 0, "scratch"))
+
+
+@dataclass(frozen=True)
+class PanelTiles:
+    """Emits register tiles against packed panels, with their prefetches, partial sums and epilogue."""
+
+    panels: Panels
+    epilogue: Epilogue
+    unroll: int
+    prefetch_turns: int = 0  # how many tiles share the fetching of the next weights, if any do
+    prefetch_results: bool = False
+    fewest_turns: int = 0  # if their number varies: with so many, they still fetch all of the weights
+    widens_panels: bool = False
+    wide: Buffer | None = None  # the current part of the current panel, as float32
+
+    def for_part(self, builder: Builder, item: Item, part: Part) -> "PanelTiles":
+        """Return the tiles for one part of the item's panel, after widening that part if they share the work."""
+        if not self.widens_panels:
+            return self
+        panels, shape, depth = self.panels, self.panels.shape, self.panels.depth // part.count
+        wide, columns = Buffer("wide", shape.dot.packed, depth * shape.width, "scratch"), most(item.columns)
+        with builder.loop("step", depth) as step:
+            weights = panels.vectors(
+                item.batch, item.panel, part.number * depth + step, ceil_divide(columns, shape.lanes)
+            )
+            for within, vector in zip(vectors_of(shape.width, shape.lanes), weights, strict=False):
+                builder.store(wide, step * shape.width + within, vector)
+        return replace(self, wide=wide)
+
+    @contextmanager
+    def tile(self, builder: Builder, item: Item, part: Part, turn: Index, rows: int, place: Place) -> Iterator[Tile]:
+        """Yield the block's tile number `turn` for the caller to sum into, and then store it."""
+        shape, is_last = self.panels.shape, part.number - part.count + 1
+        with builder.when(is_last if self.prefetch_results else -1):
+            for row, column in product(range(rows), range(0, most(item.columns), LINE)):
+                self.epilogue.prefetch(builder, place(Index.of(row), item.first_column + column))
+        tile = tile_for(
+            builder, rows, shape.width if varies(item.columns) else item.columns, shape, most(self.panels.depth)
+        )
+        partial = part.partial, turn * shape.rows * shape.width, shape.width
+        with builder.when(-1 if part.from_zero else part.number - 1):
+            tile.load(*partial)
+        yield tile
+        with builder.when(part.number - 1 if part.from_zero else -1):
+            tile.add_stored(*partial)
+        with builder.when(-1 - is_last):
+            tile.store(*partial)
+
+        def store(row: Index, columns: Index, total: Expr) -> None:
+            self.epilogue.store(builder, place(row, item.first_column + columns), total)
+
+        with builder.when(is_last):
+            if varies(item.columns):
+                tile.finish_part(store, item.columns)
+            else:
+                tile.finish(store, self.epilogue.is_large)
+
+    def add(
+        self, builder: Builder, tile: Tile, item: Item, part: Part, turn: Index, lefts: Lefts, tap: Tap, block: int = 0
+    ) -> None:
+        """Add the part's steps for one tap. `block` is the width of the left side's layout blocks, if it has any."""
+        panels, (number, taps), depth = self.panels, tap, self.panels.depth // part.count
+        run, iterations = depth // taps, ceil_divide(depth // taps, self.unroll)
+        for iteration, steps in tile.steps(run, self.unroll, block):
+            if self.prefetch_turns:
+                following = panels.offset(item.batch, item.panel, (part.number + 1) * depth)
+                progress = (turn * taps + number) * iterations + iteration
+                counts = (turns * taps * iterations for turns in (self.prefetch_turns, self.fewest_turns))
+                prefetch_share(builder, panels.buffer, following, depth * panels.shape.width, progress, *counts)
+            products: list[Step] = []
+            for step in steps:
+                position, count = number * run + step, len(tile.columns)
+                if self.wide:
+                    rights = panels.shape.load(self.wide, position * panels.shape.width, count)
+                else:
+                    rights = panels.vectors(item.batch, item.panel, part.number * depth + position, count)
+                products.append((lefts(part.number * run + step), rights))
+            tile.add_steps(panels.shape, products)
