@@ -15,6 +15,8 @@ class Kernel:
     is_fallback: bool = False  # plain vector loops, in place of a schedule that cannot follow an extent that varies
     # Its time goes on reading weights once. In a loop, every other turn then does its work items backwards.
     streams_weights: bool = False
+    # It overwrites state. Its last phase puts that back, and runs only if the inference fails later.
+    has_undo: bool = False
 
     @staticmethod
     def packing(operands: tuple[Operand, ...], pack: Function, phase: Function, is_constant: bool) -> "Kernel":

@@ -6,19 +6,36 @@ from luthier.graph.layouts import PLAIN
 from luthier.graph.operands import Operand
 from luthier.graph.operators.procedures import PROCEDURES
 from luthier.graph.tasks import Task
+from luthier.ir.types import BY_NAME, FLOAT32
 from luthier.schedules.estimate import Work
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.target.hardware import Target
 
 _CYCLES_PER_ELEMENT = 4
+_THREADS = 64  # in a GPU's work-group
+
+
+def _as_bits(operand: Operand) -> Operand:
+    """Return an operand of floats that a GPU may lack as one of integers, which are as good to move."""
+    dtype = operand.buffer.dtype
+    if not dtype.is_float or dtype == FLOAT32:
+        return operand
+    return Operand.of(operand.buffer.name, BY_NAME[f"uint{8 * dtype.bytes}"], operand.view)
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
         (step,) = task.steps
         found = PROCEDURES[step.operator](*(task.tensors[number] for number in step.inputs), **step.attributes)
-        return Kernel(operands, found.write([operands[number] for number in step.inputs], operands[-1]))
+        if target.gpu and found.write_on_gpu:
+            operands = tuple(map(_as_bits, operands))
+        inputs = [operands[number] for number in step.inputs]
+        if target.gpu and found.write_on_gpu:
+            phases = found.write_on_gpu(inputs, operands[-1], min(_THREADS, target.gpu.most_threads))
+        else:
+            phases = found.write(inputs, operands[-1])
+        return Kernel(operands, phases, has_undo=found.has_undo)
 
     work = Work(1, _CYCLES_PER_ELEMENT * sum(prod(operand.shape) for operand in task.inputs))
     return Schedule("loops", (PLAIN,) * (len(task.inputs) + 1), work.seconds(target), lower)

@@ -95,13 +95,17 @@ def update_cache(call: NodeCall) -> Value:
     updates = shaped(
         call, updates, fitting, f"updates of shape {list(updates.shape)} do not fit a cache of {list(cache.shape)}"
     )
-    starts = call.optional(2) or call.constant([0], INT64)
-    steps = call.along(positions(call, updates.shape[axis]), axis, rank)
-    places = call.apply("add", call.along(starts, 0, rank), steps)
+    room, count, message = cache.shape[axis], updates.shape[axis], "an update lies outside the cache"
+    call.builder.note(call.name, require(message, room - count))
+    if not updates.size:
+        return cache
+    starts = call.optional(2) or call.filled(cache.shape[:1], 0, INT64)
+    starts = shaped(call, starts, cache.shape[:1], "it needs one write index for each sequence")
     if mode == "circular":
-        places = call.apply("modulo", places, call.constant(cache.shape[axis], INT64))
-    places = call.apply("checked", places, extent=cache.shape[axis], message="an update lies outside the cache")
-    return _scatter_elements(call, cache, call.apply("expand", places, shape=updates.shape), updates, axis)
+        starts = call.apply("modulo", starts, call.constant(room, INT64))
+    else:
+        starts = call.apply("checked", starts, extent=room - count + 1, message=message)
+    return call.apply("write_rows", cache, updates, starts, axis=axis, length=room, mode=mode)
 
 
 @converts("MaxUnpool")

@@ -32,6 +32,9 @@ class Procedure:
     dtype: DType
     write: Callable[[Sequence[Operand], Operand], tuple[Function, ...]]  # from the inputs and the result
     fold: Callable[..., Array] | None = None  # the same in NumPy, for constants too large to interpret
+    # For one that only moves elements: the same for a GPU, given the threads in a work-group.
+    write_on_gpu: Callable[[Sequence[Operand], Operand, int], tuple[Function, ...]] | None = None
+    has_undo: bool = False  # see `Kernel.has_undo`
 
     def run(self, arrays: Sequence[Array]) -> Array:
         """Run the loops in the interpreter. An index out of range raises IndexError."""

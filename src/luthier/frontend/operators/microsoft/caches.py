@@ -52,7 +52,9 @@ def windowed_cache(call: NodeCall, key: Value, value: Value, starts: Value, ends
         return call.apply("multiply", call.apply("divide", excess, step), step)
 
     first = dropped(starts)
-    seen = _extended(call, key, value, call.apply("subtract", starts, first), room + tokens)
+    message = "seqlens_k does not fit the number of new tokens"
+    held = call.apply("checked", call.apply("subtract", starts, first), extent=room + 1, message=message)
+    seen = _extended(call, key, value, held, room + tokens)
     kept = call.apply("add", call.apply("subtract", dropped(ends), first), positions(call, room))
     present = [_rows(call, x, call.reshape(kept, (batch, 1, room, 1))) for x in seen]
     return Cache(seen, call.apply("add", first, positions(call, room + tokens)), present)
@@ -66,17 +68,15 @@ def _room(call: NodeCall) -> int:
 
 def _extended(call: NodeCall, key: Value, value: Value, starts: Value, length: int) -> list[Value]:
     """Return keys and values of this length: for each sequence, the past up to its start, the new rows, and zeros."""
-    batch, room = key.shape[0], _room(call)
-    rows = call.reshape(call.apply("subtract", positions(call, length), starts), (batch, 1, length, 1))
-    is_past = call.apply("less", rows, call.constant(0, INT64))
+    starts, room = call.reshape(starts, key.shape[:1]), _room(call)
 
     def extended(past: Value | None, new: Value) -> Value:
-        result = _rows(call, new, rows)
+        shape = (*new.shape[:2], room, new.shape[3])
         if past is None:
-            return result
+            past = call.filled(shape, 0, new.dtype)
         message = f"a cache of shape {list(past.shape)} does not fit new rows of shape {list(new.shape)}"
-        past = shaped(call, past, (*new.shape[:2], room, new.shape[3]), message)
-        return call.apply("where", is_past, call.pad(past, (0, 0, 0, 0, 0, 0, length - room, 0)), result)
+        past = shaped(call, past, shape, message)
+        return call.apply("write_rows", past, new, starts, axis=2, length=length, mode="last")
 
     return [extended(call.optional(3), key), extended(call.optional(4), value)]
 
