@@ -6,6 +6,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from luthier.errors import ModelError
+from luthier.frontend.wire.lifting import Lifted, lift_tensors
 from luthier.frontend.wording import plain
 
 EXPORT_AGAIN = "export the model again, and check it with onnx.checker.check_model"
@@ -14,7 +15,8 @@ _EXPORT_FROM_TORCH = "load it in PyTorch and export it with torch.onnx.export"
 _LARGEST_FILE = 2**31 - 1
 
 
-def read_onnx(path: Path) -> onnx.ModelProto:
+def read_onnx(path: Path) -> tuple[onnx.ModelProto, Lifted]:
+    """Return the model, and its large tensors' bytes, which only a `TensorReader` can put back."""
     name = plain(str(path))
     try:
         with path.open("rb") as file:
@@ -23,8 +25,7 @@ def read_onnx(path: Path) -> onnx.ModelProto:
                 raise ModelError(f"{name} is {known[0]}, not an ONNX model", known[1])
             if (size := path.stat().st_size) > _LARGEST_FILE:
                 raise ModelError(f"{name} is over 2 GB, which no ONNX file can be", "save it with external data")
-            file.seek(0)
-            content = file.read(size)  # a device has no end
+            content, lifted = lift_tensors(file, size)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ModelError(f"cannot read {name}: {reason}", "give the path of an .onnx file") from None
@@ -33,9 +34,9 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     except DecodeError:
         model = onnx.ModelProto()
     if model.HasField("graph"):
-        return model
+        return model, lifted
     if head.startswith(b"\x08"):  # the IR version, with which every model starts
-        raise ModelError(f"{name} is a truncated or damaged ONNX model ({len(content):,} bytes)", _FETCH_AGAIN)
+        raise ModelError(f"{name} is a truncated or damaged ONNX model ({size:,} bytes)", _FETCH_AGAIN)
     raise ModelError(f"{name} is not an ONNX model", "export or convert the model to ONNX")
 
 

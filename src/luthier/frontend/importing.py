@@ -43,10 +43,11 @@ class ParsedModel:
 
 def parse_model(source: str | PathLike[str] | onnx.ModelProto) -> ParsedModel:
     if isinstance(source, onnx.ModelProto):
-        model, path, model_name = source, None, "the model"
+        model, tensors, model_name = source, TensorReader(), "the model"
     elif isinstance(source, str | PathLike):
         path = Path(source)
-        model, model_name = read_onnx(path), plain(path.name)
+        model, lifted = read_onnx(path)
+        tensors, model_name = TensorReader(path, lifted), plain(path.name)
     else:
         raise ModelError(f"a model cannot be of type {type(source).__name__}", "give a path or an onnx.ModelProto")
     if not model.graph.output:
@@ -58,7 +59,7 @@ def parse_model(source: str | PathLike[str] | onnx.ModelProto) -> ParsedModel:
     refuse_unsupported(nodes, model_name)
     # A model of custom nodes alone need not declare the standard's opset.
     opset = 0 if nodes and all(map(custom_converter, nodes)) else _opset(model, model_name)
-    return ParsedModel(model_name, model.graph, opset, TensorReader(path))
+    return ParsedModel(model_name, model.graph, opset, tensors)
 
 
 def import_model(

@@ -29,7 +29,9 @@ class ArrayPool:
         """Return what stands for an array in a recipe: a hash of its own recipe, or else of its contents."""
         if self._has_key(array):
             return self._keys[id(array)]
-        return hashlib.sha256(f"{array.dtype.str}{array.shape}".encode() + array.tobytes()).digest()
+        digest = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
+        digest.update(array.ravel().view(np.uint8).data)
+        return digest.digest()
 
     def _has_key(self, array: Array) -> bool:
         return self._arrays.get(self._keys.get(id(array), b"")) is array

@@ -32,7 +32,7 @@ class LibraryFile:
         if found is None:
             raise UsageError(f"{path} is not a Luthier library: {_guess_contents(start, path)}", _BUILD)
         self._require(found.end)
-        self._weights = found.weights
+        self.weights_span = found.weights
         notes = {kind: note for span in found.notes for kind, note in _own_notes(self.read(*span)).items()}
         if abi.VERSION_NOTE not in notes and found.imports:
             raise UsageError(f"{path} is an import library, which holds no model", "give the path of its .dll")
@@ -57,7 +57,7 @@ class LibraryFile:
     def parts(self) -> tuple[bytes, bytes, bytes]:
         """Return what precedes the weights, the weights, and the rest, which is all if no sections are listed."""
         self.require_shared()
-        start, size = self._weights
+        start, size = self.weights_span
         return self.read(0, start), self.read(start, size), self.read(start + size, self.status.st_size - start - size)
 
     def require_shared(self) -> None:

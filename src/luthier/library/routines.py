@@ -115,6 +115,8 @@ def preparation(program: Program, packings: Iterable[int], copies: Mapping[int, 
     jobs = [flatten(program.packings[index].calls) for index in packings]
     for weight, index in copies.items():
         jobs.append([_copy(Address("weight", weight), Address("packed", index), program.weights[weight].nbytes)])
+    # A job holds its weights twice until it ends. So the largest go first, while little else is in memory.
+    jobs.sort(key=lambda job: -sum(program.weights[weight].nbytes for weight in used("weight", job)))
     return _releasing(program, jobs)
 
 

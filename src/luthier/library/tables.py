@@ -32,20 +32,23 @@ from luthier.library.weights_file import aligned, fingerprint, stored_pieces
 _HIDDEN = '__attribute__((visibility("hidden")))'
 
 
-def write_tables(program: Program, prefix: str, folder: Path, params_name: str | None = None) -> Path:
+def write_tables(
+    program: Program, prefix: str, folder: Path, params_name: str | None = None, reserves: bool = False
+) -> Path:
     """Write the C source, and the files that it includes, into `folder`.
 
     With `params_name`, the library holds no weights, and looks for that file beside itself.
+    If it `reserves`, it has only room for them, which `fill_weights` fills after the link.
     """
     if not program.variants or not all(variant.plans for variant in program.variants):
         raise LuthierError("a library needs a variant, and each variant a plan")
     tables = _Tables(program, params_name)
     source = folder / "model.c"
     description = describe_program(program, prefix, params_name)
-    source.write_text(tables.source(description) + prefixed_functions(prefix))
+    source.write_text(tables.source(description, reserves) + prefixed_functions(prefix))
     (folder / "description.json").write_text(description)
     with (folder / "weights.bin").open("wb") as file:
-        for piece in stored_pieces(program.weights if params_name is None else ()):
+        for piece in stored_pieces(() if params_name or reserves else program.weights):
             file.write(piece.data)
     return source
 
@@ -81,7 +84,7 @@ class _Tables:
         self._formulas: dict[Formula, str] = {}
         self._modules: dict[Module, str] = {}
 
-    def source(self, description: str) -> str:
+    def source(self, description: str, reserves: bool) -> str:
         program = self._program
         variants = self._counted("variant", "luthier_variant", [self._variant(variant) for variant in program.variants])
         # The declarations hold every step, and each kernel's symbol is a digest of its code.
@@ -100,7 +103,7 @@ class _Tables:
         )
         lines = [
             '#include "program.h"',
-            f"__asm__({_literal(embedding_assembly(program.platform))});",
+            f"__asm__({_literal(embedding_assembly(program.platform, self._weights_size * reserves))});",
             f"extern {_HIDDEN} const char luthier_weights_file[], luthier_description_file[];",
             *self._declarations,
             f"const luthier_program luthier_this_program = {root};",

@@ -18,6 +18,10 @@ class Toolchain(Protocol):
     def pins_imports(self) -> bool:
         """Whether what it builds calls only the system functions that `Platform.imports` lists."""
 
+    @property
+    def can_reserve(self) -> bool:
+        """Whether it joins a part of a section that has no contents to one that has, as library/embedding.py asks."""
+
     def version(self) -> str:
         """Return the compiler's version, for the cache's keys."""
 

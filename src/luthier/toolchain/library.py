@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from luthier.library import abi
+from luthier.library.embedding import fill_weights
 from luthier.library.header import FUNCTIONS, header_text
 from luthier.library.program import Program
 from luthier.library.tables import write_tables
@@ -12,6 +13,7 @@ from luthier.library.weights_file import write_separate
 from luthier.scratch import put_in_place
 from luthier.toolchain.compiling import compile_once, object_file
 from luthier.toolchain.folders import remove_leftovers, work_folder
+from luthier.toolchain.interface import toolchain_for
 from luthier.toolchain.linking import link_shared, link_static
 from luthier.toolchain.outputs import check_output_path
 from luthier.toolchain.platforms import find_platform
@@ -36,12 +38,15 @@ def write_library(
     # Beside the output, so that a rename puts the files in place, and running programs keep the library that they have.
     with work_folder(path.parent) as folder:
         params_name = path.with_suffix(".params").name if weights == "separate" else None
-        tables = compile_once(write_tables(program, prefix, folder, params_name), program.platform)
+        reserves = not params_name and toolchain_for(program.platform).can_reserve
+        tables = compile_once(write_tables(program, prefix, folder, params_name, reserves), program.platform)
         (folder / "header.h").write_text(header_text(prefix))
         finished = {".h": folder / "header.h"}
         if params_name:
             finished |= write_separate(program, prefix, folder)
         finished |= _link(program, [tables, *runtime], path, prefix, folder)
+        if reserves:
+            fill_weights(finished[path.suffix], program.weights)
         put_in_place({file: path.with_suffix(suffix) for suffix, file in finished.items()})
 
 

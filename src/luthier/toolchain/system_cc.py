@@ -19,6 +19,7 @@ _HINT = "set LUTHIER_CC to a working GCC or Clang, with binutils and the C libra
 class SystemCc:
     program: str  # an absolute path
     pins_imports = False
+    can_reserve = False  # binutils before 2.35 cannot
 
     @classmethod
     def named(cls, name: str) -> "SystemCc":

@@ -22,6 +22,10 @@ class Zig:
     platform: Platform
     pins_imports = True
 
+    @property
+    def can_reserve(self) -> bool:
+        return not self.platform.is_windows
+
     def version(self) -> str:
         return zig_version()
 
