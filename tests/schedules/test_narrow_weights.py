@@ -102,7 +102,7 @@ def test_panels_are_as_small_as_the_weights(form, rows):
     tracer.matmul(tracer.input(rows, 256), tracer.constant(256, 384), transposed=False)
     (instance,) = default_schedules(tracer.task(), TARGETS[-1]).values()
     (packed,) = lower(instance, preferred_views(instance)).packed
-    assert packed.size * packed.dtype.bytes <= 257 * 384 * BY_NAME[form[0]].bytes
+    assert packed.size * packed.dtype.bytes <= 261 * 384 * BY_NAME[form[0]].bytes
     assert rows > 1 or not dict(instance.candidate.choices)["widen_panels"]
 
 

@@ -65,11 +65,12 @@ def test_size_classes_count_alike_however_long_they_take():
 
 @pytest.mark.parametrize(("slowdown", "packings"), [(1.02, 1), (1.2, 2)])
 def test_classes_share_a_packing_if_it_costs_little(slowdown, packings):
-    net, model = layer()
+    net = RangedNet(n=(1, 64, (2, 40)))
+    model = net.model(net.Conv(net.ranged(1, 32, 1, "n"), net.constant(net.normal(48, 32, 1, 1))))
     partition, target = read_model(model, dims={"n": Dim(*net.dims["n"])}), parse_target("x86-64-v3", 1)
     measured = {}
     for task, tiles in zip(partition.tasks, (("2x3", "2x2"), ("5x2", "4x3")), strict=True):
-        best, rival = (adapt(SPACES["matmul"], task, target, {"tile": tile}) for tile in tiles)
+        best, rival = (adapt(SPACES["direct"], task, target, {"tile": tile}) for tile in tiles)
         measured[task] = [Option(best, 1e-9, lambda rival=rival: [Option(rival, 1e-9 * slowdown)])]
     chosen = choose(partition, Costs(target).derived(measured)).selection.instances.values()
     assert len(set(map(packing_of, chosen))) == packings

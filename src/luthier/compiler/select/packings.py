@@ -12,6 +12,7 @@ from luthier.schedules.catalogue import SPACES
 from luthier.schedules.space import Instance, Rejected, adapt
 
 _MOST_SLOWDOWN = 1.04  # of a kernel. A second packing takes memory, and a stream of sizes pushes it out of the caches
+_IN_STRIPS = ("matmul", "nbit")  # spaces whose packing no knob changes
 
 Packing = tuple[str, float | None]
 
@@ -26,7 +27,12 @@ def share_packings(selection: Selection, costs: Costs) -> Selection:
     layers: dict[tuple[object, ...], list[Group]] = {}
     for group, instance in selection.instances.items():
         weights = tuple(operand.shape for operand in group.task.inputs if operand.constant)
-        if weights and group.ranged != group.task and packing_of(instance)[1]:
+        if (
+            weights
+            and group.ranged != group.task
+            and packing_of(instance)[1]
+            and instance.candidate.space not in _IN_STRIPS
+        ):
             layers.setdefault((group.name, weights), []).append(group)
 
     @cache

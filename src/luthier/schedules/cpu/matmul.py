@@ -8,6 +8,7 @@ from luthier.graph.operands import Operand
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.graph.tasks import Task
 from luthier.ir.expressions import Expr
+from luthier.ir.extents import varies
 from luthier.ir.index import Index, IndexLike, Indices, flatten, unflatten
 from luthier.ir.tensors import Shape
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
@@ -57,7 +58,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 
     def in_words(extents: Extents) -> Extents:
         steps = dot.steps(extents.depth)
-        return replace(extents, depth=steps, row_stride=steps, dot=dot, result_size=result_size)
+        return replace(extents, depth=steps, row_stride=steps, dot=dot, result_size=result_size, in_strips=constant)
 
     usual = choose_product(choose, target, in_words(matmul.extents), in_parts=True)
     phases = [usual.work(target, tail_of(task), dot.size * prod(source.shape), constant)]
@@ -69,9 +70,11 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
         matmul = matmul_of(task, or_bytes=True)
         assert matmul
-        product = usual.resized(in_words(matmul.extents))
+        is_short = usual.is_one_tile and varies(matmul.extents.length)
+        product = usual.for_more_rows(target) if is_short else usual
+        product = product.resized(in_words(matmul.extents))
         extents, terms = product.extents, matmul.extents.depth
-        panels = Panels.of(prod(matmul.right_batch_shape), extents.depth, extents.columns, product.tile)
+        panels = Panels.of(prod(matmul.right_batch_shape), extents.depth, extents.columns, product.tile, constant)
         right, zero = as_packed(operands[matmul.right], bool(dot.narrow))
 
         def element(batch: Index, depth: Indices, columns: Index) -> Expr:
@@ -106,7 +109,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
                 for number, start, rows in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
                     compute(ready, batch, item, part, number - item.begin, start, rows)
         kernel = Kernel.packing(operands, pack, builder.finish(), constant)
-        return replace(kernel, streams_weights=constant and usual.streams_weights and not usual.prefetch_weights)
+        return replace(kernel, streams_weights=constant and usual.streams_weights)
 
     return cpu_schedule(f"matmul{dot.suffix}", target, layouts, phases, lower)
 

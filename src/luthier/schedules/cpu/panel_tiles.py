@@ -11,6 +11,7 @@ from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, IndexLike, Indices
 from luthier.ir.loops import Buffer
 from luthier.schedules.cpu.half_tiles import tile_for
+from luthier.schedules.cpu.streams import AHEAD_BYTES, LINE_BYTES, Progress, Streams
 from luthier.schedules.cpu.tiles import LINE, Panels, Step, Tile, TileShape, prefetch_share
 from luthier.schedules.epilogue import Epilogue
 from luthier.schedules.splitting import ceil_divide, vectors_of
@@ -55,6 +56,7 @@ class PanelTiles:
     prefetch_results: bool = False
     fewest_turns: int = 0  # if their number varies: with so many, they still fetch all of the weights
     widens_panels: bool = False
+    streams: bool = False  # there is usually one tile, which reads its strips straight from memory
     wide: Buffer | None = None  # the current part of the current panel, as float32
 
     def for_part(self, builder: Builder, item: Item, part: Part) -> "PanelTiles":
@@ -106,11 +108,11 @@ class PanelTiles:
         panels, (number, taps), depth = self.panels, tap, self.panels.depth // part.count
         run, iterations = depth // taps, ceil_divide(depth // taps, self.unroll)
         for iteration, steps in tile.steps(run, self.unroll, block):
-            if self.prefetch_turns:
-                following = panels.offset(item.batch, item.panel, (part.number + 1) * depth)
+            if self.streams:
+                self._stream(builder, item, part, turn, iteration)
+            elif self.prefetch_turns:
                 progress = (turn * taps + number) * iterations + iteration
-                counts = (turns * taps * iterations for turns in (self.prefetch_turns, self.fewest_turns))
-                prefetch_share(builder, panels.buffer, following, depth * panels.shape.width, progress, *counts)
+                self._prefetch_following(builder, item, part, progress, taps * iterations)
             products: list[Step] = []
             for step in steps:
                 position, count = number * run + step, len(tile.columns)
@@ -120,3 +122,25 @@ class PanelTiles:
                     rights = panels.vectors(item.batch, item.panel, part.number * depth + position, count)
                 products.append((lefts(part.number * run + step), rights))
             tile.add_steps(panels.shape, products)
+
+    def _stream(self, builder: Builder, item: Item, part: Part, turn: Index, iteration: Index) -> None:
+        panels, lanes = self.panels, self.panels.shape.lanes
+        start, size, length = panels.offset(item.batch, item.panel, 0), self.unroll * lanes, panels.depth * lanes
+        ahead = ceil_divide(min(length, AHEAD_BYTES // panels.buffer.dtype.bytes), size)
+        streams = Streams(panels.buffer, start, ceil_divide(item.columns, lanes), panels.stride, length, part.count)
+        streams.prefetch(builder, Progress(part.number, turn, self.prefetch_turns, iteration), size, ahead)
+
+    def _prefetch_following(self, builder: Builder, item: Item, part: Part, progress: Index, iterations: int) -> None:
+        """Prefetch one iteration's share of the next part, which after the last is the next panel's first."""
+        panels, depth = self.panels, self.panels.depth // part.count
+        following = panels.offset(item.batch, item.panel, (part.number + 1) * depth)
+        counts = [turns * iterations for turns in (self.prefetch_turns, self.fewest_turns)]
+        if panels.in_strips:
+            size = panels.offset(0, 1, 0).constant
+            following += (part.number + 1) // part.count * (size - panels.offset(0, 0, panels.depth))
+            if part.count == 1 and size * panels.buffer.dtype.bytes <= LINE_BYTES * (counts[1] or counts[0]):
+                prefetch_share(builder, panels.buffer, following, size, progress, *counts)  # one stream is enough
+                return
+        for column in range(0, panels.shape.width, panels.stored_width):
+            start = following + panels.place(0, 0, column)
+            prefetch_share(builder, panels.buffer, start, depth * panels.stored_width, progress, *counts)

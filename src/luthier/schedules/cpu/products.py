@@ -8,7 +8,8 @@ from luthier.ir.builder import Builder
 from luthier.ir.extents import larger, most, varies
 from luthier.ir.loops import Buffer
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
-from luthier.schedules.cpu.tiles import LINE, Panels, TileShape, choose_tile
+from luthier.schedules.cpu.streams import mean_slowdown
+from luthier.schedules.cpu.tiles import LINE, Panels, TileShape, choose_tile, with_spare_rows
 from luthier.schedules.dots import FLOATS, Dot
 from luthier.schedules.epilogue import Epilogue, Tail
 from luthier.schedules.estimate import Work, crowding, product_cycles
@@ -18,8 +19,10 @@ from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, pie
 from luthier.target.hardware import Target
 
 _SHORTEST_PART = 256  # of the depth: a shorter one spends too long on its partial sums
+_STREAMED_PART = 64  # so that a wide tile's part stays in L1
 _WIDENED_STORE_CYCLES = 3  # for a vector, since no arithmetic overlaps it
 _MOST_STREAMED = 4  # multiply-adds for a cache line of weights
+_MOST_FREE_ROWS = 9  # of a matrix. Each is a stream from L2, and 13 measure 6% slower than 8
 _ROWS_OF_FEW = 192  # that a block may grow to, if it is there for a thread and not for a cache
 
 
@@ -39,6 +42,7 @@ class Extents:
     row_stride: int = 1  # elements between the values that neighbouring rows read
     dot: Dot = FLOATS  # the depth and the stride count its words
     result_size: int = 4  # bytes of an element
+    in_strips: bool = False  # how the weights are packed: see `Panels`
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,16 @@ class Product:
         vectors_per_line = LINE * 4 // (self.tile.dot.stored.bytes * self.tile.lanes)
         return self.extents.lines * self.extents.length * vectors_per_line <= _MOST_STREAMED
 
+    @property
+    def is_one_tile(self) -> bool:
+        """Whether a single tile reads each strip of weights, straight from memory."""
+        return self.extents.in_strips and self.units == 1 and not self.widens_panels
+
+    def for_more_rows(self, target: Target) -> "Product":
+        """Return a blocking of one tile that also suits a few: each has more rows, and they share short parts."""
+        parts = max(_part_counts(self.extents, _STREAMED_PART))
+        return replace(self, tile=with_spare_rows(self.tile, target), parts=parts)
+
     def builder(self, name: str) -> Builder:
         return Builder(name, self.extents.batches, self.column_groups, self.blocks, self.panels // self.column_groups)
 
@@ -114,7 +128,10 @@ class Product:
         sized = self.usual if self.usual and self.usual.blocks > 2 * self.threads else self
         turns = sized.tiles_per_block * self.prefetch_weights
         usual = max(3, ceil_divide(self.usual.tiles_per_block, 4)) if self.usual and varies(turns) else 0
-        return PanelTiles(panels, epilogue, self.unroll, turns, self.prefetch_results, usual, self.widens_panels)
+        streams = self.prefetch_weights and (self.usual or self).is_one_tile
+        return PanelTiles(
+            panels, epilogue, self.unroll, turns, self.prefetch_results, usual, self.widens_panels, streams
+        )
 
     def depth_parts(self, builder: Builder) -> Iterator[Part]:
         tiles = self.most_units * (self.tiles_per_line if self.extents.lines != 1 else 1)
@@ -124,7 +141,7 @@ class Product:
 
     def work(self, target: Target, tail: Tail, source_bytes: int, cold_weights: bool = True) -> Work:
         extents, tile = self.extents, self.tile
-        prefetched = self.prefetch_weights and not self.streams_weights
+        prefetched = self.prefetch_weights and (self.is_one_tile or not self.streams_weights)
         work = Work(extents.batches * self.blocks * self.panels, prefetched=prefetched, notes=tile.notes)
         finish = (tail.cycles + 2 * (self.parts - 1)) * tile.lanes / target.lanes(4)
         loops = (3 * extents.taps + 12) * self.parts - 12
@@ -134,6 +151,10 @@ class Product:
             line = product_cycles(target, extents.length, tile.rows, vectors, depth, self.unroll, finish)
             work.cycles += extents.batches * extents.lines * count * (line + loops * self.tiles_per_line)
         work.cycles *= crowding(tile.rows, tile.dot.size * tile.dot.group * extents.row_stride)
+        if extents.in_strips:
+            work.cycles *= 1 + 0.015 * max(0, tile.rows - _MOST_FREE_ROWS)
+            if target.address_bits == 32 and tile.vectors > 2:  # too few registers for each strip's address
+                work.cycles *= 1.1
         tiles = extents.batches * extents.lines * self.tiles_per_line * self.panels
         work.cycles += tiles * (0.3 * extents.depth / self.unroll * self.prefetch_weights + 6 * self.prefetch_results)
         rows = extents.lines * extents.length
@@ -143,7 +164,8 @@ class Product:
         widening = tile.dot.widening_cost(target) / 2 + _WIDENED_STORE_CYCLES * self.widens_panels
         work.cycles += widenings * extents.depth * tile.vectors * widening
         result_bytes = extents.result_size * extents.batches * rows * extents.columns
-        weight_bytes = extents.batches * self.panels * stored_bytes
+        stored = ceil_divide(extents.columns, tile.lanes) / tile.vectors if extents.in_strips else self.panels
+        weight_bytes = extents.batches * stored * stored_bytes
         block_bytes = source_bytes / extents.batches / self.blocks
         passing = extents.result_size * rows / self.blocks * tile.width * (1 + tail.streams)
         # While one part of a panel is used, the next is arriving.
@@ -164,6 +186,8 @@ class Product:
             # Threads that share their weights each wait for all of them.
             shared = self.blocks > 1 and self.column_groups == 1 and extents.batches == 1 and target.threads > 1
             work.weight_bytes = weight_bytes * (1.5 if shared else 1)
+            if extents.in_strips:
+                work.weight_bytes *= mean_slowdown(ceil_divide(extents.columns, tile.lanes), tile.vectors)
             work.cycles += weight_bytes / 8 * max(0.0, 1 - self.tiles_per_block * tile.rows / 16) * (self.blocks > 1)
         if self.blocks <= target.threads * 4 and self.blocks > 1:
             work.evenness = (ceil_divide(self.units, self.blocks) * self.blocks / self.units) ** 0.25
@@ -183,12 +207,17 @@ def choose_unroll(choose: Choose, target: Target, run: int, dot: Dot = FLOATS) -
     return choose("unroll", [4, *([8] if run >= 64 and target.registers > 16 else [])])
 
 
+def _part_counts(extents: Extents, shortest: int) -> list[int]:
+    run = extents.depth // extents.taps
+    fitting = (count for count in divisors(run) if run // count % LINE == 0 and extents.depth // count >= shortest)
+    return sorted({1, *fitting})
+
+
 def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: bool = False) -> Product:
     tile = choose_tile(choose, target, extents.length, extents.columns, dot=extents.dot)
     run = extents.depth // extents.taps
-    counts = [count for count in divisors(run) if run // count % LINE == 0 and extents.depth // count >= _SHORTEST_PART]
     several_tiles = extents.lines * extents.length > tile.rows
-    parts = choose("depth_parts", sorted({1, *counts}) if several_tiles else [1]) if in_parts else 1
+    parts = choose("depth_parts", _part_counts(extents, _SHORTEST_PART) if several_tiles else [1]) if in_parts else 1
     unroll = choose_unroll(choose, target, run // parts, extents.dot)
     units = extents.lines if extents.lines > 1 else ceil_divide(extents.length, tile.rows)
     blocks = choose("blocks", counts_up_to(units))

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from luthier.graph.operands import Operand
@@ -15,7 +15,9 @@ from luthier.ir.index import Index, IndexLike, Indices, flatten, lane
 from luthier.ir.loops import Buffer, Function, Load, Narrow, Register
 from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.lane_loads import LaneLoads
+from luthier.schedules.cpu.streams import LINE_BYTES
 from luthier.schedules.dots import FLOATS, Dot
+from luthier.schedules.estimate import WAY_BYTES
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, depth_steps, piece_at, vector_loop, vectors_of
 from luthier.target.hardware import Target
@@ -25,6 +27,7 @@ ZERO = Const(0, FLOAT32)
 Step = tuple[Sequence[Expr | None], Sequence[Expr]]  # a left value for each row, and the vectors of weights
 Emit = Callable[[Index, Index, Expr], None]
 _MOST_ROWS = 14  # each may need a general register for its address
+_FEW_ROWS = 4  # up to which a tile may be wider than four vectors
 _MOST_AHEAD = 4
 _MOST_PADDING = 0.04  # of the columns
 
@@ -65,6 +68,14 @@ def choose_tile(
     return TileShape(count, vectors, dot.lanes(target), True, min(spare, _MOST_AHEAD) if early else 0, dot)
 
 
+def with_spare_rows(shape: TileShape, target: Target) -> TileShape:
+    """Return the tile with a few more rows, if registers allow, for runs that have more rows than usual."""
+    spare = target.registers - max(shape.ahead - 1, 0)
+    counts = range(shape.rows, _FEW_ROWS + 1)
+    fitting = (rows for rows in counts if _registers_needed(target, rows, shape.vectors, shape.dot) <= spare)
+    return replace(shape, rows=max(fitting, default=shape.rows))
+
+
 def _registers_needed(target: Target, rows: int, vectors: int, dot: Dot) -> int:
     if target.has_lane_products:
         return rows * vectors + rows + 2
@@ -85,7 +96,7 @@ def _tile_names(target: Target, rows: int, columns: int, whole: bool, dot: Dot) 
             if _registers_needed(target, count, vectors, dot) <= target.registers
         ]
         wasteful = whole and -needed % vectors > needed * _MOST_PADDING
-        if vectors <= needed and fitting and (vectors <= 4 or rows <= 2) and not wasteful:
+        if vectors <= needed and fitting and (vectors <= 4 or rows <= _FEW_ROWS) and not wasteful:
             # Tiles are evened out, so several limits can give the same tiles.
             sizes = sorted({ceil_divide(rows, ceil_divide(rows, count)) for count in fitting}, reverse=True)
             shapes += [f"{size}x{vectors}" for size in sizes[:4] if size == sizes[0] or size * vectors >= 8]
@@ -214,7 +225,8 @@ def prefetch_share(
 class Panels:
     """A matrix packed as [batch][panel][depth][column in the panel], with zeros past the last column.
 
-    Narrow weights stay narrow. Their zero points, if any, follow as [batch][panel][column in the panel].
+    `in_strips`, each vector of columns is stored as a panel of its own. Tiles of any width then read the same packing.
+    Narrow weights stay narrow. Their zero points, if any, follow as [batch][column].
     """
 
     buffer: Buffer
@@ -222,11 +234,28 @@ class Panels:
     depth: int
     columns: int
     shape: TileShape
+    in_strips: bool = False
 
     @staticmethod
-    def of(batches: int, depth: int, columns: int, shape: TileShape) -> "Panels":
-        size = batches * ceil_divide(columns, shape.width) * (depth + shape.dot.has_zero) * shape.width
-        return Panels(Buffer("packed", shape.dot.stored, size), batches, depth, columns, shape)
+    def of(batches: int, depth: int, columns: int, shape: TileShape, in_strips: bool = False) -> "Panels":
+        panels = Panels(Buffer("packed", shape.dot.stored, 0), batches, depth, columns, shape, in_strips)
+        size = batches * panels._stored_count * (panels.stride + shape.dot.has_zero * panels.stored_width)
+        return replace(panels, buffer=Buffer("packed", shape.dot.stored, size))
+
+    @property
+    def stored_width(self) -> int:
+        """The columns that lie side by side in memory."""
+        return self.shape.lanes if self.in_strips else self.shape.width
+
+    @property
+    def _stored_count(self) -> int:
+        return ceil_divide(self.columns, self.stored_width)
+
+    @property
+    def stride(self) -> int:
+        """The elements from one stored panel to the next. A gap keeps strips out of each other's sets in the cache."""
+        size, element = self.depth * self.stored_width, self.buffer.dtype.bytes
+        return size + LINE_BYTES // element * (self.in_strips and size * element % (WAY_BYTES // 2) == 0)
 
     @property
     def count(self) -> int:
@@ -236,18 +265,30 @@ class Panels:
     def panel_size(self) -> int:
         return self.depth * self.shape.width
 
+    def place(self, batch: IndexLike, position: IndexLike, column: IndexLike) -> Index:
+        """Return the offset of one weight."""
+        stored, within = Index.of(column) // self.stored_width, Index.of(column) % self.stored_width
+        return self._start(batch, stored, position) + within
+
+    def _start(self, batch: IndexLike, stored: IndexLike, position: IndexLike) -> Index:
+        number = flatten((batch, stored), (self.batches, self._stored_count))
+        return number * self.stride + Index.of(position) * self.stored_width
+
     def offset(self, batch: IndexLike, panel: IndexLike, position: IndexLike) -> Index:
-        return flatten((batch, panel, position, 0), (self.batches, self.count, self.depth, self.shape.width))
+        return self._start(batch, Index.of(panel) * (self.shape.width // self.stored_width), position)
 
     def vectors(self, batch: IndexLike, panel: IndexLike, position: IndexLike, count: int) -> list[Expr]:
-        weights = self.shape.load(self.buffer, self.offset(batch, panel, position), count)
-        if self.shape.dot.has_zero:
-            return list(map(widened, weights, self.shape.load(self.buffer, self._zeros(batch, panel), count)))
-        return list(map(widened, weights)) if self.shape.dot.narrow else weights
+        shape, start = self.shape, self.offset(batch, panel, position)
+        places = (start + self.place(0, 0, number * shape.lanes) for number in range(count))
+        weights: list[Expr] = [Load(self.buffer, place + lane(shape.lanes)) for place in places]
+        if shape.dot.has_zero:
+            zeros = shape.load(self.buffer, self._zeros(batch, Index.of(panel) * shape.width), count)
+            return list(map(widened, weights, zeros))
+        return list(map(widened, weights)) if shape.dot.narrow else weights
 
-    def _zeros(self, batch: IndexLike, panel: IndexLike) -> Index:
-        within = flatten((batch, panel, 0), (self.batches, self.count, self.shape.width))
-        return within + self.batches * self.count * self.panel_size
+    def _zeros(self, batch: IndexLike, column: Index) -> Index:
+        within = Index.of(batch) * self._stored_count * self.stored_width + column
+        return within + self.batches * self._stored_count * self.stride
 
     def pack(
         self, depth_shape: Sequence[int], element: Callable[[Index, Indices, Index], Expr], zero: Operand | None = None
@@ -256,17 +297,17 @@ class Panels:
 
         `zero` has a zero point for each column. If the batches have their own, those of one follow another's.
         """
-        builder, lanes = Builder("pack", self.batches, self.count), self.shape.lanes
+        builder, lanes = Builder("pack", self.batches, self._stored_count), self.shape.lanes
         batch, panel = builder.item
-        for first, columns in piece_at(builder, panel, self.columns, self.shape.width):
+        for first, columns in piece_at(builder, panel, self.columns, self.stored_width):
             if zero:
                 own = batch * self.columns * (zero.view.shape != (self.columns,)) + first
                 for within in vectors_of(columns, lanes):
-                    builder.store(self.buffer, self._zeros(batch, panel) + within, zero.load((own + within,)))
+                    builder.store(self.buffer, self._zeros(batch, first) + within, zero.load((own + within,)))
             with builder.nest("depth", depth_shape) as position:
-                start = self.offset(batch, panel, flatten(position, depth_shape))
+                start = self._start(batch, panel, flatten(position, depth_shape))
                 if varies(columns):
-                    for within in vectors_of(self.shape.width, lanes):
+                    for within in vectors_of(self.stored_width, lanes):
                         builder.store(self.buffer, start + within, Const(0, self.buffer.dtype))
                 for within in vector_loop(builder, columns, lanes) if varies(columns) else vectors_of(columns, lanes):
                     if within.lanes < lanes and not varies(columns):

@@ -11,6 +11,7 @@ from luthier.graph.operands import Operand
 from luthier.graph.operators.nbit.encoding import Encoding
 from luthier.graph.tasks import Task
 from luthier.ir.expressions import Expr
+from luthier.ir.extents import varies
 from luthier.ir.index import Index, Indices, least, unflatten
 from luthier.ir.loops import Buffer
 from luthier.ir.types import FLOAT32, INT8, INT32
@@ -18,7 +19,8 @@ from luthier.schedules.cpu.nbit.activations import ITEM_TERMS, Rounded
 from luthier.schedules.cpu.nbit.sums import Region, Sums, code_offset, dot_of
 from luthier.schedules.cpu.nbit.weights import Strips
 from luthier.schedules.cpu.products import Extents, Product
-from luthier.schedules.cpu.tiles import Panels, TileShape, choose_tile
+from luthier.schedules.cpu.streams import AHEAD_BYTES
+from luthier.schedules.cpu.tiles import Panels, TileShape, choose_tile, with_spare_rows
 from luthier.schedules.dots import FLOATS
 from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule
@@ -30,7 +32,6 @@ from luthier.target.hardware import Target
 _MOST_ROWS_IN_REGISTERS = 16
 _MOST_VECTORS = 4  # each needs registers for its words and zero points too
 _SHORTEST_PART, _LONGEST_PART = 128, 1024  # steps of the sum that are unpacked at once
-_AHEAD_BYTES = 1024  # of one strip
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Blocking:
     tile: TileShape  # with the instruction that multiplies
     in_panel: bool
     ahead: int  # blocks
+    tallest: TileShape  # for runs with more rows than usual
 
 
 def _encoding(task: Task) -> Encoding:
@@ -73,13 +75,13 @@ def _choose_blocking(task: Task, target: Target, choose: Choose) -> Blocking:
         counts = {ceil_divide(form.blocks, ceil_divide(size * dot.group, form.block)) for size in sizes}
         parts = choose("depth_parts", sorted(counts))
     else:
-        usual = ceil_divide(_AHEAD_BYTES, form.bytes_for(form.block) * tile.lanes)
+        usual = ceil_divide(AHEAD_BYTES, form.bytes_for(form.block) * tile.lanes)
         distance = choose("prefetch_distance", ("middle", "near", "far", "none"))
         ahead = min(form.blocks, {"middle": usual, "near": usual // 2, "far": 4 * usual, "none": 0}[distance])
     blocks = choose("blocks", counts_up_to(ceil_divide(rows, tile.rows)))
     results = choose("prefetch_results", (False, True))
     product = Product(extents, replace(tile, dot=FLOATS), 4, parts, blocks, 1, False, results, target.threads)
-    return Blocking(product, tile, in_panel, ahead)
+    return Blocking(product, tile, in_panel, ahead, tile if in_panel else with_spare_rows(tile, halved))
 
 
 def _estimate(task: Task, target: Target, blocking: Blocking) -> list[Work]:
@@ -96,10 +98,10 @@ def _estimate(task: Task, target: Target, blocking: Blocking) -> list[Work]:
     work.cycles += 8 * rows * product.panels * product.parts  # a row's loads start cold in each part
     if tile.dot != FLOATS or not blocking.in_panel:
         work.cycles += strips * form.blocks * rows * (0.5 if tile.dot == FLOATS else 1.5)
-        work.cycles *= 1.25 if tile.vectors == 1 else 1  # each product then waits for a load of its own
+        # In a narrow tile, the products wait for the loads of their left values.
+        work.cycles *= {1: 1.25, 2: 1.08 if target.has_byte_products and not tile.by_lane else 1}.get(tile.vectors, 1)
     parts = (task.inputs[number] for number in task.steps[0].inputs[1:])
     work.weight_bytes, work.prefetched = sum(prod(part.shape) * part.dtype.bytes for part in parts), True
-    work.notes.pop("tile_vectors")  # by which size classes would be made to agree on a width that packs nothing
     if not task.steps[0].attributes["rounded"]:
         return [work]
     rounding = rows * (form.blocks * 12 + form.depth / tile.lanes * 3)
@@ -109,7 +111,10 @@ def _estimate(task: Task, target: Target, blocking: Blocking) -> list[Work]:
 def _lower(task: Task, operands: tuple[Operand, ...], usual: Blocking) -> Kernel:
     form, step, shape = _encoding(task), task.steps[0], usual.tile
     source, *parts = (operands[number] for number in step.inputs)
-    product, row_shape = usual.product.resized(_extents(task)), task.output.shape[:-1]
+    if varies(_extents(task).length) and usual.product.units == 1:
+        shape = usual.tallest
+    product = replace(usual.product, tile=replace(shape, dot=FLOATS)).resized(_extents(task))
+    row_shape = task.output.shape[:-1]
     weights, rows = Strips.of(form, parts, shape.lanes), product.extents.length
     rounded, phases = None, []
     if step.attributes["rounded"]:
@@ -125,7 +130,8 @@ def _lower(task: Task, operands: tuple[Operand, ...], usual: Blocking) -> Kernel
     steps = shape.dot.steps(part_blocks * form.block)
     panel = Buffer("panel", shape.dot.packed, steps * shape.width, "scratch")
     as_bytes = None if shape.dot == FLOATS else rounded
-    sums = Sums(builder, weights, shape, left, as_bytes, panel if usual.in_panel else None, usual.ahead)
+    unpacked = panel if usual.in_panel else None
+    sums = Sums(builder, weights, shape, left, as_bytes, unpacked, usual.ahead, product.tiles_per_block)
     tiles = product.tiles(Panels(panel, 1, steps, shape.width, product.tile), Epilogue.of(task, operands))
     turns = usual.product.tiles_per_block
     for item in product.item(builder):
@@ -144,7 +150,7 @@ def _lower(task: Task, operands: tuple[Operand, ...], usual: Blocking) -> Kernel
                     share = part.number * turns + turn
                     weights.prefetch_share(builder, first + shape.vectors, shape.vectors, share, part.count * turns)
                 with tiles.tile(builder, item, part, turn, count, place) as tile:
-                    sums.add(tile, region, [start + row for row in range(count)])
+                    sums.add(tile, region, [start + row for row in range(count)], turn)
     phases.append(builder.finish())
     if all(task.inputs[number].constant for number in step.inputs[1:]):
         return Kernel(operands, tuple(phases), weights.pack(parts))

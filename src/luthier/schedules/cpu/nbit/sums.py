@@ -11,6 +11,7 @@ from luthier.ir.loops import Buffer, DotAdd, Load
 from luthier.ir.types import FLOAT32, INT32, UINT32
 from luthier.schedules.cpu.nbit.activations import Rounded
 from luthier.schedules.cpu.nbit.weights import GROUP, Strips
+from luthier.schedules.cpu.streams import Progress
 from luthier.schedules.cpu.tiles import Tile, TileShape
 from luthier.schedules.dots import FLOATS, Dot
 from luthier.schedules.splitting import pieces
@@ -62,6 +63,7 @@ class Sums:
     rounded: Rounded | None  # if bytes are multiplied
     panel: Buffer | None  # scratch for the unpacked weights, unless each tile unpacks them in registers
     ahead: int  # how many blocks ahead such a tile prefetches
+    turns: int  # the tiles that meet a region
 
     def unpack(self, region: Region) -> None:
         """Fill the panel, if there is one: with bytes as they are coded, or with floats that have their scale."""
@@ -77,13 +79,16 @@ class Sums:
                         place = self._in_panel(region, block * weights.form.block + start + term, number)
                         builder.store(self.panel, place, value if self.rounded else value * scale)
 
-    def add(self, tile: Tile, region: Region, rows: Sequence[Index]) -> None:
-        """Add the region's products with these rows to a tile of floats."""
+    def add(self, tile: Tile, region: Region, rows: Sequence[Index], turn: Index) -> None:
+        """Add the region's products with these rows to a tile of floats, which is number `turn` to meet it."""
         if self.panel and not self.rounded:
             self._add_floats(tile, region, rows)
             return
         for block, count in self._blocks(region):
-            self._prefetch(region, block)
+            if self.ahead:
+                self.weights.stream(
+                    self.builder, region.strips, Progress(Index.of(0), turn, self.turns, block), self.ahead
+                )
             self._scale_into(tile, self._block_sums(region, rows, block, count), region, rows, block)
 
     def _blocks(self, region: Region) -> Iterator[tuple[Index, int]]:
@@ -145,14 +150,6 @@ class Sums:
         if rest:
             with builder.when(region.end - form.blocks):
                 add(Index.of(turns * _PANEL_TERMS), rest)
-
-    def _prefetch(self, region: Region, block: Index) -> None:
-        if self.ahead:
-            # Past the end of its strip, a vector goes on in the next panel.
-            blocks, later = self.weights.form.blocks, block + self.ahead
-            skipped = least(later // blocks, 1) * (self.shape.vectors - 1)
-            for strip in region.strips:
-                self.weights.prefetch_block(self.builder, strip + skipped, later)
 
     def _block_sums(self, region: Region, rows: Sequence[Index], block: Index, count: int) -> Tile:
         """Sum one block without its scales."""

@@ -10,10 +10,10 @@ from luthier.ir.expressions import Binary, Const, Expr, Reinterpret, cast
 from luthier.ir.index import Index, IndexLike, lane, least
 from luthier.ir.loops import Buffer, Function, Load, Word
 from luthier.ir.types import FLOAT32, UINT32
+from luthier.schedules.cpu.streams import LINE_BYTES, Progress, Streams
 from luthier.schedules.splitting import ceil_divide
 
 GROUP = 4  # terms that one dot product of bytes takes
-_LINE_BYTES = 64
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
 
@@ -91,15 +91,17 @@ class Strips:
         slot, byte = divmod(term % self.word_terms, GROUP)
         return 8 * byte + slot * self.form.bits
 
-    def prefetch_block(self, builder: Builder, strip: Index, block: Index) -> None:
+    def stream(self, builder: Builder, strips: Sequence[Index], at: Progress, ahead: int) -> None:
+        """Prefetch for one block of these strips: see `Streams`."""
         for buffer in self.buffers:
-            for offset in range(0, self.block_size(buffer), _LINE_BYTES // buffer.dtype.bytes):
-                builder.prefetch(buffer, self._start(buffer, strip, block) + offset)
+            size, start = self.block_size(buffer), self._start(buffer, strips[0], 0)
+            length = size * self.form.blocks
+            Streams(buffer, start, len(strips), length, length).prefetch(builder, at, size, ahead)
 
     def prefetch_share(self, builder: Builder, strip: Index, strips: int, share: Index, shares: int) -> None:
         """Prefetch one of so many shares of the strips from this one on."""
         for buffer in self.buffers:
-            line = _LINE_BYTES // buffer.dtype.bytes
+            line = LINE_BYTES // buffer.dtype.bytes
             lines = ceil_divide(strips * self.form.blocks * self.block_size(buffer), line * shares)
             with builder.loop("line", lines) as number:
                 builder.prefetch(buffer, self._start(buffer, strip, 0) + (share * lines + number) * line)
