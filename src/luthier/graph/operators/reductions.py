@@ -138,24 +138,36 @@ def log_softmax(x: Tensor, *, axis: int) -> Tensor:
 
 @operator("reduction")
 def layer_norm(
-    x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, axis: int, epsilon: float
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+    centres: bool = True,
 ) -> Tensor:
-    """Normalisation over the axes from `axis` on. The scale and the bias broadcast to the input."""
+    """Normalisation over the axes from `axis` on. The scale and the bias broadcast to the input.
+
+    Unless it `centres`, the mean stays in, which is RMS normalisation.
+    """
     for parameter in (scale, bias):
         if parameter is not None and broadcast_shape(x.shape, parameter.shape) != x.shape:
             raise ValueError(f"a scale or bias of shape {list(parameter.shape)} does not fit {list(x.shape)}")
     axes, count = tuple(range(axis, x.rank)), prod(x.shape[axis:])
     mean = reduce_mean(x, axes=axes, keep=False)
 
+    def centred(at: Indices) -> Expr:
+        return x[at] - mean[at[:axis]] if centres else x[at]
+
     def square(at: Indices) -> Expr:
-        deviation = x[at] - mean[at[:axis]]
+        deviation = centred(at)
         return deviation * deviation
 
     squares = _over("squares", "add", x.shape, axes, square)
     factor = compute("factor", mean.shape, lambda at: 1 / Unary("sqrt", squares[at] / count + epsilon))
 
     def element(at: Indices) -> Expr:
-        result = (x[at] - mean[at[:axis]]) * factor[at[:axis]]
+        result = centred(at) * factor[at[:axis]]
         if scale is not None:
             result = result * scale[broadcast_indices(scale.shape, at)]
         return result if bias is None else result + bias[broadcast_indices(bias.shape, at)]

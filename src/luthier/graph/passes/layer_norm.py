@@ -1,4 +1,4 @@
-"""Recognises a layer normalisation that was exported as means and arithmetic."""
+"""Recognises a layer normalisation or an RMS normalisation that was exported as means and arithmetic."""
 
 from luthier.graph.nodes import Node, Value
 from luthier.graph.passes.rewriting import Rewriter, operand_orders, scalar
@@ -10,8 +10,8 @@ def recognise_layer_norm(graph: Rewriter, node: Node) -> Value | None:
     for first, second in operand_orders(node):
         if node.operator == "divide":
             return _normalisation(graph, node, first, second)
-        inverse = graph.producer(second, "reciprocal") if node.operator == "multiply" else None
-        if inverse and (found := _normalisation(graph, node, first, inverse.inputs[0])):
+        divisor = _inverted(graph, second) if node.operator == "multiply" else None
+        if divisor and (found := _normalisation(graph, node, first, divisor)):
             return found
         norm = graph.private_producer(first, "layer_norm")
         # The scale comes first, and then the bias.
@@ -20,23 +20,27 @@ def recognise_layer_norm(graph: Rewriter, node: Node) -> Value | None:
     return None
 
 
-def _normalisation(graph: Rewriter, node: Node, centred: Value, deviation: Value) -> Value | None:
-    """Match (x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + epsilon), over the last axes."""
-    difference, root = graph.producer(centred, "subtract"), graph.producer(deviation, "sqrt")
-    if difference is None or root is None:
-        return None
-    x = difference.inputs[0]
-    mean, addition = graph.producer(difference.inputs[1], "reduce_mean"), graph.producer(root.inputs[0], "add")
-    if mean is None or addition is None or mean.inputs != (x,) or not mean.attributes["keep"]:
-        return None
-    axis = len(x.shape) - len(mean.attributes["axes"])
-    if mean.attributes["axes"] != tuple(range(axis, len(x.shape))):
+def _inverted(graph: Rewriter, value: Value) -> Value | None:
+    """Return x, if the value is 1 / x."""
+    node = graph.producer(value, "reciprocal", "divide")
+    return node.inputs[-1] if node and (node.operator == "reciprocal" or scalar(node.inputs[0]) == 1) else None
+
+
+def _normalisation(graph: Rewriter, node: Node, y: Value, deviation: Value) -> Value | None:
+    """Match y / sqrt(mean(y ** 2) + epsilon) over the last axes, where y may be x - mean(x)."""
+    root = graph.producer(deviation, "sqrt")
+    if root is None or (addition := graph.producer(root.inputs[0], "add")) is None:
         return None
     for term, small in operand_orders(addition):
         variance, epsilon = graph.producer(term, "reduce_mean"), scalar(small)
-        if variance is None or epsilon is None or variance.attributes != mean.attributes:
+        if variance is None or epsilon is None or not variance.attributes["keep"]:
             continue
-        square = graph.producer(variance.inputs[0], "multiply")
-        if square is not None and square.inputs == (centred, centred):
-            return graph.apply("layer_norm", x, name=node.name, axis=axis, epsilon=epsilon)
+        square, axis = graph.producer(variance.inputs[0], "multiply"), len(y.shape) - len(variance.attributes["axes"])
+        if square is None or square.inputs != (y, y) or variance.attributes["axes"] != tuple(range(axis, len(y.shape))):
+            continue
+        difference = graph.producer(y, "subtract")
+        mean = graph.producer(difference.inputs[1], "reduce_mean") if difference else None
+        if difference and mean and mean.inputs == difference.inputs[:1] and mean.attributes == variance.attributes:
+            return graph.apply("layer_norm", mean.inputs[0], name=node.name, axis=axis, epsilon=epsilon)
+        return graph.apply("layer_norm", y, name=node.name, axis=axis, epsilon=epsilon, centres=False)
     return None

@@ -8,7 +8,7 @@ def merge_views(graph: Rewriter, node: Node) -> Value | None:
     source, shape = node.inputs[0], node.output.shape
     match node.operator:
         case "reshape":
-            return _reshape(graph, source, node)
+            return _unflattened_product(graph, source, node) or _reshape(graph, source, node)
         case "transpose":
             order = node.attributes["order"]
             if earlier := graph.producer(source, "transpose"):
@@ -26,6 +26,23 @@ def merge_views(graph: Rewriter, node: Node) -> Value | None:
         case _:
             unchanged = False
     return source if unchanged else None
+
+
+def _unflattened_product(graph: Rewriter, source: Value, node: Node) -> Value | None:
+    """Drop the reshapes that make a matrix for Gemm and undo that, since they part a product from its epilogue."""
+    addition = graph.private_producer(source, "add")
+    if len(node.output.shape) < 3 or (addition and len(addition.inputs[1].shape) != 1):
+        return None
+    product = graph.private_producer(addition.inputs[0] if addition else source, "matmul")
+    if product is None or product.output.shape != source.shape or {len(x.shape) for x in product.inputs} != {2}:
+        return None
+    flattening, (*leading, columns) = graph.producer(product.inputs[0], "reshape"), node.output.shape
+    if flattening is None or columns != source.shape[1] or not product.inputs[1].is_fixed:
+        return None
+    rows, shape = flattening.inputs[0], (*leading, flattening.output.shape[1])
+    rows = rows if rows.shape == shape else graph.reapply(flattening, rows, shape=shape)
+    result = graph.reapply(product, rows, product.inputs[1])
+    return graph.reapply(addition, result, addition.inputs[1]) if addition else result
 
 
 def _reshape(graph: Rewriter, source: Value, node: Node) -> Value | None:

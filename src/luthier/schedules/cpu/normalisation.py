@@ -42,7 +42,8 @@ class Rows:
 def rows_of(task: Task) -> Rows | None:
     every = stages(task.output)
     reductions = [stage for stage in every if stage.reducer]
-    if len(reductions) < 2 or task.output.reducer or any(step.kind == "anchor" for step in task.steps):
+    is_norm = len(reductions) > 1 or any(step.operator == "layer_norm" for step in task.steps)
+    if not (is_norm and reductions) or task.output.reducer or any(step.kind == "anchor" for step in task.steps):
         return None
     count, length = reductions[0].size, prod(reductions[0].reduction_shape)
     if most(length) < _SHORTEST_ROW or task.output.size != count * length or not count:

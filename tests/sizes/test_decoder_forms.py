@@ -1,0 +1,48 @@
+"""The ways in which exporters spell the parts of a decoder."""
+
+import pytest
+
+from tests.frontend.models import Net, check, operators
+from tests.sizes.harness import RangedNet, check_sizes
+
+
+def rms_norm(net, x, width, form, axes=(-1,)):
+    root = net.Sqrt(net.Add(net.ReduceMean(net.Pow(x, 2.0), axes=list(axes)), 1e-3))
+    if form == "divide":
+        return net.Mul(net.Div(x, root), net.normal(width))
+    return net.Mul(net.normal(width), net.Mul(x, net.Reciprocal(root) if form == "reciprocal" else net.Div(1.0, root)))
+
+
+def kernels(description):
+    return [kernel["algorithm"] for kernel in description["variants"][0]["plans"][0]["kernels"]]
+
+
+@pytest.mark.parametrize("form", ["divide", "reciprocal", "one over"])
+def test_rms_normalisation_is_recognised(form):
+    net = Net()
+    rms_norm(net, net.input(2, 3, 5), 5, form)
+    assert operators(check(net.case())) == ["layer_norm"]
+
+
+def test_other_quotients_are_not_rms_normalisation():
+    net = Net()
+    x = net.input(2, 3, 5)
+    root = net.Sqrt(net.Add(net.ReduceMean(net.Mul(x, x), axes=[-1]), 1e-3))
+    outputs = net.Mul(x, net.Div(2.0, root)), net.Div(net.input(2, 3, 5), root), rms_norm(net, x, 5, "divide", [1])
+    assert "layer_norm" not in operators(check(net.case(*outputs)))
+
+
+def test_rms_normalisation_is_one_kernel(tmp_path):
+    net = RangedNet(n=(1, 9))
+    rms_norm(net, net.ranged(1, "n", 43), 43, "one over")
+    assert kernels(check_sizes(net, tmp_path, sizes=2)) == ["normalisation"]
+
+
+@pytest.mark.parametrize("rows", [(2, 3, 8), (2, 3, 2, 4)])
+@pytest.mark.parametrize("result", [(2, 3, 6), (2, 3, 2, 3)])
+def test_reshapes_around_gemm_do_not_part_it_from_its_activation(rows, result):
+    net = Net()
+    product = net.Gemm(net.Reshape(net.input(*rows), [-1, 8]), net.normal(6, 8), net.normal(6), transB=1)
+    net.Relu(net.Reshape(product, list(result)))
+    after = operators(check(net.case()))[-2]
+    assert after == ("add" if len(result) == 3 else "reshape")
