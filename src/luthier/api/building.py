@@ -48,7 +48,8 @@ def partition_for(options: BuildOptions, platform: str | None = None, dump: Dump
     if isinstance(options.model, Graph):  # from `te`, which needs no import
         return partition(options.model)
     signed, winograd = multiplies_signed_bytes(platform or host_platform()), not options.no_winograd
-    return read_model(options.model, options.shapes, constants_of(options), signed, winograd, dump, options.dims)
+    consts = constants_of(options)
+    return read_model(options.model, options.shapes, consts, signed, winograd, dump, options.dims, options.state)
 
 
 def constants_of(options: BuildOptions) -> dict[str, Any]:

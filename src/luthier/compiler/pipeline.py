@@ -24,12 +24,13 @@ from luthier.compiler.select.costs import Costs
 from luthier.compiler.select.narrow import unfused_notes
 from luthier.compiler.select.packings import share_packings
 from luthier.compiler.select.selection import select
-from luthier.frontend import Shapes, import_shapes, parse_model
+from luthier.errors import UsageError
+from luthier.frontend import Shapes, import_shapes, parse_model, with_state
 from luthier.graph.failures import failure_notes, steering_values
 from luthier.graph.fusion import Partition, partition
 from luthier.graph.passes import simplify
 from luthier.ir.extents import Dim
-from luthier.library.program import Program, Variant
+from luthier.library.program import Program, StateInfo, Variant
 from luthier.schedules.lowering import lower
 from luthier.schedules.space import Instance
 from luthier.toolchain import write_library
@@ -43,9 +44,11 @@ def read_model(
     winograd: bool = True,
     dump: Dump = NO_DUMP,
     dims: Mapping[str, Dim] | None = None,
+    state: Sequence[str] = (),
 ) -> Partition:
     """Return the tasks of an ONNX file or message. With `signed`, quantised activations are int8 and not uint8."""
-    graphs, given = import_shapes(parse_model(source), shapes or {}, consts or {}, dims or {})
+    parsed = with_state(parse_model(source), state, consts or {})
+    graphs, given = import_shapes(parsed, shapes or {}, consts or {}, dims or {})
     graphs = [dump.graph("import", graph) for graph in graphs]
     graphs = [dump.graph("simplify", simplify(graph, signed)) for graph in graphs]
     model = replace(partition(*graphs, winograd=winograd), given=given)
@@ -68,7 +71,8 @@ class Assembler:
 
     def program(self, choices: Sequence[Choice], notes: Mapping[str, Any] | None = None) -> Program:
         """Return a program with a variant for each choice and a plan for each shape. Its description gets `notes`."""
-        shared, steering = SharedParts(self.model.graphs), steering_values(self.model.graphs[0])
+        first = self.model.graphs[0]
+        shared, steering = SharedParts(self.model.graphs), steering_values(first)
         variants = tuple(self._variant(choice, shared) for choice in choices)
         own = {"steering": steering, "ranges": list(map(asdict, self.model.given))}
         return Program(
@@ -77,13 +81,19 @@ class Assembler:
             shared.weights,
             tuple(shared.packings),
             tuple(filter(None, shared.objects)),
-            self.model.graphs[0].folded_inputs,
+            first.folded_inputs,
             {**(notes or {}), **{key: note for key, note in own.items() if note}},
             shared.structure,
+            tuple(
+                StateInfo(state.input, state.output, old.dtype.onnx, state.capacity, state.growing)
+                for state, (old, _) in zip(first.states, first.state_values, strict=True)
+            ),
         )
 
     def _variant(self, choice: Choice, shared: SharedParts) -> Variant:
         """Return the choice's variant, and add to `shared` what its plans need."""
+        if choice.selection.target.gpu and self.model.graphs[0].states:
+            raise UsageError("state cannot be kept on a GPU", "leave out --state, or build for the processor")
         self._dump.choice(choice)
         placements = [placement_of(graph, choice.selection) for graph in self.model.graphs]
         launches = [launch for placement in placements for launch in placement.all_launches]

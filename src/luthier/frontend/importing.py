@@ -1,7 +1,7 @@
 """Turns a whole model into a graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 
@@ -33,6 +33,7 @@ class ParsedModel:
     graph: onnx.GraphProto
     opset: int
     tensors: TensorReader
+    state: Mapping[str, str] = field(default_factory=dict)  # the outputs that stay in the context, by their inputs
 
     @property
     def inputs(self) -> list[str]:

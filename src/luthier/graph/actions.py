@@ -72,6 +72,7 @@ Action = Launch | Branching | Looping | Requirement
 @dataclass(frozen=True)
 class Placement:
     actions: Sequence[Action]
+    swaps: tuple[bool, ...] = ()  # for each state, whether its output goes to a second buffer, and not in place
 
     @property
     def launches(self) -> list[Launch]:

@@ -26,8 +26,11 @@ def failure_notes(graphs: Sequence[Graph]) -> tuple[str, ...]:
 
 
 def steering_values(graph: Graph) -> dict[str, float]:
-    """Return a fill value for some inputs, chosen by a short search so that a run avoids the branches that fail."""
-    chosen: dict[str, float] = {}
+    """Return a fill value for some inputs, chosen by a short search so that a run avoids the branches that fail.
+
+    A mask over a cache is all ones, so that a run attends to all of it.
+    """
+    chosen: dict[str, float] = {value.name: 1 for value in graph.inputs if sizes_in(value.shape) & graph.sums.keys()}
     for test, wanted in _tests(graph):
         read = {*test.outputs.values(), *(value for node in test.nodes for value in node.inputs)}
         free = [value.name for value in test.inputs if value in read and value.name not in chosen]

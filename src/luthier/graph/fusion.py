@@ -83,7 +83,8 @@ class Partition:
         wiring = [(group.task.signature, [numbers.get(value) for value in group.inputs]) for group in self.all_groups]
         results = [numbers.get(value) for graph in self.all_graphs for value in graph.outputs.values()]
         ranged = [group.ranged.signature for group in self.groups if group.ranged is not group.task]
-        return hashlib.sha256(json.dumps([wiring, results, *ranged]).encode()).hexdigest()
+        states = [[state.capacity for state in graph.states] for graph in self.graphs if graph.states]
+        return hashlib.sha256(json.dumps([wiring, results, *ranged, *states]).encode()).hexdigest()
 
 
 def partition(*graphs: Graph, winograd: bool = True) -> Partition:

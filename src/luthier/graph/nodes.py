@@ -64,6 +64,16 @@ class Node:
         return "control" if self.bodies or self.operator == "result" else OPERATORS[self.operator].kind
 
 
+@dataclass(frozen=True)
+class State:
+    """An output that stays in the context as the next run's input. All graphs of a model have the same states."""
+
+    input: str
+    output: str
+    capacity: Shape  # the largest shape, whose strides it always has
+    growing: tuple[int, ...] = ()  # the axes that a run may change, which are 0 after a reset
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Value, ...]
@@ -76,6 +86,25 @@ class Graph:
     # Every size of the whole model, by number, with the value that this size class is scheduled and tuned for.
     usual: Mapping[Size, int] = field(default_factory=dict)
     class_limit: Index | None = None  # where it is negative, a run takes a later size class
+    states: tuple[State, ...] = ()  # they are the last of the inputs and of the outputs, in this order
+    sums: Mapping[Size, int] = field(default_factory=dict)  # inputs' sizes that must equal a sum of others
+
+    @property
+    def fed_inputs(self) -> tuple[Value, ...]:
+        """The inputs that the caller gives."""
+        return self.inputs[: len(self.inputs) - len(self.states)]
+
+    @property
+    def state_values(self) -> list[tuple[Value, Value]]:
+        """Each state's input and output."""
+        inputs = self.inputs[len(self.fed_inputs) :]
+        return [(old, self.outputs[state.output]) for old, state in zip(inputs, self.states, strict=True)]
+
+    @property
+    def appended(self) -> set[Value]:
+        """The states' outputs that are their inputs with rows appended."""
+        firsts = {node.output: node.inputs[0] for node in self.nodes if node.operator == "concat"}
+        return {new for old, new in self.state_values if firsts.get(new) is old}
 
     def nested(self, runs: int = 1) -> Iterator[tuple["Graph", int]]:
         """Yield this graph and every body within it, each with how often it runs, as far as that is known."""

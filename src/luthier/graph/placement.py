@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 
 from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Placement, Storage, StorageKind
 from luthier.graph.aliasing import view_through
 from luthier.graph.control import result_values
 from luthier.graph.layouts import PLAIN, Halo, Layout, View
-from luthier.graph.nodes import STREAM, Graph, Node, Value
+from luthier.graph.nodes import STREAM, Graph, Node, State, Value
 from luthier.graph.tasks import Group, conversion_task
 from luthier.ir.extents import Requirement, sizes_in
 
@@ -42,7 +43,23 @@ def place(graph: Graph, groups: Sequence[ScheduledGroup]) -> Placement:
     inputs = [_alone("input", (value, PLAIN), number=number) for number, value in enumerate(graph.inputs)]
     outputs = [_alone("output", (value, PLAIN), number=number) for number, value in enumerate(graph.outputs.values())]
     by_last_node = {scheduled.group.nodes[-1]: scheduled for scheduled in groups}
-    return Placement(_actions(graph, by_last_node, inputs, outputs))
+    appended, swaps = graph.appended, []
+    layouts = {scheduled.group.output: scheduled.layouts for scheduled in groups if scheduled.free}
+    for number, (state, (old, new)) in enumerate(
+        zip(graph.states, graph.state_values, strict=True), -len(graph.states)
+    ):
+        inputs[number], outputs[number] = (_at_capacity(end, state) for end in (inputs[number], outputs[number]))
+        in_place = new is old or (new in appended and set(layouts.get(new, ())) == {PLAIN})
+        if in_place:
+            outputs[number] = Place(inputs[number].storage, outputs[number].view)
+        swaps.append(not in_place)
+    return Placement(_actions(graph, by_last_node, inputs, outputs), tuple(swaps))
+
+
+def _at_capacity(dense: Place, state: State) -> Place:
+    """Return the place with the strides of the state's largest shape, so that rows never move as it grows."""
+    storage = replace(dense.storage, size=prod(state.capacity) * dense.storage.value.dtype.bytes)
+    return Place(storage, replace(dense.view, strides=View.dense(state.capacity).strides))
 
 
 def _actions(
@@ -62,7 +79,8 @@ def _actions(
     for node in (node for node in graph.nodes if node.operator == "result"):
         places[node.output, PLAIN] = tokens[node.inputs[0]][node.attributes["number"]]
     results = list(zip(graph.outputs.values(), outputs, strict=True))
-    for value, result in results:
+    # An output that extends its input comes first, since anywhere else the input would be copied.
+    for value, result in sorted(results, key=lambda pair: pair[1].storage.kind != "input"):
         places.setdefault((value, PLAIN), result)
     _place_within_consumers(steps, places)
     halos = _halos(steps)

@@ -95,4 +95,7 @@ class CTable(ctypes.Structure):
         ("selected", CFUNCTYPE(c_char_p)),
         ("watch", CFUNCTYPE(None, c_void_p, c_void_p)),
         ("output_shapes", CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p)),
+        ("reset", CFUNCTYPE(None, c_void_p)),
+        ("state_count", CFUNCTYPE(c_size_t)),
+        ("hold", CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)),
     )

@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from luthier.errors import ModelError, quoted
 from luthier.library import abi
-from luthier.library.program import Branch, KernelFormulas, Loop, Plan, Program, SizeInfo, Step, TensorInfo
+from luthier.library.program import Branch, KernelFormulas, Loop, Plan, Program, SizeInfo, StateInfo, Step, TensorInfo
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Threads = Annotated[int, Meta(ge=1, le=2**63 - 1)]
@@ -31,6 +31,22 @@ class _Dim(Struct, omit_defaults=True):
     max: int
     usual: tuple[int, ...]  # one for each size class
     from_data: bool = False
+    sum_of: tuple[int, ...] = ()  # in a plan: the code of the formula that it must equal
+
+
+class _State(Struct):
+    input: str
+    output: str
+    dtype: str
+    shape: Annotated[list[_Count], Meta(max_length=abi.MOST_AXES)]
+    growing: tuple[Annotated[int, Meta(ge=0, lt=abi.MOST_AXES)], ...]
+
+
+class _PlanState(_Tensor, omit_defaults=True):
+    """A state as a plan's input."""
+
+    growing: tuple[int, ...] = ()
+    in_place: bool = False
 
 
 class _Kernel(Struct, omit_defaults=True):
@@ -54,6 +70,8 @@ class _PlanSummary(Struct, omit_defaults=True):
     open_ended: bool = False
     dims: tuple[_Dim, ...] = ()
     class_limit: _Count | UnsetType = UNSET  # the greatest product of the inputs' dims that it runs
+    class_dims: tuple[str, ...] = ()  # those in that product, if some are left out
+    state: tuple[_PlanState, ...] = ()
 
 
 class _Core(Struct):
@@ -141,6 +159,7 @@ class _Description(Struct, omit_defaults=True):
     weights_file: str | UnsetType = UNSET
     structure: _Structure | UnsetType = UNSET
     dims: tuple[_Dim, ...] = ()
+    state: tuple[_State, ...] = ()
 
 
 def describe_program(program: Program, prefix: str, params_name: str | None = None) -> str:
@@ -159,7 +178,7 @@ def description_of(program: Program, prefix: str, params_name: str | None = None
             variant.device,
             [_Core(**asdict(core)) for core in variant.cores],
             _Gpu(**asdict(variant.gpu)) if variant.gpu else None,
-            [_plan(plan) for plan in variant.plans],
+            [_plan(plan, program.states) for plan in variant.plans],
         )
         for variant in program.variants
     ]
@@ -167,14 +186,18 @@ def description_of(program: Program, prefix: str, params_name: str | None = None
         abi.FORMAT_VERSION,
         program.platform,
         prefix,
-        _tensors(inputs),
-        _tensors(outputs),
+        _tensors(inputs[: len(inputs) - len(program.states)]),
+        _tensors(outputs[: len(outputs) - len(program.states)]),
         program.folded_inputs,
         sum(weight.nbytes for weight in program.weights),
         variants,
         _Notes(),
         params_name or UNSET,
         _Structure(program.structure.operations, program.structure.uses) if params_name else UNSET,
+        state=tuple(
+            _State(state.input, state.output, dtype_name(tensor), list(state.shape), state.growing)
+            for state, tensor in zip(program.states, inputs[len(inputs) - len(program.states) :], strict=True)
+        ),
     )
     sizes = [size for plan in program.variants[0].plans for size in plan.sizes]
     dims = describe_dims(sizes, program.notes.get("ranges", ()))
@@ -202,7 +225,7 @@ def _finite(text: str) -> float:
 
 def _has_possible_values(description: _Description) -> bool:
     plans = [plan for variant in description.variants for plan in variant.plans]
-    for tensor in (tensor for plan in plans for tensor in (*plan.inputs, *plan.outputs)):
+    for tensor in (tensor for plan in plans for tensor in (*plan.inputs, *plan.outputs, *plan.state)):
         if tensor.dtype not in abi.DTYPE_NAMES.values() or math.prod(filter(None, tensor.shape)) >= 2**31:
             return False
     name = description.weights_file
@@ -219,12 +242,15 @@ def _is_consistent(description: _Description) -> bool:
             return False
         if any(tensor not in forms for tensor, *forms in zip(largest, *by_plan, strict=True)):
             return False
+    states = [(state.input, state.dtype) for state in description.state]
+    if any([(tensor.name, tensor.dtype) for tensor in plan.state] != states for plan in plans):
+        return False
     if not all(map(_has_consistent_dims, plans)):
         return False
     for given in description.notes.ranges:
         names = {extent for shape in given.shapes for extent in shape if isinstance(extent, str)}
         is_ordered = all(dim.low <= dim.high < 2**31 for dim in given.dims.values())
-        if len(given.shapes) != len(description.inputs) or names - given.dims.keys() or not is_ordered:
+        if len(given.shapes) != len(description.inputs) + len(states) or names - given.dims.keys() or not is_ordered:
             return False
     fleet = description.notes.fleet
     return fleet is UNSET or all(len(plan.slowdowns) == len(fleet.devices) for plan in fleet.plans)
@@ -237,7 +263,8 @@ def _has_consistent_dims(plan: _PlanSummary) -> bool:
         all(len(dim.usual) == 1 and dim.min <= dim.usual[0] <= dim.max for dim in plan.dims)
         and all(len(tensor.extents) in (0, len(tensor.shape)) for tensor in plan.outputs)
         and all(
-            [bounds.get(extent, extent) for extent in tensor.extents] in ([], tensor.shape) for tensor in plan.inputs
+            [bounds.get(extent, extent) for extent in tensor.extents] in ([], tensor.shape)
+            for tensor in (*plan.inputs, *plan.state)
         )
     )
 
@@ -278,17 +305,27 @@ def describe_dims(sizes: Sequence[SizeInfo], ranges: Sequence[Mapping[str, Any]]
     return list(map(msgspec.to_builtins, dims))
 
 
-def _plan(plan: Plan) -> _PlanSummary:
+def _plan(plan: Plan, states: Sequence[StateInfo]) -> _PlanSummary:
+    inputs, fed = _tensors(plan.inputs), len(plan.inputs) - len(states)
+    counts_all = set(plan.class_sizes) in (set(), {size.name for size in plan.sizes if not size.from_data})
     return _PlanSummary(
-        _tensors(plan.inputs),
-        _tensors(plan.outputs),
+        inputs[:fed],
+        _tensors(plan.outputs[: len(plan.outputs) - len(states)]),
         int(plan.arena_size),
         int(plan.scratch_size),
         int(plan.gpu_arena_size + sum(image.size for image in plan.images)),
         [_Kernel(**vars(kernel)) for kernel in plan.kernels],
         any(map(_is_open_ended, plan.steps)),
-        tuple(_Dim(size.name, size.low, size.high, (size.usual,), size.from_data) for size in plan.sizes),
+        tuple(
+            _Dim(size.name, size.low, size.high, (size.usual,), size.from_data, size.sum_of.code if size.sum_of else ())
+            for size in plan.sizes
+        ),
         plan.class_limit.code[1] if plan.class_limit else UNSET,  # the constant from which it subtracts that product
+        () if counts_all else plan.class_sizes,
+        tuple(
+            _PlanState(**msgspec.structs.asdict(tensor), growing=state.growing, in_place=not swaps)
+            for tensor, state, swaps in zip(inputs[fed:], states, plan.swaps, strict=True)
+        ),
     )
 
 

@@ -9,6 +9,7 @@ FUNCTIONS = (
     "open",
     "run",
     "output_shapes",
+    "reset",
     "close",
     "context_variant",
     "context_threads",
@@ -59,6 +60,8 @@ int {prefix}_run({prefix}_context *context, const luthier_tensor *inputs, size_t
  * it writes the bound. */
 int {prefix}_output_shapes({prefix}_context *context, const luthier_tensor *inputs, size_t input_count,
     luthier_tensor *outputs, size_t output_count, luthier_error *error);
+/* Empties the caches that the context keeps from run to run, and makes its other state zero. */
+void {prefix}_reset({prefix}_context *context);
 
 void {prefix}_close({prefix}_context *context);
 
@@ -90,6 +93,7 @@ int {prefix}_output_shapes(luthier_context *context, const luthier_tensor *input
                            luthier_tensor *outputs, size_t output_count, luthier_error *error) {{
     return luthier_function_table.output_shapes(context, inputs, input_count, outputs, output_count, NULL, error);
 }}
+void {prefix}_reset(luthier_context *context) {{ luthier_function_table.reset(context); }}
 void {prefix}_close(luthier_context *context) {{ luthier_function_table.close(context); }}
 const char *{prefix}_context_variant(const luthier_context *context) {{
     return luthier_function_table.variant(context);

@@ -165,6 +165,7 @@ class SizeInfo:
     high: int
     usual: int  # that the plan was scheduled for
     from_data: bool
+    sum_of: Formula | None = None  # what a run must give it, as a mask's length must be the cache's plus the tokens'
 
 
 @dataclass(frozen=True)
@@ -215,6 +216,19 @@ class Plan:
     sizes: tuple[SizeInfo, ...] = ()
     checks: tuple[Check, ...] = ()  # of the inputs' sizes
     class_limit: Formula | None = None  # where it is negative, a later plan is faster
+    class_sizes: tuple[str, ...] = ()  # whose product that limits
+    swaps: tuple[bool, ...] = ()  # for each state, whether its output goes to a second buffer, and not in place
+
+
+@dataclass(frozen=True)
+class StateInfo:
+    """An input and an output that stay in the context. The states are the last inputs and outputs of every plan."""
+
+    input: str
+    output: str
+    dtype: int
+    shape: tuple[int, ...]  # the largest, which gives the strides
+    growing: tuple[int, ...]  # the axes that are 0 after a reset
 
 
 @dataclass(frozen=True)
@@ -270,3 +284,4 @@ class Program:
     folded_inputs: tuple[str, ...] = ()  # inputs of the model that became constants, so feeding one is refused
     notes: Mapping[str, Any] = field(default_factory=dict)  # more JSON for `describe`
     structure: Structure = Structure()
+    states: tuple[StateInfo, ...] = ()

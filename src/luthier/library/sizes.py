@@ -23,10 +23,14 @@ def extents_of(tensor: Entry) -> Sequence[int | str]:
     return tensor.get("extents") or tensor["shape"]  # type: ignore[no-any-return]
 
 
+def inputs_and_state(plan: Entry) -> list[Entry]:
+    return [*plan["inputs"], *plan.get("state", ())]
+
+
 def usual_shapes(plan: Entry) -> dict[str, tuple[int, ...]]:
-    """Return the inputs' shapes that a plan was scheduled for."""
+    """Return the shapes of the inputs and the state that a plan was scheduled for."""
     usual = {dim["name"]: dim["usual"][0] for dim in plan.get("dims", ())}
-    return {tensor["name"]: tuple(usual.get(x, x) for x in extents_of(tensor)) for tensor in plan["inputs"]}
+    return {tensor["name"]: tuple(usual.get(x, x) for x in extents_of(tensor)) for tensor in inputs_and_state(plan)}
 
 
 def axis_ranges(plans: Sequence[Entry], number: int) -> tuple[tuple[int, int], ...]:
@@ -34,7 +38,7 @@ def axis_ranges(plans: Sequence[Entry], number: int) -> tuple[tuple[int, int], .
     spans = []
     for plan in plans:
         ranges = {dim["name"]: (dim["min"], dim["max"]) for dim in plan.get("dims", ())}
-        spans.append([ranges.get(extent, (extent, extent)) for extent in extents_of(plan["inputs"][number])])
+        spans.append([ranges.get(extent, (extent, extent)) for extent in extents_of(inputs_and_state(plan)[number])])
     return tuple((min(low for low, _ in axis), max(high for _, high in axis)) for axis in zip(*spans, strict=False))
 
 
@@ -43,9 +47,39 @@ def plan_for(variant: Entry, shapes: Shapes) -> Entry | None:
     return next((plan for plan in variant["plans"] if _takes(plan, shapes)), None)
 
 
+def with_fresh_state(plan: Entry, shapes: Shapes) -> Shapes:
+    """Return the shapes with those that the state has in a first run, unless they are there."""
+    sizes = {dim["name"]: dim["max"] for dim in plan.get("dims", ())} | _given(plan["inputs"], shapes)
+    fresh = {
+        state["name"]: [
+            0 if n in state.get("growing", ()) else sizes.get(x, x) for n, x in enumerate(extents_of(state))
+        ]
+        for state in plan.get("state", ())
+    }
+    return {**fresh, **shapes}
+
+
+def summed_sizes(plan: Entry, shapes: Shapes) -> dict[str, int]:
+    """Return the sizes that follow from the others, as a mask's length does."""
+    given = _given(inputs_and_state(plan), shapes)
+    sizes = [given.get(dim["name"]) for dim in plan.get("dims", ())]
+    return {dim["name"]: _evaluate(iter(dim["sum_of"]), sizes) or 0 for dim in plan.get("dims", ()) if "sum_of" in dim}
+
+
+def class_dims(plan: Entry) -> Sequence[str]:
+    """Return the dimensions whose product picks the size class."""
+    return plan.get("class_dims") or [dim["name"] for dim in plan["dims"] if not dim.get("from_data")]
+
+
+def _given(tensors: Sequence[Entry], shapes: Shapes) -> dict[str, int]:
+    axes = (axis for x in tensors for axis in zip(extents_of(x), shapes.get(x["name"], ()), strict=False))
+    return {extent: size for extent, size in axes if isinstance(extent, str)}
+
+
 def _takes(plan: Entry, shapes: Shapes) -> bool:
     dims, sizes = {dim["name"]: dim for dim in plan.get("dims", ())}, dict[str, int]()
-    for tensor in plan["inputs"]:
+    shapes = with_fresh_state(plan, shapes)
+    for tensor in inputs_and_state(plan):
         shape = shapes.get(tensor["name"])
         if shape is None or len(shape) != len(tensor["shape"]):
             return False
@@ -53,7 +87,9 @@ def _takes(plan: Entry, shapes: Shapes) -> bool:
             if given != (sizes.setdefault(extent, given) if isinstance(extent, str) else extent):
                 return False
     is_in_range = all(dims[name]["min"] <= size <= dims[name]["max"] for name, size in sizes.items())
-    return is_in_range and ("class_limit" not in plan or prod(sizes.values()) <= plan["class_limit"])
+    if not is_in_range or "class_limit" not in plan:
+        return is_in_range
+    return bool(prod(sizes.get(name, 1) for name in class_dims(plan)) <= plan["class_limit"])
 
 
 def kernels_at(plan: Entry, shapes: Shapes) -> list[Entry]:
@@ -61,9 +97,7 @@ def kernels_at(plan: Entry, shapes: Shapes) -> list[Entry]:
 
     Where data decides, an extent is "?" and the count is 0.
     """
-    given: dict[int | str, int] = {}
-    for tensor in plan["inputs"]:
-        given.update(zip(extents_of(tensor), shapes[tensor["name"]], strict=True))
+    given = _given(inputs_and_state(plan), with_fresh_state(plan, shapes))
     sizes = [given.get(dim["name"]) for dim in plan.get("dims", ())]
 
     def text(shape: Sequence[Sequence[int]]) -> str:

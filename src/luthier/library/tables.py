@@ -27,6 +27,7 @@ from luthier.library.program import (
     Variant,
 )
 from luthier.library.routines import Instruction, flatten, preparation, reading_copies, uploading, used
+from luthier.library.state import StateBuffers, state_buffers
 from luthier.library.weights_file import aligned, fingerprint, stored_pieces
 
 _HIDDEN = '__attribute__((visibility("hidden")))'
@@ -89,9 +90,12 @@ class _Tables:
         variants = self._counted("variant", "luthier_variant", [self._variant(variant) for variant in program.variants])
         # The declarations hold every step, and each kernel's symbol is a digest of its code.
         identity = hashlib.sha256("\n".join([description, *self._declarations]).encode()).hexdigest()[:16]
+        buffers = list(state_buffers(program))
         root = _fields(
             **self._counted("input", "luthier_tensor", map(_tensor, self._inputs)),
             **self._counted("output", "luthier_tensor", map(_tensor, self._outputs)),
+            **self._counted("state", "luthier_state", map(_state, buffers)),
+            state_size=max((buffer.end for buffer in buffers), default=0),
             **self._strings("folded_input", program.folded_inputs),
             **variants,
             weights="luthier_weights_file",
@@ -131,6 +135,7 @@ class _Tables:
                 inputs=self._array("luthier_tensor", [_tensor(tensor) for tensor in plan.inputs]),
                 outputs=self._array("luthier_tensor", [_tensor(tensor) for tensor in plan.outputs]),
                 routine=self._routine(routine, packed, layout),
+                swaps=self._array("bool", [str(int(swaps)) for swaps in plan.swaps]),
                 **self._sizes(plan),
             )
             for plan, routine in zip(variant.plans, routines, strict=True)
@@ -285,6 +290,17 @@ class _Tables:
 
 def _kind(core: Core) -> str:
     return _fields(brand=_literal(core.brand), design=core.design, megahertz=core.megahertz)
+
+
+def _state(buffers: StateBuffers) -> str:
+    state = buffers.state
+    return _fields(
+        largest=_tensor(TensorInfo(state.input, state.dtype, state.shape)),
+        element_size=buffers.element_size,
+        growing_axes=sum(1 << axis for axis in state.growing),
+        offset=buffers.offset,
+        spare_offset=buffers.spare_offset,
+    )
 
 
 def _tensor(tensor: TensorInfo) -> str:

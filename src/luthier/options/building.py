@@ -65,6 +65,16 @@ def _consts(consts: Any, flag: str) -> dict[str, Any]:
     }
 
 
+def _state(state: Any, flag: str) -> tuple[str, ...]:
+    """Return the flags' texts. Only the model's names can tell at which "=" one is to be split."""
+    if isinstance(state, Mapping):
+        _check_names((*state, *state.values()))
+        return tuple("=".join(json.dumps(x) if "=" in x else flag_name(x) for x in pair) for pair in state.items())
+    if not all(isinstance(word, str) for word in as_tuple(state)):
+        raise UsageError(f"state is {state!r:.80}", 'give "auto", or outputs by input, such as {"h_in": "h_out"}')
+    return as_tuple(state)
+
+
 def _shape_words(shapes: Mapping[str, Sequence[Sequence[int | Dim]]]) -> Iterator[str]:
     for name, given in shapes.items():
         for shape in given:
@@ -124,6 +134,12 @@ class BuildOptions(Options):
         "Makes an input a constant: numbers or an .npy file. Repeatable.",
         default={},
         flag="--const",
+    )
+    state: tuple[str, ...] = option(
+        ValueType(_state, Mapping[str, str] | str, list[str]),
+        "IN=OUT",
+        "Keeps output OUT in the context as the next run's input IN. Repeatable. auto pairs the usual names of caches.",
+        default=(),
     )
     threads: int | None = option(whole(), "N", "Threads to plan for, or to run on. Default: one for each usable core.")
     cores: str | None = option(
@@ -228,6 +244,7 @@ class BuildKeywords(TypedDict, total=False):
     shapes: Shapes | None
     dims: Dims | None
     consts: Mapping[str, Any] | None
+    state: Mapping[str, str] | str | None
     threads: int | None
     records: PathLike | Iterable[PathLike] | None
     no_winograd: bool

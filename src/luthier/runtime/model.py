@@ -153,15 +153,25 @@ class Model:
         # Of two plans for the same shapes, the library runs the first.
         self._described = chosen["plans"]
         self._has_ranges = any("extents" in tensor for plan in self._described for tensor in plan["inputs"])
-        plans = [] if self._has_ranges else [PlanCall(entry) for entry in self._described]
+        self.state: dict[str, str] = {pair["input"]: pair["output"] for pair in self.description.get("state", ())}
+        plans = [] if self._has_ranges or self.state else [PlanCall(entry) for entry in self._described]
         self._plans = {plan.shapes: plan for plan in reversed(plans)}
         self._names = frozenset(tensor.name for tensor in self.inputs)
         self._error_address = ctypes.c_void_p(ctypes.addressof(self._error))
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Run one inference, and return new arrays by name, in order. Ctrl-C ends it between kernels."""
-        plan, arrays = self._check(inputs)
-        return self._execute(self._table.run, plan, arrays, plan.arguments)
+        arrays, shapes = self._checked(inputs)
+        with self._turn():
+            plan = self._plan(shapes)
+            return self._execute(self._table.run, plan, arrays, plan.arguments)
+
+    def reset(self) -> None:
+        """Empty the caches that the model keeps from run to run, and make its other state zero."""
+        with self._turn():
+            self._require_open()
+            if self.state:
+                self._table.reset(self._context)
 
     def output_shapes(self, inputs: Mapping[str, ArrayLike | tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
         """Return the outputs' shapes, without running. An input is an array, or its shape as a tuple or a list.
@@ -169,14 +179,18 @@ class Model:
         Where data decides an extent, this gives its bound.
         """
         self._check_names(inputs)
-        plan = self._plan(tuple(shape_of(inputs[tensor.name], tensor) for tensor in self.inputs))
+        shapes = tuple(shape_of(inputs[tensor.name], tensor) for tensor in self.inputs)
+        with self._turn():
+            plan = self._plan(shapes)
         return {tensor.name: tensor.shape for tensor in plan.outputs}
 
     def profile(self, inputs: Mapping[str, ArrayLike]) -> tuple[float, ...]:
         """Run one inference, and return the seconds in each of the plan's kernels, in the order of `description`."""
-        plan, arrays = self._check(inputs)
-        seconds = (ctypes.c_double * plan.kernel_count)()
-        self._execute(self._table.profile, plan, arrays, (*plan.arguments, seconds, len(seconds)))
+        arrays, shapes = self._checked(inputs)
+        with self._turn():
+            plan = self._plan(shapes)
+            seconds = (ctypes.c_double * plan.kernel_count)()
+            self._execute(self._table.profile, plan, arrays, (*plan.arguments, seconds, len(seconds)))
         return tuple(seconds)
 
     def close(self) -> None:
@@ -196,6 +210,10 @@ class Model:
             self._lock, self._process, self._thread = threading.Lock(), os.getpid(), 0
         return self._lock
 
+    def _require_open(self) -> None:
+        if not self._context:
+            raise UsageError("the model is closed", "load it again")
+
     def _change_thread(self) -> None:
         """Watch for signals if this is the main thread. No other runs their handlers."""
         if self._table.watch:
@@ -207,33 +225,31 @@ class Model:
         self, function: Any, plan: PlanCall, arrays: list[NDArray[Any]], arguments: tuple[Any, ...]
     ) -> dict[str, NDArray[Any]]:
         results = plan.results.copy()
-        with self._turn():
-            if not self._context:
-                raise UsageError("the model is closed", "load it again")
-            if self._thread != threading.get_ident():
-                self._change_thread()
-            for number, stage in plan.staged_inputs:
-                stage[...] = arrays[number]
-            for number, slot in plan.direct_inputs:
-                arrays[number] = array = dense(arrays[number])
-                slot.data = address_of(array)
-            for tensor, slot in plan.direct_outputs:
-                results[tensor.name] = array = np.empty(tensor.shape, tensor.dtype)
-                slot.data = address_of(array)
-            try:
-                status = function(self._context, *arguments, self._error_address)
-            finally:  # a second Ctrl-C must not leave the first to stop the next run
-                if self._signals.raised:
-                    raise self._signals.raised.pop()
-            if status:
-                if status in (abi.NO_RESOURCES, abi.NO_GPU, abi.GPU_FAILED):
-                    raise DeviceError(self._message(), "load the model again, or run a variant for the processor")
-                raise UsageError(self._message(), "check the values of the inputs")
-            for name, stage in plan.staged_outputs:
-                results[name] = stage.copy()
-            for name, slot in plan.varying_outputs:
-                shape = slot.shape[: slot.rank]
-                results[name] = results[name].reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+        self._require_open()
+        if self._thread != threading.get_ident():
+            self._change_thread()
+        for number, stage in plan.staged_inputs:
+            stage[...] = arrays[number]
+        for number, slot in plan.direct_inputs:
+            arrays[number] = array = dense(arrays[number])
+            slot.data = address_of(array)
+        for tensor, slot in plan.direct_outputs:
+            results[tensor.name] = array = np.empty(tensor.shape, tensor.dtype)
+            slot.data = address_of(array)
+        try:
+            status = function(self._context, *arguments, self._error_address)
+        finally:  # a second Ctrl-C must not leave the first to stop the next run
+            if self._signals.raised:
+                raise self._signals.raised.pop()
+        if status:
+            if status in (abi.NO_RESOURCES, abi.NO_GPU, abi.GPU_FAILED):
+                raise DeviceError(self._message(), "load the model again, or run a variant for the processor")
+            raise UsageError(self._message(), "check the values of the inputs")
+        for name, stage in plan.staged_outputs:
+            results[name] = stage.copy()
+        for name, slot in plan.varying_outputs:
+            shape = slot.shape[: slot.rank]
+            results[name] = results[name].reshape(-1)[: math.prod(shape)].reshape(shape).copy()
         return results
 
     def _message(self) -> str:
@@ -245,7 +261,7 @@ class Model:
         if inputs.keys() != self._names:
             raise self._name_error(inputs)
 
-    def _check(self, inputs: Mapping[str, ArrayLike]) -> tuple[PlanCall, list[NDArray[Any]]]:
+    def _checked(self, inputs: Mapping[str, ArrayLike]) -> tuple[list[NDArray[Any]], tuple[tuple[int, ...], ...]]:
         self._check_names(inputs)
         arrays, shapes = [], []
         for tensor in self.inputs:
@@ -254,33 +270,35 @@ class Model:
                 array = as_array(array, tensor)
             arrays.append(array)
             shapes.append(array.shape)
-        return self._plan(tuple(shapes)), arrays
+        return arrays, tuple(shapes)
 
     def _plan(self, shapes: tuple[tuple[int, ...], ...]) -> PlanCall:
+        """Return the call for these shapes. The caller has the turn, so that the state stays as it is until the run."""
         plan = self._plans.get(shapes)
-        if plan is None:
-            if not self._has_ranges:
+        if plan is None or self.state:
+            if not (self._has_ranges or self.state):
                 raise self._shape_error(shapes)
             if len(self._plans) > _MOST_REMEMBERED:
                 self._plans = {}
-            self._plans[shapes] = plan = self._plan_for(shapes)
+            self._plans[shapes] = plan = self._plan_for(shapes, plan)
         return plan
 
-    def _plan_for(self, shapes: tuple[tuple[int, ...], ...]) -> PlanCall:
+    def _plan_for(self, shapes: tuple[tuple[int, ...], ...], earlier: PlanCall | None) -> PlanCall:
         """Ask the library which plan runs these shapes, and what its outputs' shapes then are."""
         for tensor, shape in zip(self.inputs, shapes, strict=True):
             if len(shape) > abi.MOST_AXES:
                 raise UsageError(f"input {quoted(tensor.name)} has {len(shape)} axes", self._listing())
         inputs = [{**entry, "shape": shape} for entry, shape in zip(self.description["inputs"], shapes, strict=True)]
-        asked, number = PlanCall({**self._described[0], "inputs": inputs}), ctypes.c_size_t()
-        with self._turn():
-            if not self._context:
-                raise UsageError("the model is closed", "load it again")
-            places = ctypes.addressof(number), self._error_address
-            if self._table.output_shapes(self._context, *asked.arguments, *places):
-                raise UsageError(self._message(), "change the arrays, or build the library for their sizes with --dim")
-        described, slots = self._described[number.value], asked.slots[len(inputs) :]
-        outputs = [{**x, "shape": slot.shape[: slot.rank]} for x, slot in zip(described["outputs"], slots, strict=True)]
+        asked, number = earlier or PlanCall({**self._described[0], "inputs": inputs}), ctypes.c_size_t()
+        self._require_open()
+        if self._table.output_shapes(self._context, *asked.arguments, ctypes.addressof(number), self._error_address):
+            remedies = "call reset(), change the arrays," if self.state else "change the arrays,"
+            raise UsageError(self._message(), f"{remedies} or build the library for their sizes with --dim")
+        described = self._described[number.value]
+        found = [tuple(slot.shape[: slot.rank]) for slot in asked.slots[len(inputs) :]]
+        if earlier and (earlier.kernel_count, [x.shape for x in earlier.outputs]) == (len(described["kernels"]), found):
+            return earlier
+        outputs = [{**entry, "shape": shape} for entry, shape in zip(described["outputs"], found, strict=True)]
         return PlanCall({**described, "inputs": inputs, "outputs": outputs})
 
     def _listing(self) -> str:
@@ -293,6 +311,12 @@ class Model:
                 return UsageError(
                     f"input {quoted(name)} became a constant when the library was built, and cannot be fed",
                     "leave it out; to change its value, build the library again",
+                )
+        for name in self.state:
+            if name in inputs:
+                return UsageError(
+                    f"input {quoted(name)} is state that the model keeps, and cannot be fed",
+                    "leave it out; reset() starts the state again",
                 )
         problems = [f"unknown input {quoted(name)}" for name in inputs if name not in self._names]
         problems += [f"missing input {quoted(tensor.name)}" for tensor in self.inputs if tensor.name not in inputs]
@@ -317,7 +341,7 @@ class Model:
 
 def check_inputs(model: Model, inputs: Mapping[str, ArrayLike]) -> None:
     """Raise what `run` would for their names, types and shapes."""
-    model._check(inputs)
+    model.output_shapes(dict(zip((tensor.name for tensor in model.inputs), model._checked(inputs)[1], strict=True)))
 
 
 def _open_error(status: int, message: str) -> LuthierError:

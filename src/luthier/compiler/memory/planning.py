@@ -66,7 +66,11 @@ class PlanWriter:
         checks = tuple(
             step for step in takewhile(lambda step: isinstance(step, Check), steps) if isinstance(step, Check)
         )
-        sizes = (SizeInfo(size.name, size.low, size.high, usual, size.from_data) for size, usual in graph.usual.items())
+        sums = {size: formula_of(total) for size, total in graph.sums.items()}
+        sizes = (
+            SizeInfo(size.name, size.low, size.high, usual, size.from_data, sums.get(size))
+            for size, usual in graph.usual.items()
+        )
         return Plan(
             tuple(_tensor(value.name, value) for value in graph.inputs),
             tuple(_tensor(name, value) for name, value in graph.outputs.items()),
@@ -77,6 +81,10 @@ class PlanWriter:
             sizes=tuple(sizes),
             checks=checks,
             class_limit=None if graph.class_limit is None else formula_of(graph.class_limit),
+            class_sizes=tuple(
+                size.name for size in graph.usual if graph.class_limit and size in graph.class_limit.sizes
+            ),
+            swaps=self._placement.swaps,
         )
 
     def _steps(self, actions: Sequence[Action]) -> tuple[Step, ...]:

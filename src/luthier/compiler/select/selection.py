@@ -26,7 +26,8 @@ def select(partition: Partition, costs: Costs) -> Selection:
     groups = running_groups(
         partition, [block.whole for block in partition.blocks if _pays(block.whole, block.parts, costs)]
     )
-    options, usual = [_fitting(group, costs.options(group.task)) for group in groups], partition.at_usual
+    usual, appended = partition.at_usual, {value for graph in partition.graphs for value in graph.appended}
+    options = [_fitting(group, costs.options(group.task), group.output in appended) for group in groups]
     producers = {group.output: number for number, group in enumerate(groups)}
     node_costs = []
     edge_costs: dict[tuple[int, int], NDArray[np.float64]] = {}
@@ -58,8 +59,10 @@ def running_groups(partition: Partition, wholes: Sequence[Group]) -> list[Group]
     return [replaced.get(group, group) for group in partition.groups if group not in absorbed]
 
 
-def _fitting(group: Group, options: list[Option]) -> list[Option]:
+def _fitting(group: Group, options: list[Option], is_state: bool) -> list[Option]:
     """Return the options whose layouts hold at all sizes, and not only at the usual ones."""
+    if is_state:  # in any other layout, it would be copied there and back
+        return [option for option in options if set(option.instance.schedule.layouts) == {PLAIN}] or options
     shapes = [value.shape for value in (*group.inputs, group.output)]
     return [option for option in options if all(map(fits, option.instance.schedule.layouts, shapes))]
 

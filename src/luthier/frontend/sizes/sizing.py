@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from luthier.errors import quoted
 from luthier.frontend.sizes.bounds import Bounds, Interval
 from luthier.frontend.sizes.float_sizes import reals, truncated
 from luthier.frontend.sizes.shape_arithmetic import LARGEST_SHAPE, compute_on_extents
@@ -29,6 +30,7 @@ from luthier.ir.extents import (
     varies,
 )
 from luthier.ir.index import Index, Size
+from luthier.ir.tensors import Shape
 from luthier.ir.types import DType
 
 
@@ -51,6 +53,7 @@ class SizeTable:
     names: dict[tuple[str, str], str] = field(default_factory=dict)  # their prefixes, by node and operator
     sources: dict[Size, Value] = field(default_factory=dict)  # the scalar that each is taken from
     counters: dict[Value, Interval] = field(default_factory=dict)  # of loops
+    sums: Mapping[Size, int] = field(default_factory=dict)  # inputs' sizes that must equal a sum of others
     draws: Iterator[int] = field(default_factory=count)  # numbers the random nodes
 
     def add(self, name: str, low: int, high: int) -> Size:
@@ -70,6 +73,19 @@ class SizingBuilder(GraphBuilder):
         self.table: SizeTable = outer.table if outer else table or SizeTable()
         self.bounds = Bounds(self.producer, self.numbers, self.table.counters)
         self.sizes_by_source: dict[object, int] = {}  # a size that a body sets means nothing outside it
+
+    def input(self, name: str, shape: Shape, dtype: DType) -> Value:
+        """Return an input, in whose shape each size that must equal a sum is written as that sum."""
+        value = super().input(name, shape, dtype)
+        summed = {extent_of(size): total for size, total in self.table.sums.items()} if self._outer is None else {}
+        if summed.keys().isdisjoint(shape):
+            return value
+        for axis, extent in enumerate(shape):
+            if (total := summed.get(extent)) is not None:
+                message = f"axis {axis} of input {quoted(name)} must cover the cached tokens and the new ones ({total})"
+                self.requirements |= dict.fromkeys(require(message, total - extent, extent - total))
+        seen = tuple(summed.get(extent, extent) for extent in shape)
+        return self.apply("slice", value, name=name, starts=(0,) * len(seen), steps=(1,) * len(seen), shape=seen)
 
     def producer(self, value: Value) -> Node | None:
         """Return the node that computes a value, here or in an enclosing graph."""

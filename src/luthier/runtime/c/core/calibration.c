@@ -21,7 +21,7 @@ enum { FLOAT32 = 1, FLOAT16 = 10, FLOAT64 = 11, BFLOAT16 = 16 };
 typedef struct {
     const luthier_setting *setting;
     luthier_weights *weights;
-    luthier_request sample; /* made-up inputs, and room for the outputs */
+    luthier_request sample; /* made-up inputs and state, and room for the outputs */
     luthier_context *best;
     int64_t deadline;
     int64_t opening, running; /* the longest open so far, and the best variant's run */
@@ -50,7 +50,7 @@ static bool create_sample(const luthier_plan *plan, luthier_request *sample) {
         if (i < inputs) shrink_to_usual(plan, i, &tensors[i]);
         if (!(tensors[i].data = system_map(tensors[i].bytes))) return false;
         /* An output has room for its bound, of which a run may use little. */
-        if (i < inputs || !plan->size_count) system_touch(tensors[i].data, tensors[i].bytes);
+        if (i < inputs || (!plan->size_count && i < inputs + count_returned())) system_touch(tensors[i].data, tensors[i].bytes);
     }
     return true;
 }
@@ -106,10 +106,11 @@ static const luthier_variant *next_rival(const luthier_variant *previous, const 
 static int take_turn(contest *all, luthier_context *context, int64_t end, int64_t deadline, int64_t *fastest) {
     int status;
     int64_t now = system_nanoseconds();
+    luthier_request request = {all->sample.inputs, count_fed(), all->sample.outputs, count_returned()};
     context->machine.deadline = deadline;
     do {
         int64_t start = now;
-        status = luthier_run_context(context, &all->sample, NULL, 0, NULL);
+        status = luthier_run_context(context, &request, NULL, 0, NULL);
         now = system_nanoseconds();
         if (status == LUTHIER_OK) *fastest = least(*fastest, now - start);
     } while (status == LUTHIER_OK && now < end);
@@ -122,6 +123,7 @@ static int find_inputs(contest *all) {
     int status = LUTHIER_OK;
     for (int integer = 1; integer >= 0; integer--) {
         fill_sample(&all->sample, (uint8_t)integer);
+        luthier_hold_state(all->best, all->sample.inputs + count_fed(), NULL);
         /* A run that takes over a third of the time leaves too little for a duel anyway. */
         int64_t now = system_nanoseconds();
         int ending = take_turn(all, all->best, now, now + (all->deadline - now) / 3, &all->running);
@@ -168,6 +170,7 @@ static bool hold_contest(contest *all, const luthier_variant *usual) {
             is_complete = false;
             continue;
         }
+        luthier_hold_state(rival, all->sample.inputs + count_fed(), NULL);
         int64_t opening = system_nanoseconds() - start;
         if (opening > all->opening) all->opening = opening;
         is_complete &= duel(all, rival, start + (all->deadline - start) / waiting);

@@ -50,7 +50,8 @@ int luthier_open_context(const luthier_variant *variant, const luthier_setting *
     if (!context) return NO_CONTEXT_MEMORY(error);
     context->variant = variant;
     context->threads = setting->threads;
-    int status = equip(context, setting, weights, error);
+    int status = luthier_open_state(context, error);
+    if (status == LUTHIER_OK) status = equip(context, setting, weights, error);
     if (status == LUTHIER_OK)
         *result = context;
     else
@@ -80,6 +81,7 @@ int luthier_run_context(luthier_context *context, const luthier_request *request
     const luthier_plan *plan = luthier_bind(context, request, true, error);
     if (!plan) return LUTHIER_BAD_ARGUMENT;
     for (size_t i = 0; i < capacity; i++) seconds[i] = 0;
+    luthier_begin_state(context);
     int status = luthier_execute(&context->machine, &plan->routine, seconds, capacity, error);
     if (status != LUTHIER_OK) return status;
     context->stream.runs++;
@@ -87,6 +89,7 @@ int luthier_run_context(luthier_context *context, const luthier_request *request
         luthier_shape_tensors(context, plan, true);
         luthier_report_shapes(context, request, false);
     }
+    luthier_advance_state(context, plan);
     return status;
 }
 
@@ -96,6 +99,7 @@ void luthier_close_context(luthier_context *context) {
     luthier_pool_destroy(context->machine.pool);
     luthier_release_packed(context->packed);
     if (context->machine.bases) system_unmap(context->machine.bases[LUTHIER_ARENA], context->variant->arena_size);
+    luthier_close_state(context);
     free(context->machine.bases);
     free(context->machine.pointers);
     free(context->matched);

@@ -8,6 +8,10 @@ static const luthier_program *const program = &luthier_this_program;
 #define EACH_VARIANT(name) \
     for (const luthier_variant *name = program->variants; name < program->variants + program->variant_count; name++)
 
+/* How many inputs and outputs the caller sees. */
+static inline size_t count_fed(void) { return program->input_count - program->state_count; }
+static inline size_t count_returned(void) { return program->output_count - program->state_count; }
+
 /* options.c */
 
 /* Fills `options` from any version of them, or from NULL, and from the environment. */
@@ -85,6 +89,26 @@ int64_t luthier_work_out(const int64_t *formula, const luthier_machine *machine)
 /* Fills `context->shaped`. Before the run, an extent that data decides is its bound. */
 void luthier_shape_tensors(luthier_context *context, const luthier_plan *plan, bool has_run);
 
+/* state.c */
+
+/* After a reset, the extent of an axis that does not grow: the first run decides it. */
+enum { LUTHIER_FREE_EXTENT = -1 };
+
+typedef struct {
+    luthier_tensor tensor; /* the next run's input */
+    char *spare;           /* where a plan writes the output, unless it works in place */
+} luthier_kept;
+
+int luthier_open_state(luthier_context *context, luthier_error *error);
+void luthier_close_state(luthier_context *context);
+void luthier_reset_state(luthier_context *context);
+/* See `hold` in luthier.h. */
+int luthier_hold_state(luthier_context *context, const luthier_tensor *tensors, luthier_error *error);
+/* Points the machine at the state, once `context->shaped` is filled. */
+void luthier_begin_state(luthier_context *context);
+/* Makes the outputs of a run that has succeeded the inputs of the next. */
+void luthier_advance_state(luthier_context *context, const luthier_plan *plan);
+
 /* context.c */
 
 /* What random operators draw from: `STREAM` in graph/nodes.py. */
@@ -101,6 +125,9 @@ struct luthier_context {
     const luthier_tensor **matched; /* the caller's inputs and outputs, in the model's order */
     luthier_tensor *shaped;         /* the model's, at the sizes of this run */
     luthier_stream stream;
+    luthier_kept *kept; /* for each state */
+    char *state_memory;
+    bool is_fresh, is_held; /* no run has advanced the state since the last reset; none will until the next */
 };
 
 /* The context does not depend on `weights` afterwards. On failure it is NULL. */

@@ -2,12 +2,12 @@
 #include "core.h"
 
 static const luthier_tensor *list_inputs(size_t *count) {
-    if (count) *count = program->input_count;
+    if (count) *count = count_fed();
     return program->inputs;
 }
 
 static const luthier_tensor *list_outputs(size_t *count) {
-    if (count) *count = program->output_count;
+    if (count) *count = count_returned();
     return program->outputs;
 }
 
@@ -34,7 +34,10 @@ static int open_context(const luthier_options *given, luthier_context **result, 
     else
         status = luthier_open_usual(options.variant, &setting, &weights, result, error);
     luthier_close_weights(&weights);
-    if (status == LUTHIER_OK) (*result)->stream = (luthier_stream){.seed = options.seed}; /* calibration has run it */
+    if (status != LUTHIER_OK) return status;
+    /* Calibration may have run it. */
+    (*result)->stream = (luthier_stream){.seed = options.seed};
+    luthier_reset_state(*result);
     return status;
 }
 
@@ -59,6 +62,7 @@ static int output_shapes(luthier_context *context, const luthier_tensor *inputs,
     return plan ? LUTHIER_OK : LUTHIER_BAD_ARGUMENT;
 }
 
+static size_t state_count(void) { return program->state_count; }
 static size_t kernel_count(const luthier_context *context) { return context ? context->variant->kernel_count : 0; }
 static const char *variant_name(const luthier_context *context) { return context ? context->variant->name : NULL; }
 static int32_t thread_count(const luthier_context *context) { return context ? context->threads : 0; }
@@ -95,4 +99,7 @@ const luthier_table luthier_function_table = {
     .selected = selected_name,
     .watch = watch,
     .output_shapes = output_shapes,
+    .reset = luthier_reset_state,
+    .state_count = state_count,
+    .hold = luthier_hold_state,
 };

@@ -46,19 +46,22 @@ static const luthier_open_extent *source_of(const luthier_plan *plan, const luth
 
 /* How many of the inputs fit the plan, before one that does not. Enters their sizes in the table. */
 static size_t count_fitting(const luthier_plan *plan, const luthier_tensor **inputs, int64_t *table) {
+    const luthier_open_extent *open = plan->open_extents;
+    size_t open_count = 0, next = 0;
+    for (; open_count < plan->open_extent_count && open[open_count].tensor < program->input_count; open_count++)
+        table[open[open_count].formula[1]] = LUTHIER_FREE_EXTENT;
     for (size_t i = 0; i < program->input_count; i++) {
         if (inputs[i]->rank != plan->inputs[i].rank) return i;
         for (size_t axis = 0; axis < (size_t)inputs[i]->rank; axis++) {
-            int64_t extent = inputs[i]->shape[axis];
-            const luthier_size *size = size_at(plan, i, axis);
-            if (!size) {
-                if (extent != plan->inputs[i].shape[axis]) return i;
+            int64_t extent = inputs[i]->shape[axis], most = plan->inputs[i].shape[axis];
+            bool is_free = extent == LUTHIER_FREE_EXTENT && i >= count_fed();
+            if (next == open_count || open[next].tensor != i || open[next].axis != axis) {
+                if (extent != most && !is_free) return i;
                 continue;
             }
-            const luthier_open_extent *source = source_of(plan, size);
-            if (extent < size->low || extent > size->high || extent != inputs[source->tensor]->shape[source->axis])
-                return i;
-            table[size - plan->sizes] = extent;
+            int64_t number = open[next++].formula[1];
+            if (table[number] == LUTHIER_FREE_EXTENT) table[number] = is_free ? most : extent;
+            if (!is_free && (extent < plan->sizes[number].low || extent > most || extent != table[number])) return i;
         }
     }
     return program->input_count;
@@ -84,6 +87,7 @@ static bool explain_range(const luthier_variant *variant, const luthier_tensor *
         int64_t extent = given->shape[axis], low = INT64_MAX, high = 0;
         const luthier_open_extent *rival = NULL;
         const char *name = NULL;
+        if (extent == LUTHIER_FREE_EXTENT && input >= count_fed()) continue;
         for (const luthier_plan *plan = variant->plans; plan < variant->plans + variant->plan_count; plan++) {
             if (plan->inputs[input].rank != given->rank) continue;
             const luthier_size *size = size_at(plan, input, axis);
@@ -109,7 +113,10 @@ static bool explain_range(const luthier_variant *variant, const luthier_tensor *
 
 static void explain_misfit(const luthier_variant *variant, const luthier_tensor **inputs, size_t culprit,
                            luthier_error *error) {
-    luthier_fail(error, LUTHIER_BAD_ARGUMENT, "input \"%.120s\": ", program->inputs[culprit].name);
+    bool is_state = culprit >= count_fed();
+    luthier_fail(error, LUTHIER_BAD_ARGUMENT, "%s \"%.120s\": ",
+                 is_state ? "call reset first, or keep to the sizes of the earlier runs: state" : "input",
+                 program->inputs[culprit].name);
     if (explain_range(variant, inputs, culprit, error)) return;
     size_t listed = 0;
     for (const luthier_plan *plan = variant->plans; plan < variant->plans + variant->plan_count; plan++) {
@@ -126,6 +133,16 @@ static const luthier_check *failed_check(const luthier_plan *plan, const luthier
     for (size_t i = 0; i < plan->check_count; i++)
         if (luthier_work_out(plan->checks[i].condition, machine) < 0) return &plan->checks[i];
     return NULL;
+}
+
+/* Gives the extent of the first axis of the state that grows. */
+static void explain_length(const luthier_context *context, luthier_error *error) {
+    for (size_t i = 0; i < program->state_count; i++)
+        for (int32_t axis = 0; axis < context->kept[i].tensor.rank; axis++)
+            if (program->states[i].growing_axes >> axis & 1) {
+                luthier_explain(error, ", with %lld cached", (long long)context->kept[i].tensor.shape[axis]);
+                return;
+            }
 }
 
 const luthier_plan *luthier_find_plan(const luthier_context *context, luthier_error *error) {
@@ -145,12 +162,18 @@ const luthier_plan *luthier_find_plan(const luthier_context *context, luthier_er
         explain_misfit(variant, context->matched, culprit, error);
         return NULL;
     }
-    luthier_fail(error, LUTHIER_BAD_ARGUMENT, "the model is invalid for");
-    for (size_t i = 0; i < program->input_count; i++) {
+    if (program->state_count)
+        luthier_fail(error, LUTHIER_BAD_ARGUMENT, "%s; this run has", invalid->message);
+    else
+        luthier_fail(error, LUTHIER_BAD_ARGUMENT, "the model is invalid for");
+    for (size_t i = 0; i < count_fed(); i++) {
         luthier_explain(error, "%s input \"%.120s\" of shape ", i ? "," : "", program->inputs[i].name);
         explain_shape(error, context->matched[i], NULL, 0);
     }
-    luthier_explain(error, ": %s", invalid->message);
+    if (program->state_count)
+        explain_length(context, error);
+    else
+        luthier_explain(error, ": %s", invalid->message);
     return NULL;
 }
 

@@ -17,12 +17,15 @@ static void explain_names(luthier_error *error, const char *role, const luthier_
     for (size_t i = 0; i < count; i++) luthier_explain(error, "%s \"%.120s\"", i ? "," : "", declared[i].name);
 }
 
-static bool check_not_folded(const luthier_request *request, luthier_error *error) {
+static bool check_not_hidden(const luthier_request *request, luthier_error *error) {
     for (size_t i = 0; request->inputs && i < request->input_count; i++) {
         const char *name = request->inputs[i].name;
         for (size_t folded = 0; name && folded < program->folded_input_count; folded++)
             if (strcmp(name, program->folded_inputs[folded]) == 0)
                 return REFUSE("input \"%.120s\" became a constant when the library was built, and cannot be fed", name);
+        for (size_t state = count_fed(); name && state < program->input_count; state++)
+            if (strcmp(name, program->inputs[state].name) == 0)
+                return REFUSE("input \"%.120s\" is state that the context keeps, and cannot be fed", name);
     }
     return true;
 }
@@ -53,7 +56,7 @@ static bool match_names(const char *role, const luthier_tensor *declared, size_t
 }
 
 static bool check_types(const luthier_tensor **inputs, luthier_error *error) {
-    for (size_t i = 0; i < program->input_count; i++) {
+    for (size_t i = 0; i < count_fed(); i++) {
         const luthier_tensor *declared = &program->inputs[i], *given = inputs[i];
         if (given->dtype != declared->dtype)
             return REFUSE("input \"%.120s\": expected dtype %d (%s), got %d (%s)", declared->name, (int)declared->dtype,
@@ -80,13 +83,14 @@ static bool overlap(const void *a, size_t a_size, const void *b, size_t b_size) 
 static bool check_buffers(const luthier_tensor *shaped, const luthier_tensor **matched, luthier_error *error) {
     size_t inputs = program->input_count;
     /* A buffer made for the largest shape serves the smaller ones. */
-    for (size_t i = 0; i < inputs; i++)
+    for (size_t i = 0; i < count_fed(); i++)
         if (!check_buffer("input", &shaped[i], program->inputs[i].bytes, matched[i], error)) return false;
-    for (size_t i = 0; i < program->output_count; i++) {
+    for (size_t i = 0; i < count_returned(); i++) {
         const luthier_tensor *wanted = &shaped[inputs + i], *given = matched[inputs + i];
         if (!check_buffer("output", wanted, SIZE_MAX, given, error)) return false;
         for (size_t k = 0; k < inputs + i; k++) {
             const luthier_tensor *other = &shaped[k];
+            if (count_fed() <= k && k < inputs) continue;
             if (overlap(given->data, wanted->bytes, matched[k]->data, other->bytes))
                 return REFUSE("output \"%.120s\" overlaps \"%.120s\"; give each output its own buffer", wanted->name,
                               other->name);
@@ -98,13 +102,14 @@ static bool check_buffers(const luthier_tensor *shaped, const luthier_tensor **m
 const luthier_plan *luthier_bind(luthier_context *context, const luthier_request *request, bool has_data,
                                  luthier_error *error) {
     const luthier_tensor **matched = context->matched;
-    size_t inputs = program->input_count, outputs = program->output_count;
-    if (!check_not_folded(request, error) ||
-        !match_names("input", program->inputs, inputs, request->inputs, request->input_count, matched, error) ||
+    size_t inputs = program->input_count, fed = count_fed(), outputs = count_returned();
+    if (!check_not_hidden(request, error) ||
+        !match_names("input", program->inputs, fed, request->inputs, request->input_count, matched, error) ||
         !match_names("output", program->outputs, outputs, request->outputs, request->output_count, matched + inputs,
                      error) ||
         !check_types(matched, error))
         return NULL;
+    for (size_t i = fed; i < inputs; i++) matched[i] = &context->kept[i - fed].tensor;
     const luthier_plan *plan = luthier_find_plan(context, error);
     if (!plan) return NULL;
     luthier_shape_tensors(context, plan, false);
@@ -115,7 +120,7 @@ const luthier_plan *luthier_bind(luthier_context *context, const luthier_request
 }
 
 void luthier_report_shapes(const luthier_context *context, const luthier_request *request, bool with_bytes) {
-    for (size_t i = program->input_count; i < program->input_count + program->output_count; i++) {
+    for (size_t i = program->input_count; i < program->input_count + count_returned(); i++) {
         const luthier_tensor *shaped = &context->shaped[i];
         luthier_tensor *output = &request->outputs[context->matched[i] - request->outputs];
         output->dtype = shaped->dtype;

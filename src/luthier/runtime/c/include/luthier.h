@@ -51,6 +51,12 @@ typedef struct {
     /* As the prefixed function. Unless `plan` is NULL, it gets the number of the plan that a run would take. */
     int (*output_shapes)(luthier_context *context, const luthier_tensor *inputs, size_t input_count,
                          luthier_tensor *outputs, size_t output_count, size_t *plan, luthier_error *error);
+    void (*reset)(luthier_context *context);
+    /* How many pairs of an input and an output stay in a context. */
+    size_t (*state_count)(void);
+    /* For timing: until `reset`, runs do all their work but do not advance the state. Unless `state` is NULL, it has a
+     * tensor for each pair, in the description's order, which the state first becomes. */
+    int (*hold)(luthier_context *context, const luthier_tensor *state, luthier_error *error);
 } luthier_table;
 
 #endif

@@ -81,6 +81,7 @@ typedef struct {
     const luthier_check *checks;
     size_t size_count, open_extent_count, check_count;
     const int64_t *class_limit; /* NULL, or a formula that is negative where a later plan is faster */
+    const bool *swaps;          /* for each state, whether the plan writes it to the spare buffer, and not in place */
 } luthier_plan;
 
 typedef struct {
@@ -136,9 +137,19 @@ typedef struct {
     const luthier_gpu_needs *gpu;                                 /* NULL if it runs on the processor alone */
 } luthier_variant;
 
+/* An input and an output that stay in the context. */
+typedef struct {
+    luthier_tensor largest; /* with the input's name */
+    size_t element_size;
+    uint32_t growing_axes;       /* a bit for each */
+    size_t offset, spare_offset; /* of its two buffers. They are one if no plan swaps them */
+} luthier_state;
+
 typedef struct {
     const luthier_tensor *inputs, *outputs; /* with their largest shapes */
     size_t input_count, output_count;
+    const luthier_state *states; /* here and in each plan, they are the last of the inputs and of the outputs */
+    size_t state_count, state_size;
     const char *const *folded_inputs;
     size_t folded_input_count;
     const luthier_variant *variants;

@@ -31,7 +31,16 @@ static inline void *system_map(size_t size) {
     return memory + head;
 }
 
-/* `size` is the one given to system_map. */
+/* The same on small pages, for memory of which only scattered parts may ever be used. */
+static inline void *system_map_sparse(size_t size) {
+    size_t mapped = system_mapped_size(size);
+    void *memory = mmap(NULL, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
+    madvise(memory, mapped, MADV_NOHUGEPAGE);
+    return memory;
+}
+
+/* `size` is the one that it was mapped with. */
 static inline void system_unmap(void *memory, size_t size) {
     if (memory) munmap(memory, system_mapped_size(size));
 }

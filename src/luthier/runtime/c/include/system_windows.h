@@ -18,6 +18,8 @@ static inline void *system_map(size_t size) {
     return VirtualAlloc(NULL, size + SYSTEM_SPARE, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
 }
 
+static inline void *system_map_sparse(size_t size) { return system_map(size); }
+
 static inline void system_unmap(void *memory, size_t size) {
     (void)size;
     if (memory) VirtualFree(memory, 0, MEM_RELEASE);
