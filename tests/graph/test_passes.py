@@ -185,7 +185,7 @@ def test_attention_that_clears_hidden_rows_is_recognised():
     net = Net()
     weights, values = attention_weights(net, "scores", net.feed(np.float32([0, -np.inf, 0, 0, 0]).reshape(5, 1)))
     net.MatMul(net.Where(net.IsNaN(weights), 0.0, weights), values)
-    assert {"attention", "is_nan", "where"} <= set(simplified(net))
+    assert set(simplified(net)) == {"attention", "reshape", "transpose"}
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -1,15 +1,16 @@
 """Attention as one operator. What this does not cover is left to the definition that ONNX gives."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from math import inf, sqrt
 from typing import Self
 
 from luthier.frontend.calls import NodeCall, converts
 from luthier.frontend.operators.agreement import fitted, shaped
-from luthier.frontend.operators.constants import diagonals
+from luthier.frontend.operators.constants import diagonals, positions
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
-from luthier.ir.extents import larger
+from luthier.ir.extents import larger, most
 from luthier.ir.tensors import Shape
 from luthier.ir.types import BOOL, INT64
 
@@ -39,48 +40,18 @@ class Heads:
     def scores_shape(self) -> Shape:
         return (*self.query.shape[:3], self.key.shape[2])
 
-    def scores(self, mask: Value | None, softcap: float = 0) -> Value:
+    def scores(self, mask: Value | None) -> Value:
         """Return the scores before softmax, of heads that share no keys."""
         call, products = self.call, self.call.apply("matmul", self.query, self.key, transposed=True)
-        if softcap:
-            scores = call.apply("scaled_tanh", products, alpha=softcap, beta=self.scale / softcap)
-        else:
-            scores = call.apply("multiply", products, call.constant(self.scale, products.dtype))
+        scores = call.apply("multiply", products, call.constant(self.scale, products.dtype))
         return call.apply("add", scores, mask) if mask else scores
 
-    def attend(self, mask: Value | None, softcap: float = 0, sinks: Value | None = None) -> Value:
-        """Return the mixed values. A sink is a further score in each row, which has no value."""
-        call = self.call
-        if self.query.shape[1] != self.key.shape[1]:
-            return self._attend_in_groups(mask, softcap, sinks)
-        if not softcap and sinks is None:
-            return call.apply("attention", self.query, self.key, self.value, *filter(None, [mask]), scale=self.scale)
-        scores, (*rows, keys) = self.scores(mask, softcap), self.scores_shape
-        if sinks is not None:
-            column = call.apply("expand", sinks, shape=(*rows, 1))
-            scores = call.apply("concat", scores, column, axis=3)
-        weights = call.part(call.apply("softmax", scores, axis=3), {3: (0, keys, 1)})
-        return call.apply("matmul", weights, self.value, transposed=False)
-
-    def _attend_in_groups(self, mask: Value | None, softcap: float, sinks: Value | None) -> Value:
-        """Make the heads that share keys into rows of one head, so that the keys are neither copied nor read again."""
-        call, (batch, heads, tokens, _), groups = self.call, self.query.shape, self.key.shape[1]
-        members = heads // groups
-
-        def as_rows(x: Value) -> Value:
-            outer, own, rows, width = (1,) * (4 - len(x.shape)) + x.shape
-            if own == 1 and rows == 1:
-                return x
-            split = (1, 1) if own == 1 else (groups, members)
-            x = call.transpose(call.reshape(x, (outer, *split, rows, width)), (0, 1, 3, 2, 4))
-            if x.shape[2:4] != (tokens, members):
-                x = call.apply("expand", x, shape=(tokens, members, width))
-            return call.reshape(x, (outer, split[0], tokens * members, width))
-
-        merged = replace(self, query=as_rows(self.query))
-        result = merged.attend(mask and as_rows(mask), softcap, sinks and as_rows(sinks))
-        result = call.reshape(result, (batch, groups, tokens, members, result.shape[3]))
-        return call.reshape(call.transpose(result, (0, 1, 3, 2, 4)), (batch, heads, tokens, result.shape[4]))
+    def attend(self, mask: Value | None, softcap: float = 0, sinks: Value | None = None, clears: bool = False) -> Value:
+        """Return the mixed values. Sinks need a mask. With `clears`, a row that the mask hides altogether is zero."""
+        settings = {"softcap": softcap, "clears": "hidden" * clears}
+        operands = filter(None, (self.query, self.key, self.value, mask, sinks))
+        used = {name: setting for name, setting in settings.items() if setting}  # records name a task by these
+        return self.call.apply("attention", *operands, scale=self.scale, **used)
 
 
 @converts("Attention")
@@ -88,10 +59,10 @@ def attention(call: NodeCall) -> list[Value]:
     for x, count in zip(call.inputs, ("q_num_heads", "kv_num_heads"), strict=False):
         if len(x.shape) == 4 and (written := call.attributes.get(count)):
             call.builder.require_equal(call.name, x.shape[1], written, f"{count} is {written}, not {x.shape[1]}")
-    if call.optional(6) or call.outputs > 3:
-        raise Unsupported("lengths of keys, or an output of scores")
-    if any(call.attributes.get(f"{side}_window_size", -1) != -1 for side in ("left", "right")):
-        raise Unsupported("a sliding window")
+    if call.outputs > 3:
+        raise Unsupported("an output of scores")
+    if call.optional(6) and call.optional(4):
+        raise ValueError("nonpad_kv_seqlen does not go with past_key")
     query, new_key, new_value = (
         by_head(call, x, call.attributes.get(count, 0))
         for x, count in zip(call.inputs, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=False)
@@ -99,11 +70,8 @@ def attention(call: NodeCall) -> list[Value]:
     key, value = appended(call, call.optional(4), new_key), appended(call, call.optional(5), new_value)
     heads = Heads.of(call, query, key, value)
     mask = _mask(call, heads, key.shape[2] - new_key.shape[2])
-    result = heads.attend(mask, call.attributes.get("softcap", 0))
-    if mask is not None and call.optional(3):  # a row that the mask hides altogether is zero
-        best = call.apply("reduce_max", mask, axes=(len(mask.shape) - 1,), keep=True)
-        hidden = call.apply("is_infinite", best, negative=True, positive=False)
-        result = call.apply("where", hidden, call.constant(0, result.dtype), result)
+    may_hide_rows = bool(call.optional(3) or call.optional(6)) or call.attributes.get("left_window_size", -1) >= 0
+    result = heads.attend(mask, call.attributes.get("softcap", 0), clears=may_hide_rows)
     return [result if len(call.inputs[0].shape) == 4 else joined_heads(call, result), key, value]
 
 
@@ -144,6 +112,30 @@ def _mask(call: NodeCall, heads: Heads, past: int) -> Value | None:
         mask = fitted(
             call, mask, scores, f"a mask of shape {list(mask.shape)} does not fit scores of shape {list(scores)}"
         )
-    if not call.attributes["is_causal"]:
-        return mask
-    return call.apply("where", causal(call, scores[2], keys, past), mask or shown, hidden)
+    for condition in _conditions(call, scores, past):
+        mask = call.apply("where", condition, mask or shown, hidden)
+    return mask
+
+
+def _conditions(call: NodeCall, scores: Shape, past: int) -> Iterator[Value]:
+    """Yield what must hold for a query to see a key, by their positions."""
+    batch, _, queries, keys = scores
+    left, right = (call.attributes.get(f"{side}_window_size", -1) for side in ("left", "right"))
+    if min(left, right) < -1:
+        raise ValueError(f"a window's size is {min(left, right)}, and must be -1 or more")
+    lengths, right = call.optional(6), 0 if call.attributes["is_causal"] else right
+    if lengths:
+        lengths = shaped(call, lengths, (batch,), "nonpad_kv_seqlen needs one length for each sequence")
+        lengths = call.reshape(lengths, (batch, 1, 1, 1))
+        yield call.apply("less", positions(call, keys), lengths)
+
+    def diagonal(distance: int) -> Value:
+        """The queries are the last tokens of their sequence, or else follow the past."""
+        if lengths:
+            return call.apply("add", lengths, call.constant(distance - queries, INT64))
+        return call.constant(past + distance, INT64)
+
+    if right >= 0:
+        yield call.apply("less_or_equal", diagonals(call, queries, keys), diagonal(min(right, most(keys + queries))))
+    if left >= 0:
+        yield call.apply("less_or_equal", diagonal(-min(left, most(keys + queries))), diagonals(call, queries, keys))

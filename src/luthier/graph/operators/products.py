@@ -1,11 +1,11 @@
-"""Convolutions, matrix products and attention. A bias is a separate addition, which fusion brings back."""
+"""Convolutions and matrix products. A bias is a separate addition, which fusion brings back."""
 
 from functools import reduce as fold
 from operator import mul
 
 from luthier.graph.operators.broadcasting import broadcast_indices, broadcast_shape
 from luthier.graph.operators.registry import operator
-from luthier.ir.expressions import Expr, Unary, cast, guarded
+from luthier.ir.expressions import Expr, cast, guarded
 from luthier.ir.extents import agree, larger, most, require
 from luthier.ir.index import Index, Indices, within
 from luthier.ir.tensors import Shape, Tensor, compute, reduce
@@ -147,25 +147,3 @@ def matmul(left: Tensor, right: Tensor, zero: Tensor | None = None, *, transpose
 
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2], behind=2)
     return reduce("matmul", "add", (*batch, left.shape[-2], columns), (depth,), term)
-
-
-@operator("anchor")
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *, scale: float) -> Tensor:
-    """softmax(scale * query @ key^T + mask) @ value. The three share their leading axes; the mask broadcasts."""
-    rows, keys = query.shape[:-1], key.shape[-2]
-    if key.shape != (*rows[:-1], keys, query.shape[-1]) or value.shape[:-1] != key.shape[:-1]:
-        raise ValueError(f"shapes {list(query.shape)}, {list(key.shape)} and {list(value.shape)} do not fit attention")
-    products = matmul(query, key, transposed=True)
-    if mask is not None and broadcast_shape(mask.shape, products.shape) != products.shape:
-        raise ValueError(f"a mask of shape {list(mask.shape)} does not fit scores of shape {list(products.shape)}")
-
-    def score(at: Indices) -> Expr:
-        scaled = products[at] * scale
-        return scaled if mask is None else scaled + mask[broadcast_indices(mask.shape, at)]
-
-    scores = compute("scores", products.shape, score)
-    peak = reduce("peak", "max", rows, (keys,), lambda at, over: scores[at + over])
-    weights = compute("weights", scores.shape, lambda at: Unary("exp", scores[at] - peak[at[:-1]]))
-    total = reduce("total", "add", rows, (keys,), lambda at, over: weights[at + over])
-    mixed = matmul(weights, value, transposed=False)
-    return compute("attention", mixed.shape, lambda at: mixed[at] / total[at[:-1]])

@@ -1,8 +1,13 @@
 """Recognises softmax(scale * query @ key + mask) @ value, with the scale on the scores or on their factors."""
 
+from collections.abc import Iterator
+
+from luthier.graph.builder import constant
 from luthier.graph.nodes import Node, Value
-from luthier.graph.passes.rewriting import Rewriter, operand_orders, scalar, scaling
-from luthier.ir.extents import fewest
+from luthier.graph.operators.attention import HIDDEN
+from luthier.graph.passes.rewriting import Rewriter, scalar, scaling
+from luthier.ir.extents import fewest, varies
+from luthier.ir.tensors import Shape
 
 
 def recognise_attention(graph: Rewriter, node: Node) -> Value | None:
@@ -11,16 +16,34 @@ def recognise_attention(graph: Rewriter, node: Node) -> Value | None:
     clearing = _clearing(graph, node.inputs[0])
     if clearing is None:
         return _attention(graph, node, graph.private_producer(node.inputs[0], "softmax"))
-    _, zero, weights = clearing.inputs
-    result = _attention(graph, node, graph.producer(weights, "softmax") if graph.uses[weights] == 2 else None)
-    if result is None:
+    weights = clearing.inputs[2]
+    return _attention(graph, node, graph.producer(weights, "softmax") if graph.uses[weights] == 2 else None, "nan")
+
+
+def share_keys(graph: Rewriter, node: Node) -> Value | None:
+    """Let attention read the keys and values that a model repeats for each head of a group."""
+    if node.operator != "attention":
         return None
-    # A row of weights that is NaN makes a row of the result NaN, so it can be replaced there instead, by what weights
-    # of zero give. That is NaN in a column of values that are not all finite, which is the only other cause of one.
-    value, name = graph.producers[result].inputs[2], clearing.name
-    terms = graph.apply("multiply", value, zero, name=name)
-    cleared = graph.apply("reduce_sum", terms, name=name, axes=(len(value.shape) - 2,), keep=True)
-    return graph.reapply(clearing, graph.apply("is_nan", result, name=name), cleared, result)
+    query, key, value, *others = node.inputs
+    key, value = _unrepeated(graph, key), _unrepeated(graph, value)
+    if key is node.inputs[1] or key.shape[:-1] != value.shape[:-1]:
+        return None
+    return graph.reapply(node, query, key, value, *others)
+
+
+def _unrepeated(graph: Rewriter, x: Value) -> Value:
+    """Undo a repetition of each head, which is an expansion of the axis before the tokens, and return `x` if none."""
+    merging = graph.producer(x, "reshape")
+    expansion = graph.producer(merging.inputs[0] if merging else x, "expand")
+    if expansion is None or min(len(x.shape), len(expansion.output.shape)) < 3:
+        return x
+    source, (*outer, repeats, tokens, depth), heads = expansion.inputs[0], expansion.output.shape, x.shape[-3]
+    aligned = (1,) * (len(outer) + 3 - len(source.shape)) + source.shape
+    if aligned != (*outer, 1, tokens, depth) or x.shape[-2:] != (tokens, depth):
+        return x
+    if varies(heads, repeats) or heads % repeats:
+        return x
+    return graph.apply("reshape", source, name=expansion.name, shape=(*x.shape[:-3], heads // repeats, tokens, depth))
 
 
 def _clearing(graph: Rewriter, value: Value) -> Node | None:
@@ -30,26 +53,69 @@ def _clearing(graph: Rewriter, value: Value) -> Node | None:
     return choice if choice and test and test.inputs == choice.inputs[2:] and scalar(choice.inputs[1]) == 0 else None
 
 
-def _attention(graph: Rewriter, node: Node, softmax: Node | None) -> Value | None:
+def _attention(graph: Rewriter, node: Node, softmax: Node | None, clears: str = "") -> Value | None:
     if softmax is None or softmax.attributes["axis"] != len(softmax.output.shape) - 1:
         return None
     logits = softmax.inputs[0]
-    addition = graph.private_producer(logits, "add")
-    for scores, *mask in operand_orders(addition) if addition else [(logits,)]:
-        products, scale = _unscaled(graph, scores)
+    if fewest(logits.shape[-1]) == 0 and logits.shape[-1] != logits.shape[-2]:  # with no keys, the result is zero
+        return None
+    for scores, masking in _unmasked(graph, logits):
+        (products, scale), softcap = _unscaled(graph, scores), 0.0
+        if capping := graph.private_producer(products, "tanh"):
+            softcap, (products, inner) = scale, _unscaled(graph, capping.inputs[0])
+            scale *= inner
         product = graph.private_producer(products, "matmul")
         if product is None or scores.shape != logits.shape or product.inputs[1].dtype != logits.dtype:
             continue
-        if len({operand.shape[:-2] for operand in (*product.inputs, node.inputs[1])}) > 1:
-            continue
-        if fewest(logits.shape[-1]) == 0 and logits.shape[-1] != logits.shape[-2]:  # with no keys, the result is zero
+        if not _are_heads(*(operand.shape[:-2] for operand in (*product.inputs, node.inputs[1]))):
             continue
         (query, query_scale), (key, key_scale) = (_unscaled(graph, operand) for operand in product.inputs)
         key = key if product.attributes["transposed"] else _swapped(graph, key, product.name)
         value = _swapped(graph, node.inputs[1], node.name) if node.attributes["transposed"] else node.inputs[1]
         scale *= query_scale * key_scale
-        return graph.apply("attention", query, key, value, *mask, name=product.name, scale=scale)
+        masks = [_mask(graph, masking)] if masking else []
+        used = {name: setting for name, setting in (("softcap", softcap), ("clears", clears)) if setting}
+        return graph.apply("attention", query, key, value, *masks, name=product.name, scale=scale, **used)
     return None
+
+
+def _are_heads(query: Shape, key: Shape, value: Shape) -> bool:
+    """Whether these leading axes are alike, or one head of keys and values serves all."""
+    return key == value and (key == query or (key == (*query[:-1], 1) and len(query) > 0 and not varies(query[-1])))
+
+
+# The nodes that mask scores, in order, each with the number of the input that they come in by.
+_Masking = tuple[tuple[Node, int], ...]
+
+
+def _unmasked(graph: Rewriter, logits: Value, later: _Masking = ()) -> Iterator[tuple[Value, _Masking]]:
+    """Yield each way to read the logits as scores with one addition at most, and choices that hide some of them."""
+    yield logits, later
+    node = graph.private_producer(logits, "add", "where")
+    if node is None:
+        return
+    if node.operator == "where":
+        ways = [number for number in (1, 2) if _hides(node.inputs[3 - number])]
+    else:
+        ways = [] if any(other.operator == "add" for other, _ in later) else [0, 1]
+    for number in ways:
+        yield from _unmasked(graph, node.inputs[number], ((node, number), *later))
+
+
+def _hides(value: Value) -> bool:
+    return value.constant is not None and value.size == 1 and float(value.constant.item()) <= HIDDEN
+
+
+def _mask(graph: Rewriter, masking: _Masking) -> Value:
+    """Return what these nodes make of scores of zero."""
+    first, _ = masking[0]
+    mask = zero = constant(first.name, 0, first.output.dtype)
+    for node, number in masking:
+        if node.operator == "add" and mask is zero:
+            mask = node.inputs[1 - number]
+        else:
+            mask = graph.reapply(node, *node.inputs[:number], mask, *node.inputs[number + 1 :])
+    return mask
 
 
 def _unscaled(graph: Rewriter, value: Value) -> tuple[Value, float]:
@@ -66,5 +132,10 @@ def _unscaled(graph: Rewriter, value: Value) -> tuple[Value, float]:
 
 
 def _swapped(graph: Rewriter, value: Value, name: str) -> Value:
+    # PyTorch's exporter swaps the keys' axes with their batch and heads merged.
+    splitting = graph.producer(value, "reshape")
+    swap = splitting and graph.producer(splitting.inputs[0], "transpose")
+    if swap and swap.attributes["order"] == (0, 2, 1) and swap.output.shape[-2:] == value.shape[-2:]:
+        return graph.apply("reshape", swap.inputs[0], name=name, shape=(*value.shape[:-2], *value.shape[:-3:-1]))
     rank = len(value.shape)
     return graph.apply("transpose", value, name=name, order=(*range(rank - 2), rank - 1, rank - 2))

@@ -55,11 +55,8 @@ def grouped_attention(call: NodeCall) -> list[Value]:
     elif call.attributes["smooth_softmax"] == 1:
         sinks = call.constant(0, query.dtype)
     mask = _mask(call, heads, places, cache.places, ends)
-    result = joined_heads(call, heads.attend(mask, call.attributes["softcap"], sinks))
-    if (window := call.attributes["local_window_size"]) > 0:  # padding may be so late that its window is empty
-        sees = call.apply("less", call.apply("subtract", places, ends), call.constant(window - 1, INT64))
-        result = call.apply("where", call.reshape(sees, (batch, tokens, 1)), result, call.constant(0, result.dtype))
-    return [result, *cache.present]
+    # Padding may be so late that its window is empty.
+    return [joined_heads(call, heads.attend(mask, call.attributes["softcap"], sinks, clears=True)), *cache.present]
 
 
 def _inputs_by_head(call: NodeCall) -> list[Value]:

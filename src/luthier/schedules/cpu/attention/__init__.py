@@ -1,0 +1,173 @@
+"""Fused attention: a block of queries against blocks of keys whose scores stay in L1.
+
+The queries lie across the lanes, so softmax needs no sums within a vector. Heads that share keys go together.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import gcd, prod
+
+from luthier.graph.layouts import PLAIN, Layout, canonical, ordered, with_halves
+from luthier.graph.operands import Operand
+from luthier.graph.operators.attention import heads_per_key
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr
+from luthier.ir.extents import most, varies
+from luthier.ir.index import Index, greatest, least, unflatten
+from luthier.ir.loops import Load
+from luthier.ir.tensors import Shape
+from luthier.ir.types import FLOAT32
+from luthier.schedules.cpu.attention.mixing import Mixer, Parts
+from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
+from luthier.schedules.cpu.attention.scores import DOTTED_KEYS, Scorer, dot_cycles, most_dotted_rows
+from luthier.schedules.cpu.attention.softmax import Softmax
+from luthier.schedules.cpu.attention.spans import Spans, keys_to_read
+from luthier.schedules.cpu.tiles import TileShape, choose_tile
+from luthier.schedules.epilogue import layouts_like_result, tail_of
+from luthier.schedules.estimate import Work, cpu_schedule, product_cycles
+from luthier.schedules.kernel import Kernel
+from luthier.schedules.space import Choose, Layouts, Schedule, Space
+from luthier.schedules.splitting import ceil_divide, piece_at
+from luthier.target.hardware import Target
+
+_SOFTMAX_CYCLES = 9  # for one vector of scores
+_MOST_STREAMING_ROWS = 16
+_STREAMED_KEYS = 32  # in a block
+_FEWEST_KEYS_IN_PART = 64
+_MOST_PARTS = 8
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    query, key, value = (task.inputs[number].shape for number in task.steps[0].inputs[:3])
+    (*heads, keys, depth), width, rows = key, value[-1], query[-2] * heads_per_key(query, key)
+    layouts = _choose_layouts(task, target, choose)
+    scoring = choose_tile(choose, target, keys, rows, "score_tile")
+    block = min(scoring.width, rows)
+    mixing = choose_tile(choose, target, block, width, "value_tile")
+    unroll = choose("unroll", (2, 4))
+
+    streams, items = rows <= _MOST_STREAMING_ROWS, prod(heads) * ceil_divide(rows, block)
+    key_block = _STREAMED_KEYS if streams else max(target.l1_bytes // 4 // (scoring.width + width), _STREAMED_KEYS)
+    parts = _count_parts(target, items, keys) if streams else 1
+    work = Work(items * parts, notes=scoring.notes)
+    for count, size in ((rows // block, block), (rows % block > 0, rows % block or 1)):
+        vectors, padded = ceil_divide(size, scoring.lanes), ceil_divide(keys, scoring.rows) * scoring.rows
+        cycles = product_cycles(target, padded, scoring.rows, vectors, depth, unroll, 2)
+        if size <= most_dotted_rows(depth, scoring.lanes):  # the tile still serves other sizes, so it still counts
+            cycles = cycles / 100 + keys * size * dot_cycles(depth, scoring.lanes)
+        cycles += size * depth + keys * vectors * _SOFTMAX_CYCLES
+        panel = product_cycles(target, size, mixing.rows, mixing.vectors, keys, unroll, 1 + tail_of(task).cycles)
+        work.cycles += prod(heads) * count * (cycles + panel * ceil_divide(width, mixing.width))
+    work.read(target, 4 * items * keys * (depth + width), 4 * keys * (depth + width))
+    blocking = _Blocking(scoring, mixing, unroll, key_block, parts, streams)
+    return cpu_schedule("attention", target, layouts, [work], blocking.lower)
+
+
+def _choose_layouts(task: Task, target: Target, choose: Choose) -> Layouts:
+    step = task.steps[0]
+    query, key = (task.inputs[number].shape for number in step.inputs[:2])
+    layout = key_layout = choose("layout", _head_layouts(task.output.shape))
+    result = choose("output_layout", with_halves([layout], target.half, task.output.dtype)) if target.half else layout
+    # A cache is plain whatever the queries are. The records of the simplest form have no answer to this question.
+    if len(step.attributes) > 1 or heads_per_key(query, key) > 1:
+        key_layout = choose("key_layout", _head_layouts(key))
+    given = dict.fromkeys(step.inputs[3:], PLAIN) | {
+        number: canonical(wanted, task.inputs[number].shape)
+        for number, wanted in zip(step.inputs, (layout, key_layout, key_layout), strict=False)
+    }
+    return layouts_like_result(task, result, given)
+
+
+def _head_layouts(shape: Shape) -> list[Layout]:
+    """Heads that a reshape and a transpose cut out of wider rows can stay where they are."""
+    rank = len(shape)
+    interleaved = ordered((*range(rank - 3), rank - 2, rank - 3, rank - 1), shape) if rank > 2 else PLAIN
+    return list(dict.fromkeys((interleaved, PLAIN)))
+
+
+def _count_parts(target: Target, items: int, keys: int) -> int:
+    """Return how many parts to cut the keys into, so that a few work items come out even among the threads."""
+    if items >= 4 * target.threads:
+        return 1
+    return max(min(target.threads // gcd(items, target.threads), keys // _FEWEST_KEYS_IN_PART, _MOST_PARTS), 1)
+
+
+@dataclass(frozen=True)
+class _Blocking:
+    scoring: TileShape
+    mixing: TileShape
+    unroll: int
+    key_block: int  # roughly
+    parts: int
+    streams: bool
+
+    def lower(self, task: Task, operands: tuple[Operand, ...]) -> Kernel:
+        attention, lanes = Attention.of(task, operands), self.scoring.lanes
+        spans, parts = Spans.of(attention), Parts(attention, self.parts) if self.parts > 1 else None
+        scorer = Scorer(attention, self.scoring, self.unroll, self._keys_in_block(attention))
+        softmax = Softmax.of(attention, scorer.scores, self.scoring.width)
+        mixer = Mixer(attention, softmax, self.mixing, self.unroll, self.streams)
+        blocks = ceil_divide(attention.rows, self.scoring.width)
+        builder = Builder("attention", prod(attention.heads), blocks, self.parts)
+        part = builder.item[2]
+
+        def store(row: Index, columns: Index, total: Expr) -> None:
+            place = attention.place(rows.head, rows.first + row)
+            attention.epilogue.store(builder, (*place, columns), total * Load(softmax.factors, row))
+
+        for rows in self._rows(builder, attention):
+            span = spans.span(builder, rows, self.scoring.width) if spans else None
+            scorer.load_queries(builder, rows)
+            softmax.start(builder, rows)
+            with keys_to_read(builder, attention.keys, span, part, self.parts) as (first, count):
+                for keys in _key_blocks(builder, first, count, scorer.block):
+                    scorer.score(builder, rows, keys, span)
+                    softmax.exponentiate(builder, rows, keys)
+                    with builder.when(-keys.later):
+                        if parts:
+                            parts.keep_totals(builder, rows, part, softmax)
+                        else:
+                            softmax.finish(builder, rows)
+                    mixer.mix(builder, rows, keys, parts.keeping(builder, rows, part) if parts else store)
+        phases = (spans and spans.search(lanes), builder.finish(), parts and parts.merge(lanes))
+        return Kernel(operands, tuple(phase for phase in phases if phase))
+
+    def _keys_in_block(self, attention: Attention) -> int:
+        """Return a size that whole tiles fill, and that cuts a fixed number of keys evenly."""
+        keys, size = most(attention.keys), self.key_block
+        if not varies(attention.keys) or keys <= size:
+            size = ceil_divide(keys, max(round(keys / size), 1))
+        is_dotted = most(attention.rows) <= most_dotted_rows(attention.depth, self.scoring.lanes)
+        tile = DOTTED_KEYS if is_dotted else self.scoring.rows
+        return ceil_divide(size, tile) * tile
+
+    def _rows(self, builder: Builder, attention: Attention) -> Iterator[Rows]:
+        """Yield the work item's block of rows: in a branch for each size, or once if their number varies."""
+        head, number = unflatten(builder.item[0], attention.heads), builder.item[1]
+        size, lanes = self.scoring.width, self.scoring.lanes
+        if varies(attention.rows):
+            yield Rows(head, number * size, least(attention.rows - number * size, size), lanes)
+            return
+        for first, count in piece_at(builder, number, attention.rows, size):
+            yield Rows(head, first, Index.of(count), lanes)
+
+
+def _key_blocks(builder: Builder, first: Index, count: Index, size: int) -> Iterator[Keys]:
+    if count.high <= size:
+        yield Keys(Index.of(0), first, count, Index.of(0))
+        return
+    with builder.loop("block", greatest((count + size - 1) // size, 1)) as number:
+        left = count - number * size
+        with builder.named("keys", least(left, size), size + 1) as own:
+            yield Keys(number, first + number * size, own, greatest(left - size, 0))
+
+
+def _applies(task: Task) -> bool:
+    step = task.steps[0]
+    return step.operator == "attention" and all(
+        task.inputs[number].dtype == FLOAT32 and 0 not in task.inputs[number].shape for number in step.inputs
+    )
+
+
+SPACE = Space("attention", 1, _applies, _make)

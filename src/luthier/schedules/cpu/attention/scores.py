@@ -1,0 +1,176 @@
+"""The scores of a block of rows against a block of keys, in scratch as [key][row]."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf
+
+from luthier.graph.operands import Operand
+from luthier.graph.operators.attention import masked
+from luthier.graph.operators.broadcasting import broadcast_indices
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Binary, Expr, MultiplyAdd, Select, Unary, maximum
+from luthier.ir.extents import most, varies
+from luthier.ir.index import Index, Indices, lane, least, undecided
+from luthier.ir.loops import Across, Buffer, Load
+from luthier.ir.types import FLOAT32
+from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
+from luthier.schedules.cpu.attention.spans import Span, as_index, integer
+from luthier.schedules.cpu.tiles import LINE, ZERO, Step, Tile, TileShape
+from luthier.schedules.splitting import ceil_divide, depth_steps, pieces, vector_loop
+
+DOTTED_KEYS = 4  # at a time, so that their sums do not wait for each other
+
+
+def dot_cycles(depth: int, lanes: int) -> float:
+    """Estimate the cycles for one dot product along the lanes, with the sum of its lanes."""
+    return ceil_divide(depth, lanes) * 0.6 + lanes.bit_length() - 1
+
+
+def most_dotted_rows(depth: int, lanes: int) -> int:
+    """Return how many rows are scored sooner by dot products than by a tile that leaves its other lanes idle."""
+    return 0 if varies(depth) else min(int(depth / 2 / dot_cycles(depth, lanes)), lanes - 1)
+
+
+def prefetch_row(builder: Builder, operand: Operand, at: Indices, first: Index, count: int) -> None:
+    """Prefetch `count` elements of a key or a value."""
+    for start in range(0, most(count), LINE):
+        builder.prefetch(operand.buffer, operand.address((*at, first + start)))
+
+
+@dataclass(frozen=True)
+class Scorer:
+    attention: Attention
+    tile: TileShape
+    unroll: int
+    block: int  # the most keys
+
+    @cached_property
+    def scores(self) -> Buffer:
+        spare = max(self.tile.rows, DOTTED_KEYS)  # the last key repeats to fill its tile
+        return Buffer("scores", FLOAT32, (self.block + spare) * self.tile.width, "scratch")
+
+    @cached_property
+    def _queries(self) -> Buffer:
+        """Scaled, as [depth][row] for tiles and as [row][depth] for dot products."""
+        return Buffer("queries", FLOAT32, self.attention.depth * self.tile.width, "scratch")
+
+    @property
+    def _few(self) -> int:
+        return most_dotted_rows(self.attention.depth, self.tile.lanes)
+
+    def load_queries(self, builder: Builder, rows: Rows) -> None:
+        depth, stride, lanes = self.attention.depth, self.tile.width, lane(rows.lanes)
+        for _ in _if_between(builder, rows.count, 1, self._few):
+            with builder.loop("key", self.block) as key:
+                builder.store(self.scores, key * stride + lanes, ZERO)
+            self._copy_queries(builder, rows, depth, 1)
+        for _ in _if_between(builder, rows.count, self._few + 1, stride):
+            with builder.when(rows.vectors * rows.lanes - rows.count - 1), builder.loop("depth", depth) as step:
+                builder.store(self._queries, step * stride + (rows.vectors - 1) * rows.lanes + lanes, ZERO)
+            self._copy_queries(builder, rows, 1, stride)
+
+    def _copy_queries(self, builder: Builder, rows: Rows, row_stride: int, depth_stride: int) -> None:
+        attention = self.attention
+        scale = attention.scale / (attention.softcap or 1)
+        with builder.loop("row", rows.count) as row:
+            for steps in vector_loop(builder, attention.depth, rows.lanes):
+                query = attention.query.load((*attention.place(rows.head, rows.first + row), steps))
+                builder.store(self._queries, row * row_stride + steps * depth_stride, query * scale)
+
+    def score(self, builder: Builder, rows: Rows, keys: Keys, span: Span | None) -> None:
+        """Compute the scores, with their cap and their mask."""
+        for _ in _if_between(builder, rows.count, 1, self._few):
+            self._dot(builder, rows, keys)
+        for vectors in range(1, self.tile.vectors + 1):
+            fewest = max((vectors - 1) * rows.lanes, self._few) + 1
+            for _ in _if_between(builder, rows.count, fewest, vectors * rows.lanes):
+                self._multiply(builder, rows, keys, vectors)
+        if cap := self.attention.softcap:
+            for _, _, offset in self._each_vector(builder, rows, keys):
+                builder.store(self.scores, offset, Unary("tanh", Load(self.scores, offset)) * cap)
+        if span is None:
+            self._add_mask(builder, rows, keys)
+            return
+        with as_index(builder, "irregular", span.irregular, 1) as irregular:
+            with builder.when(irregular - 1):
+                self._add_mask(builder, rows, keys)
+            with builder.when(-irregular):
+                self._hide_outside(builder, rows, keys, span)
+
+    @contextmanager
+    def _key_tiles(self, builder: Builder, rows: Rows, keys: Keys, size: int) -> Iterator[tuple[Index, list[Indices]]]:
+        """Loop over tiles of keys, and yield the first's number and the places of all. Prefetch their values."""
+        attention = self.attention
+        with builder.loop("tile", (keys.count + size - 1) // size) as tile:
+            places = [(*rows.head, keys.first + least(tile * size + key, keys.count - 1)) for key in range(size)]
+            for place in places:
+                prefetch_row(builder, attention.value, place, Index.of(0), attention.width)
+            yield tile * size, places
+
+    def _multiply(self, builder: Builder, rows: Rows, keys: Keys, vectors: int) -> None:
+        attention, stride = self.attention, self.tile.width
+        with self._key_tiles(builder, rows, keys, self.tile.rows) as (start, places):
+            tile = Tile(builder, len(places), vectors * rows.lanes, rows.lanes)
+            for _, steps in depth_steps(builder, attention.depth, self.unroll):
+                products: list[Step] = []
+                for step in steps:
+                    lefts = [attention.key.load((*place, step)) for place in places]
+                    products.append((lefts, self.tile.load(self._queries, step * stride, vectors)))
+                tile.add_steps(self.tile, products)
+            tile.store(self.scores, start * stride, stride)
+
+    def _dot(self, builder: Builder, rows: Rows, keys: Keys) -> None:
+        """Score a few rows, with their depth across the lanes."""
+        attention, lanes = self.attention, rows.lanes
+        whole, rest = divmod(attention.depth, lanes)
+
+        def terms(row: Index, steps: Index) -> list[tuple[Expr, Expr]]:
+            query = builder.let(Load(self._queries, row * attention.depth + steps))
+            return [(query, attention.key.load((*place, steps))) for place in places]
+
+        with (
+            self._key_tiles(builder, rows, keys, DOTTED_KEYS) as (start, places),
+            builder.loop("row", rows.count) as row,
+        ):
+            totals = [builder.variable(ZERO, lanes) for _ in places]
+            for first, count in pieces(builder, whole, 4):
+                for vector in range(count):
+                    for total, factors in zip(totals, terms(row, (first + vector) * lanes + lane(lanes)), strict=True):
+                        builder.assign(total, MultiplyAdd(*factors, total))
+            sums: list[Expr] = [Across("add", total) for total in totals]
+            for key, (query, element) in enumerate(terms(row, lane(rest) + whole * lanes) if rest else ()):
+                sums[key] += Across("add", query * element)
+            for key, score in enumerate(sums):
+                builder.store(self.scores, (start + key) * self.tile.width + row, score)
+
+    def _each_vector(self, builder: Builder, rows: Rows, keys: Keys) -> Iterator[tuple[Index, Index, Index]]:
+        """Loop over the scores, yielding a vector of rows, a key's position in its head and their offset."""
+        for vector in rows.vector_loop(builder):
+            with builder.loop("key", keys.count) as key:
+                yield vector, keys.first + key, key * self.tile.width + vector
+
+    def _add_mask(self, builder: Builder, rows: Rows, keys: Keys) -> None:
+        if mask := self.attention.mask:
+            for vector, key, offset in self._each_vector(builder, rows, keys):
+                entries = mask.load(broadcast_indices(mask.view.shape, (*rows.place(self.attention, vector), key)))
+                builder.store(self.scores, offset, masked(Load(self.scores, offset), entries))
+
+    def _hide_outside(self, builder: Builder, rows: Rows, keys: Keys, span: Span) -> None:
+        """Apply the mask of regular rows, unless they all see all of these keys."""
+        if span.bounds is None:
+            return
+        beyond = maximum(span.common_begin - integer(keys.first), integer(keys.first + keys.count) - span.common_end)
+        with as_index(builder, "crosses", beyond > 0, 1) as crosses, builder.when(crosses - 1):
+            for vector, key, offset in self._each_vector(builder, rows, keys):
+                begin, end = Load(span.bounds, vector), Load(span.bounds, vector + self.tile.width)
+                is_seen = Binary("and", begin <= integer(key), integer(key) < end)
+                builder.store(self.scores, offset, Select(is_seen, Load(self.scores, offset), ZERO.like(-inf)))
+
+
+def _if_between(builder: Builder, count: Index, fewest: int, highest: int) -> Iterator[None]:
+    """Open a branch for these counts, both included. Unlike `Builder.when`, it skips a block that can never run."""
+    if fewest <= highest and undecided((count - fewest, highest - count)) is not None:
+        with builder.when(count - fewest, highest - count):
+            yield

@@ -1,0 +1,64 @@
+"""Softmax a block of keys at a time. Each row keeps its largest score so far, and its sum of weights against that."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Const, Expr, MultiplyAdd, Unary, maximum
+from luthier.ir.loops import Buffer, Load
+from luthier.ir.types import FLOAT32
+from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
+from luthier.schedules.cpu.tiles import ZERO
+from luthier.schedules.splitting import pieces
+
+# Finite, so that the weights are 0 and not NaN while a row has seen only keys at minus infinity.
+LEAST_PEAK = Const(float(np.finfo(np.float32).min), FLOAT32)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    attention: Attention
+    scores: Buffer  # [key][row], which the weights replace
+    stride: int
+    peaks: Buffer
+    totals: Buffer
+    decays: Buffer  # what the earlier blocks' sums are multiplied by, since the peak has risen
+    factors: Buffer
+
+    @staticmethod
+    def of(attention: Attention, scores: Buffer, stride: int) -> "Softmax":
+        by_row = (Buffer(name, FLOAT32, stride, "scratch") for name in ("peaks", "totals", "decays", "factors"))
+        return Softmax(attention, scores, stride, *by_row)
+
+    def start(self, builder: Builder, rows: Rows) -> None:
+        for vector in rows.vector_loop(builder):
+            builder.store(self.peaks, vector, LEAST_PEAK)
+            builder.store(self.totals, vector, ZERO)
+
+    def exponentiate(self, builder: Builder, rows: Rows, keys: Keys) -> None:
+        for vector in rows.vector_loop(builder):
+            earlier = builder.let(Load(self.peaks, vector))
+            peak, total = builder.variable(earlier, rows.lanes), builder.variable(ZERO, rows.lanes)
+            for start, size in pieces(builder, keys.count, 4):
+                scores: list[Expr] = [Load(self.scores, (start + key) * self.stride + vector) for key in range(size)]
+                builder.assign(peak, maximum(reduce(maximum, scores), peak))
+            for start, size in pieces(builder, keys.count, 2):
+                for offset in ((start + key) * self.stride + vector for key in range(size)):
+                    weight = builder.let(Unary("exp", Load(self.scores, offset) - peak))
+                    builder.store(self.scores, offset, self._cleared(weight))
+                    builder.assign(total, total + weight)
+            decay = builder.let(Unary("exp", earlier - peak))
+            builder.store(self.decays, vector, self._cleared(decay))
+            builder.store(self.totals, vector, MultiplyAdd(Load(self.totals, vector), decay, total))
+            builder.store(self.peaks, vector, peak)
+
+    def _cleared(self, weight: Expr) -> Expr:
+        """Only the total keeps a NaN that is to be cleared. The row's factor is then 0."""
+        return maximum(weight, ZERO) if self.attention.clears == "nan" else weight
+
+    def finish(self, builder: Builder, rows: Rows) -> None:
+        for vector in rows.vector_loop(builder):
+            peak, total = Load(self.peaks, vector), Load(self.totals, vector)
+            builder.store(self.factors, vector, self.attention.factor(rows.place(self.attention, vector), peak, total))

@@ -1,0 +1,95 @@
+"""The attention kernel in all of its forms, with masks that hide keys, against NumPy in float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from luthier.ir.evaluate import evaluate
+from luthier.ir.extents import extent_of
+from luthier.ir.index import Size
+from luthier.schedules.cpu.attention import SPACE
+from luthier.target import parse_target
+from tests.schedules.harness import TARGETS, Tracer, random_ranged_kernel, run_kernel, valid_sizes
+from tests.schedules.test_spaces import pick
+
+LOWEST = np.finfo(np.float32).min
+
+
+def seeds(quick, total):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, total))]
+
+
+def random_task(random, is_ranged):
+    batch, groups, members = pick(random, 1, 2), pick(random, 1, 1, 3), pick(random, 1, 2, 3, 7)
+    queries, keys = pick(random, 1, 1, 2, 5, 23, 70), pick(random, 1, 9, 67, 131, 300)
+    if is_ranged:
+        queries = pick(random, queries, extent_of(Size(0, "queries", 1, pick(random, 3, 70))))
+        keys = extent_of(Size(1, "past", 0, 300)) + queries
+    depth, width, heads, t = pick(random, 3, 16, 37, 64), pick(random, 1, 16, 37, 64), groups * members, Tracer()
+    shapes = [(batch, heads, queries, depth), (batch, groups, keys, depth), (batch, groups, keys, width)]
+    if random.integers(6):
+        shapes.append(
+            pick(random, (queries, keys), (batch, 1, 1, keys), (batch, pick(random, 1, heads), queries, keys))
+        )
+        shapes += [(heads, 1, 1)] * pick(random, 0, 0, 0, 1)
+    clears = pick(random, "", "hidden", "nan") if len(shapes) < 5 else "hidden"
+    t.attention(*(t.input(*shape) for shape in shapes), scale=0.4, softcap=pick(random, 0.0, 0.0, 2.5), clears=clears)
+    return t.task()
+
+
+def random_mask(shape, random, hidden):
+    """A causal mask with a window and padding at either end. Some have a bias, holes, or rows that see nothing."""
+    queries, keys = shape[-2:]
+    begins, ends = np.sort(random.integers(keys + 1, size=(2, *shape[:-2], 1, 1)), axis=0)
+    distances = np.arange(keys) - np.arange(queries)[:, None] - (ends - queries)
+    seen = (distances <= 0) & (distances > -pick(random, 3, 50, 999)) & (np.arange(keys) >= begins * random.integers(2))
+    seen &= random.random(shape) < pick(random, 1, 1, 0.8)
+    return np.where(seen, random.standard_normal(shape) * pick(random, 0, 0, 3), hidden).astype(np.float32)
+
+
+def reference(query, key, value, mask=np.float32(0), sinks=-np.inf, *, scale, softcap, clears):
+    key, value = (np.repeat(x, query.shape[1] // key.shape[1], axis=1).astype(np.float64) for x in (key, value))
+    scores = query @ key.swapaxes(2, 3) * scale
+    scores = (np.tanh(scores / softcap) * softcap if softcap else scores) + mask
+    peak = scores.max(axis=3, keepdims=True)
+    with np.errstate(all="ignore"):
+        weights = np.exp(scores - peak)
+        weights /= weights.sum(axis=3, keepdims=True) + np.exp(sinks - peak)
+    return (np.nan_to_num(weights) if clears else weights) @ value
+
+
+def check(random, target, is_ranged):
+    ranged = random_task(random, is_ranged)
+    instance, kernel = random_ranged_kernel(SPACE, ranged, target, random)
+    assert not kernel.is_fallback
+    for sizes in valid_sizes(ranged, random, 4):
+        task, hidden = ranged.at(sizes), pick(random, -np.inf, -np.inf, LOWEST)
+        attributes = task.steps[0].attributes
+        inputs = [random.standard_normal(operand.shape).astype(np.float32) for operand in task.inputs]
+        if len(inputs) > 3:
+            inputs[3] = random_mask(inputs[3].shape, random, hidden)
+        if attributes["clears"] == "nan" and hidden == -np.inf:
+            inputs[0][0, 0, 0, 0] = np.nan
+        expected = reference(*inputs, **attributes)
+        if attributes["clears"] == "hidden" and len(inputs) > 3:
+            seen = (np.broadcast_to(inputs[3], (*inputs[0].shape[:3], inputs[1].shape[2])) > -np.inf).any(axis=(1, 2))
+            is_stale = ~(np.maximum.accumulate(seen, axis=1) & np.maximum.accumulate(seen[:, ::-1], axis=1)[:, ::-1])
+            inputs[1:3] = (np.where(is_stale[:, None, :, None], np.float32("nan"), x) for x in inputs[1:3])
+        note = f"{task.signature} {instance.candidate}"
+        np.testing.assert_allclose(run_kernel(kernel, target, inputs, random, sizes), expected, 0, 2e-5, err_msg=note)
+    defined = evaluate(task.output, dict(zip(task.tensors, inputs, strict=False)), precise=True)
+    np.testing.assert_allclose(defined, expected, 0, 2e-6, err_msg=note)
+
+
+@pytest.mark.parametrize("seed", seeds(6, 40))
+def test_random_schedules(seed):
+    random = np.random.default_rng(seed)
+    check(random, replace(TARGETS[seed % len(TARGETS)], threads=pick(random, 1, 2, 4)), is_ranged=seed % 2 == 1)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 5))
+@pytest.mark.parametrize("platform", ["aarch64-linux", "armv7-linux"])
+def test_random_schedules_under_emulation(platform, seed):
+    random = np.random.default_rng([seed, len(platform)])
+    check(random, parse_target(platform, 1 + seed % 3), is_ranged=seed % 2 == 0)
