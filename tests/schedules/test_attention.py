@@ -48,7 +48,7 @@ def random_mask(shape, random, hidden):
     return np.where(seen, random.standard_normal(shape) * pick(random, 0, 0, 3), hidden).astype(np.float32)
 
 
-def reference(query, key, value, mask=np.float32(0), sinks=-np.inf, *, scale, softcap, clears):
+def reference(query, key, value, mask=0, sinks=-np.inf, *, scale, softcap, clears):
     key, value = (np.repeat(x, query.shape[1] // key.shape[1], axis=1).astype(np.float64) for x in (key, value))
     scores = query @ key.swapaxes(2, 3) * scale
     scores = (np.tanh(scores / softcap) * softcap if softcap else scores) + mask

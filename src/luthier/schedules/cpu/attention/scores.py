@@ -20,6 +20,7 @@ from luthier.schedules.cpu.attention.spans import Span, as_index, integer
 from luthier.schedules.cpu.tiles import LINE, ZERO, Step, Tile, TileShape
 from luthier.schedules.splitting import ceil_divide, depth_steps, pieces, vector_loop
 
+_MOST_PREFETCHES = 8
 DOTTED_KEYS = 4  # at a time, so that their sums do not wait for each other
 
 
@@ -75,6 +76,10 @@ class Scorer:
         attention = self.attention
         scale = attention.scale / (attention.softcap or 1)
         with builder.loop("row", rows.count) as row:
+            prefetch_row(
+                builder, attention.query, attention.place(rows.head, rows.first + row), Index.of(0), attention.depth
+            )
+        with builder.loop("row", rows.count) as row:
             for steps in vector_loop(builder, attention.depth, rows.lanes):
                 query = attention.query.load((*attention.place(rows.head, rows.first + row), steps))
                 builder.store(self._queries, row * row_stride + steps * depth_stride, query * scale)
@@ -101,19 +106,25 @@ class Scorer:
 
     @contextmanager
     def _key_tiles(self, builder: Builder, rows: Rows, keys: Keys, size: int) -> Iterator[tuple[Index, list[Indices]]]:
-        """Loop over tiles of keys, and yield the first's number and the places of all. Prefetch their values."""
-        attention = self.attention
+        """Loop over tiles of keys, and yield the first's number in the block and the places of all."""
         with builder.loop("tile", (keys.count + size - 1) // size) as tile:
             places = [(*rows.head, keys.first + least(tile * size + key, keys.count - 1)) for key in range(size)]
-            for place in places:
-                prefetch_row(builder, attention.value, place, Index.of(0), attention.width)
             yield tile * size, places
+
+    def _prefetch_share(self, builder: Builder, operand: Operand, head: Indices, first: Index, turn: Index) -> None:
+        """Prefetch a tile's keys or values, a few lines in each turn of its loop. All at once, they would stall it."""
+        lines = ceil_divide(most(operand.view.shape[-1]), LINE)
+        share = ceil_divide(self.tile.rows * lines, ceil_divide(most(self.attention.depth), self.unroll))
+        for line in (turn * share + number for number in range(min(share, _MOST_PREFETCHES))):
+            builder.prefetch(operand.buffer, operand.address((*head, first + line // lines, line % lines * LINE)))
 
     def _multiply(self, builder: Builder, rows: Rows, keys: Keys, vectors: int) -> None:
         attention, stride = self.attention, self.tile.width
         with self._key_tiles(builder, rows, keys, self.tile.rows) as (start, places):
             tile = Tile(builder, len(places), vectors * rows.lanes, rows.lanes)
-            for _, steps in depth_steps(builder, attention.depth, self.unroll):
+            for turn, steps in depth_steps(builder, attention.depth, self.unroll):
+                self._prefetch_share(builder, attention.value, rows.head, keys.first + start, turn)
+                self._prefetch_share(builder, attention.key, rows.head, keys.first + start + 2 * len(places), turn)
                 products: list[Step] = []
                 for step in steps:
                     lefts = [attention.key.load((*place, step)) for place in places]
@@ -123,27 +134,31 @@ class Scorer:
 
     def _dot(self, builder: Builder, rows: Rows, keys: Keys) -> None:
         """Score a few rows, with their depth across the lanes."""
-        attention, lanes = self.attention, rows.lanes
+        attention = self.attention
+        with self._key_tiles(builder, rows, keys, DOTTED_KEYS) as (start, places):
+            for place in places:
+                prefetch_row(builder, attention.value, place, Index.of(0), attention.width)
+            with builder.loop("row", rows.count) as row:
+                for key, score in enumerate(self._dot_products(builder, row, places)):
+                    builder.store(self.scores, (start + key) * self.tile.width + row, score)
+
+    def _dot_products(self, builder: Builder, row: Index, places: list[Indices]) -> list[Expr]:
+        attention, lanes = self.attention, self.tile.lanes
         whole, rest = divmod(attention.depth, lanes)
 
-        def terms(row: Index, steps: Index) -> list[tuple[Expr, Expr]]:
+        def factors(steps: Index) -> list[tuple[Expr, Expr]]:
             query = builder.let(Load(self._queries, row * attention.depth + steps))
             return [(query, attention.key.load((*place, steps))) for place in places]
 
-        with (
-            self._key_tiles(builder, rows, keys, DOTTED_KEYS) as (start, places),
-            builder.loop("row", rows.count) as row,
-        ):
-            totals = [builder.variable(ZERO, lanes) for _ in places]
-            for first, count in pieces(builder, whole, 4):
-                for vector in range(count):
-                    for total, factors in zip(totals, terms(row, (first + vector) * lanes + lane(lanes)), strict=True):
-                        builder.assign(total, MultiplyAdd(*factors, total))
-            sums: list[Expr] = [Across("add", total) for total in totals]
-            for key, (query, element) in enumerate(terms(row, lane(rest) + whole * lanes) if rest else ()):
-                sums[key] += Across("add", query * element)
-            for key, score in enumerate(sums):
-                builder.store(self.scores, (start + key) * self.tile.width + row, score)
+        totals = [builder.variable(ZERO, lanes) for _ in places]
+        for first, count in pieces(builder, whole, 4):
+            for vector in range(count):
+                for total, pair in zip(totals, factors((first + vector) * lanes + lane(lanes)), strict=True):
+                    builder.assign(total, MultiplyAdd(*pair, total))
+        sums: list[Expr] = [Across("add", total) for total in totals]
+        for key, (query, element) in enumerate(factors(lane(rest) + whole * lanes) if rest else ()):
+            sums[key] += Across("add", query * element)
+        return sums
 
     def _each_vector(self, builder: Builder, rows: Rows, keys: Keys) -> Iterator[tuple[Index, Index, Index]]:
         """Loop over the scores, yielding a vector of rows, a key's position in its head and their offset."""
