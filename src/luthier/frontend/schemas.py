@@ -1,6 +1,7 @@
 """Checks a node against its operator's schema, so that converters see only well-formed nodes."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import onnx
@@ -41,21 +42,30 @@ def check_inputs(schema: OpSchema, operands: Sequence[Value | None]) -> None:
             raise ValueError(f"its inputs must have one type, but are {first.dtype} and {value.dtype}")
 
 
+@lru_cache(maxsize=1024)  # a schema builds them anew each time that it is asked
+def _formal_attributes(schema: OpSchema) -> tuple[dict[str, str], dict[str, onnx.AttributeProto], list[str]]:
+    """Return each attribute's type, the defaults, and the names of those that are required."""
+    formals = schema.attributes.items()
+    return (
+        {name: str(formal.type).rpartition(".")[2] for name, formal in formals},
+        {name: formal.default_value for name, formal in formals if formal.default_value.type},
+        [name for name, formal in formals if formal.required],
+    )
+
+
 def read_attributes(
     schema: OpSchema, node: onnx.NodeProto, tensors: TensorReader, read_graph: Callable[[onnx.GraphProto], object]
 ) -> dict[str, Any]:
     """Return the node's attributes as Python values, with the defaults of its opset."""
-    formals = schema.attributes
-    found = {name: formal.default_value for name, formal in formals.items() if formal.default_value.type}
+    types, defaults, required = _formal_attributes(schema)
+    found = dict(defaults)
     for attribute in node.attribute:
-        formal = formals.get(attribute.name)
-        if formal is None:
+        if (expected := types.get(attribute.name)) is None:
             raise ValueError(f"the operator has no attribute {quoted(attribute.name)} in this opset")
-        expected = str(formal.type).rpartition(".")[2]
         if onnx.AttributeProto.AttributeType.Name(attribute.type) != expected:
             raise ValueError(f"its attribute {attribute.name} must be of type {expected}")
         found[attribute.name] = attribute
-    if missing := [name for name, formal in formals.items() if formal.required and name not in found]:
+    if missing := [name for name in required if name not in found]:
         raise ValueError(f"its attribute {missing[0]} is missing")
     attributes = {
         name: read_graph(attribute.g)

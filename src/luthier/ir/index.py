@@ -243,7 +243,8 @@ class Index:
         """The least and the most. Unlike `low` and `high`, it allows for sizes and the variables that they limit."""
         if not self.varies:
             return self.low, self.high
-        return max(self.low, _extremes(self.bound(False))[0]), min(self.high, _extremes(self.bound(True))[1])
+        lower, upper = (self, self) if self.is_uniform else (self.bound(False), self.bound(True))
+        return max(self.low, _extremes(lower)[0]), min(self.high, _extremes(upper)[1])
 
     def bound(self, upper: bool) -> Index:
         """Return the least or the most that this index can be, in terms of sizes."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 from luthier.compiler.emit.formulas import formula_of
 from luthier.compiler.emit.objects import BuiltKernel, KernelSpec
@@ -61,13 +62,13 @@ def describe_kernel(
     )
     on_host = not target.gpu or not all(function.thread for function in built.outline.phases)
     task, algorithm = launch.task, "fallback" if built.outline.is_fallback else instance.schedule.algorithm
-    formulas = None if launch.ranged == task else _formulas(launch)
+    formulas = None if launch.ranged == task else _formulas(launch.ranged, launch.group is None)
     if launch.group is None:
         return KernelInfo(launch.name, task.summary, "copy", layouts, 0, -1, on_host, formulas)
     return KernelInfo(launch.name, task.summary, algorithm, layouts, task.flops, numbers[task], on_host, formulas)
 
 
-def _formulas(launch: Launch) -> KernelFormulas:
-    task = launch.ranged
+@lru_cache(maxsize=256)  # layers repeat
+def _formulas(task: Task, is_copy: bool) -> KernelFormulas:
     source, result = (tuple(formula_of(x).code for x in shape) for shape in (task.source_shape, task.output.shape))
-    return KernelFormulas(source, result, formula_of(task.flops if launch.group else 0).code)
+    return KernelFormulas(source, result, formula_of(0 if is_copy else task.flops).code)

@@ -2,7 +2,7 @@
 
 import operator as builtin
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from luthier.graph.builder import GraphBuilder, constant
 from luthier.graph.nodes import Value
 from luthier.ir.evaluate import Array
 from luthier.ir.extents import Undecided, fewest, larger, most, sizes_in, smaller, varies
+from luthier.ir.tensors import Shape
 from luthier.ir.types import BOOL, DType
 
 LARGEST_SHAPE = 64  # elements
@@ -107,9 +108,17 @@ def moved(operator: str, arrays: Sequence[Array], attributes: Mapping[str, Any],
     listed, operands = [zero], []
     for place, array in enumerate(arrays):
         if (operator, place) == ("gather", 1):
-            operands.append(constant("indices", array.astype(np.int64)))
+            operands.append((array.shape, tuple(array.flat)))
         else:
-            operands.append(constant("numbers", np.arange(array.size).reshape(array.shape) + len(listed)))
+            operands.append((array.shape, tuple(range(len(listed), len(listed) + array.size))))
             listed += array.flat
-    places = GraphBuilder().apply(operator, *operands, **attributes).constant
+    places = _moved_numbers(operator, tuple(operands), tuple(attributes.items()))
     return None if places is None else np.asarray(np.array(listed, object)[places], object)
+
+
+@lru_cache(maxsize=1024)  # layers repeat
+def _moved_numbers(
+    operator: str, operands: tuple[tuple[Shape, tuple[int, ...]], ...], attributes: tuple[tuple[str, Any], ...]
+) -> Array | None:
+    values = (constant("numbers", np.array(numbers, np.int64).reshape(shape)) for shape, numbers in operands)
+    return GraphBuilder().apply(operator, *values, **dict(attributes)).constant

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import prod
 
 from luthier.graph.layouts import (
@@ -190,7 +190,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         return _lower(ranged, choices(ranged), lanes, operands)
 
     schedule = cpu_schedule("automatic", target, layouts, works, lower, _halos(task, plan))
-    return replace(schedule, ranged_halos=lambda ranged: _halos(ranged, choices(ranged)))
+    return replace(schedule, ranged_halos=cache(lambda ranged: _halos(ranged, choices(ranged))))
 
 
 def _resized(
