@@ -19,6 +19,7 @@ from luthier.compiler.emit.threads import compiler_threads
 from luthier.compiler.memory.gpu_planning import GpuPlanWriter
 from luthier.compiler.memory.planning import PlanWriter
 from luthier.compiler.memory.shared import SharedParts
+from luthier.compiler.memory.tied import lower_spec, tie_lookups
 from luthier.compiler.select.choice import Choice, placement_of, schedule_of
 from luthier.compiler.select.costs import Costs
 from luthier.compiler.select.narrow import unfused_notes
@@ -31,7 +32,6 @@ from luthier.graph.fusion import Partition, partition
 from luthier.graph.passes import simplify
 from luthier.ir.extents import Dim
 from luthier.library.program import Program, StateInfo, Variant
-from luthier.schedules.lowering import lower
 from luthier.schedules.space import Instance
 from luthier.toolchain import write_library
 
@@ -98,8 +98,8 @@ class Assembler:
         placements = [placement_of(graph, choice.selection) for graph in self.model.graphs]
         launches = [launch for placement in placements for launch in placement.all_launches]
         instances = {launch: schedule_of(launch, choice.selection, choice.costs) for launch in launches}
-        specs = {launch: kernel_spec(choice, launch, instance) for launch, instance in instances.items()}
-        self._build({spec: instances[launch] for launch, spec in specs.items() if spec not in self.built})
+        specs = tie_lookups({launch: kernel_spec(choice, launch, instance) for launch, instance in instances.items()})
+        self._build({spec: instances[launch] for launch, spec in specs.items()})
         kernels = {launch: self.built[spec] for launch, spec in specs.items()}
         target, plans = choice.selection.target, []
         for graph, placement in zip(self.model.graphs, placements, strict=True):
@@ -112,12 +112,12 @@ class Assembler:
             plans.append(writer(graph, placement, kernels, shared).plan(infos))
         return describe_variant(choice, tuple(plans), kernels.values())
 
-    def _build(self, missing: Mapping[KernelSpec, Instance]) -> None:
-        """Lower each kernel here, and emit it on another thread."""
+    def _build(self, instances: Mapping[KernelSpec, Instance]) -> None:
+        """Lower each missing kernel here, and emit it on another thread."""
         with compiler_threads() as threads:
             jobs = {}
-            for spec, instance in missing.items():
-                kernel = lower(instance, spec.views, spec.task)
+            for spec in (spec for spec in instances if spec not in self.built):
+                kernel = lower_spec(spec, instances)
                 self._dump.kernel(spec, kernel)
                 jobs[spec] = threads.submit(build_kernel, kernel, spec.target)
             self.built |= {spec: job.result() for spec, job in jobs.items()}

@@ -10,6 +10,7 @@ from luthier.graph.aliasing import view_through
 from luthier.graph.control import result_values
 from luthier.graph.layouts import PLAIN, Halo, Layout, View
 from luthier.graph.nodes import STREAM, Graph, Node, State, Value
+from luthier.graph.passes.tables import Transposed
 from luthier.graph.tasks import Group, conversion_task
 from luthier.ir.extents import Requirement, sizes_in
 
@@ -70,7 +71,7 @@ def _actions(
     places[STREAM, PLAIN] = _alone("stream", (STREAM, PLAIN))
     for value in (*(value for step in steps for value, _ in step.inputs), *graph.outputs.values()):
         if value.constant is not None and (value, PLAIN) not in places:
-            places[value, PLAIN] = _alone("constant", (value, PLAIN))
+            places[value, PLAIN] = _constant(value)
     for value in (node.output for node in graph.nodes if node.output.formula):
         places[value, PLAIN] = _alone("generated", (value, PLAIN))
     setters = {node.output: node.attributes["number"] for node in graph.nodes if node.operator == "set_size"}
@@ -140,6 +141,12 @@ def _alone(kind: StorageKind, form: Form, halo: Halo = (), number: int = 0) -> P
     value, layout = form
     view = View.dense(value.shape, layout, halo)
     return Place(Storage(kind, value, view.span * view.element(value.dtype).bytes, number), view)
+
+
+def _constant(value: Value) -> Place:
+    if not isinstance(value, Transposed):
+        return _alone("constant", (value, PLAIN))
+    return replace(_constant(value.source), view=View(value.shape, PLAIN, (1, value.shape[0])))
 
 
 def _in_arena(values: Sequence[Value]) -> list[Place]:

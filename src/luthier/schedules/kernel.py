@@ -1,9 +1,11 @@
 """A task lowered to functions of the loop IR."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from luthier.graph.operands import Operand
+from luthier.ir.expressions import Expr
+from luthier.ir.index import Indices
 from luthier.ir.loops import SIZES, Buffer, Function
 
 
@@ -15,6 +17,8 @@ class Kernel:
     is_fallback: bool = False  # plain vector loops, in place of a schedule that cannot follow an extent that varies
     # Its time goes on reading weights once. In a loop, every other turn then does its work items backwards.
     streams_weights: bool = False
+    # If `prepare` loses nothing: for each operand that it reads, by number, what loads an element from the packing.
+    unpackers: Mapping[int, Callable[[Indices], Expr]] = field(default_factory=dict)
     # It overwrites state. Its last phase puts that back, and runs only if the inference fails later.
     has_undo: bool = False
 

@@ -1,6 +1,6 @@
 """From a schedule and views to a kernel. What is measured and what ships both come through here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from luthier.graph.layouts import View
@@ -38,10 +38,15 @@ def _finished(kernel: Kernel) -> Kernel:
     return replace(kernel, phases=(*map(block_long_sums, kernel.phases), *clear_halo(kernel.operands[-1])))
 
 
-def lower(instance: Instance, views: Sequence[View], ranged: Task | None = None) -> Kernel:
-    """Return the schedule's kernel, for its own task or for the same task with sizes that vary."""
+def lower(
+    instance: Instance, views: Sequence[View], ranged: Task | None = None, given: Mapping[int, Operand] | None = None
+) -> Kernel:
+    """Return the schedule's kernel, for its own task or for the same task with sizes that vary.
+
+    `given` has operands to take in place of new ones, by number.
+    """
     task, target = ranged or instance.task, instance.target
-    operands = _operands(task, views)
+    operands = tuple((given or {}).get(number, operand) for number, operand in enumerate(_operands(task, views)))
     try:
         # The auto-scheduler follows the definition, which widens weights itself.
         is_automatic = instance.candidate.space in (automatic.SPACE.name, gpu_automatic.SPACE.name)

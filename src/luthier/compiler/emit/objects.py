@@ -17,6 +17,14 @@ _UNNAMED = "kernel_" + "x" * 24
 
 
 @dataclass(frozen=True)
+class PackedTable:
+    """A product that reads the same weights as a look-up."""
+
+    product: "KernelSpec"
+    operands: tuple[tuple[int, int], ...]  # each one's number in the look-up and in the product
+
+
+@dataclass(frozen=True)
 class KernelSpec:
     """All that decides a kernel's code. It can be pickled, so another process can build the kernel."""
 
@@ -25,6 +33,7 @@ class KernelSpec:
     candidate: Candidate | None  # None for the plain lowering
     views: tuple[View, ...]
     usual: Task | None = None  # what the candidate schedules, if the task's sizes vary
+    table: PackedTable | None = None
 
     def __post_init__(self) -> None:
         # Caches guide only estimates, so a kernel that was built for one device serves the next.
@@ -68,7 +77,7 @@ def build_kernel(kernel: Kernel, target: Target) -> BuiltKernel:
         usage = {function: compiled.usage[symbol] for function, symbol in symbols.items() if symbol in compiled.usage}
     return BuiltKernel(
         code.replace(_UNNAMED.encode(), name.encode()),
-        replace(kernel, prepare=hollow[: len(kernel.prepare)], phases=hollow[len(kernel.prepare) :]),
+        replace(kernel, prepare=hollow[: len(kernel.prepare)], phases=hollow[len(kernel.prepare) :], unpackers={}),
         symbols,
         {packed: _packing_hash(packed, packers, target, bool(on_gpu)) for packed, packers in kernel.packers.items()},
         module,

@@ -10,9 +10,11 @@ import numpy as np
 
 from luthier.errors import ModelError, quoted
 from luthier.graph.nodes import Graph, Value
+from luthier.graph.passes.tables import Transposed
 from luthier.ir.evaluate import Array
 from luthier.library.program import Structure
 
+_FEWEST_SHARED = 1 << 14  # bytes. Smaller arrays may be one because a fold had equal inputs
 _BUILD_AGAIN = "build a library for this model with luthier compile --weights separate"
 
 
@@ -20,24 +22,27 @@ def gather_weights(graphs: Sequence[Graph]) -> tuple[tuple[Array, ...], Structur
     """Return the arrays to store, the structure, and each constant's place among the arrays.
 
     The graphs of several shapes each have their own value for a weight, and it is stored once. They are paired by name,
-    so that two weights of one graph never merge because they happen to be equal.
+    or by a large array that they share, so that two weights never merge because they happen to be equal.
     """
     stored: list[Value] = []
     numbers: dict[Value, int] = {}
     namesakes: dict[tuple[object, ...], list[int]] = {}
+    by_array: dict[int, int] = {}
     for graph in graphs:
         occurrences: Counter[tuple[object, ...]] = Counter()
-        for value in dict.fromkeys(_uses(graph)):
+        for value in dict.fromkeys(map(_stored, _uses(graph))):
             form = (value.name, value.shape, value.dtype)
             occurrences[form] += 1
             candidates = namesakes.setdefault((form, occurrences[form]), [])
-            numbers[value] = next((number for number in candidates if _same_bits(stored[number], value)), len(stored))
+            number = next((number for number in candidates if _same_bits(stored[number], value)), len(stored))
+            is_large = value.bytes >= _FEWEST_SHARED
+            numbers[value] = by_array.setdefault(id(value.constant), number) if is_large else number
             if numbers[value] == len(stored):
                 candidates.append(len(stored))
                 stored.append(value)
     structure = Structure(
         tuple(operation for graph in graphs for _, operation in _operations(graph)),
-        tuple(numbers[value] for graph in graphs for value in _uses(graph)),
+        tuple(numbers[_stored(value)] for graph in graphs for value in _uses(graph)),
         tuple(value.name for value in stored),
     )
     return tuple(map(_array, stored)), structure, numbers
@@ -55,7 +60,10 @@ def fit_weights(graphs: Sequence[Graph], structure: Structure) -> tuple[Array, .
     uses = [value for graph in graphs for value in _uses(graph)]
     if len(uses) != len(structure.uses):
         raise ModelError(f"it reads weights {len(uses)} times, and the library {len(structure.uses)}", _BUILD_AGAIN)
-    for value, number in zip(uses, structure.uses, strict=True):
+    numbered = dict.fromkeys(zip(uses, structure.uses, strict=True))
+    for value, number in numbered:
+        if isinstance(value, Transposed) and (value.source, number) in numbered:  # the library ties them too
+            continue
         first = stored.setdefault(number, value)
         if not _same_bits(first, value):
             one, other = quoted(first.name), quoted(value.name)
@@ -81,6 +89,10 @@ def _uses(whole: Graph) -> Iterator[Value]:
     for graph, _ in whole.nested():
         read = (*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values())
         yield from (value for value in read if value.constant is not None)
+
+
+def _stored(value: Value) -> Value:
+    return value.source if isinstance(value, Transposed) else value
 
 
 def _operations(whole: Graph) -> Iterator[tuple[str, tuple[str, str]]]:
@@ -116,4 +128,4 @@ def _array(value: Value) -> Array:
 
 def _same_bits(first: Value, second: Value) -> bool:
     one, other = (_array(value).reshape(-1).view(np.uint8) for value in (first, second))
-    return first.constant is second.constant or np.array_equal(one, other)
+    return first.shape == second.shape and (first.constant is second.constant or np.array_equal(one, other))

@@ -19,6 +19,7 @@ from luthier.graph.passes.rewriting import rewrite
 from luthier.graph.passes.rows import keep_rows
 from luthier.graph.passes.scales import fold_scales
 from luthier.graph.passes.softmax import recognise_softmax
+from luthier.graph.passes.tables import tie_tables
 from luthier.graph.passes.transposed_convolutions import interleave_last, split_phases
 from luthier.graph.passes.transposes import cancel_transposes
 from luthier.graph.passes.views import merge_views
@@ -49,4 +50,4 @@ def simplify(graph: Graph, signed: bool = False) -> Graph:
     graph = rewrite(merge_duplicates(graph), fold_scales)
     graph = rewrite(graph, dequantise_apart)
     graph = rewrite(recover_residuals(graph), interleave_last)
-    return split_batch(rewrite(narrow(graph), merge_views))
+    return tie_tables(split_batch(rewrite(narrow(graph), merge_views)))

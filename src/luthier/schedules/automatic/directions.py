@@ -140,5 +140,7 @@ def value_cycles(value: Expr, step: Var) -> float:
         if isinstance(part, Load):
             cycles += access_cycles(part.indices[0], step)
         elif isinstance(part, Guarded | IndexValue) and any(index.lane for index in part.indices):
-            cycles += 5 * part.lanes
+            # An index of the lane alone is a constant vector.
+            is_constant = isinstance(part, IndexValue) and set(part.indices[0].variables) == {part.indices[0].lane}
+            cycles += 0 if is_constant else 5 * part.lanes
     return cycles

@@ -10,11 +10,12 @@ from luthier.graph.tasks import Task
 from luthier.ir.expressions import Expr
 from luthier.ir.extents import varies
 from luthier.ir.index import Index, IndexLike, Indices, flatten, unflatten
+from luthier.ir.loops import Load
 from luthier.ir.tensors import Shape
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
 from luthier.schedules.cpu.products import Extents, choose_product
 from luthier.schedules.cpu.tiles import Panels
-from luthier.schedules.dots import dot_of, element_size, is_tiled
+from luthier.schedules.dots import FLOATS, dot_of, element_size, is_tiled
 from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule
 from luthier.schedules.kernel import Kernel
@@ -109,6 +110,13 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
                 for number, start, rows in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
                     compute(ready, batch, item, part, number - item.begin, start, rows)
         kernel = Kernel.packing(operands, pack, builder.finish(), constant)
+
+        def unpack(at: Indices) -> Expr:
+            term, column = at[::-1] if matmul.transposed else at
+            return Load(panels.buffer, panels.place(0, term, column))
+
+        if constant and not matmul.right_batch_shape and not zero and (dot == FLOATS or dot.narrow):
+            kernel = replace(kernel, unpackers={matmul.right: unpack})
         return replace(kernel, streams_weights=constant and usual.streams_weights)
 
     return cpu_schedule(f"matmul{dot.suffix}", target, layouts, phases, lower)

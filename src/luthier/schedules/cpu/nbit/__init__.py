@@ -153,7 +153,8 @@ def _lower(task: Task, operands: tuple[Operand, ...], usual: Blocking) -> Kernel
                     sums.add(tile, region, [start + row for row in range(count)], turn)
     phases.append(builder.finish())
     if all(task.inputs[number].constant for number in step.inputs[1:]):
-        return Kernel(operands, tuple(phases), weights.pack(parts))
+        unpackers = dict(zip(step.inputs[1:], weights.unpackers(), strict=True))
+        return Kernel(operands, tuple(phases), weights.pack(parts), unpackers=unpackers)
     return Kernel(operands, (*weights.pack(parts), *phases))
 
 

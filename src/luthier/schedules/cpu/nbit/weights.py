@@ -1,15 +1,16 @@
 """N-bit weights as kernels read them. No knob changes the packing, so all size classes share it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from luthier.graph.operands import Operand
 from luthier.graph.operators.nbit.encoding import Encoding
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Const, Expr, Reinterpret, cast
-from luthier.ir.index import Index, IndexLike, lane, least
+from luthier.ir.expressions import Binary, Const, Expr, IndexValue, Reinterpret, cast
+from luthier.ir.index import Index, IndexLike, Indices, lane, least
 from luthier.ir.loops import Buffer, Function, Load, Word
-from luthier.ir.types import FLOAT32, UINT32
+from luthier.ir.types import FLOAT32, UINT8, UINT32
 from luthier.schedules.cpu.streams import LINE_BYTES, Progress, Streams
 from luthier.schedules.splitting import ceil_divide
 
@@ -109,6 +110,27 @@ class Strips:
     def pack(self, parts: Sequence[Operand]) -> tuple[Function, ...]:
         numbers = map(self._pack_numbers, self.buffers[1:], parts[1:])
         return (self._pack_codes(parts[0]), *numbers)
+
+    def unpackers(self) -> list[Callable[[Indices], Expr]]:
+        """Return what undoes `pack` for an element of each part."""
+        return [partial(self._unpack, buffer) for buffer in self.buffers]
+
+    def _unpack(self, buffer: Buffer, at: Indices) -> Expr:
+        (column, position), bits = at, self.form.bits
+        start = self._start(buffer, column // self.lanes, 0) + column % self.lanes
+        if buffer.dtype.is_float:
+            return Load(buffer, start + position * self.lanes)
+        byte: Expr = Const(0, UINT32)
+        for slot in range(8 // bits):
+            if buffer is self.codes:
+                word, term = Load(buffer, start + position // 4 * self.lanes), position % 4 * (8 // bits) + slot
+                place = cast(IndexValue(8 * (term % GROUP) + term // GROUP * bits), UINT32)  # as in `_place`
+                code = _masked(Binary("shift_right", word, place), (1 << bits) - 1)
+            else:
+                block = least(position * (8 // bits) + slot, self.form.blocks - 1)
+                code = cast(Load(buffer, start + block * self.lanes), UINT32)
+            byte = Binary("or", byte, Binary("shift_left", code, code.like(slot * bits)))
+        return cast(byte, UINT8)
 
     def _column(self, strip: Index, within: Index) -> Index:
         """Return a lane's column. Lanes past the last column repeat it."""
