@@ -2,6 +2,8 @@
 
 import pytest
 
+import luthier
+from luthier.errors import OpenDimensions
 from tests.frontend.models import Net, check, operators
 from tests.sizes.harness import RangedNet, check_sizes
 
@@ -46,3 +48,13 @@ def test_reshapes_around_gemm_do_not_part_it_from_its_activation(rows, result):
     net.Relu(net.Reshape(product, list(result)))
     after = operators(check(net.case()))[-2]
     assert after == ("add" if len(result) == 3 else "reshape")
+
+
+def test_the_hint_for_a_decoder_takes_prompts_and_steps(tmp_path):
+    net = RangedNet()
+    tokens, past = net.ranged("batch", "sequence_length", 4), net.ranged("batch", "past_sequence_length", 4)
+    present = net.Concat(past, tokens, axis=1)
+    model = net.model(net.ReduceSum(present, [1]), present)
+    with pytest.raises(OpenDimensions) as refusal:
+        luthier.compile(model, tmp_path / "decoder.so", state=[f"{past}={present}"])
+    assert "--dim batch=1 --dim sequence_length=1..512 --dim past_sequence_length=0..2048" in refusal.value.hint

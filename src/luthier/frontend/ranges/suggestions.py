@@ -10,7 +10,7 @@ from luthier.errors import ModelError
 from luthier.frontend.ranges.dimensions import Axis
 from luthier.frontend.refusals import UndecidedShape
 from luthier.graph.nodes import Graph
-from luthier.ir.extents import Dim
+from luthier.ir.extents import Dim, varies
 
 # By the axis's role: the ranges to try in turn, and then single sizes. A usual size keeps a trial to one import.
 _GUESSES = {
@@ -21,6 +21,14 @@ _GUESSES = {
     "past": (Dim(0, 511, (16,)),) * 2 + (Dim(127, 127), Dim(0, 511, (16,)), Dim(0, 0)),
     "length": (Dim(1, 512, (32,)), Dim(1, 512, (32,)), Dim(128, 128), Dim(1, 160000, (16000,)), Dim(1, 1)),
 }
+# A model with a cache is tried with these first. Each size class of a batch would have its own step and prompt.
+_DECODER = {
+    "batch": Dim(1, 1),
+    "past": Dim(0, 2048, (16,)),
+    "total": Dim(1, 2048, (48,)),
+    "encoded": Dim(1, 2048, (32,)),
+}
+_DECODER_PATTERNS = {"encoded": r"encoder", "total": r"total|past.*\+|attention_mask"}
 _PATTERNS = {
     "batch": r"batch",
     "channels": r"channel",
@@ -38,6 +46,8 @@ def suggest_ranges(
     roles = {axis.name: _role(axis) for axis in reversed(missing)}
     names = dict.fromkeys(axis.name for axis in missing)
     guesses = [{name: _GUESSES[roles[name]][turn] for name in names} for turn in range(len(_GUESSES["batch"]))]
+    if "past" in roles.values():
+        guesses.insert(0, {name: _for_decoder(name, roles[name]) for name in names})
     for turn, guess in enumerate(guesses):
         if guess in guesses[:turn]:
             continue
@@ -45,8 +55,13 @@ def suggest_ranges(
             guess, graphs = _with_bounds(guess, load)
         except ModelError:
             continue
-        return {name: _narrowed(name, dim, graphs) for name, dim in guess.items()}, graphs
+        return {name: _narrowed(name, dim, graphs, missing) for name, dim in guess.items()}, graphs
     return {name: replace(dim, usual=()) for name, dim in guesses[0].items()}, ()
+
+
+def _for_decoder(name: str, role: str) -> Dim:
+    named = (own for own, pattern in _DECODER_PATTERNS.items() if role != "batch" and re.search(pattern, name.lower()))
+    return _DECODER.get(next(named, role), _GUESSES[role][0])
 
 
 def _with_bounds(
@@ -82,14 +97,18 @@ def _role(axis: Axis) -> str:
     return named or ("length" if axis.rank != 4 else "channels" if axis.number == 1 else "side")
 
 
-def _narrowed(name: str, dim: Dim, graphs: Sequence[Graph]) -> Dim:
+def _narrowed(name: str, dim: Dim, graphs: Sequence[Graph], axes: Sequence[Axis]) -> Dim:
     """Return the range without the ends at which the model is invalid, as beyond a table of positions."""
     sizes = np.arange(dim.low, dim.high + 1)
     valid = np.zeros(len(sizes), bool)
+    places = {axis.input: axis.number for axis in axes if axis.name == name}
     for graph in graphs:
+        extents = (value.shape[places[value.name]] for value in graph.inputs if value.name in places and value.size)
+        valid |= np.isin(sizes, [extent for extent in extents if not varies(extent)])  # a graph for that size alone
         for size in (size for size in graph.usual if size.name == name):
             conditions = (check.condition for check in graph.requirements if check.condition.sizes == {size})
             holds = [condition.at({size: sizes}) >= 0 for condition in conditions]
             valid |= np.all([sizes >= size.low, sizes <= size.high, *holds], axis=0)
-    kept = sizes[valid] if valid.any() else sizes
+    is_own = any(size.name == name for graph in graphs for size in graph.usual)
+    kept = sizes[valid] if is_own and valid.any() else sizes
     return Dim(int(kept[0]), int(kept[-1]))
