@@ -25,7 +25,6 @@ from luthier.compiler.select.costs import Costs
 from luthier.compiler.select.narrow import unfused_notes
 from luthier.compiler.select.packings import share_packings
 from luthier.compiler.select.selection import select
-from luthier.errors import UsageError
 from luthier.frontend import Shapes, import_shapes, parse_model, with_state
 from luthier.graph.failures import failure_notes, steering_values
 from luthier.graph.fusion import Partition, partition
@@ -92,8 +91,6 @@ class Assembler:
 
     def _variant(self, choice: Choice, shared: SharedParts) -> Variant:
         """Return the choice's variant, and add to `shared` what its plans need."""
-        if choice.selection.target.gpu and self.model.graphs[0].states:
-            raise UsageError("state cannot be kept on a GPU", "leave out --state, or build for the processor")
         self._dump.choice(choice)
         placements = [placement_of(graph, choice.selection) for graph in self.model.graphs]
         launches = [launch for placement in placements for launch in placement.all_launches]

@@ -14,7 +14,7 @@ _HALVES = (FLOAT16, BFLOAT16)
 # These act on the type itself, or pass it on to nodes that do.
 _TYPED = (
     "BitCast", "Cast", "CastLike", "DequantizeLinear", "EyeLike", "Identity", "If", "Loop", "Scan", "Shape", "Size",
-    "Bernoulli", "RandomNormalLike", "RandomUniformLike",
+    "Bernoulli", "RandomNormalLike", "RandomUniformLike", "TensorScatter",
 )  # fmt: skip
 
 

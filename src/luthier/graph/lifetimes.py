@@ -18,6 +18,7 @@ class Timeline:
         self._hold(storage for storage in borrowed if storage.kind == "input")
         self._visit(placement.actions)
         self._hold(storage for storage in borrowed if storage.kind == "output")
+        self.end = self._now
 
     @property
     def lifetimes(self) -> dict[Storage, Lifetime]:

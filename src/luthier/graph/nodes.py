@@ -1,5 +1,6 @@
 """The graph: nodes with one result each, in an order in which they can run."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import prod
@@ -105,6 +106,13 @@ class Graph:
         """The states' outputs that are their inputs with rows appended."""
         firsts = {node.output: node.inputs[0] for node in self.nodes if node.operator == "concat"}
         return {new for old, new in self.state_values if firsts.get(new) is old}
+
+    @property
+    def overwritten(self) -> set[Value]:
+        """The states' outputs that are their inputs with rows written, where nothing else needs the input."""
+        uses = Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs.values()])
+        caches = {node.output: node.inputs[0] for node in self.nodes if node.operator == "write_rows"}
+        return {new for old, new in self.state_values if caches.get(new) is old and uses[old] == 1}
 
     def nested(self, runs: int = 1) -> Iterator[tuple["Graph", int]]:
         """Yield this graph and every body within it, each with how often it runs, as far as that is known."""

@@ -44,13 +44,13 @@ def place(graph: Graph, groups: Sequence[ScheduledGroup]) -> Placement:
     inputs = [_alone("input", (value, PLAIN), number=number) for number, value in enumerate(graph.inputs)]
     outputs = [_alone("output", (value, PLAIN), number=number) for number, value in enumerate(graph.outputs.values())]
     by_last_node = {scheduled.group.nodes[-1]: scheduled for scheduled in groups}
-    appended, swaps = graph.appended, []
+    appended, overwritten, swaps = graph.appended, graph.overwritten, []
     layouts = {scheduled.group.output: scheduled.layouts for scheduled in groups if scheduled.free}
     for number, (state, (old, new)) in enumerate(
         zip(graph.states, graph.state_values, strict=True), -len(graph.states)
     ):
         inputs[number], outputs[number] = (_at_capacity(end, state) for end in (inputs[number], outputs[number]))
-        in_place = new is old or (new in appended and set(layouts.get(new, ())) == {PLAIN})
+        in_place = new is old or new in overwritten or (new in appended and set(layouts.get(new, ())) == {PLAIN})
         if in_place:
             outputs[number] = Place(inputs[number].storage, outputs[number].view)
         swaps.append(not in_place)
@@ -247,7 +247,10 @@ def _launches(step: _Operation, places: dict[Form, Place], halo: Halo) -> list[L
     if step.scheduled is None:
         return _copy(step.output[0], sources[0], result)
     group = step.scheduled.group
-    return [Launch(group.name, group.task, group.ranged, (*sources, result), group)]
+    ranged = group.ranged
+    if (first := ranged.steps[0]).operator == "write_rows" and sources[0].storage is result.storage:
+        ranged = replace(ranged, steps=(replace(first, attributes={**first.attributes, "in_place": True}),))
+    return [Launch(group.name, group.task, ranged, (*sources, result), group)]
 
 
 def _copy(value: Value, source: Place, destination: Place) -> list[Launch]:

@@ -19,11 +19,13 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-# The last four are a GPU's memory. It has its own copy of each weight and packing that is addressed there.
+# The last five are a GPU's memory. It has its own copy of each weight and packing that is addressed there.
+# In "gpu_state", the n-th state's input is number 2n, and its output is number 2n + 1.
 Space = Literal[
-    "input", "output", "weight", "packed", "arena", "stream", "gpu_weight", "gpu_packed", "gpu_arena", "image"
-]
-GPU_SPACES = ("gpu_weight", "gpu_packed", "gpu_arena", "image")
+    "input", "output", "weight", "packed", "arena", "stream",
+    "gpu_weight", "gpu_packed", "gpu_arena", "gpu_state", "image",
+]  # fmt: skip
+GPU_SPACES = ("gpu_weight", "gpu_packed", "gpu_arena", "gpu_state", "image")
 TEXEL_BYTES = 16
 
 
@@ -71,6 +73,7 @@ class Call:
     kernel: int = -1  # which of the plan's kernels a profile charges the time to
     errors: tuple[str, ...] = ()
     alternates: bool = False  # in a loop's odd turns, each thread does its items backwards
+    is_undo: bool = False  # it restores the state that the step before overwrote, and runs only if the run then fails
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,7 @@ class Dispatch:
     arguments: tuple[Address, ...]
     kernel: int = -1
     errors: tuple[str, ...] = ()
+    is_undo: bool = False  # as in a `Call`
 
 
 @dataclass(frozen=True)

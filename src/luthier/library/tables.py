@@ -239,6 +239,8 @@ class _Tables:
                 fields |= self._strings("error", call.errors) | ({"alternates": 1} if call.alternates else {})
             if layout and (dispatch := instruction.dispatch):
                 fields |= {"dispatch": self._dispatch(dispatch, layout), "kernel": dispatch.kernel}
+            if (work := instruction.call or instruction.dispatch) and work.is_undo:
+                fields["is_undo"] = 1
             steps.append(_fields(operation=f"LUTHIER_{instruction.operation}", **fields))
             addresses += [self._address(address, packed, layout) for address in instruction.addresses]
         return _fields(

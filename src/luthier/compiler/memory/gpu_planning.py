@@ -3,6 +3,7 @@
 Whatever a GPU function touches lives on the GPU. The host works on a mirror of it, which is fetched before each use and
 sent back after each change. So no step depends on the path that led to it, and branches and loops need no analysis.
 The table of sizes starts both arenas. Only the host writes it, and sends it at the start and after each change.
+State stays on the GPU from run to run, in blocks of its own.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from itertools import groupby
 
 from luthier.compiler.emit.formulas import amount_of
 from luthier.compiler.emit.objects import BuiltKernel
-from luthier.compiler.memory.planning import Block, PlanWriter, block_lifetimes, lay_out
+from luthier.compiler.memory.planning import Block, PlanWriter, block_lifetimes, blocks_of, lay_out
 from luthier.compiler.memory.shared import SharedParts
 from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Placement, Storage
 from luthier.graph.arena import Lifetime
@@ -20,7 +21,6 @@ from luthier.graph.nodes import Graph
 from luthier.ir.extents import fewest, most, varies
 from luthier.ir.loops import SIZES, Buffer, Function
 from luthier.library.program import TEXEL_BYTES, Address, Copy, Dispatch, GpuFunction, Image, KernelInfo, Plan, Step
-from luthier.schedules.kernel import Kernel
 
 # The most local memory for each thread through which the emitter passes values within a work-group.
 _MAILBOX_BYTES = 16
@@ -33,13 +33,13 @@ class GpuPlanWriter(PlanWriter):
         on_gpu: dict[Block, Buffer] = {}
         self._on_host: set[Block] = {place.storage for place in _steering(placement.actions)}
         for launch in placement.all_launches:
-            blocks = _blocks(launch, kernels[launch].outline)
+            blocks = blocks_of(launch, kernels[launch].outline)
             for function in kernels[launch].outline.phases:
                 touched = {blocks[buffer]: buffer for buffer in function.parameters if buffer in blocks}
                 (on_gpu if function.thread else self._on_host).update(touched)
-        self._borrowed = {
-            block: None for block in on_gpu if isinstance(block, Storage) and block.kind in ("input", "output")
-        }
+        self._graph = graph
+        ends = (block for block in on_gpu if isinstance(block, Storage) and block.kind in ("input", "output"))
+        self._borrowed = {storage: None for storage in ends if self._state_block(storage) is None}
         lifetimes = block_lifetimes(Timeline(placement, self._borrowed), kernels)
         # Constants have no lifetime. Each side has its own copy of those that it reads.
         self._on_gpu = {block: lifetime for block, lifetime in lifetimes.items() if block in on_gpu}
@@ -48,6 +48,17 @@ class GpuPlanWriter(PlanWriter):
         buffers = {block: lifetime for block, lifetime in self._on_gpu.items() if block not in images}
         self._gpu_offsets, self._gpu_arena_size = lay_out(buffers, graph)
         super().__init__(graph, placement, kernels, shared)
+
+    def _state_block(self, block: Block | None) -> int | None:
+        """Return the number of a state's input or output in the space "gpu_state", or None for any other block."""
+        if not isinstance(block, Storage) or block.kind not in ("input", "output"):
+            return None
+        is_output = block.kind == "output"
+        state = block.number - len(self._graph.outputs if is_output else self._graph.inputs) + len(self._graph.states)
+        return 2 * state + is_output if state >= 0 else None
+
+    def _lives_on_gpu(self, block: Block) -> bool:
+        return block in self._on_gpu or self._state_block(block) is not None
 
     def _in_arena(self) -> dict[Block, Lifetime]:
         lifetimes = super()._in_arena().items()
@@ -70,7 +81,7 @@ class GpuPlanWriter(PlanWriter):
 
     def _calls(self, launch: Launch) -> list[Step]:
         kernel, addresses = self._kernels[launch].outline, self._addresses(launch)
-        blocks, result = _blocks(launch, kernel), kernel.operands[-1].buffer
+        blocks, result = blocks_of(launch, kernel), kernel.operands[-1].buffer
         spans = {buffer: (0, buffer.bytes) for buffer in kernel.workspace}
         spans |= {operand.buffer: _span(place) for operand, place in zip(kernel.operands, launch.places, strict=True)}
         # Nothing need be fetched of what has yet to be written, unless its span holds other data too.
@@ -99,7 +110,7 @@ class GpuPlanWriter(PlanWriter):
             + _MAILBOX_BYTES * function.threads * function.is_cooperative
         )
         code = GpuFunction(call.symbol, function.threads, function.is_cooperative, shared)
-        return Dispatch(code, call.items, call.arguments, call.kernel, call.errors)
+        return Dispatch(code, call.items, call.arguments, call.kernel, call.errors, call.is_undo)
 
     def _moved(self, address: Address, block: Block | None) -> Address:
         """Return the address on the GPU that corresponds to one on the host."""
@@ -107,6 +118,8 @@ class GpuPlanWriter(PlanWriter):
             return replace(address, space="gpu_weight" if address.space == "weight" else "gpu_packed")
         if block is None or _is_size(block):
             return replace(address, space="gpu_arena")
+        if (number := self._state_block(block)) is not None:
+            return Address("gpu_state", number, address.offset)
         offset = address.offset - self._offsets.get(block, 0)
         if block in self._images:
             assert offset == 0, "a tensor is a whole image"
@@ -115,14 +128,14 @@ class GpuPlanWriter(PlanWriter):
 
     def _home(self, place: Place) -> Address:
         address = self._address(place)
-        return self._moved(address, place.storage) if place.storage in self._on_gpu else address
+        return self._moved(address, place.storage) if self._lives_on_gpu(place.storage) else address
 
     def _send_sizes(self) -> list[Copy]:
         size = len(self._graph.usual) * SIZES.dtype.bytes
         return [Copy(Address("arena"), Address("gpu_arena"), size)] if size else []
 
     def _send(self, block: Block, span: tuple[int, int] | None = None) -> list[Copy]:
-        if block not in self._on_gpu:
+        if not self._lives_on_gpu(block):
             return []
         start, end = span or (0, block.size if isinstance(block, Storage) else self._on_gpu[block].size)
         mirror = Address("arena", 0, self._offsets.get(block, 0) + start)
@@ -131,20 +144,12 @@ class GpuPlanWriter(PlanWriter):
         return [Copy(mirror, self._moved(mirror, block), amount_of(end - start))] if most(end) > start else []
 
     def _fetch(self, block: Block, span: tuple[int, int] | None = None) -> list[Copy]:
-        if isinstance(block, Storage) and block.kind == "input":
+        if isinstance(block, Storage) and block.kind == "input" and self._state_block(block) is None:
             return []
         return [Copy(copy.destination, copy.source, copy.size) for copy in self._send(block, span)]
 
     def _fetch_places(self, places: Iterable[Place]) -> list[Copy]:
         return [step for place in places for step in self._fetch(place.storage, _span(place))]
-
-
-def _blocks(launch: Launch, kernel: Kernel) -> dict[Buffer, Block]:
-    """Return the block of each of a kernel's buffers, except the packed ones."""
-    blocks: dict[Buffer, Block] = {buffer: (launch, buffer) for buffer in kernel.workspace}
-    return blocks | {
-        operand.buffer: place.storage for operand, place in zip(kernel.operands, launch.places, strict=True)
-    }
 
 
 def _is_size(block: Block) -> bool:

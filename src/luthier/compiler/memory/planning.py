@@ -17,17 +17,32 @@ from luthier.ir.loops import SIZES, Buffer, Function
 from luthier.library import program
 from luthier.library.program import Address, Call, Check, KernelInfo, Plan, SizeInfo, Step, TensorInfo
 from luthier.library.weights_file import aligned
+from luthier.schedules.kernel import Kernel
 
 # What needs room for a while: a tensor's storage, or a kernel's workspace.
 Block = Storage | tuple[Launch, Buffer]
+
+
+def blocks_of(launch: Launch, kernel: Kernel) -> dict[Buffer, Block]:
+    """Return the block of each of a kernel's buffers, except the packed ones."""
+    blocks: dict[Buffer, Block] = {buffer: (launch, buffer) for buffer in kernel.workspace}
+    return blocks | {
+        operand.buffer: place.storage for operand, place in zip(kernel.operands, launch.places, strict=True)
+    }
 
 
 def block_lifetimes(timeline: Timeline, kernels: Mapping[Launch, BuiltKernel]) -> dict[Block, Lifetime]:
     lifetimes: dict[Block, Lifetime] = {}
     lifetimes.update(timeline.lifetimes.items())
     for launch, step in timeline.steps.items():
-        for buffer in kernels[launch].outline.workspace:
+        kernel = kernels[launch].outline
+        for buffer in kernel.workspace:
             lifetimes[launch, buffer] = Lifetime(buffer.bytes, step, step)
+        if kernel.has_undo:  # any later step may fail
+            blocks = blocks_of(launch, kernel)
+            for block in {blocks.get(buffer) for buffer in kernel.phases[-1].parameters}:
+                if block in lifetimes:
+                    lifetimes[block] = replace(lifetimes[block], last=timeline.end)
     return lifetimes
 
 
@@ -159,9 +174,9 @@ class PlanWriter:
         errors = _errors(launch, function)
         arguments = tuple(addresses[buffer] for buffer in function.parameters)
         built, items = self._kernels[launch], amount_of(function.items)
-        return Call(
-            built.symbols[function], items, arguments, self._numbers[launch], errors, built.outline.streams_weights
-        )
+        kernel, number = built.outline, self._numbers[launch]
+        is_undo = kernel.has_undo and function is kernel.phases[-1]
+        return Call(built.symbols[function], items, arguments, number, errors, kernel.streams_weights, is_undo)
 
     def _address(self, place: Place, before: int = 0) -> Address:
         """Return the address of the view's first element, less `before` elements."""

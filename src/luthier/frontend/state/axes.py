@@ -91,9 +91,10 @@ def keeping_state(graph: Graph, pairs: Mapping[str, str], shapes: NamedShapes, d
         changed = [axis for axis, extent in enumerate(old.shape) if extent != new.shape[axis]]
         for axis in changed:
             name, spare = names[axis], capacity[axis] - new.shape[axis]
-            full = f"state {quoted(source)} holds at most {capacity[axis]} on axis {axis} ({name}), and would pass that"
+            label = f" ({name})" * isinstance(name, str)
+            full = f"state {quoted(source)} holds at most {capacity[axis]} on axis {axis}{label}, and would pass that"
             try:
-                checks += require(full, spare) if isinstance(name, str) else require(misfit, spare, -spare)
+                checks += require(full, spare) + (() if isinstance(name, str) else require(misfit, -spare))
             except ValueError:
                 flag = f"--dim '{name if isinstance(name, str) else flag_name(f'{source}[{axis}]')}=0..MOST'"
                 raise ModelError(misfit, f"check the pair; if that axis grows, give it room with {flag}") from None

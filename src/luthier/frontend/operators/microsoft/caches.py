@@ -33,7 +33,7 @@ def whole_cache(call: NodeCall, key: Value, value: Value, starts: Value, ends: V
     starts = call.apply("minimum", starts, call.apply("checked", ends, extent=total + 1, message=message))
     starts = call.apply("checked", starts, extent=room + 1, message=message)
     present = _extended(call, key, value, starts, larger(total, room))
-    seen = [call.part(x, {2: (0, total, 1)}) for x in present]
+    seen = [call.cast(call.part(x, {2: (0, total, 1)}), key.dtype) for x in present]
     return Cache(seen, call.reshape(positions(call, total), (1, total)), present)
 
 
@@ -54,7 +54,7 @@ def windowed_cache(call: NodeCall, key: Value, value: Value, starts: Value, ends
     first = dropped(starts)
     message = "seqlens_k does not fit the number of new tokens"
     held = call.apply("checked", call.apply("subtract", starts, first), extent=room + 1, message=message)
-    seen = _extended(call, key, value, held, room + tokens)
+    seen = [call.cast(x, key.dtype) for x in _extended(call, key, value, held, room + tokens)]
     kept = call.apply("add", call.apply("subtract", dropped(ends), first), positions(call, room))
     present = [_rows(call, x, call.reshape(kept, (batch, 1, room, 1))) for x in seen]
     return Cache(seen, call.apply("add", first, positions(call, room + tokens)), present)
@@ -76,9 +76,10 @@ def _extended(call: NodeCall, key: Value, value: Value, starts: Value, length: i
             past = call.filled(shape, 0, new.dtype)
         message = f"a cache of shape {list(past.shape)} does not fit new rows of shape {list(new.shape)}"
         past = shaped(call, past, shape, message)
-        return call.apply("write_rows", past, new, starts, axis=2, length=length, mode="last")
+        return call.apply("write_rows", past, call.cast(new, past.dtype), starts, axis=2, length=length, mode="last")
 
-    return [extended(call.optional(3), key), extended(call.optional(4), value)]
+    # A cache of 16-bit floats keeps its type, so that state can be written in place.
+    return list(map(extended, call.given[3:5], (key, value)))
 
 
 def _rows(call: NodeCall, x: Value, rows: Value) -> Value:

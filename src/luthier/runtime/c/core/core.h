@@ -105,7 +105,7 @@ void luthier_reset_state(luthier_context *context);
 /* See `hold` in luthier.h. */
 int luthier_hold_state(luthier_context *context, const luthier_tensor *tensors, luthier_error *error);
 /* Points the machine at the state, once `context->shaped` is filled. */
-void luthier_begin_state(luthier_context *context);
+int luthier_begin_state(luthier_context *context, luthier_error *error);
 /* Makes the outputs of a run that has succeeded the inputs of the next. */
 void luthier_advance_state(luthier_context *context, const luthier_plan *plan);
 

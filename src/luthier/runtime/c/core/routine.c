@@ -59,6 +59,24 @@ static bool is_stopped(const luthier_machine *machine, stopwatch *watch) {
     return stops;
 }
 
+/* Puts back the state that the first `count` steps have overwritten. The run's own error is the one to report. */
+static void undo(const luthier_machine *machine, const luthier_routine *routine, size_t count) {
+    const luthier_engine *engine = machine->engine;
+    luthier_error unused;
+    while (count--) {
+        luthier_step step = routine->steps[count];
+        if (!step.is_undo) continue;
+        if (step.formula) step.amount = luthier_work_out(step.formula, machine);
+        if (step.amount <= 0) continue;
+        void *const *operands = machine->pointers + step.first_address;
+        if (engine)
+            engine->perform(machine->session, &step, routine->addresses + step.first_address, operands, NULL, &unused);
+        else
+            call(machine->pool, &step, operands, false, NULL, 0, &unused);
+    }
+    if (engine) engine->conclude(machine->session, LUTHIER_OK, &unused);
+}
+
 int luthier_execute(const luthier_machine *machine, const luthier_routine *routine, double *seconds, size_t capacity,
                     luthier_error *error) {
     int status = LUTHIER_OK;
@@ -68,7 +86,13 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
     resolve_addresses(machine, routine);
     stopwatch watch = {.stride = 1};
     bool is_odd_turn = false; /* of the loop that was tested last */
-    for (size_t next = 0; next < routine->step_count && status == LUTHIER_OK;) {
+    size_t next = 0;
+    while (next < routine->step_count && status == LUTHIER_OK) {
+        /* Before anything can end the run, since the step that this undoes has run. */
+        if (routine->steps[next].is_undo) {
+            next++;
+            continue;
+        }
         if (machine->deadline && system_nanoseconds() > machine->deadline) {
             status = LUTHIER_LATE;
             break;
@@ -129,7 +153,8 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
             break;
         }
     }
-    if (engine) return engine->conclude(machine->session, status, error);
-    luthier_pool_leave(machine->pool);
+    if (engine) status = engine->conclude(machine->session, status, error);
+    if (status != LUTHIER_OK) undo(machine, routine, next);
+    if (!engine) luthier_pool_leave(machine->pool);
     return status;
 }

@@ -24,6 +24,20 @@ static void fill(char *place, const luthier_state *state, const luthier_tensor *
         fill(place + i * stride, state, shaped, axis + 1, data ? data + i * (bytes / extent) : NULL);
 }
 
+/* Fills a state. If it lies on a GPU, the host's buffer is only its mirror, which is sent up to the last element. */
+static int set(luthier_context *context, size_t number, const luthier_tensor *shaped, const char *data,
+               luthier_error *error) {
+    const luthier_state *state = &program->states[number];
+    const luthier_machine *machine = &context->machine;
+    char *place = context->kept[number].tensor.data;
+    fill(place, state, shaped, 0, data);
+    if (!machine->engine || !count_from(shaped, 0)) return LUTHIER_OK;
+    size_t last = 0;
+    for (int32_t axis = 0; axis < shaped->rank; axis++)
+        last += (size_t)(shaped->shape[axis] - 1) * count_from(&state->largest, axis + 1);
+    return machine->engine->set_state(machine->session, number, place, (last + 1) * state->element_size, error);
+}
+
 int luthier_open_state(luthier_context *context, luthier_error *error) {
     if (!program->state_count) return LUTHIER_OK;
     context->kept = calloc(program->state_count, sizeof *context->kept);
@@ -53,15 +67,18 @@ void luthier_reset_state(luthier_context *context) {
     }
 }
 
-void luthier_begin_state(luthier_context *context) {
+int luthier_begin_state(luthier_context *context, luthier_error *error) {
+    int status = LUTHIER_OK;
     size_t inputs = count_fed(), outputs = program->input_count + count_returned();
     for (size_t i = 0; i < program->state_count; i++) {
         const luthier_kept *kept = &context->kept[i];
         context->machine.bases[LUTHIER_FIRST_TENSOR + inputs + i] = kept->tensor.data;
         context->machine.bases[LUTHIER_FIRST_TENSOR + outputs + i] = kept->spare;
         /* Only now is it known how much of the state must be zero. */
-        if (context->is_fresh) fill(kept->tensor.data, &program->states[i], &context->shaped[inputs + i], 0, NULL);
+        if (context->is_fresh && status == LUTHIER_OK)
+            status = set(context, i, &context->shaped[inputs + i], NULL, error);
     }
+    return status;
 }
 
 void luthier_advance_state(luthier_context *context, const luthier_plan *plan) {
@@ -75,6 +92,7 @@ void luthier_advance_state(luthier_context *context, const luthier_plan *plan) {
         char *old = kept->tensor.data;
         kept->tensor.data = kept->spare;
         kept->spare = old;
+        if (context->machine.engine) context->machine.engine->swap_state(context->machine.session, i);
     }
 }
 
@@ -94,7 +112,8 @@ int luthier_hold_state(luthier_context *context, const luthier_tensor *tensors, 
     for (size_t i = 0; tensors && i < program->state_count; i++) {
         luthier_tensor *own = &context->kept[i].tensor;
         memcpy(own->shape, tensors[i].shape, sizeof own->shape);
-        fill(own->data, &program->states[i], own, 0, tensors[i].data);
+        int status = set(context, i, own, tensors[i].data, error);
+        if (status != LUTHIER_OK) return status;
         context->is_fresh = false;
     }
     context->is_held = true;

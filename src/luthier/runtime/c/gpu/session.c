@@ -227,10 +227,28 @@ static int conclude_steps(luthier_session *session, int status, luthier_error *e
     return status == LUTHIER_OK ? finished : status;
 }
 
+/* State. Its blocks follow the arena's: see library/gpu_layout.py. */
+
+static luthier_gpu_memory **state_blocks(luthier_session *session, size_t state) {
+    return session->blocks + 1 + 2 * state;
+}
+
+static int set_state(luthier_session *session, size_t state, const void *data, size_t size, luthier_error *error) {
+    return session->needs->driver->upload(session->gpu, *state_blocks(session, state), 0, data, size, error);
+}
+
+static void swap_state(luthier_session *session, size_t state) {
+    luthier_gpu_memory **pair = state_blocks(session, state), *old = pair[0];
+    pair[0] = pair[1];
+    pair[1] = old;
+}
+
 const luthier_engine luthier_gpu_engine = {
     .fits = fits,
     .open = open_session,
     .close = close_session,
     .perform = perform_step,
     .conclude = conclude_steps,
+    .set_state = set_state,
+    .swap_state = swap_state,
 };

@@ -37,6 +37,7 @@ typedef struct {
 typedef struct {
     luthier_operation operation;
     bool alternates; /* a call that goes backwards in a loop's odd turns */
+    bool is_undo;    /* it restores what the step before overwrote, and runs only if the routine then fails */
     size_t first_address;
     int64_t amount;
     const int64_t *formula; /* if not NULL, it gives the amount: see core/sizes.c */

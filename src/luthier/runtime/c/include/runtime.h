@@ -52,4 +52,7 @@ typedef struct luthier_engine {
                    void *const *pointers, double *seconds, luthier_error *error);
     /* Ends a routine that has got as far as `status`, and gives its final one. The GPU is idle afterwards. */
     int (*conclude)(luthier_session *session, int status, luthier_error *error);
+    /* Each state has two blocks on the GPU. These fill the start of the current one, and exchange the two. */
+    int (*set_state)(luthier_session *session, size_t state, const void *data, size_t size, luthier_error *error);
+    void (*swap_state)(luthier_session *session, size_t state);
 } luthier_engine;
