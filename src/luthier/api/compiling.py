@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from luthier.compiler.variants import Variants
+    from luthier.graph.fusion import Partition
 
 LOG = logging.getLogger("luthier")
 
@@ -35,6 +36,7 @@ class CompileResult:
     notes: tuple[str, ...]
     files: tuple[Path, ...] = field(default=(), kw_only=True)  # all that were written, the library first
     fleet: Mapping[str, Any] | None = field(default=None, kw_only=True)  # the matrix of plans against devices
+    state: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # the outputs that are kept, by their inputs
 
 
 @with_keywords(BuildOptions, CompileOptions)
@@ -76,15 +78,19 @@ def build(options: BuildOptions, targets: Sequence[Target], compile_options: Com
         assembler, variants.choices, options.library, options.prefix, options.weights, variants.fleet
     )
     notes = (*record_notes(variants, command), *notes_on_prefix(options), *variants.notes, *layer_notes)
-    return built(variants, files, time.monotonic() - started, notes)
+    return built(chooser.partition, variants, files, time.monotonic() - started, notes)
 
 
-def built(variants: Variants, files: tuple[Path, ...], seconds: float, notes: tuple[str, ...]) -> CompileResult:
+def built(
+    model: Partition, variants: Variants, files: tuple[Path, ...], seconds: float, notes: tuple[str, ...]
+) -> CompileResult:
     names = tuple(choice.name for choice in variants.choices)
     targets = [choice.selection.target for choice in variants.choices if not choice.known]
     threads = next((target.threads for target in targets if not target.gpu), 1)
     header, tasks = files[0].with_suffix(".h"), variants.counts
-    return CompileResult(files[0], header, names, threads, tasks, seconds, notes, files=files, fleet=variants.fleet)
+    return CompileResult(
+        files[0], header, names, threads, tasks, seconds, notes, files=files, fleet=variants.fleet, state=model.state
+    )
 
 
 def _untuned(variants: Variants) -> int:

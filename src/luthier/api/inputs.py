@@ -15,6 +15,7 @@ from luthier.devices.models import seeded_inputs, with_zero_integers
 from luthier.errors import UsageError, quoted
 from luthier.ir.extents import at_sizes, fewest, most, sizes_in, varies
 from luthier.ir.index import Size
+from luthier.library.sizes import inputs_and_state
 from luthier.options.running import RunOptions
 from luthier.runtime import Model
 
@@ -24,21 +25,25 @@ if TYPE_CHECKING:
 
 
 def model_inputs(
-    model: Model | RemoteModel, options: RunOptions, run: Callable[[Arrays], object] | None = None
+    model: Model | RemoteModel, options: RunOptions, run: Callable[[Arrays], object], with_state: bool = False
 ) -> Arrays:
-    """Return the file's inputs, or seeded ones that the model accepts. `run` replaces `model.run` for trying them."""
+    """Return the file's inputs, or seeded ones that the model accepts, which `run` tries.
+
+    `with_state` adds a seeded array for each state. Otherwise they are for a first run.
+    """
     if options.input is not None:
         if options.dims or options.shapes:
             raise UsageError("--dim and --shape size seeded inputs, and --input gives real ones", "leave one out")
         return read_inputs(options.input, [tensor.name for tensor in model.inputs])
-    shapes = seeded_shapes(model.description, options.dims, options.shapes)
-    inputs = seeded_inputs(model.description["inputs"], shapes)
+    shapes = seeded_shapes(model.description, options.dims, options.shapes, is_first_run=not with_state)
+    first = model.description["variants"][0]["plans"][0]
+    inputs = seeded_inputs(inputs_and_state(first) if with_state else first["inputs"], shapes)
     steering = model.description["notes"].get("steering", {})
     if not any(array.dtype.kind in "iu" for array in inputs.values()):
         return _steered(inputs, steering)
     for candidate in (_steered(inputs, steering), _steered(with_zero_integers(inputs), steering)):
         try:
-            (run or model.run)(candidate)
+            run(candidate)
         except UsageError as error:
             refusal = error.message
         else:
@@ -49,7 +54,7 @@ def model_inputs(
 def graph_inputs(graphs: Sequence[Graph], given: Path | Mapping[str, ArrayLike] | None) -> tuple[list[Arrays], int]:
     """Return inputs for each shape of the model, and how many are the user's. Shapes they do not fit are seeded."""
     if isinstance(given, Path):
-        given = read_inputs(given, [value.name for value in graphs[0].inputs])
+        given = read_inputs(given, [value.name for value in graphs[0].fed_inputs])
     if not isinstance(given, Mapping | None):
         raise UsageError(f"input is a {type(given).__name__}", "give a dict of arrays by name, or a file's path")
     if given is None:
@@ -84,7 +89,7 @@ def _steered(inputs: Arrays, numbers: Mapping[str, float]) -> Arrays:
 
 def _checked(graph: Graph, given: Mapping[str, ArrayLike]) -> tuple[Arrays, dict[Size, int]]:
     """Return the inputs as arrays, and their sizes. Raises now for what the library would refuse once it is built."""
-    values = {value.name: value for value in graph.inputs}
+    values = {value.name: value for value in graph.fed_inputs}
     problems = [f"unknown input {quoted(name)}" for name in given if name not in values]
     problems += [f"missing input {quoted(name)}" for name in values if name not in given]
     try:
@@ -103,10 +108,11 @@ def _checked(graph: Graph, given: Mapping[str, ArrayLike]) -> tuple[Arrays, dict
             problems.append(f"input {quoted(name)}: expected shape {_text(value.shape)}, got {list(array.shape)}")
     if problems:
         listed = (
-            ", ".join(f"{quoted(value.name)} ({value.dtype} {_text(value.shape)})" for value in graph.inputs) or "none"
+            ", ".join(f"{quoted(value.name)} ({value.dtype} {_text(value.shape)})" for value in values.values())
+            or "none"
         )
         raise UsageError("; ".join(problems), f"the model's inputs are {listed}")
-    return arrays, sizes
+    return arrays, {size: size.high for size in graph.usual} | sizes
 
 
 def _text(shape: Sequence[int]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from luthier.errors import UsageError, flag_name, listed, quoted
 from luthier.ir.extents import Dim, GivenSizes
-from luthier.library.sizes import Entry, axis_ranges, extents_of, usual_shapes
+from luthier.library.sizes import Entry, axis_ranges, extents_of, inputs_and_state, summed_sizes, usual_shapes
 
 Place = tuple[str, int]  # an input's name, and one of its axes
 
@@ -13,7 +13,7 @@ def given_sizes(description: Entry) -> list[GivenSizes]:
     """Return the sets of shapes and ranges that the library was built for."""
     if "ranges" not in description["notes"]:
         plans = description["variants"][0]["plans"]
-        return [GivenSizes(tuple(tuple(tensor["shape"]) for tensor in plan["inputs"]), {}) for plan in plans]
+        return [GivenSizes(tuple(tuple(tensor["shape"]) for tensor in inputs_and_state(plan)), {}) for plan in plans]
     return [
         GivenSizes(
             tuple(map(tuple, given["shapes"])),
@@ -24,13 +24,20 @@ def given_sizes(description: Entry) -> list[GivenSizes]:
 
 
 def seeded_shapes(
-    description: Entry, dims: Mapping[str, Dim], shapes: Mapping[str, Sequence[Sequence[int | Dim]]]
+    description: Entry,
+    dims: Mapping[str, Dim],
+    shapes: Mapping[str, Sequence[Sequence[int | Dim]]],
+    is_first_run: bool = False,
 ) -> dict[str, tuple[int, ...]]:
-    """Return the shapes that --dim and --shape ask for, with the first usual sizes on the other axes."""
-    plans, inputs = description["variants"][0]["plans"], [tensor["name"] for tensor in description["inputs"]]
+    """Return the shapes that --dim and --shape ask for, with the first usual sizes on the other axes.
+
+    They include the state's, whose caches are empty in a first run.
+    """
+    plans = description["variants"][0]["plans"]
+    inputs = [tensor["name"] for tensor in inputs_and_state(plans[0])]
     sets = [given for given in given_sizes(description) if given.dims]
     places: dict[str, set[Place]] = {}  # the axes that go by each name, in the flags or in a plan
-    for forms in [*(given.shapes for given in sets), *(map(extents_of, plan["inputs"]) for plan in plans)]:
+    for forms in [*(given.shapes for given in sets), *(map(extents_of, inputs_and_state(plan)) for plan in plans)]:
         for name, form in zip(inputs, forms, strict=True):
             for axis, extent in enumerate(form):
                 if isinstance(extent, str):
@@ -39,6 +46,13 @@ def seeded_shapes(
     asked = _from_shapes(shapes, inputs, plans)
     for name, dim in dims.items():
         asked = dict.fromkeys(_places_of(flag_name(name), dim, places), dim.low) | asked
+    growing = [(state["input"], axis) for state in description.get("state", ()) for axis in state["growing"]]
+    if is_first_run:
+        if filled := [name for name, axis in growing if asked.get((name, axis))]:
+            raise UsageError(
+                f"state {quoted(filled[0])} is empty in a first run", "leave its size out; `luthier bench` takes one"
+            )
+        asked |= dict.fromkeys(growing, 0)
     for _ in places:  # axes that share a name follow each other
         for group in places.values():
             asked = {place: asked[other] for other in sorted(group & asked.keys()) for place in group} | asked
@@ -64,8 +78,21 @@ def seeded_shapes(
         is_exact = all(low == high for low, high in ranges.values())
         return outside, sum(usual.get(place) != size for place, size in first.items()), is_exact
 
-    usual = usual_shapes(min(plans, key=misfit))
-    return {name: tuple(asked.get((name, axis), size) for axis, size in enumerate(usual[name])) for name in inputs}
+    plan = min(plans, key=misfit)
+    usual = usual_shapes(plan)
+
+    def filled_in(sizes: Mapping[Place, int]) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(sizes.get((name, axis), size) for axis, size in enumerate(usual[name])) for name in inputs}
+
+    # A plan for an empty cache is scheduled for one row, since no task may be empty.
+    empty = {place for name, axis in growing if usual[name][axis] == 1 for place in _alike((name, axis), places)}
+    asked = dict.fromkeys(empty, 0) | asked
+    sums = summed_sizes(plan, filled_in(asked))
+    return filled_in({place: size for name, size in sums.items() for place in places[name]} | asked)
+
+
+def _alike(place: Place, places: Mapping[str, set[Place]]) -> set[Place]:
+    return {other for group in places.values() if place in group for other in group}
 
 
 def _places_of(name: str, dim: Dim, places: Mapping[str, set[Place]]) -> set[Place]:

@@ -116,7 +116,7 @@ class Tuning:
         variants = tuner.run(self._options, lambda budget: command or self._command(budget))
         verdict, first = tuner.verdict, self.stations[0]
         return TuneResult(
-            **vars(built(variants, self._files, monotonic() - started, tuple(session.notes))),
+            **vars(built(self._chooser.partition, variants, self._files, monotonic() - started, tuple(session.notes))),
             records=self._records[0],
             trials=session.trials,
             failures=dict(session.failures),

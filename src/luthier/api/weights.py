@@ -4,7 +4,7 @@ import os
 import shlex
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from luthier.api.sizes import given_sizes
 from luthier.compiler.memory.weights import fit_weights
 from luthier.errors import ModelError, UsageError, flag_name, listed
 from luthier.frontend import import_ranges, parse_model
+from luthier.frontend.importing import ParsedModel
 from luthier.frontend.refusals import BadInputShape
 from luthier.graph.nodes import Graph
 from luthier.graph.passes import simplify
@@ -90,7 +91,9 @@ def _graphs(options: BuildOptions, description: Mapping[str, Any], library: Path
     """Return the model at each of the library's shapes."""
     assert not isinstance(options.model, Graph)
     model, consts = parse_model(options.model), constants_of(options)
-    names = _input_names([name for name in model.inputs if name not in consts], options, description, library)
+    model = _with_state(model, description, options, library)
+    fed = [name for name in model.inputs if name not in consts and name not in model.state]
+    names = [*_input_names(fed, options, description, library), *model.state]
     signed, graphs = multiplies_signed_bytes(description["platform"]), list[Graph]()
     for given in given_sizes(description):
         try:
@@ -100,6 +103,19 @@ def _graphs(options: BuildOptions, description: Mapping[str, Any], library: Path
             cause = f"{_name(options)} does not fit the shapes of {library}: {error.message}"
             raise ModelError(cause, "build a new library for this model, with `luthier compile`") from None
     return graphs
+
+
+def _with_state(
+    model: ParsedModel, description: Mapping[str, Any], options: BuildOptions, library: Path
+) -> ParsedModel:
+    pairs = {state["input"]: state["output"] for state in description.get("state", ())}
+    outputs = [info.name for info in model.graph.output]
+    if missing := [*(x for x in pairs if x not in model.inputs), *(x for x in pairs.values() if x not in outputs)]:
+        raise ModelError(
+            f"{_name(options)} does not fit {library}, which keeps {listed(missing, 4)} as state",
+            "export the model with the same names for its state, or build a library for it",
+        )
+    return replace(model, state=pairs)
 
 
 def _input_names(names: list[str], options: BuildOptions, description: Mapping[str, Any], library: Path) -> list[str]:

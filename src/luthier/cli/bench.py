@@ -72,8 +72,9 @@ def bench(
             # Every run is the agent's, which keeps to the limit.
             setup = (path, [model.variant], model.threads)
             time_on = partial(device.time_model, *setup, weights=options.weights, conditions=conditions)
-            arrays = model_inputs(model, options, partial(time_on, seconds=0.0, repeat=1))
-            if isinstance(model, Model):
+            arrays = model_inputs(model, options, partial(time_on, seconds=0.0, repeat=1), with_state=True)
+            state = [pair["input"] for pair in model.description.get("state", ()) if pair["input"] in arrays]
+            if isinstance(model, Model) and not (state and options.input is None):
                 check_inputs(model, arrays)  # says best what is wrong with their names, types or shapes
         time_model, shapes = partial(time_on, arrays), {name: array.shape for name, array in arrays.items()}
         if min_repeat_ms:
@@ -104,7 +105,10 @@ def bench(
     middle, low, high, fastest = (time_text(result[f"{key}_ms"] / 1e3) for key in ("median", "p10", "p90", "min"))
     where = f"device {options.gpu or 0}" if chosen["gpu"] else counted(model.threads, "thread")
     if "dims" in model.description:
-        show(f"inputs {', '.join(f'{printable(name)} {list(shape)}' for name, shape in shapes.items())}")
+        texts = {name: f"{printable(name)} {list(shape)}" for name, shape in shapes.items()}
+        show(f"inputs {', '.join(text for name, text in texts.items() if name not in state)}")
+        if state:
+            show(f"state {texts[state[0]]}" + f" and {len(state) - 1} more" * (len(state) > 1))
     show(f"{model.variant} on {where}, {counted(result['samples'], 'sample')}")
     show(f"median {middle} (10% {low}, 90% {high}, fastest {fastest})")
 

@@ -7,7 +7,7 @@ from typing import Any
 from luthier.api.compiling import CompileResult, build
 from luthier.cli import flags
 from luthier.cli.matrix import show_matrix
-from luthier.cli.output import announce_targets, counted, counts_text, note, print_json, printable, show
+from luthier.cli.output import announce_targets, counted, counts_text, note, print_json, printable, show, show_state
 from luthier.options.building import BuildOptions, CompileOptions
 from luthier.resolver.targets import targets_without_device
 from luthier.target import Target
@@ -34,6 +34,7 @@ def compile(model: flags.ModelPath, output: flags.LibraryOutput, as_json: flags.
 def show_built(result: CompileResult, targets: Sequence[Target]) -> None:
     if result.fleet:
         show_matrix(result.fleet)
+    show_state(result.state)
     show(f"tasks: {counts_text(result.tasks)}")
     *others, last = map(printable, result.files)
     has_gpu = any(target.gpu for target in targets)

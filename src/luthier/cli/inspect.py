@@ -1,22 +1,26 @@
 """`luthier inspect`."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 from luthier.cli import flags
 from luthier.cli.matrix import show_matrix
-from luthier.cli.output import counted, print_json, printable, show, show_dims, show_table, tensor_text
+from luthier.cli.output import counted, print_json, printable, show, show_dims, show_state, show_table, tensor_text
+from luthier.library.sizes import class_dims
 from luthier.options.paths import as_path
 
 
 def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
     """Show a library's tensors, variants and kernels."""
+    import numpy as np
+
     from luthier.library.reading import library_file
     from luthier.runtime import describe
 
     description = describe(as_path(library, "the library"))
     if as_json:
-        print_json({"dims": [], **description})
+        print_json({"dims": [], "state": [], **description})
         return
     weights = f"{_size(description['weight_bytes'])} of weights"
     if "weights_file" in description:
@@ -26,6 +30,11 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
         (role, tensor["name"], _tensor(tensor)) for role in ("input", "output") for tensor in description[f"{role}s"]
     ]
     show_table(("tensor", "name", "type"), tensors)
+    if states := description.get("state"):
+        show()
+        show_state({state["input"]: state["output"] for state in states})
+        total = sum(prod(state["shape"]) * np.dtype(state["dtype"]).itemsize for state in states)
+        show(f"a context's state takes up to {_size(total)}")
     if dims := description.get("dims"):
         show()
         show_dims(dims)
@@ -43,6 +52,9 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
                 show(printable(f"for inputs {', '.join(map(_tensor, plan['inputs']))}"))
             if "dims" in plan:
                 show(printable(_size_class(plan)))
+            if kept := plan.get("state"):
+                in_place = sum(state.get("in_place", False) for state in kept)
+                show(f"state: {in_place} in place, {len(kept) - in_place} in two buffers that take turns")
             rows = [
                 (
                     "-" if kernel["task"] < 0 else kernel["task"],
@@ -85,7 +97,7 @@ def _tensor(tensor: Mapping[str, Any]) -> str:
 
 def _size_class(plan: Mapping[str, Any]) -> str:
     usual = ", ".join(f"{dim['name']}={dim['min']}..{dim['max']}@{dim['usual'][0]}" for dim in plan["dims"])
-    product = " * ".join(dim["name"] for dim in plan["dims"] if not dim.get("from_data"))
+    product = " * ".join(class_dims(plan))
     return f"with {usual}" + (f", while {product} <= {plan['class_limit']}" if "class_limit" in plan else "")
 
 

@@ -5,6 +5,7 @@ Names come from users' models, so nothing is read as markup and no control chara
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -106,6 +107,15 @@ def show_dims(dims: Iterable[Mapping[str, Any]]) -> None:
         for dim in dims
     )
     show_table(("dimension", "range", "usual sizes"), rows)
+
+
+def show_state(pairs: Mapping[str, str]) -> None:
+    """Show the pairs. Those that differ only in a layer's number share a line."""
+    alike: dict[str, list[str]] = {}
+    for text in (f"{printable(source)}={printable(result)}" for source, result in pairs.items()):
+        alike.setdefault(re.sub(r"\d+", "N", text), []).append(text)
+    for pattern, texts in alike.items():
+        show(f"state: {texts[0]}" if len(texts) == 1 else f"state: {pattern} ({len(texts)} pairs)")
 
 
 def announce_targets(targets: Sequence[Target], detected: bool, device: str | None = None) -> None:

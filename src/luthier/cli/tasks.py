@@ -7,7 +7,17 @@ from typer import Option
 
 from luthier.api.compiling import local_identity, record_notes, suggested_tune
 from luthier.cli import flags
-from luthier.cli.output import announce_targets, counts_text, note, print_json, show, show_dims, show_table, time_text
+from luthier.cli.output import (
+    announce_targets,
+    counts_text,
+    note,
+    print_json,
+    show,
+    show_dims,
+    show_state,
+    show_table,
+    time_text,
+)
 from luthier.options.building import BuildOptions
 from luthier.resolver.targets import targets_without_device
 
@@ -64,13 +74,16 @@ def tasks(
             for number, task in listed
         ]
         names = [variant.name for variant in variants]
-        print_json({"tasks": entries, "counts": chosen.counts, "variants": names, "dims": dims})
+        print_json(
+            {"tasks": entries, "counts": chosen.counts, "variants": names, "dims": dims, "state": partition.state}
+        )
         return
     names = [variant.name for variant in variants] if len(variants) > 1 else ["schedule"]
     rows = []
     for number, task in listed:
         cells = [cell for lookup in lookups for cell in (lookup.statuses[task], time_text(lookup.seconds.get(task)))]
         rows.append((number, task.summary, partition.tasks[task], f"{task.flops / 1e6:,.2f}", *cells))
+    show_state(partition.state)
     if dims:
         show_dims(dims)
         show("\ntasks are tuned at the usual sizes, and run at all")

@@ -17,7 +17,7 @@ from luthier.devices.protocol import Garbled, Reader
 from luthier.errors import DeviceError, RunTimeout, UsageError
 from luthier.library import abi
 from luthier.library.reading import library_file
-from luthier.library.sizes import Shapes, plan_for, usual_shapes
+from luthier.library.sizes import Shapes, inputs_and_state, plan_for, usual_shapes
 from luthier.runtime.options import require_separate, weights_beside
 
 _RUN_TIMEOUT = 100  # STATUS_RUN_TIMEOUT in runtime/c/agent/agent.h
@@ -42,6 +42,7 @@ def seeded_run_limit(variants: Sequence[Description]) -> float:
 class ModelRequests:
     """Makes the requests for some variants of a library, and reads the answers. The library checks the inputs.
 
+    After the inputs may come an array for each state. Runs start from those, or else from a reset, and change nothing.
     Unless the device can open the file `in_place`, it is sent, with the weights apart because they seldom change.
     A library with separate weights is always sent, as a head with no tail, which tells the agent what the weights are.
     """
@@ -71,7 +72,8 @@ class ModelRequests:
                 head, self.weights, tail = (b"", None, b"") if in_place else file.parts()
         self._run_limit = seeded_run_limit(self._variants) if inputs is None else 0.0
         if inputs is None:
-            inputs = seeded_inputs(self._variants[0]["plans"][0]["inputs"], usual_shapes(self._variants[0]["plans"][0]))
+            plan = self._variants[0]["plans"][0]
+            inputs = seeded_inputs(inputs_and_state(plan), usual_shapes(plan))
         self._arrays = {name: np.asarray(value) for name, value in inputs.items()}
         path = bytes(library.absolute()) if in_place else b""
         tensors = tuple(_input_tensor(name, array) for name, array in self._arrays.items())

@@ -38,6 +38,11 @@ class Partition:
     given: tuple[GivenSizes, ...] = ()  # the user's ranges, which the graphs share out
 
     @property
+    def state(self) -> dict[str, str]:
+        """The outputs that stay in the context, by their inputs."""
+        return {state.input: state.output for state in self.graphs[0].states}
+
+    @property
     def all_groups(self) -> tuple[Group, ...]:
         return self.groups + tuple(block.whole for block in self.blocks)
 

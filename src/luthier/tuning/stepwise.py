@@ -143,6 +143,7 @@ def extract_tasks(
     shapes: Shapes | None = None,
     dims: Dims | None = None,
     consts: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | str | None = None,
     threads: int | None = None,
     no_winograd: bool = False,
     target_host: str | None = None,
@@ -154,8 +155,12 @@ def extract_tasks(
     platform = stated_platform([target] if target else [], target_host)
     if isinstance(model, str | os.PathLike):
         model = os.path.expanduser(model)
-    given = BuildOptions.among({"shapes": shapes, "dims": dims}, model)
-    read = cache(lambda signed: read_model(model, given.shapes, consts, signed, not no_winograd, dims=given.dims))
+    given = BuildOptions.among({"shapes": shapes, "dims": dims, "state": state}, model)
+    read = cache(
+        lambda signed: read_model(
+            model, given.shapes, consts, signed, not no_winograd, dims=given.dims, state=given.state
+        )
+    )
     source = _ModelSource(read, defaults, check_precision(precision), target is not None, threads, platform)
     partition = source.partition(defaults.target.platform)
     if target is not None:

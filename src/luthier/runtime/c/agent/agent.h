@@ -160,6 +160,7 @@ typedef struct {
     double open_limit, run_limit; /* in seconds; 0 for the default */
     luthier_tensor *inputs, *outputs;
     size_t input_count, output_count;
+    const luthier_tensor *state; /* NULL, or what the library's state starts as: it comes after the inputs */
     uint64_t seed;
     const luthier_table *table;
 } subject;

@@ -53,6 +53,11 @@ void *child_allocate(size_t size) {
     return memory.data;
 }
 
+/* A library from before state has a shorter table. */
+static size_t count_states(const luthier_table *table) {
+    return table->size > offsetof(luthier_table, hold) ? table->state_count() : 0;
+}
+
 void subject_load(subject *model) {
     void *library = *model->path ? dlopen(model->path, RTLD_NOW) : child_load(model->parts, 3);
     if (!library) child_fails("the library does not load: %s", dlerror());
@@ -60,6 +65,12 @@ void subject_load(subject *model) {
     if (!model->table) child_fails("the library was not built by Luthier");
     for (luthier_tensor *input = model->inputs; input < model->inputs + model->input_count; input++)
         input->data = memcpy(child_allocate(input->bytes), input->data, input->bytes);
+    size_t fed, states = count_states(model->table);
+    model->table->inputs(&fed);
+    if (states && model->input_count == fed + states) {
+        model->state = model->inputs + fed;
+        model->input_count = fed;
+    }
     const luthier_tensor *largest = model->table->outputs(&model->output_count);
     model->outputs = child_allocate(model->output_count * sizeof *model->outputs);
     for (size_t index = 0; index < model->output_count; index++) {
@@ -76,7 +87,9 @@ int subject_open(const subject *model, const char *variant, luthier_context **co
     options.weights_data = model->weights.data;
     options.weights_size = model->weights.size;
     child_begins(SUBJECT_OPENING, "opening the model", model->open_limit ? model->open_limit : ALLOWANCE);
-    return model->table->open(&options, context, error);
+    int status = model->table->open(&options, context, error);
+    /* Every run then does the same work, and no cache fills up. */
+    return status == LUTHIER_OK && count_states(model->table) ? model->table->hold(*context, model->state, error) : status;
 }
 
 int subject_run(const subject *model, luthier_context *context, double *seconds, size_t count, luthier_error *error) {

@@ -1,0 +1,149 @@
+"""State of every form but a decoder's: recurrent, windowed, shared with inputs, and degenerate."""
+
+import ctypes
+import mmap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import luthier
+from luthier.errors import UsageError
+from tests.sizes.harness import RangedNet
+from tests.state.harness import DIMS, ByHand, check_runs, check_state, conversation, decoder, empty_caches, placements
+
+
+def zeros(*shape):
+    return np.zeros(shape, np.float32)
+
+
+def only(net, name, **sizes):
+    return {name: net.inputs_at(past=0, **sizes)[name]}
+
+
+def in_place(description):
+    return [[state.get("in_place", False) for state in plan["state"]] for plan in description["variants"][0]["plans"]]
+
+
+def test_a_recurrent_state_takes_its_batch_from_the_first_run_and_is_zero_after_a_reset(tmp_path):
+    net = RangedNet()
+    x, h, c = net.ranged("steps", "batch", 4), net.ranged(1, None, 8), net.ranged(1, None, 8)
+    y, h_out, c_out = net.LSTM(
+        x, net.normal(1, 32, 4), net.normal(1, 32, 8) / 2, None, None, h, c, hidden_size=8, outputs=3
+    )
+    runs = []
+    for batch in (3, 1, 2):
+        runs += [*({x: net.normal(steps, batch, 4)} for steps in (2, 1, 3)), None]
+    runs.insert(3, {x: np.full((1, 3, 4), np.nan, np.float32)})
+
+    def first(inputs):
+        return dict.fromkeys((h, c), zeros(1, inputs[x].shape[1], 8))
+
+    model, dims = net.model(y, h_out, c_out), {"steps": (1, 3), "batch": (1, 3)}
+    check_state(model, tmp_path, first, runs, {h: h_out, c: c_out}, dims=dims)
+
+
+def test_outputs_that_equal_inputs_constants_or_each_other(tmp_path):
+    net = RangedNet()
+    x, same, previous, delayed, constant, total, twin, unread = (net.input(2, 3) for _ in range(8))
+    added = net.Add(total, x)
+    seen = net.Concat(same, previous, delayed, constant, twin, axis=0)
+    sources = {same: same, previous: x, delayed: previous, constant: net.constant(net.normal(2, 3))}
+    pairs = {name: net.Identity(value) for name, value in (sources | {total: added, twin: added, unread: x}).items()}
+    runs = [{x: net.normal(2, 3)} for _ in range(4)]
+    model = net.model(*pairs.values(), seen, added)
+    description = check_state(model, tmp_path, lambda _: dict.fromkeys(pairs, zeros(2, 3)), [*runs, None, *runs], pairs)
+    assert in_place(description) == [[True] + [False] * 6]
+
+
+def test_a_failed_run_leaves_swapped_state(tmp_path):
+    net = RangedNet()
+    index, count = net.feed(np.array([0])), net.input(3)
+    following = net.Softplus(net.MatMul(count, net.normal(3, 3)))
+    model = net.model(net.Gather(following, index), following)
+    luthier.compile(model, tmp_path / "a.so", state={count: following})
+    with luthier.load(tmp_path / "a.so") as library:
+        by_hand = ByHand(model, library.state, lambda _: {count: zeros(3)})
+        for _ in range(3):
+            with pytest.raises(UsageError, match="out of range"):
+                library.run({index: np.array([3])})
+            check_runs(library, by_hand, [{index: np.array([1])}])
+
+
+def test_a_window_grows_and_then_slides(tmp_path):
+    net = RangedNet(n=(1, 4), past=(0, 5))
+    x, past = net.ranged(2, "n", 3), net.ranged(2, "past", 3)
+    joined = net.Concat(past, x, axis=1)
+    window = net.Slice(joined, [-5], [2**31], [1])
+    runs = [only(net, x, n=n) for n in (2, 1, 4, 1, 3, 4)]
+    model = net.model(net.ReduceSum(joined, [1]), window)
+    kept = check_state(
+        model, tmp_path, lambda _: {past: zeros(2, 0, 3)}, [*runs, None, *runs], {past: window}, dims=net.dims
+    )
+    assert not np.any(in_place(kept))
+
+
+def test_a_cache_starts_empty_even_if_it_is_given_one_size_and_stale_rows_never_count(tmp_path):
+    net = RangedNet(n=(1, 20), past=40)
+    x, past = net.ranged(3, "n"), net.ranged(3, "past")
+    joined = net.Concat(past, x, axis=1)
+    results = net.Softmax(joined), net.MatMul(joined, net.Transpose(joined)), net.Identity(joined)
+    poison = {x: np.full((3, 20), np.nan, np.float32)}
+    runs = [poison, poison, None, *(only(net, x, n=n) for n in (1, 2, 14, 1, 19))]
+    model = net.model(joined, *results)
+    kept = check_state(model, tmp_path, lambda _: {past: zeros(3, 0)}, runs, {past: joined}, dims=net.dims)
+    assert np.all(in_place(kept))
+
+
+def test_data_may_decide_how_many_rows_are_appended(tmp_path):
+    net = RangedNet(past=(0, 6))
+    x, past = net.input(4), net.ranged("past")
+    joined = net.Concat(past, net.Compress(x, net.Greater(x, np.float32(0))), axis=0)
+    model = net.model(net.Neg(joined), joined)
+    luthier.compile(model, tmp_path / "a.so", state={past: joined}, dims=net.dims)
+    two, three = ({x: np.array(values, np.float32)} for values in ([1, -2, 3, -4], [5, 6, -7, 8]))
+    with luthier.load(tmp_path / "a.so") as library:
+        by_hand = ByHand(model, library.state, lambda _: {past: zeros(0)})
+        check_runs(library, by_hand, [two, two])
+        with pytest.raises(UsageError, match="holds at most 6"):
+            library.run(three)
+        check_runs(library, by_hand, [two])
+
+
+@pytest.mark.skipif(mmap.PAGESIZE != 4096, reason="counts pages of 4 KiB")
+def test_only_the_rows_in_use_take_memory(tmp_path):
+    def resident():
+        ctypes.CDLL(None).malloc_trim(0)
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    net = RangedNet(past=(0, 8192))
+    x, past = net.input(64, 1, 64), net.ranged(64, "past", 64)
+    joined = net.Concat(past, x, axis=1)
+    luthier.compile(net.model(net.Neg(x), joined), tmp_path / "a.so", state={past: joined}, dims=net.dims)
+    before = resident()
+    with luthier.load(tmp_path / "a.so", threads=1) as library:
+        for _ in range(2):
+            library.run({x: net.inputs[x]})
+            library.reset()
+        assert resident() - before < 16 << 20  # of 128 MiB
+
+
+@pytest.mark.slow
+def test_without_state_classes_follow_the_new_tokens_too(tmp_path):
+    model, dims = decoder(), DIMS | {"total": (1, 18)}
+    step, prompt = (graph for graph, _ in placements(model, None, dims=dims))
+    assert (step.inputs[0].shape[1], step.class_limit, prompt.class_limit) == (1, None, None)
+    luthier.compile(model, tmp_path / "a.so", dims=dims)
+    pairs = {f"past_key_values.0.{side}": f"present.0.{side}" for side in ("key", "value")}
+    with luthier.load(tmp_path / "a.so") as library:
+        library.reset()  # which does nothing
+        own = ByHand(model, pairs, empty_caches, lambda _, inputs: library.run(inputs))
+        check_runs(own, ByHand(model, pairs, empty_caches), conversation([4, 1, 2, 1]))
+
+
+def test_named_usual_sizes_are_shared_out_and_the_cache_picks_no_class():
+    dims = {"batch": 1, "tokens": "1..64@1,4,32", "past": "0..500@300,200,8"}
+    graphs = [graph for graph, _ in placements(decoder(), dims=dims)]
+    usual = [{size.name: number for size, number in graph.usual.items()} for graph in graphs]
+    assert [(x.get("tokens"), x["past"], x["total"]) for x in usual] == [(None, 300, 301), (4, 200, 204), (32, 8, 40)]
+    assert [size.name for size in graphs[1].class_limit.sizes] == ["tokens"]
