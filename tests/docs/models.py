@@ -1,5 +1,7 @@
 """Small models that stand for those which the pages name."""
 
+import numpy as np
+
 from tests.frontend.models import Net
 from tests.graph.quantised_models import conv
 
@@ -14,6 +16,19 @@ def image_model(seed=0, dims=()):
     net.Relu(conv(net, "x", 3, 16, 4, 4, strides=[8, 8], pads=[0] * 4))
     declared = [name if name in dims else extent for name, extent in zip(IMAGE_AXES, IMAGE, strict=True)]
     return net.case(declared={"x": declared})
+
+
+def decoder_model():
+    """Its logits come from the mean of all the tokens so far."""
+    net = Net()
+    ones, past = np.ones((1, 1), np.int64), "past_key_values.0.key"
+    net.inputs = {"input_ids": ones, "attention_mask": ones, past: net.normal(1, 1, 8)}
+    net.Concat(past, net.Gather(net.normal(8, 8), "input_ids"), axis=1)
+    net.nodes[-1].output[0] = keys = "present.0.key"
+    net.ReduceMean(net.Mul(keys, net.Unsqueeze(net.Cast("attention_mask", to=1), [2])), axes=[1])
+    net.nodes[-1].output[0] = "logits"
+    lengths = {"input_ids": ["sequence_length"], "attention_mask": ["total"], past: ["past_sequence_length", 8]}
+    return net.case("logits", keys, declared={name: ["batch_size", *axes] for name, axes in lengths.items()})
 
 
 def model_with_dims(dims):
