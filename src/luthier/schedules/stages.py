@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from math import prod
 
 from luthier.graph.layouts import View, arrangement_of, canonical
@@ -12,7 +13,7 @@ from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Expr, Guarded, rewrite, walk
 from luthier.ir.extents import most
-from luthier.ir.index import Index, Indices, Var, unflatten
+from luthier.ir.index import Index, Indices, Var, least, unflatten
 from luthier.ir.loops import Across, Buffer, Function, Register
 from luthier.ir.tensors import (
     Bindings,
@@ -29,10 +30,12 @@ from luthier.ir.tensors import (
 )
 from luthier.schedules.epilogue import instruction_count
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.splitting import remainder_sizes, vectors_of
+from luthier.schedules.splitting import ceil_divide, remainder_sizes, vectors_of
 
 # The instructions that inlining may spend on computing one element again.
 _MOST_REPEATED = 40
+_FEWEST_BLOCKED_TERMS = 1 << 28
+_PLAIN_BLOCK = (8, 4)  # innermost first
 
 
 @dataclass(frozen=True)
@@ -157,13 +160,34 @@ def plain_kernel(task: Task, operands: tuple[Operand, ...]) -> Kernel:
 
 
 def _plain(phase: Phase, bindings: Bindings, destination: Operand) -> Function:
-    shape, reduction = phase.result.shape, phase.reduction
-    builder = Builder("plain", prod(shape[:2]))
-    with builder.nest("axis", shape[2:]) as inner:
-        at, total = unflatten(builder.item[0], shape[:2]) + inner, None
+    shape, reduction, block = phase.result.shape, phase.reduction, _plain_block(phase)
+    counts = tuple(map(ceil_divide, shape, block))
+    builder = Builder("plain", prod(counts[:2]))
+    with builder.nest("axis", counts[2:]) as inner:
+        position = unflatten(builder.item[0], counts[:2]) + inner
+        # A block that overhangs repeats its last element.
+        lines = (
+            [least(number * size + offset, extent - 1) for offset in range(size)]
+            for number, size, extent in zip(position, block, shape, strict=True)
+        )
+        places = list(product(*lines))
+        totals: list[Register] = []
         if reduction and reduction.reducer:
-            total = builder.variable(identity(reduction.reducer, reduction.dtype), 1)
+            totals = [builder.variable(identity(reduction.reducer, reduction.dtype), 1) for _ in places]
             with builder.nest("term", reduction.reduction_shape) as over:
-                builder.assign(total, combined(reduction.reducer, total, expand(reduction, at, bindings, over)))
-        destination.store(builder, at, phase.element(at, bindings, total))
+                for at, total in zip(places, totals, strict=True):
+                    builder.assign(total, combined(reduction.reducer, total, expand(reduction, at, bindings, over)))
+        for number, at in enumerate(places):
+            destination.store(builder, at, phase.element(at, bindings, totals[number] if totals else None))
     return builder.finish()
+
+
+def _plain_block(phase: Phase) -> list[int]:
+    """Return the shape of the results that are summed side by side. One at a time, a vast product takes minutes."""
+    shape = phase.result.shape
+    block = [1] * len(shape)
+    if phase.reduction and prod(shape) * prod(phase.reduction.reduction_shape) >= _FEWEST_BLOCKED_TERMS:
+        moving = [axis for axis, extent in enumerate(shape) if extent > 1]
+        for axis, size in zip(reversed(moving), _PLAIN_BLOCK, strict=False):
+            block[axis] = size
+    return block
