@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from luthier.api.arrays import Arrays, read_inputs
-from luthier.api.sizes import seeded_shapes
-from luthier.devices.models import seeded_inputs, with_zero_integers
+from luthier.api.sizes import asked_side, seeded_shapes
+from luthier.devices.models import seeded_inputs, steered, with_zero_integers
 from luthier.errors import UsageError, quoted
 from luthier.ir.extents import at_sizes, fewest, most, sizes_in, varies
 from luthier.ir.index import Size
@@ -38,10 +38,12 @@ def model_inputs(
     shapes = seeded_shapes(model.description, options.dims, options.shapes, is_first_run=not with_state)
     first = model.description["variants"][0]["plans"][0]
     inputs = seeded_inputs(inputs_and_state(first) if with_state else first["inputs"], shapes)
-    steering = model.description["notes"].get("steering", {})
+    steering = model.description["notes"].get("steering", {}) | asked_side(
+        model.description, options.dims, not with_state
+    )
     if not any(array.dtype.kind in "iu" for array in inputs.values()):
-        return _steered(inputs, steering)
-    for candidate in (_steered(inputs, steering), _steered(with_zero_integers(inputs), steering)):
+        return steered(inputs, steering)
+    for candidate in (steered(inputs, steering), steered(with_zero_integers(inputs), steering)):
         try:
             run(candidate)
         except UsageError as error:
@@ -61,6 +63,8 @@ def graph_inputs(graphs: Sequence[Graph], given: Path | Mapping[str, ArrayLike] 
         return list(map(_seeded, graphs)), 0
     refusals = []
     for graph in graphs:
+        if graph.side and np.any(given.get(graph.side.switch, graph.side.value)) != graph.side.value:
+            continue
         try:
             arrays, sizes = _checked(graph, given)
         except UsageError as error:
@@ -76,15 +80,8 @@ def _seeded(graph: Graph) -> Arrays:
 
     tensors = [{"name": value.name, "dtype": value.dtype.numpy} for value in graph.inputs]
     shapes = {value.name: at_sizes(value.shape, graph.usual) for value in graph.inputs}
-    return _steered(seeded_inputs(tensors, shapes), steering_values(graph))
-
-
-def _steered(inputs: Arrays, numbers: Mapping[str, float]) -> Arrays:
-    """Return the inputs, with some set to the numbers that keep a run out of the branches that fail."""
-    return {
-        name: np.full(array.shape, numbers[name]).astype(array.dtype) if name in numbers else array
-        for name, array in inputs.items()
-    }
+    side = {graph.side.switch: graph.side.value} if graph.side else {}
+    return steered(seeded_inputs(tensors, shapes), steering_values(graph) | side)
 
 
 def _checked(graph: Graph, given: Mapping[str, ArrayLike]) -> tuple[Arrays, dict[Size, int]]:
@@ -104,6 +101,8 @@ def _checked(graph: Graph, given: Mapping[str, ArrayLike]) -> tuple[Arrays, dict
                 sizes.setdefault(size, min(max(length, size.low), size.high))
         if array.dtype != value.dtype.numpy:
             problems.append(f"input {quoted(name)}: expected dtype {value.dtype}, got {array.dtype}")
+        if name in graph.ignored:
+            continue
         if array.ndim != len(value.shape) or array.shape != at_sizes(value.shape, sizes):
             problems.append(f"input {quoted(name)}: expected shape {_text(value.shape)}, got {list(array.shape)}")
     if problems:

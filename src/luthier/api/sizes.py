@@ -4,7 +4,17 @@ from collections.abc import Mapping, Sequence
 
 from luthier.errors import UsageError, flag_name, listed, quoted
 from luthier.ir.extents import Dim, GivenSizes
-from luthier.library.sizes import Entry, axis_ranges, extents_of, inputs_and_state, summed_sizes, usual_shapes
+from luthier.library.sizes import (
+    Entry,
+    axis_ranges,
+    extents_of,
+    ignored_by,
+    inputs_and_state,
+    side_values,
+    summed_sizes,
+    switch_of,
+    usual_shapes,
+)
 
 Place = tuple[str, int]  # an input's name, and one of its axes
 
@@ -23,6 +33,20 @@ def given_sizes(description: Entry) -> list[GivenSizes]:
     ]
 
 
+def asked_side(description: Entry, dims: Mapping[str, Dim], is_first_run: bool) -> dict[str, bool]:
+    """Return the value of the library's switch for a seeded run, if it has one.
+
+    Unless --dim gives it, it is false where state is still empty, and otherwise true.
+    """
+    if (switch := switch_of(description["variants"][0])) is None:
+        return {}
+    usual = int(not (is_first_run and "state" in description))
+    dim = next((dim for name, dim in dims.items() if flag_name(name) == flag_name(switch)), Dim(usual, usual))
+    if dim.low != dim.high or dim.high > 1:
+        raise UsageError(f"--dim {flag_name(switch)} is {dim}, and that input is true or false", "give 0 or 1")
+    return {switch: bool(dim.low)}
+
+
 def seeded_shapes(
     description: Entry,
     dims: Mapping[str, Dim],
@@ -33,7 +57,10 @@ def seeded_shapes(
 
     They include the state's, whose caches are empty in a first run.
     """
-    plans = description["variants"][0]["plans"]
+    side = asked_side(description, dims, is_first_run)
+    dims = {name: dim for name, dim in dims.items() if flag_name(name) not in map(flag_name, side)}
+    plans = [plan for plan in description["variants"][0]["plans"] if side_values(plan) == side]
+    ignored = ignored_by(plans[0])
     inputs = [tensor["name"] for tensor in inputs_and_state(plans[0])]
     sets = [given for given in given_sizes(description) if given.dims]
     places: dict[str, set[Place]] = {}  # the axes that go by each name, in the flags or in a plan
@@ -46,7 +73,8 @@ def seeded_shapes(
     asked = _from_shapes(shapes, inputs, plans)
     for name, dim in dims.items():
         asked = dict.fromkeys(_places_of(flag_name(name), dim, places), dim.low) | asked
-    growing = [(state["input"], axis) for state in description.get("state", ()) for axis in state["growing"]]
+    states = [state for state in description.get("state", ()) if state["input"] not in ignored]
+    growing = [(state["input"], axis) for state in states for axis in state["growing"]]
     if is_first_run:
         if filled := [name for name, axis in growing if asked.get((name, axis))]:
             raise UsageError(
@@ -56,6 +84,7 @@ def seeded_shapes(
     for _ in places:  # axes that share a name follow each other
         for group in places.values():
             asked = {place: asked[other] for other in sorted(group & asked.keys()) for place in group} | asked
+    asked = {place: size for place, size in asked.items() if place[0] not in ignored}
     for (name, axis), size in asked.items():
         low, high = axis_ranges(plans, inputs.index(name))[axis]
         if not low <= size <= high:

@@ -14,7 +14,7 @@ from typer import Option
 from luthier.cli import flags
 from luthier.cli.output import counted, note, print_json, printable, show, show_table, time_text
 from luthier.errors import DeviceError, RunTimeout, UsageError
-from luthier.library.sizes import kernels_at, plan_for
+from luthier.library.sizes import kernels_at, plan_for, switch_of
 from luthier.options.paths import as_path
 from luthier.options.running import RunOptions
 from luthier.options.values import as_seconds
@@ -90,7 +90,7 @@ def bench(
             (timing,) = time_model(_PROFILE_SECONDS, True)
             # Only a processor's peak is known.
             peak = None if chosen["gpu"] else device.peak(model.threads)[0]
-            plan = plan_for(chosen, shapes)
+            plan = plan_for(chosen, arrays)
             assert plan
             times = zip(kernels_at(plan, shapes), timing.kernel_seconds, strict=True)
             kernels = [_kernel(*timing, peak, set(chosen["features"])) for timing in times]
@@ -109,6 +109,8 @@ def bench(
         show(f"inputs {', '.join(text for name, text in texts.items() if name not in state)}")
         if state:
             show(f"state {texts[state[0]]}" + f" and {len(state) - 1} more" * (len(state) > 1))
+    if switch := switch_of(chosen):
+        show(f"with {printable(switch)}={int(arrays[switch].any())}; --dim sets it")
     show(f"{model.variant} on {where}, {counted(result['samples'], 'sample')}")
     show(f"median {middle} (10% {low}, 90% {high}, fastest {fastest})")
 

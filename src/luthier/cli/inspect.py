@@ -50,6 +50,8 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
                 show(f"\nvariant {name}: planned for {threads}, {arena} of working memory")
             if len(variant["plans"]) > 1:
                 show(printable(f"for inputs {', '.join(map(_tensor, plan['inputs']))}"))
+            if side := plan.get("side"):
+                show(printable(f"where {side['switch']} is {str(side['value']).lower()}"))
             if "dims" in plan:
                 show(printable(_size_class(plan)))
             if kept := plan.get("state"):

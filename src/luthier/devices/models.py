@@ -17,7 +17,7 @@ from luthier.devices.protocol import Garbled, Reader
 from luthier.errors import DeviceError, RunTimeout, UsageError
 from luthier.library import abi
 from luthier.library.reading import library_file
-from luthier.library.sizes import Shapes, inputs_and_state, plan_for, usual_shapes
+from luthier.library.sizes import Shapes, inputs_and_state, plan_for, side_values, usual_shapes
 from luthier.runtime.options import require_separate, weights_beside
 
 _RUN_TIMEOUT = 100  # STATUS_RUN_TIMEOUT in runtime/c/agent/agent.h
@@ -73,7 +73,7 @@ class ModelRequests:
         self._run_limit = seeded_run_limit(self._variants) if inputs is None else 0.0
         if inputs is None:
             plan = self._variants[0]["plans"][0]
-            inputs = seeded_inputs(inputs_and_state(plan), usual_shapes(plan))
+            inputs = steered(seeded_inputs(inputs_and_state(plan), usual_shapes(plan)), side_values(plan))
         self._arrays = {name: np.asarray(value) for name, value in inputs.items()}
         path = bytes(library.absolute()) if in_place else b""
         tensors = tuple(_input_tensor(name, array) for name, array in self._arrays.items())
@@ -144,6 +144,14 @@ def seeded_inputs(tensors: Sequence[Description], shapes: Shapes | None = None) 
     return {tensor["name"]: draw(shapes[tensor["name"]], np.dtype(tensor["dtype"])) for tensor in tensors}
 
 
+def steered(inputs: Mapping[str, NDArray[Any]], numbers: Mapping[str, float]) -> dict[str, NDArray[Any]]:
+    """Return the inputs, with some set to the numbers that take a run to a plan, or keep it out of a branch."""
+    return {
+        name: np.full(array.shape, numbers[name]).astype(array.dtype) if name in numbers else array
+        for name, array in inputs.items()
+    }
+
+
 def with_zero_integers(inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
     """Return the inputs with all integers 0, for a model that refuses index 1 because a table has a single row."""
     return {name: np.zeros_like(array) if array.dtype.kind in "iu" else array for name, array in inputs.items()}
@@ -159,7 +167,7 @@ def _read_weights(path: Path) -> bytes:
 
 
 def _kernel_count(variant: Description, arrays: Mapping[str, NDArray[Any]]) -> int:
-    plan = plan_for(variant, {name: array.shape for name, array in arrays.items()})
+    plan = plan_for(variant, arrays)
     return len(plan["kernels"]) if plan else 0
 
 

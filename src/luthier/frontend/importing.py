@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx.inliner
 from numpy.typing import ArrayLike
@@ -22,7 +23,8 @@ from luthier.frontend.sizes.sizing import SizeTable
 from luthier.frontend.support import check_limits, check_names, refuse_unsupported
 from luthier.frontend.tensors import TensorReader
 from luthier.frontend.wording import plain
-from luthier.graph.nodes import Graph
+from luthier.graph.builder import constant
+from luthier.graph.nodes import Graph, Side
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class ParsedModel:
     graph: onnx.GraphProto
     opset: int
     tensors: TensorReader
+    side: Side | None = None  # the only one to import
     state: Mapping[str, str] = field(default_factory=dict)  # the outputs that stay in the context, by their inputs
 
     @property
@@ -77,15 +80,22 @@ def import_model(
     model = source if isinstance(source, ParsedModel) else parse_model(source)
     builder = ImportBuilder(pool=model.tensors.pool, table=table)
     graph = Subgraph(model.graph, ImportState(model.name, model.tensors, bool(shapes)), model.opset)
-    results = graph.convert(builder, bind_inputs(model.graph, builder, shapes or {}, consts or {}, model.name))
+    inputs = bind_inputs(model.graph, builder, shapes or {}, consts or {}, model.name)
+    if side := model.side:
+        inputs[side.switch] = constant(side.switch, np.full(inputs[side.switch].shape, side.value))
+    results = graph.convert(builder, inputs)
     for name, result in zip(graph.outputs, results, strict=True):
         try:
             require_tensors([result], f"output {quoted(name)} of {model.name}")
         except Refusal as error:
             raise ModelError(str(error), error.hint) from None
     folded = [info.name for info in model.graph.input if info.name not in graph.inputs or info.name in (consts or {})]
-    finished = builder.finish(dict(zip(graph.outputs, results, strict=True)), folded)
-    return replace(finished, usual={size: size.high for size in builder.table.sizes})
+    outputs = dict(zip(graph.outputs, results, strict=True))
+    for source, result in model.state.items():
+        if side and outputs[result].size == 0:  # how a merged decoder says that a cache stays as it is
+            outputs[result] = inputs[source]
+    finished = builder.finish(outputs, folded)
+    return replace(finished, usual={size: size.high for size in builder.table.sizes}, side=model.side)
 
 
 def _inlined(model: onnx.ModelProto, model_name: str) -> onnx.ModelProto:

@@ -13,14 +13,19 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def reads(node: onnx.NodeProto) -> Iterator[str]:
     """Yield the names that a node reads, including those that its subgraphs capture."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
-        own = {info.name for info in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        read = (*(info.name for info in graph.output), *(name for inner in graph.node for name in _reads(inner)))
-        yield from (name for name in read if name not in own)
+        yield from captured(graph)
+
+
+def captured(graph: onnx.GraphProto) -> Iterator[str]:
+    """Yield the names that a subgraph reads from the graphs around it."""
+    own = {info.name for info in (*graph.input, *graph.initializer)}
+    own.update(name for inner in graph.node for name in inner.output)
+    read = (*(info.name for info in graph.output), *(name for inner in graph.node for name in reads(inner)))
+    yield from (name for name in read if name not in own)
 
 
 def needed_nodes(graph: onnx.GraphProto, model_name: str) -> list[onnx.NodeProto]:
@@ -32,7 +37,7 @@ def needed_nodes(graph: onnx.GraphProto, model_name: str) -> list[onnx.NodeProto
         for name in filter(None, node.output):
             if makers.setdefault(name, number) != number or name in given:
                 raise ModelError(f"{model_name} defines {quoted(name)} twice", EXPORT_AGAIN)
-    sources = [{makers[name] for name in _reads(node) if name in makers} for node in nodes]
+    sources = [{makers[name] for name in reads(node) if name in makers} for node in nodes]
     needed: set[int] = set()
     pending = [makers[info.name] for info in graph.output if info.name in makers]
     while pending:

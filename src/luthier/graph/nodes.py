@@ -75,6 +75,15 @@ class State:
     growing: tuple[int, ...] = ()  # the axes that a run may change, which are 0 after a reset
 
 
+@dataclass(frozen=True)
+class Side:
+    """The runs in which a switch, an input of one boolean, has this value."""
+
+    switch: str
+    value: bool
+    ignored: tuple[str, ...]  # inputs that only the other side reads. They are empty here, and may have any shape
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Value, ...]
@@ -87,8 +96,13 @@ class Graph:
     # Every size of the whole model, by number, with the value that this size class is scheduled and tuned for.
     usual: Mapping[Size, int] = field(default_factory=dict)
     class_limit: Index | None = None  # where it is negative, a run takes a later size class
+    side: Side | None = None  # the runs that it serves, if not all
     states: tuple[State, ...] = ()  # they are the last of the inputs and of the outputs, in this order
     sums: Mapping[Size, int] = field(default_factory=dict)  # inputs' sizes that must equal a sum of others
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        return self.side.ignored if self.side else ()
 
     @property
     def fed_inputs(self) -> tuple[Value, ...]:

@@ -11,7 +11,18 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from luthier.errors import ModelError, quoted
 from luthier.library import abi
-from luthier.library.program import Branch, KernelFormulas, Loop, Plan, Program, SizeInfo, StateInfo, Step, TensorInfo
+from luthier.library.program import (
+    Branch,
+    KernelFormulas,
+    Loop,
+    Plan,
+    Program,
+    SideInfo,
+    SizeInfo,
+    StateInfo,
+    Step,
+    TensorInfo,
+)
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Threads = Annotated[int, Meta(ge=1, le=2**63 - 1)]
@@ -71,6 +82,7 @@ class _PlanSummary(Struct, omit_defaults=True):
     dims: tuple[_Dim, ...] = ()
     class_limit: _Count | UnsetType = UNSET  # the greatest product of the inputs' dims that it runs
     class_dims: tuple[str, ...] = ()  # those in that product, if some are left out
+    side: SideInfo | None = None
     state: tuple[_PlanState, ...] = ()
 
 
@@ -247,6 +259,10 @@ def _is_consistent(description: _Description) -> bool:
         return False
     if not all(map(_has_consistent_dims, plans)):
         return False
+    singles = {tensor.name for tensor in description.inputs if math.prod(tensor.shape) == 1}
+    switches = {plan.side.switch if plan.side else None for plan in plans}
+    if len(switches) > 1 or not switches <= {None, *singles}:
+        return False
     for given in description.notes.ranges:
         names = {extent for shape in given.shapes for extent in shape if isinstance(extent, str)}
         is_ordered = all(dim.low <= dim.high < 2**31 for dim in given.dims.values())
@@ -322,6 +338,7 @@ def _plan(plan: Plan, states: Sequence[StateInfo]) -> _PlanSummary:
         ),
         plan.class_limit.code[1] if plan.class_limit else UNSET,  # the constant from which it subtracts that product
         () if counts_all else plan.class_sizes,
+        plan.side,
         tuple(
             _PlanState(**msgspec.structs.asdict(tensor), growing=state.growing, in_place=not swaps)
             for tensor, state, swaps in zip(inputs[fed:], states, plan.swaps, strict=True)

@@ -208,6 +208,15 @@ class Image:
 
 
 @dataclass(frozen=True)
+class SideInfo:
+    """The runs that a plan serves: those in which an input of one boolean has this value."""
+
+    switch: str
+    value: bool
+    ignored: tuple[str, ...]  # inputs that the plan does not read, which may have any shape
+
+
+@dataclass(frozen=True)
 class Plan:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
@@ -222,6 +231,7 @@ class Plan:
     class_limit: Formula | None = None  # where it is negative, a later plan is faster
     class_sizes: tuple[str, ...] = ()  # whose product that limits
     swaps: tuple[bool, ...] = ()  # for each state, whether its output goes to a second buffer, and not in place
+    side: SideInfo | None = None
 
 
 @dataclass(frozen=True)

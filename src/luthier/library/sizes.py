@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
+from numpy.typing import NDArray
+
 from luthier.library.program import Operation
 
 Entry = Mapping[str, Any]
@@ -42,9 +44,29 @@ def axis_ranges(plans: Sequence[Entry], number: int) -> tuple[tuple[int, int], .
     return tuple((min(low for low, _ in axis), max(high for _, high in axis)) for axis in zip(*spans, strict=False))
 
 
-def plan_for(variant: Entry, shapes: Shapes) -> Entry | None:
-    """Return the plan that runs inputs of these shapes. runtime/c/core/sizes.c chooses in the same way."""
-    return next((plan for plan in variant["plans"] if _takes(plan, shapes)), None)
+def switch_of(variant: Entry) -> str | None:
+    """Return the name of the input whose value chooses among the plans, if one does."""
+    return next(iter(side_values(variant["plans"][0])), None)
+
+
+def side_values(plan: Entry) -> dict[str, bool]:
+    """Return the value that the switch has in this plan's runs, if there is a switch."""
+    return {plan["side"]["switch"]: plan["side"]["value"]} if "side" in plan else {}
+
+
+def ignored_by(plan: Entry) -> Sequence[str]:
+    """Return the inputs that may have any shape, because only the other side reads them."""
+    return plan["side"]["ignored"] if "side" in plan else ()  # type: ignore[no-any-return]
+
+
+def plan_for(variant: Entry, arrays: Mapping[str, NDArray[Any]]) -> Entry | None:
+    """Return the plan that runs these inputs. runtime/c/core/sizes.c chooses in the same way."""
+    shapes = {name: array.shape for name, array in arrays.items()}
+
+    def is_on_side(plan: Entry) -> bool:
+        return all(name in arrays and arrays[name].any() == value for name, value in side_values(plan).items())
+
+    return next((plan for plan in variant["plans"] if is_on_side(plan) and _takes(plan, shapes)), None)
 
 
 def with_fresh_state(plan: Entry, shapes: Shapes) -> Shapes:
@@ -80,6 +102,8 @@ def _takes(plan: Entry, shapes: Shapes) -> bool:
     dims, sizes = {dim["name"]: dim for dim in plan.get("dims", ())}, dict[str, int]()
     shapes = with_fresh_state(plan, shapes)
     for tensor in inputs_and_state(plan):
+        if tensor["name"] in ignored_by(plan):
+            continue
         shape = shapes.get(tensor["name"])
         if shape is None or len(shape) != len(tensor["shape"]):
             return False

@@ -137,6 +137,7 @@ class _Tables:
                 routine=self._routine(routine, packed, layout),
                 swaps=self._array("bool", [str(int(swaps)) for swaps in plan.swaps]),
                 **self._sizes(plan),
+                side=self._side(plan),
             )
             for plan, routine in zip(variant.plans, routines, strict=True)
         ]
@@ -176,6 +177,14 @@ class _Tables:
             **self._counted("check", "luthier_check", checks),
             "class_limit": self._formula(plan.class_limit) if plan.class_limit else "NULL",
         }
+
+    def _side(self, plan: Plan) -> str:
+        if not plan.side:
+            return "NULL"
+        names = [tensor.name for tensor in plan.inputs]
+        ignores = self._array("bool", [str(int(name in plan.side.ignored)) for name in names])
+        side = _fields(input=names.index(plan.side.switch), value=int(plan.side.value), ignores=ignores)
+        return self._array("luthier_side", [side])
 
     def _formula(self, formula: Formula) -> str:
         if formula not in self._formulas:

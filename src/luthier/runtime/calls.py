@@ -46,6 +46,13 @@ class PlanCall:
         self.direct_outputs = [(tensor, slot) for tensor, slot, stage in made if stage is None]
         self.varying_outputs = [(tensor.name, slot) for tensor, slot, _ in made if tensor.varying]
 
+    def set_switch(self, number: int, value: bool | None) -> None:
+        """Give an input the value by which `output_shapes` picks a plan. After None, this cannot serve a run."""
+        if value is None:
+            self.slots[number].data = None
+        elif (stage := dict(self.staged_inputs).get(number)) is not None:
+            stage[...] = value
+
 
 def _stage(tensor: Tensor, slot: abi.CTensor) -> NDArray[Any] | None:
     """Point the slot at an array of its own and return that, if the tensor is small."""

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from luthier.errors import DeviceError, LuthierError, UsageError, quoted
 from luthier.library import abi
 from luthier.library.reading import library_file
+from luthier.library.sizes import switch_of
 from luthier.runtime.calls import PlanCall, address_of, dense
 from luthier.runtime.library import Library, is_native
 from luthier.runtime.options import (
@@ -33,6 +34,7 @@ from luthier.runtime.options import (
 from luthier.runtime.signals import SignalWatch
 from luthier.runtime.tensors import as_array, inputs_of, shape_of, shape_text, tensors_of
 
+_PlanKey = tuple[tuple[tuple[int, ...], ...], bool | None]  # the inputs' shapes, and the value of the switch
 _MOST_REMEMBERED = 1024  # sets of shapes
 _FALLBACK = "a library that is also built with --target host falls back to the processor"
 
@@ -152,10 +154,13 @@ class Model:
         self.threads: int = self._table.threads(self._context)
         # Of two plans for the same shapes, the library runs the first.
         self._described = chosen["plans"]
-        self._has_ranges = any("extents" in tensor for plan in self._described for tensor in plan["inputs"])
+        self._switch = switch_of(chosen)
+        self._has_ranges = self._switch is not None or any(
+            "extents" in tensor for plan in self._described for tensor in plan["inputs"]
+        )
         self.state: dict[str, str] = {pair["input"]: pair["output"] for pair in self.description.get("state", ())}
         plans = [] if self._has_ranges or self.state else [PlanCall(entry) for entry in self._described]
-        self._plans = {plan.shapes: plan for plan in reversed(plans)}
+        self._plans: dict[_PlanKey, PlanCall] = {(plan.shapes, None): plan for plan in reversed(plans)}
         self._names = frozenset(tensor.name for tensor in self.inputs)
         self._error_address = ctypes.c_void_p(ctypes.addressof(self._error))
 
@@ -163,7 +168,7 @@ class Model:
         """Run one inference, and return new arrays by name, in order. Ctrl-C ends it between kernels."""
         arrays, shapes = self._checked(inputs)
         with self._turn():
-            plan = self._plan(shapes)
+            plan = self._plan(shapes, inputs)
             return self._execute(self._table.run, plan, arrays, plan.arguments)
 
     def reset(self) -> None:
@@ -176,19 +181,19 @@ class Model:
     def output_shapes(self, inputs: Mapping[str, ArrayLike | tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
         """Return the outputs' shapes, without running. An input is an array, or its shape as a tuple or a list.
 
-        Where data decides an extent, this gives its bound.
+        Where data decides an extent, this gives its bound. So it does for a switch that is given as a shape.
         """
         self._check_names(inputs)
         shapes = tuple(shape_of(inputs[tensor.name], tensor) for tensor in self.inputs)
         with self._turn():
-            plan = self._plan(shapes)
+            plan = self._plan(shapes, inputs)
         return {tensor.name: tensor.shape for tensor in plan.outputs}
 
     def profile(self, inputs: Mapping[str, ArrayLike]) -> tuple[float, ...]:
         """Run one inference, and return the seconds in each of the plan's kernels, in the order of `description`."""
         arrays, shapes = self._checked(inputs)
         with self._turn():
-            plan = self._plan(shapes)
+            plan = self._plan(shapes, inputs)
             seconds = (ctypes.c_double * plan.kernel_count)()
             self._execute(self._table.profile, plan, arrays, (*plan.arguments, seconds, len(seconds)))
         return tuple(seconds)
@@ -272,24 +277,27 @@ class Model:
             shapes.append(array.shape)
         return arrays, tuple(shapes)
 
-    def _plan(self, shapes: tuple[tuple[int, ...], ...]) -> PlanCall:
+    def _plan(self, shapes: tuple[tuple[int, ...], ...], inputs: Mapping[str, Any]) -> PlanCall:
         """Return the call for these shapes. The caller has the turn, so that the state stays as it is until the run."""
-        plan = self._plans.get(shapes)
+        side = None if self._switch is None else _side_of(inputs[self._switch])
+        plan = self._plans.get((shapes, side))
         if plan is None or self.state:
             if not (self._has_ranges or self.state):
                 raise self._shape_error(shapes)
             if len(self._plans) > _MOST_REMEMBERED:
                 self._plans = {}
-            self._plans[shapes] = plan = self._plan_for(shapes, plan)
+            self._plans[shapes, side] = plan = self._plan_for(shapes, side, plan)
         return plan
 
-    def _plan_for(self, shapes: tuple[tuple[int, ...], ...], earlier: PlanCall | None) -> PlanCall:
+    def _plan_for(self, shapes: tuple[tuple[int, ...], ...], side: bool | None, earlier: PlanCall | None) -> PlanCall:
         """Ask the library which plan runs these shapes, and what its outputs' shapes then are."""
         for tensor, shape in zip(self.inputs, shapes, strict=True):
             if len(shape) > abi.MOST_AXES:
                 raise UsageError(f"input {quoted(tensor.name)} has {len(shape)} axes", self._listing())
         inputs = [{**entry, "shape": shape} for entry, shape in zip(self.description["inputs"], shapes, strict=True)]
         asked, number = earlier or PlanCall({**self._described[0], "inputs": inputs}), ctypes.c_size_t()
+        if self._switch is not None:
+            asked.set_switch([tensor.name for tensor in self.inputs].index(self._switch), side)
         self._require_open()
         if self._table.output_shapes(self._context, *asked.arguments, ctypes.addressof(number), self._error_address):
             remedies = "call reset(), change the arrays," if self.state else "change the arrays,"
@@ -323,7 +331,7 @@ class Model:
         return UsageError("; ".join(problems), self._listing())
 
     def _shape_error(self, shapes: tuple[tuple[int, ...], ...]) -> UsageError:
-        built = list(reversed(self._plans))
+        built = [known for known, _ in reversed(self._plans)]
         for index, (tensor, shape) in enumerate(zip(self.inputs, shapes, strict=True)):
             known = dict.fromkeys(plan[index] for plan in built)
             if shape not in known:
@@ -341,7 +349,13 @@ class Model:
 
 def check_inputs(model: Model, inputs: Mapping[str, ArrayLike]) -> None:
     """Raise what `run` would for their names, types and shapes."""
-    model.output_shapes(dict(zip((tensor.name for tensor in model.inputs), model._checked(inputs)[1], strict=True)))
+    model.output_shapes(dict(zip((tensor.name for tensor in model.inputs), model._checked(inputs)[0], strict=True)))
+
+
+def _side_of(switch: Any) -> bool | None:
+    """Return a switch's value, or None if only its shape is given. A run may be given a list of booleans."""
+    array = np.asarray(switch)
+    return bool(array.any()) if array.dtype == bool else None
 
 
 def _open_error(status: int, message: str) -> LuthierError:

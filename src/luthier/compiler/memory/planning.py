@@ -15,7 +15,7 @@ from luthier.graph.nodes import Graph, Value
 from luthier.ir.extents import Requirement, most, sizes_in, varies
 from luthier.ir.loops import SIZES, Buffer, Function
 from luthier.library import program
-from luthier.library.program import Address, Call, Check, KernelInfo, Plan, SizeInfo, Step, TensorInfo
+from luthier.library.program import Address, Call, Check, KernelInfo, Plan, SideInfo, SizeInfo, Step, TensorInfo
 from luthier.library.weights_file import aligned
 from luthier.schedules.kernel import Kernel
 
@@ -96,6 +96,7 @@ class PlanWriter:
             sizes=tuple(sizes),
             checks=checks,
             class_limit=None if graph.class_limit is None else formula_of(graph.class_limit),
+            side=SideInfo(**vars(graph.side)) if graph.side else None,
             class_sizes=tuple(
                 size.name for size in graph.usual if graph.class_limit and size in graph.class_limit.sizes
             ),

@@ -73,6 +73,18 @@ class _Domain:
             self, dims={name: replace(dim, low=0) if name in names else dim for name, dim in self.dims.items()}
         )
 
+    def ignoring(self, model: ParsedModel, consts: Collection[str]) -> "_Domain":
+        """Return the domain in which the inputs that the model's side does not read are empty."""
+        if not model.side:
+            return self
+        declared, shapes = declared_axes(model, consts), dict(self.shapes)
+        read = {extent for name, shape in shapes.items() if name not in model.side.ignored for extent in shape}
+        for name in model.side.ignored:
+            axes = zip(declared[name] or (), shapes[name], strict=True)
+            shapes[name] = tuple(x if isinstance(x, str) and x not in read else axis.extent or 0 for axis, x in axes)
+        # A cache's length keeps its name, since the output grows from it.
+        return replace(self, shapes=shapes, dims={x: dim if x in read else Dim(0, 0) for x, dim in self.dims.items()})
+
     def steps_apart(self, tokens: str) -> list["_Domain"]:
         """Return the part for single tokens and the part for more, each with the usual sizes that go with it."""
         count = self.dims[tokens]
@@ -152,7 +164,7 @@ def import_ranges(
     )
     # Most such ranges are those of caches, and starting them at 0 now saves an import.
     lengths = [name for name, dim in given.dims.items() if name in kept - fed - {*inferred} and dim.low < dim.high]
-    pending = [_Domain(given.shapes, given.dims).from_zero(lengths)]
+    pending = [_Domain(given.shapes, given.dims).from_zero(lengths).ignoring(model, consts or {})]
     graphs: list[Graph] = []
     errors: list[ModelError] = []
     while pending:
@@ -165,7 +177,8 @@ def import_ranges(
                     pending[:0] = parts
                     continue
                 (domain,) = parts
-            keeping = partial(keeping_state, pairs=model.state, shapes=domain.shapes, dims=given.dims)
+            named = {**domain.shapes, **{name: given.shapes[name] for name in first.ignored}}
+            keeping = partial(keeping_state, pairs=model.state, shapes=named, dims=given.dims)
             first = keeping(first)
             usuals = list(_usual_sizes(first, {**dims, **domain.dims}, domain))
             classes = [first, *(keeping(domain.load(model, consts, dims)) for _ in usuals[1:])]

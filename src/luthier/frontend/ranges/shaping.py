@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from luthier.errors import ModelError, OpenDimensions, flag_name
 from luthier.frontend.importing import ParsedModel
 from luthier.frontend.inputs import Shapes, fed_inputs, open_causes
-from luthier.frontend.ranges.classes import import_ranges
 from luthier.frontend.ranges.dimensions import ShapeSet, declared_axes, resolve_shapes
+from luthier.frontend.ranges.sides import import_sets
 from luthier.frontend.ranges.suggestions import suggest_ranges
 from luthier.frontend.state.axes import NamedShapes, inferable, lone_size, with_common_states
 from luthier.graph.nodes import Graph
@@ -36,7 +36,7 @@ def import_shapes(
     whole = resolve_shapes(model, shapes, consts, dims | inferred) if inferred else sets
     of_inputs = {axis.among(dims) for axes in declared.values() for axis in axes or ()}
     others = {name: dim for name, dim in dims.items() if name not in of_inputs}
-    by_set = [import_ranges(model, found.shapes, consts, others | found.dims, inferred) for found in whole]
+    by_set = import_sets(model, whole, consts, others, inferred)
     graphs = with_common_states([graph for own in by_set for graph in own])
     if _unsettled(inferred, graphs):
         _refuse_open(model, shapes, consts, dims, sets, inferred)
@@ -46,7 +46,7 @@ def import_shapes(
     fixed = {name: tuple(axis.extent or 0 for axis in axes or ()) for name, axes in declared.items()}
     given = (
         _given(fixed | found.shapes, found.dims | others, inferred, own[-1])
-        for found, own in zip(whole, by_set, strict=True)
+        for found, own in zip(whole, by_set, strict=False)
     )
     return graphs, tuple(given)
 
@@ -104,7 +104,9 @@ def _refuse_open(
     def load(guess: Mapping[str, Dim]) -> list[Graph]:
         every = {**dims, **inferred, **guess}
         last = resolve_shapes(model, {**shapes, **dict.fromkeys(shapeless, _IMAGE)}, consts, every)[-1]
-        return import_ranges(model, last.shapes, consts, every | last.dims, inferred.keys() - guess.keys())
+        return [
+            graph for own in import_sets(model, [last], consts, every, inferred.keys() - guess.keys()) for graph in own
+        ]
 
     ranges, graphs = suggest_ranges([axis for axis in missing if axis.name not in inferred], load)
     if unsettled := _unsettled(inferred, graphs) if graphs else inferred.keys():

@@ -98,7 +98,10 @@ def keeping_state(graph: Graph, pairs: Mapping[str, str], shapes: NamedShapes, d
             except ValueError:
                 flag = f"--dim '{name if isinstance(name, str) else flag_name(f'{source}[{axis}]')}=0..MOST'"
                 raise ModelError(misfit, f"check the pair; if that axis grows, give it room with {flag}") from None
-        growing = tuple(axis for axis in changed if isinstance(names[axis], str))
+        # A side that ignores the state sets all its axes, but only the batch's is known before then.
+        growing = tuple(
+            axis for axis in changed if isinstance(names[axis], str) and (axis or source not in graph.ignored)
+        )
         states.append(State(source, result, capacity, growing))
     firsts = {check.condition: check for check in reversed(checks)}
     outputs = {name: value for name, value in graph.outputs.items() if name not in pairs.values()}

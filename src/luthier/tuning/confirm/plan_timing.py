@@ -60,7 +60,7 @@ def _weighted(
     variant: Entry, plan: Entry, arrays: Mapping[str, Any] | None, timing: ModelTiming, weight: float
 ) -> ModelTiming:
     """Return the timing with the times that plans are ranked by scaled. They are 0 if an earlier plan ran instead."""
-    if arrays is not None and plan_for(variant, {name: array.shape for name, array in arrays.items()}) is not plan:
+    if arrays is not None and plan_for(variant, arrays) is not plan:
         idle = (0.0,) * len(plan["kernels"])
         return replace(timing, kernel_seconds=idle, quiet_kernel_seconds=idle)
     return replace(timing, quiet_kernel_seconds=tuple(weight * seconds for seconds in timing.quiet_kernel_seconds))

@@ -72,6 +72,7 @@ typedef struct {
     size_t input_count;
     luthier_tensor *outputs;
     size_t output_count;
+    bool has_switch_data; /* although the other inputs may have none */
 } luthier_request;
 
 /* Finds the plan for the inputs' shapes, and writes the outputs' types and shapes. With `has_data` it also checks the
@@ -83,8 +84,9 @@ void luthier_report_shapes(const luthier_context *context, const luthier_request
 
 /* sizes.c */
 
-/* The plan for the inputs in `context->matched`, whose sizes it enters in the table. NULL if there is none. */
-const luthier_plan *luthier_find_plan(const luthier_context *context, luthier_error *error);
+/* The plan for the inputs in `context->matched`, whose sizes it enters in the table. NULL if there is none.
+ * `side` is the value of the switch, if the model has one. */
+const luthier_plan *luthier_find_plan(const luthier_context *context, bool side, luthier_error *error);
 int64_t luthier_work_out(const int64_t *formula, const luthier_machine *machine);
 /* Fills `context->shaped`. Before the run, an extent that data decides is its bound. */
 void luthier_shape_tensors(luthier_context *context, const luthier_plan *plan, bool has_run);

@@ -44,7 +44,7 @@ static int open_context(const luthier_options *given, luthier_context **result, 
 static int profile(luthier_context *context, const luthier_tensor *inputs, size_t input_count, luthier_tensor *outputs,
                    size_t output_count, double *seconds, size_t capacity, luthier_error *error) {
     if (!context) return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "the context is NULL; open one first");
-    luthier_request request = {inputs, input_count, outputs, output_count};
+    luthier_request request = {inputs, input_count, outputs, output_count, true};
     return luthier_run_context(context, &request, seconds, seconds ? capacity : 0, error);
 }
 
@@ -56,7 +56,7 @@ static int run(luthier_context *context, const luthier_tensor *inputs, size_t in
 static int output_shapes(luthier_context *context, const luthier_tensor *inputs, size_t input_count,
                          luthier_tensor *outputs, size_t output_count, size_t *number, luthier_error *error) {
     if (!context) return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "the context is NULL; open one first");
-    luthier_request request = {inputs, input_count, outputs, output_count};
+    luthier_request request = {inputs, input_count, outputs, output_count, number != NULL};
     const luthier_plan *plan = luthier_bind(context, &request, false, error);
     if (plan && number) *number = (size_t)(plan - context->variant->plans);
     return plan ? LUTHIER_OK : LUTHIER_BAD_ARGUMENT;

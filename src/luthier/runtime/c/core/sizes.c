@@ -51,6 +51,7 @@ static size_t count_fitting(const luthier_plan *plan, const luthier_tensor **inp
     for (; open_count < plan->open_extent_count && open[open_count].tensor < program->input_count; open_count++)
         table[open[open_count].formula[1]] = LUTHIER_FREE_EXTENT;
     for (size_t i = 0; i < program->input_count; i++) {
+        if (plan->side && plan->side->ignores[i]) continue;
         if (inputs[i]->rank != plan->inputs[i].rank) return i;
         for (size_t axis = 0; axis < (size_t)inputs[i]->rank; axis++) {
             int64_t extent = inputs[i]->shape[axis], most = plan->inputs[i].shape[axis];
@@ -145,8 +146,16 @@ static void explain_length(const luthier_context *context, luthier_error *error)
             }
 }
 
-const luthier_plan *luthier_find_plan(const luthier_context *context, luthier_error *error) {
-    const luthier_variant *variant = context->variant;
+/* The variant with only the plans for this value of its switch. */
+static luthier_variant one_side(luthier_variant variant, bool value) {
+    if (!variant.plans->side) return variant;
+    for (; variant.plans->side->value != value; variant.plan_count--) variant.plans++;
+    while (variant.plans[variant.plan_count - 1].side->value != value) variant.plan_count--;
+    return variant;
+}
+
+const luthier_plan *luthier_find_plan(const luthier_context *context, bool side, luthier_error *error) {
+    const luthier_variant serving = one_side(*context->variant, side), *variant = &serving;
     const luthier_machine *machine = &context->machine;
     const luthier_check *invalid = NULL;
     size_t culprit = 0; /* the furthest input at which a plan failed */
@@ -157,6 +166,12 @@ const luthier_plan *luthier_find_plan(const luthier_context *context, luthier_er
         } else if (!plan->class_limit || luthier_work_out(plan->class_limit, machine) >= 0) {
             if (!(invalid = failed_check(plan, machine))) return plan;
         }
+    }
+    if (!invalid && variant->plans->side && culprit >= count_fed() && context->is_fresh) {
+        luthier_fail(error, LUTHIER_BAD_ARGUMENT, "state \"%.120s\" is empty: run first with input \"%.120s\" %s",
+                     program->inputs[culprit].name, program->inputs[variant->plans->side->input].name,
+                     side ? "false" : "true");
+        return NULL;
     }
     if (!invalid) {
         explain_misfit(variant, context->matched, culprit, error);

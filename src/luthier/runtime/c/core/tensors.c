@@ -80,11 +80,14 @@ static bool overlap(const void *a, size_t a_size, const void *b, size_t b_size) 
     return a_size && b_size && (uintptr_t)a < (uintptr_t)b + b_size && (uintptr_t)b < (uintptr_t)a + a_size;
 }
 
-static bool check_buffers(const luthier_tensor *shaped, const luthier_tensor **matched, luthier_error *error) {
+static bool check_buffers(const luthier_plan *plan, const luthier_tensor *shaped, const luthier_tensor **matched,
+                          luthier_error *error) {
     size_t inputs = program->input_count;
     /* A buffer made for the largest shape serves the smaller ones. */
-    for (size_t i = 0; i < count_fed(); i++)
-        if (!check_buffer("input", &shaped[i], program->inputs[i].bytes, matched[i], error)) return false;
+    for (size_t i = 0; i < count_fed(); i++) {
+        size_t most = plan->side && plan->side->ignores[i] ? SIZE_MAX : program->inputs[i].bytes;
+        if (!check_buffer("input", &shaped[i], most, matched[i], error)) return false;
+    }
     for (size_t i = 0; i < count_returned(); i++) {
         const luthier_tensor *wanted = &shaped[inputs + i], *given = matched[inputs + i];
         if (!check_buffer("output", wanted, SIZE_MAX, given, error)) return false;
@@ -99,6 +102,23 @@ static bool check_buffers(const luthier_tensor *shaped, const luthier_tensor **m
     return true;
 }
 
+/* Shapes each output as on the side where it is larger, for a caller who has not said which will run. */
+static const luthier_plan *shape_either_side(luthier_context *context, const luthier_request *request,
+                                             luthier_error *error) {
+    const luthier_plan *first = luthier_find_plan(context, false, NULL);
+    if (first) {
+        luthier_shape_tensors(context, first, false);
+        luthier_report_shapes(context, request, true);
+    }
+    const luthier_plan *second = luthier_find_plan(context, true, first ? NULL : error);
+    if (!second) return first;
+    luthier_shape_tensors(context, second, false);
+    for (size_t i = program->input_count; first && i < program->input_count + count_returned(); i++)
+        if (context->matched[i]->bytes > context->shaped[i].bytes) context->shaped[i] = *context->matched[i];
+    luthier_report_shapes(context, request, true);
+    return second;
+}
+
 const luthier_plan *luthier_bind(luthier_context *context, const luthier_request *request, bool has_data,
                                  luthier_error *error) {
     const luthier_tensor **matched = context->matched;
@@ -110,10 +130,14 @@ const luthier_plan *luthier_bind(luthier_context *context, const luthier_request
         !check_types(matched, error))
         return NULL;
     for (size_t i = fed; i < inputs; i++) matched[i] = &context->kept[i - fed].tensor;
-    const luthier_plan *plan = luthier_find_plan(context, error);
+    const luthier_side *side = context->variant->plans->side;
+    const luthier_tensor *flag = side ? matched[side->input] : NULL;
+    if (flag && has_data && !check_buffer("input", &program->inputs[side->input], 1, flag, error)) return NULL;
+    if (flag && !(request->has_switch_data && flag->data)) return shape_either_side(context, request, error);
+    const luthier_plan *plan = luthier_find_plan(context, flag && *(const uint8_t *)flag->data, error);
     if (!plan) return NULL;
     luthier_shape_tensors(context, plan, false);
-    if (has_data && !check_buffers(context->shaped, matched, error)) return NULL;
+    if (has_data && !check_buffers(plan, context->shaped, matched, error)) return NULL;
     for (size_t i = 0; i < inputs + outputs; i++) context->machine.bases[LUTHIER_FIRST_TENSOR + i] = matched[i]->data;
     luthier_report_shapes(context, request, !has_data);
     return plan;

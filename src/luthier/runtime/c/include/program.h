@@ -74,6 +74,13 @@ typedef struct {
     const char *message;
 } luthier_check;
 
+/* The runs in which a switch, an input of one boolean, has this value. The plans of one side are together. */
+typedef struct {
+    size_t input;
+    bool value;
+    const bool *ignores; /* for each input: whether only the other side reads it, so that it may have any shape */
+} luthier_side;
+
 typedef struct {
     const luthier_tensor *inputs, *outputs; /* with their largest shapes */
     luthier_routine routine;
@@ -82,6 +89,7 @@ typedef struct {
     const luthier_check *checks;
     size_t size_count, open_extent_count, check_count;
     const int64_t *class_limit; /* NULL, or a formula that is negative where a later plan is faster */
+    const luthier_side *side;   /* NULL if the model has no switch */
     const bool *swaps;          /* for each state, whether the plan writes it to the spare buffer, and not in place */
 } luthier_plan;
 

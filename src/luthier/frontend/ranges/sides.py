@@ -1,0 +1,73 @@
+"""Finds the input that switches a model between two graphs, as in a merged decoder, so that each gets its own plans."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+from numpy.typing import ArrayLike
+
+from luthier.frontend.importing import ParsedModel
+from luthier.frontend.inputs import fed_inputs
+from luthier.frontend.ordering import captured, needed_nodes, reads
+from luthier.frontend.ranges.classes import import_ranges
+from luthier.frontend.ranges.dimensions import ShapeSet, declared_axes
+from luthier.frontend.refusals import Unbuildable
+from luthier.graph.nodes import Graph, Side
+from luthier.ir.extents import Dim
+
+
+def import_sets(
+    model: ParsedModel,
+    sets: Sequence[ShapeSet],
+    consts: Mapping[str, ArrayLike],
+    dims: Mapping[str, Dim],
+    inferred: Collection[str],
+) -> list[list[Graph]]:
+    """Return the graphs of each set, for one side and then for the other. The runtime needs a side's plans together."""
+
+    def graphs_of(side: Side | None) -> list[list[Graph]]:
+        own = replace(model, side=side)
+        return [import_ranges(own, found.shapes, consts, {**dims, **found.dims}, inferred) for found in sets]
+
+    if sides := _sides(model, consts):
+        try:
+            return [graphs for side in sides for graphs in graphs_of(side)]
+        except Unbuildable:  # as a plain If, a branch that cannot be built fails only the runs that take it
+            if model.state:
+                raise
+    return graphs_of(None)
+
+
+def _sides(model: ParsedModel, consts: Collection[str]) -> list[Side]:
+    """Return both sides of the first input that is an If's condition, if there is state or the sides' inputs differ."""
+    declared, nodes = declared_axes(model, consts), needed_nodes(model.graph, model.name)
+    open_inputs = [name for name, axes in declared.items() if any(not axis.extent for axis in axes or ())]
+    for info in fed_inputs(model.graph, consts):
+        axes = declared[info.name]
+        if info.type.tensor_type.elem_type != onnx.TensorProto.BOOL or axes is None:
+            continue
+        if any(axis.extent != 1 for axis in axes):
+            continue
+        true, false = (_read_on(model.graph, nodes, info.name, value) for value in (True, False))
+        differing = [name for name in open_inputs if (name in true) != (name in false)]
+        if differing or (model.state and any(_is_switched(node, info.name) for node in nodes)):
+            return [
+                Side(info.name, value, tuple(name for name in differing if name not in read))
+                for value, read in ((True, true), (False, false))
+            ]
+    return []
+
+
+def _is_switched(node: onnx.NodeProto, switch: str) -> bool:
+    return node.op_type == "If" and list(node.input) == [switch]
+
+
+def _read_on(graph: onnx.GraphProto, nodes: Collection[onnx.NodeProto], switch: str, value: bool) -> set[str]:
+    """Return the names that are read when an input has this value."""
+    names, taken = {info.name for info in graph.output}, "then_branch" if value else "else_branch"
+    for node in nodes:
+        if _is_switched(node, switch):
+            names.update(name for branch in node.attribute if branch.name == taken for name in captured(branch.g))
+        else:
+            names.update(reads(node))
+    return names
