@@ -10,11 +10,13 @@ WIDTH = 8
 
 
 def merged_decoder(has_encoder=True, has_bias=False):
-    """Its inputs are tokens, past, flag, and with an encoder audio and cross. The bias is T5's, by position."""
+    """Its inputs are tokens, past, flag, and either audio and cross or attention_mask. The bias is T5's."""
     net = RangedNet(b=(1, 2), n=(1, 5), past=(0, 12), **({"frames": (2, 6)} if has_encoder else {}))
     names = {"tokens": net.ranged("b", "n", WIDTH), "past": net.ranged("b", "past", WIDTH)}
     if has_encoder:
         names |= {"audio": net.ranged("b", "frames", WIDTH), "cross": net.ranged("b", "frames", WIDTH)}
+    else:
+        names["attention_mask"] = net.ranged("b", "total")
     names["flag"] = net.feed(np.array([True]))
     weights = [net.constant(net.normal(WIDTH, WIDTH) / 3) for _ in range(3)]
     table = net.constant(net.normal(4))
@@ -25,6 +27,8 @@ def merged_decoder(has_encoder=True, has_bias=False):
             total, count = (net.Gather(net.Shape(x), 1) for x in (keys, queries))
             rows = net.Unsqueeze(net.Range(net.Sub(total, count), total, 1), [1])
             scores = net.Add(scores, net.Gather(table, net.Min(net.Abs(net.Sub(rows, net.Range(0, total, 1))), 3)))
+        if not has_encoder:
+            scores = net.Add(scores, net.Unsqueeze(names["attention_mask"], [1]))
         return net.MatMul(net.Softmax(scores), keys)
 
     def branch(has_past):
@@ -65,6 +69,7 @@ def feeds(model, reference, lengths, dummy=0, batch=2, frames=5, seed=0):
     inputs = {"audio": draw(frames), "past": draw(dummy), "cross": draw(dummy)}
     for number, length in enumerate(lengths):
         inputs |= {"tokens": draw(length), "flag": np.array([number > 0])}
+        inputs["attention_mask"] = draw(sum(lengths[: number + 1]))[..., 0]
         fed = {name: inputs[name] for name in names}
         outputs = reference(model, fed)
         yield fed, outputs

@@ -1,10 +1,11 @@
 """The ways in which exporters spell the parts of a decoder."""
 
 import pytest
+from onnx import helper
 
 import luthier
 from luthier.errors import OpenDimensions
-from tests.frontend.models import Net, check, operators
+from tests.frontend.models import Net, assert_same, check, operators, run_reference
 from tests.sizes.harness import RangedNet, check_sizes
 
 
@@ -58,3 +59,21 @@ def test_the_hint_for_a_decoder_takes_prompts_and_steps(tmp_path):
     with pytest.raises(OpenDimensions) as refusal:
         luthier.compile(model, tmp_path / "decoder.so", state=[f"{past}={present}"])
     assert "--dim batch=1 --dim sequence_length=1..512 --dim past_sequence_length=0..2048" in refusal.value.hint
+
+
+def test_without_state_a_masks_length_and_a_caches_width_need_no_range(tmp_path):
+    nodes = [
+        helper.make_node("Concat", ["past", "tokens"], ["present"], axis=1),
+        helper.make_node("MatMul", ["attention_mask", "present"], ["sums"]),
+    ]
+    shapes = {"tokens": [1, "n", 4], "past": [1, "past", "width"], "attention_mask": [1, "past + n"]}
+    shapes |= {"sums": None, "present": [1, "past + n", 4]}
+    tensors = [helper.make_tensor_value_info(name, 1, shape) for name, shape in shapes.items()]
+    graph = helper.make_graph(nodes, "decoder", tensors[:3], tensors[3:])
+    model, net = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10), Net()
+    luthier.compile(model, tmp_path / "decoder.so", dims={"n": (1, 3), "past": (0, 9)})
+    with luthier.load(tmp_path / "decoder.so") as library:
+        for count, past in [(3, 9), (1, 0), (1, 5)]:
+            inputs = {"tokens": net.normal(1, count, 4), "past": net.normal(1, past, 4)}
+            inputs["attention_mask"] = net.normal(1, past + count)
+            assert_same(library.run(inputs), run_reference(model, inputs))

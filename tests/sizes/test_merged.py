@@ -75,12 +75,12 @@ def test_tuning_gives_the_users_inputs_to_their_side():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fixed", [{}, {"b": 2, "n": 1, "past": 1}])
+@pytest.mark.parametrize("fixed", [{"total": (1, 17)}, {"b": 2, "n": 1, "past": 1, "total": (1, 2)}])
 def test_a_decoder_without_an_encoder(tmp_path, fixed):
     model, dims = merged_decoder(has_encoder=False)
     luthier.compile(model, tmp_path / "merged.so", dims=dims | fixed)
     with luthier.load(tmp_path / "merged.so") as library:
-        for inputs, expected in feeds(model, run_reference, [1, 1] if fixed else [5, 1, 3]):
+        for inputs, expected in feeds(model, run_reference, [1, 1] if "n" in fixed else [5, 1, 3]):
             assert_same(library.run(inputs), expected)
 
 
@@ -106,6 +106,15 @@ def test_a_false_switch_starts_afresh_and_later_runs_leave_the_encoders_cache(wi
     steps = [plan for plan in library.description["variants"][0]["plans"] if plan["side"]["value"]]
     assert all(state["in_place"] for plan in steps for state in plan["state"])
     assert not any(kernel["name"] in ("past", "cross") for plan in steps for kernel in plan["kernels"])
+
+
+@pytest.mark.slow
+def test_a_decoder_without_an_encoder_may_start_on_either_side(tmp_path):
+    model, dims = merged_decoder(has_encoder=False)
+    luthier.compile(model, tmp_path / "state.so", dims=dims | {"b": 2}, state="past=present")
+    runs = list(feeds(model, run_reference, [4, 1, 3]))
+    with luthier.load(tmp_path / "state.so") as library:
+        check_runs(library, [({**runs[0][0], "flag": np.array([True])}, runs[0][1]), *runs[1:], *runs])
 
 
 def test_refused_runs_leave_the_state(with_state):

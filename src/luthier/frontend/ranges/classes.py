@@ -18,6 +18,7 @@ from luthier.frontend.refusals import OpenSize, Unbuildable
 from luthier.frontend.sizes.sizing import SameSize, SizeTable
 from luthier.frontend.state.axes import changed_axes, implied_axes, keeping_state
 from luthier.frontend.state.decoding import Decoding, find_decoding
+from luthier.frontend.state.pairs import state_and_caches
 from luthier.graph.nodes import Graph
 from luthier.ir.extents import Dim, Undecided, extent_of, varies
 from luthier.ir.index import Index, Size
@@ -209,7 +210,7 @@ def _settled(
     inferred: Collection[str],
 ) -> list[_Domain]:
     """Return what the domain becomes, now that its graph shows what a run does to the caches and the state."""
-    implied = implied_axes(graph, model.state, domain.shapes, inferred)
+    implied = implied_axes(graph, state_and_caches(model, consts) if inferred else model.state, domain.shapes, inferred)
     domain = domain.replaced(implied)
     growing = [name for name, _, _ in changed_axes(graph, model.state, domain.shapes)]
     widened = domain.from_zero([name for name in growing if domain.dims[name] == whole[name]])
@@ -217,9 +218,11 @@ def _settled(
         return [widened]
     decoding = find_decoding(graph, model, consts, domain.shapes)
     domain = replace(domain, decoding=decoding)
-    if model.state:  # then the cache alone limits a mask's length
-        ranges = {size.name: Dim(*Index.of(total).range) for size, total in domain.sums.items()}
-        domain = replace(domain, dims={**domain.dims, **ranges})
+    # With state, or with no range of its own, a mask's length is limited by the cache alone.
+    sums = {size.name: total for size, total in domain.sums.items() if model.state or size.name in inferred}
+    domain = replace(
+        domain, dims={**domain.dims, **{name: Dim(*Index.of(total).range) for name, total in sums.items()}}
+    )
     if decoding.tokens and decoding.has_steps and domain.merges_broadcasts:
         return domain.steps_apart(decoding.tokens)
     return [domain]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from luthier.errors import ModelError, flag_name, quoted
 from luthier.frontend.importing import ParsedModel
 from luthier.frontend.ranges.dimensions import Axis, declared_axes
+from luthier.frontend.state.pairs import state_and_caches
 from luthier.graph.builder import check_size
 from luthier.graph.nodes import Graph, State
 from luthier.ir.extents import Dim, Requirement, require, sizes_in, varies
@@ -34,14 +35,14 @@ def is_mask_length(axis: Axis, model: ParsedModel, pairs: Mapping[str, str]) -> 
 
 
 def inferable(model: ParsedModel, consts: Collection[str], missing: Sequence[Axis], longest: int) -> dict[str, Dim]:
-    """Return a range to try for each dimension without a flag that the state's outputs may settle."""
+    """Return a range to try for each dimension without a flag that the outputs of state and caches may settle."""
     axes = [axis for declared in declared_axes(model, consts).values() for axis in declared or ()]
-    found = {}
-    for name in dict.fromkeys(axis.name for axis in missing if model.state):
+    found, pairs = {}, state_and_caches(model, consts)
+    for name in dict.fromkeys(axis.name for axis in missing if pairs):
         alike = [axis for axis in axes if axis.name == name]
-        if all(axis.input in model.state for axis in alike) and "past" not in alike[0].label.lower():
+        if all(axis.input in pairs for axis in alike) and "past" not in alike[0].label.lower():
             found[name] = _TRIED
-        elif all(is_mask_length(axis, model, model.state) for axis in alike):
+        elif all(is_mask_length(axis, model, pairs) for axis in alike):
             found[name] = Dim(1, 2 * longest)
     return found
 

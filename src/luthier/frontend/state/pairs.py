@@ -44,6 +44,12 @@ def usual_pairs(model: ParsedModel, consts: Collection[str]) -> dict[str, str]:
     return pairs
 
 
+def state_and_caches(model: ParsedModel, consts: Collection[str]) -> dict[str, str]:
+    """Return the pairs of the state, and those that are named as caches, whether or not the context keeps them."""
+    named = {source: result for source, result in usual_pairs(model, consts).items() if is_cache_name(source)}
+    return named | dict(model.state)
+
+
 def with_state(model: ParsedModel, texts: Sequence[str], consts: Collection[str]) -> ParsedModel:
     """Return the model with the pairs of these --state flags, in the order of its inputs."""
     inputs, outputs = [name for name in model.inputs if name not in consts], [info.name for info in model.graph.output]
