@@ -152,6 +152,7 @@ def test_a_step_has_a_plan_for_one_row_at_any_length(both):
     (variant,) = both[0].description["variants"]
     for past in (0, 11):
         shapes = {"input_ids": (1, 1), "attention_mask": (1, past + 1), "pick": ()}
-        plan = plan_for(variant, shapes | dict.fromkeys((KEYS, VALUES), (1, 2, past, 8)))
+        shapes |= dict.fromkeys((KEYS, VALUES), (1, 2, past, 8))
+        plan = plan_for(variant, {name: np.empty(shape) for name, shape in shapes.items()})
         assert plan["inputs"][0]["extents"] == ["batch", 1]
         assert {dim["name"]: dim["usual"] for dim in plan["dims"]}["batch"] == [1]
