@@ -5,7 +5,7 @@ import onnx
 
 import luthier
 from luthier.compiler.pipeline import choose, read_model
-from luthier.compiler.select.choice import placement_of
+from luthier.compiler.select.choice import placements_of
 from luthier.compiler.select.costs import Costs
 from luthier.options.building import BuildOptions
 from luthier.target import host_target
@@ -60,7 +60,7 @@ def placements(model, state="auto", **options):
     given = BuildOptions.among({"state": state, **options}, model)
     partition = read_model(model, given.shapes, dims=given.dims, state=given.state)
     selection = choose(partition, Costs(host_target(1))).selection
-    return [(graph, placement_of(graph, selection)) for graph in partition.graphs]
+    return list(zip(partition.graphs, placements_of(partition, selection), strict=True))
 
 
 def renamed(model, names):

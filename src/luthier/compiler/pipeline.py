@@ -20,7 +20,7 @@ from luthier.compiler.memory.gpu_planning import GpuPlanWriter
 from luthier.compiler.memory.planning import PlanWriter
 from luthier.compiler.memory.shared import SharedParts
 from luthier.compiler.memory.tied import lower_spec, tie_lookups
-from luthier.compiler.select.choice import Choice, placement_of, schedule_of
+from luthier.compiler.select.choice import Choice, placements_of, schedule_of
 from luthier.compiler.select.costs import Costs
 from luthier.compiler.select.narrow import unfused_notes
 from luthier.compiler.select.packings import share_packings
@@ -92,7 +92,7 @@ class Assembler:
     def _variant(self, choice: Choice, shared: SharedParts) -> Variant:
         """Return the choice's variant, and add to `shared` what its plans need."""
         self._dump.choice(choice)
-        placements = [placement_of(graph, choice.selection) for graph in self.model.graphs]
+        placements = placements_of(self.model, choice.selection)
         launches = [launch for placement in placements for launch in placement.all_launches]
         instances = {launch: schedule_of(launch, choice.selection, choice.costs) for launch in launches}
         specs = tie_lookups({launch: kernel_spec(choice, launch, instance) for launch, instance in instances.items()})

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from luthier.graph.actions import Placement
 from luthier.graph.nodes import Graph, Node, Value
 from luthier.graph.sensitivity import sensitive_values
 from luthier.graph.tasks import Group, Task
@@ -49,6 +50,11 @@ class Partition:
     @property
     def all_graphs(self) -> list[Graph]:
         return [graph for whole in self.graphs for graph, _ in whole.nested()]
+
+    @cached_property
+    def placements(self) -> dict[object, list[Placement]]:
+        """Those made so far, by the layouts and halos that were asked for. Tuning's plans mostly differ in neither."""
+        return {}
 
     @cached_property
     def exits(self) -> set[Value]:

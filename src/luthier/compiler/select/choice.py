@@ -6,7 +6,6 @@ from luthier.compiler.select.costs import Costs
 from luthier.compiler.select.selection import Selection
 from luthier.graph.actions import Launch, Placement
 from luthier.graph.fusion import Partition
-from luthier.graph.nodes import Graph
 from luthier.graph.placement import ScheduledGroup, place
 from luthier.library.program import Core
 from luthier.records import Machine
@@ -27,18 +26,22 @@ class Choice:
 
 def scheduled_launches(partition: Partition, selection: Selection, costs: Costs) -> list[tuple[Launch, Instance]]:
     """Return the launches of all shapes in order, each with its schedule. One without a group is a copy."""
-    launches = (launch for graph in partition.graphs for launch in placement_of(graph, selection).launches)
+    launches = (launch for placement in placements_of(partition, selection) for launch in placement.launches)
     return [(launch, schedule_of(launch, selection, costs)) for launch in launches]
 
 
-def placement_of(graph: Graph, selection: Selection) -> Placement:
+def placements_of(partition: Partition, selection: Selection) -> list[Placement]:
+    """Return a placement for each graph."""
     requests = [
         ScheduledGroup(
             group, instance.schedule.layouts, instance.schedule.halos_for(group.ranged), not is_tunable(group.task)
         )
         for group, instance in selection.instances.items()
     ]
-    return place(graph, requests)
+    key = tuple((request.group, request.layouts, *request.halos.items()) for request in requests)
+    if key not in partition.placements:
+        partition.placements[key] = [place(graph, requests) for graph in partition.graphs]
+    return partition.placements[key]
 
 
 def schedule_of(launch: Launch, selection: Selection, costs: Costs) -> Instance:
