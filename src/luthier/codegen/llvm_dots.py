@@ -3,6 +3,8 @@
 from luthier.codegen.llvm_text import Text, lane_list, register_lanes, vector_of
 from luthier.target.hardware import Target
 
+_PAIRED = {128: "llvm.x86.sse2.pmadd.wd", 256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}
+
 
 class Dots:
     """Emits dot products and bfloat16 conversions on vectors of `lanes` 32-bit words."""
@@ -30,6 +32,8 @@ class Dots:
             return self._halves(left, right, total)
         if element == "uint4":
             return self._pairs(left, right, total)
+        if element == "int16 pairs":
+            return self._text.compute(f"add {self._words} {total}, {self._paired_product(left, right)}")
         if element == "int16":
             return self._text.compute(f"add {self._words} {total}, {self._long_product(right, left)}")
         text, words = self._text, self._words
@@ -40,10 +44,9 @@ class Dots:
             operands = (words, total), self._as("i8", 4, right), self._as("i8", 4, left)
             return text.call(words, "llvm.aarch64.neon.sdot.v4i32.v16i8", *operands)
         if self._has({128: "sse2", 256: "avx2", 512: "avx512bw"}.get(self._bits, "")):
-            function = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[self._bits]
             for odd in (False, True):
                 pair = self._widened(left, element == "int8", odd), self._widened(right, True, odd)
-                total = text.compute(f"add {words} {total}, {text.call(words, f'llvm.x86.{function}', *pair)}")
+                total = text.compute(f"add {words} {total}, {text.call(words, _PAIRED[self._bits], *pair)}")
             return total
         for number in range(4):
             first, second = self._byte(left, element == "int8", number), self._byte(right, True, number)
@@ -62,6 +65,17 @@ class Dots:
         for term in terms:
             total = text.compute(f"add {kind} {total}, {term}")
         return text.compute(f"bitcast {kind} {total} to {self._words}")
+
+    def _paired_product(self, left: str, right: str) -> str:
+        """Multiply the two int16s of each word by those of the other, and add the two products."""
+        text, words = self._text, self._words
+        if self._has({128: "sse2", 256: "avx2", 512: "avx512bw"}.get(self._bits, "")):
+            return text.call(words, _PAIRED[self._bits], self._as("i16", 2, left), self._as("i16", 2, right))
+        products = []
+        for shift in (16, 0):
+            halves = (self._with("ashr", words, self._with("shl", words, side, shift), 16) for side in (left, right))
+            products.append(text.compute(f"mul {words} {', '.join(halves)}"))
+        return text.compute(f"add {words} {', '.join(products)}")
 
     def _long_product(self, first: str, second: str) -> str:
         """Multiply int16s into int32s. From a plain widening, LLVM would multiply 32-bit lanes instead."""

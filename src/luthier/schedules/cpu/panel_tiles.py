@@ -57,6 +57,7 @@ class PanelTiles:
     fewest_turns: int = 0  # if their number varies: with so many, they still fetch all of the weights
     widens_panels: bool = False
     streams: bool = False  # there is usually one tile, which reads its strips straight from memory
+    may_straddle: bool = False  # the results' rows need not start at a cache line
     wide: Buffer | None = None  # the current part of the current panel, as float32
 
     def for_part(self, builder: Builder, item: Item, part: Part) -> "PanelTiles":
@@ -78,7 +79,8 @@ class PanelTiles:
         """Yield the block's tile number `turn` for the caller to sum into, and then store it."""
         shape, is_last = self.panels.shape, part.number - part.count + 1
         with builder.when(is_last if self.prefetch_results else -1):
-            for row, column in product(range(rows), range(0, most(item.columns), LINE)):
+            last = [most(item.columns) - 1] if self.may_straddle and not varies(item.columns) else []
+            for row, column in product(range(rows), [*range(0, most(item.columns), LINE), *last]):
                 self.epilogue.prefetch(builder, place(Index.of(row), item.first_column + column))
         tile = tile_for(
             builder, rows, shape.width if varies(item.columns) else item.columns, shape, most(self.panels.depth)

@@ -10,7 +10,7 @@ from luthier.ir.loops import Buffer
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
 from luthier.schedules.cpu.streams import mean_slowdown
 from luthier.schedules.cpu.tiles import LINE, Panels, TileShape, choose_tile, with_spare_rows
-from luthier.schedules.dots import FLOATS, Dot
+from luthier.schedules.dots import FLOATS, HALVES, LONGEST_RUN, Dot
 from luthier.schedules.epilogue import Epilogue, Tail
 from luthier.schedules.estimate import Work, crowding, product_cycles
 from luthier.schedules.long_sums import LONGEST_SUM
@@ -110,7 +110,8 @@ class Product:
 
     def for_more_rows(self, target: Target) -> "Product":
         """Return a blocking of one tile that also suits a few: each has more rows, and they share short parts."""
-        parts = max(_part_counts(self.extents, _STREAMED_PART))
+        # A float16 tile keeps partial sums only if its sum is longer than a run.
+        parts = max(_part_counts(self.extents, LONGEST_RUN if self.tile.dot == HALVES else _STREAMED_PART))
         return replace(self, tile=with_spare_rows(self.tile, target), parts=parts)
 
     def builder(self, name: str) -> Builder:
@@ -129,9 +130,8 @@ class Product:
         turns = sized.tiles_per_block * self.prefetch_weights
         usual = max(3, ceil_divide(self.usual.tiles_per_block, 4)) if self.usual and varies(turns) else 0
         streams = self.prefetch_weights and (self.usual or self).is_one_tile
-        return PanelTiles(
-            panels, epilogue, self.unroll, turns, self.prefetch_results, usual, self.widens_panels, streams
-        )
+        tiles = PanelTiles(panels, epilogue, self.unroll, turns, self.prefetch_results, usual, self.widens_panels)
+        return replace(tiles, streams=streams, may_straddle=self.extents.in_strips)
 
     def depth_parts(self, builder: Builder) -> Iterator[Part]:
         tiles = self.most_units * (self.tiles_per_line if self.extents.lines != 1 else 1)

@@ -50,7 +50,7 @@ def _encoding(task: Task) -> Encoding:
 def _extents(task: Task) -> Extents:
     *rows, columns = task.output.shape
     depth = _encoding(task).depth
-    return Extents(1, 1, prod(rows), columns, depth, row_stride=depth)
+    return Extents(1, 1, prod(rows), columns, depth, row_stride=depth, in_strips=True)
 
 
 def _applies(task: Task) -> bool:
@@ -69,15 +69,15 @@ def _choose_blocking(task: Task, target: Target, choose: Choose) -> Blocking:
     halved = replace(target, registers=max(11, target.registers // 2 + 2 * target.has_lane_products))
     widest = min(extents.columns, _MOST_VECTORS * dot.lanes(target))
     tile = choose_tile(choose, target if in_panel and dot == FLOATS else halved, rows, widest, dot=dot)
-    parts, ahead = 1, 0
+    parts, distance = 1, "middle"
     if in_panel:
         sizes = (_SHORTEST_PART, 2 * _SHORTEST_PART, 4 * _SHORTEST_PART, _LONGEST_PART)
         counts = {ceil_divide(form.blocks, ceil_divide(size * dot.group, form.block)) for size in sizes}
         parts = choose("depth_parts", sorted(counts))
     else:
-        usual = ceil_divide(AHEAD_BYTES, form.bytes_for(form.block) * tile.lanes)
         distance = choose("prefetch_distance", ("middle", "near", "far", "none"))
-        ahead = min(form.blocks, {"middle": usual, "near": usual // 2, "far": 4 * usual, "none": 0}[distance])
+    usual = ceil_divide(AHEAD_BYTES, form.bytes_for(form.block) * tile.lanes)
+    ahead = min(form.blocks, {"middle": usual, "near": usual // 2, "far": 4 * usual, "none": 0}[distance])
     blocks = choose("blocks", counts_up_to(ceil_divide(rows, tile.rows)))
     results = choose("prefetch_results", (False, True))
     product = Product(extents, replace(tile, dot=FLOATS), 4, parts, blocks, 1, False, results, target.threads)
@@ -133,7 +133,7 @@ def _lower(task: Task, operands: tuple[Operand, ...], usual: Blocking) -> Kernel
     unpacked = panel if usual.in_panel else None
     sums = Sums(builder, weights, shape, left, as_bytes, unpacked, usual.ahead, product.tiles_per_block)
     tiles = product.tiles(Panels(panel, 1, steps, shape.width, product.tile), Epilogue.of(task, operands))
-    turns = usual.product.tiles_per_block
+    turns = product.tiles_per_block
     for item in product.item(builder):
         first = item.panel * shape.vectors
         strips = [first + number for number in range(ceil_divide(item.columns, shape.lanes))]

@@ -6,7 +6,7 @@ from itertools import chain, product
 
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, MultiplyAdd, cast
-from luthier.ir.index import Index, lane, least
+from luthier.ir.index import Index, IndexLike, lane, least
 from luthier.ir.loops import Buffer, DotAdd, Load
 from luthier.ir.types import FLOAT32, INT32, UINT32
 from luthier.schedules.cpu.nbit.activations import Rounded
@@ -18,6 +18,7 @@ from luthier.schedules.splitting import pieces
 from luthier.target.hardware import Target
 
 _BYTE_TERMS, _FLOAT_TERMS, _PANEL_TERMS = 32, 8, 4  # in one turn of an innermost loop
+_SHORT_STEPS = 2  # in one turn of a loop that sums int16s
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Sums:
     left: Callable[[Index, Index], Expr]  # by row and term: a float, or a word of bytes
     rounded: Rounded | None  # if bytes are multiplied
     panel: Buffer | None  # scratch for the unpacked weights, unless each tile unpacks them in registers
-    ahead: int  # how many blocks ahead such a tile prefetches
+    ahead: int  # how many blocks ahead of its unpacking a strip is prefetched
     turns: int  # the tiles that meet a region
 
     def unpack(self, region: Region) -> None:
@@ -71,6 +72,7 @@ class Sums:
         if self.panel is None:
             return
         for block, count in self._blocks(region):
+            weights.stream(builder, region.strips, Progress(Index.of(0), Index.of(0), 1, block), self.ahead)
             for number, strip in enumerate(region.strips):
                 zero = self._zero(strip, block)
                 scale = builder.let(weights.number(weights.scales, strip, block))
@@ -85,7 +87,7 @@ class Sums:
             self._add_floats(tile, region, rows)
             return
         for block, count in self._blocks(region):
-            if self.ahead:
+            if self.ahead and not self.panel:
                 self.weights.stream(
                     self.builder, region.strips, Progress(Index.of(0), turn, self.turns, block), self.ahead
                 )
@@ -167,8 +169,7 @@ class Sums:
             # Sums of int16s hold one turn at most: 16 products of 15 and 127.
             is_short = shape.dot.element == "uint4"
             turn = Tile(builder, len(rows), len(strips) * shape.lanes, shape.lanes, dot=shape.dot) if is_short else sums
-            # A vector of left values lasts four steps.
-            for group in (terms[at : at + 4] for at in range(0, len(terms), 4)):
+            for group in self._groups(terms, is_short):
                 lefts = [[self.left(row, first + term) for row in rows] for term in group]
                 rights = [
                     self._from_panel(region, first + term) if self.panel else [*map(next, unpacked)] for term in group
@@ -176,8 +177,16 @@ class Sums:
                 turn.add_steps(shape, list(zip(lefts, rights, strict=True)))
             if is_short:
                 for total, pair in zip(chain(*sums.totals), chain(*turn.totals), strict=True):
-                    builder.assign(total, total + _sum_of_halves(pair))
+                    builder.assign(total, DotAdd("int16 pairs", pair, pair.like(0x00010001), total))
         return sums
+
+    def _groups(self, terms: range, is_short: bool) -> Iterator[Sequence[IndexLike]]:
+        """Yield a turn's steps, a few at a time."""
+        if is_short and self.panel:  # unrolled, LLVM would finish one sum after another, and spill their operands
+            for start, count in pieces(self.builder, len(terms), _SHORT_STEPS):
+                yield [(start + step) * terms.step for step in range(count)]
+        else:  # a vector of left values lasts four steps
+            yield from (terms[at : at + 4] for at in range(0, len(terms), 4))
 
     def _scale_into(self, tile: Tile, sums: Tile, region: Region, rows: Sequence[Index], block: Index) -> None:
         weights, rounded = self.weights, self.rounded
@@ -193,9 +202,3 @@ class Sums:
                 scale *= rounded.number(rounded.scales, row, block)
             total = tile.totals[turn][number]
             self.builder.assign(total, MultiplyAdd(value, scale, total))
-
-
-def _sum_of_halves(pair: Expr) -> Expr:
-    """Return the sum of the two int16s in an int32."""
-    half = pair.like(16)
-    return Binary("shift_right", Binary("shift_left", pair, half), half) + Binary("shift_right", pair, half)

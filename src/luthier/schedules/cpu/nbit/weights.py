@@ -8,6 +8,7 @@ from luthier.graph.operands import Operand
 from luthier.graph.operators.nbit.encoding import Encoding
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, IndexValue, Reinterpret, cast
+from luthier.ir.extents import larger
 from luthier.ir.index import Index, IndexLike, Indices, lane, least
 from luthier.ir.loops import Buffer, Function, Load, Word
 from luthier.ir.types import FLOAT32, UINT8, UINT32
@@ -15,6 +16,7 @@ from luthier.schedules.cpu.streams import LINE_BYTES, Progress, Streams
 from luthier.schedules.splitting import ceil_divide
 
 GROUP = 4  # terms that one dot product of bytes takes
+_LONGEST_BURST = 8  # lines of a strip. More prefetches at once only wait for each other
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
 
@@ -100,12 +102,15 @@ class Strips:
             Streams(buffer, start, len(strips), length, length).prefetch(builder, at, size, ahead)
 
     def prefetch_share(self, builder: Builder, strip: Index, strips: int, share: Index, shares: int) -> None:
-        """Prefetch one of so many shares of the strips from this one on."""
+        """Prefetch one of so many shares of the strips from this one on. A few shares cover only their starts."""
+        whole = self.form.blocks * self.block_size(self.codes) * self.codes.dtype.bytes
+        least_shares = ceil_divide(whole, _LONGEST_BURST * LINE_BYTES)
         for buffer in self.buffers:
             line = LINE_BYTES // buffer.dtype.bytes
-            lines = ceil_divide(strips * self.form.blocks * self.block_size(buffer), line * shares)
+            lines = ceil_divide(self.form.blocks * self.block_size(buffer), line * larger(shares, least_shares))
             with builder.loop("line", lines) as number:
-                builder.prefetch(buffer, self._start(buffer, strip, 0) + (share * lines + number) * line)
+                for later in range(strips):
+                    builder.prefetch(buffer, self._start(buffer, strip + later, 0) + (share * lines + number) * line)
 
     def pack(self, parts: Sequence[Operand]) -> tuple[Function, ...]:
         numbers = map(self._pack_numbers, self.buffers[1:], parts[1:])
