@@ -18,9 +18,10 @@ from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
 from luthier.schedules.cpu.attention.spans import Span, as_index, integer
 from luthier.schedules.cpu.tiles import LINE, ZERO, Step, Tile, TileShape
-from luthier.schedules.splitting import ceil_divide, depth_steps, pieces, vector_loop
+from luthier.schedules.splitting import ceil_divide, depth_steps, pieces, vector_loop, vectors_of
 
-_MOST_PREFETCHES = 8
+_MOST_PREFETCHES = 16  # of one row. The processor's own prefetcher follows a longer one
+_STRIP = 4  # the longest stride at which a vector is loaded by shuffles
 DOTTED_KEYS = 4  # at a time, so that their sums do not wait for each other
 
 
@@ -36,7 +37,7 @@ def most_dotted_rows(depth: int, lanes: int) -> int:
 
 def prefetch_row(builder: Builder, operand: Operand, at: Indices, first: Index, count: int) -> None:
     """Prefetch `count` elements of a key or a value."""
-    for start in range(0, most(count), LINE):
+    for start in range(0, most(count), LINE)[:_MOST_PREFETCHES]:
         builder.prefetch(operand.buffer, operand.address((*at, first + start)))
 
 
@@ -62,27 +63,38 @@ class Scorer:
         return most_dotted_rows(self.attention.depth, self.tile.lanes)
 
     def load_queries(self, builder: Builder, rows: Rows) -> None:
-        depth, stride, lanes = self.attention.depth, self.tile.width, lane(rows.lanes)
+        attention, stride = self.attention, self.tile.width
+        depth, scale = attention.depth, attention.scale / (attention.softcap or 1)
+        with builder.loop("row", rows.count) as row:
+            prefetch_row(builder, attention.query, rows.place(attention, row), Index.of(0), depth)
         for _ in _if_between(builder, rows.count, 1, self._few):
             with builder.loop("key", self.block) as key:
-                builder.store(self.scores, key * stride + lanes, ZERO)
-            self._copy_queries(builder, rows, depth, 1)
+                builder.store(self.scores, key * stride + lane(rows.lanes), ZERO)
+            with builder.loop("row", rows.count) as row:
+                for steps in vector_loop(builder, depth, rows.lanes):
+                    query = attention.query.load((*rows.place(attention, row), steps))
+                    builder.store(self._queries, row * depth + steps, query * scale)
         for _ in _if_between(builder, rows.count, self._few + 1, stride):
-            with builder.when(rows.vectors * rows.lanes - rows.count - 1), builder.loop("depth", depth) as step:
-                builder.store(self._queries, step * stride + (rows.vectors - 1) * rows.lanes + lanes, ZERO)
-            self._copy_queries(builder, rows, 1, stride)
+            self._turn_queries(builder, rows, scale)
 
-    def _copy_queries(self, builder: Builder, rows: Rows, row_stride: int, depth_stride: int) -> None:
-        attention = self.attention
-        scale = attention.scale / (attention.softcap or 1)
-        with builder.loop("row", rows.count) as row:
-            prefetch_row(
-                builder, attention.query, attention.place(rows.head, rows.first + row), Index.of(0), attention.depth
-            )
-        with builder.loop("row", rows.count) as row:
-            for steps in vector_loop(builder, attention.depth, rows.lanes):
-                query = attention.query.load((*attention.place(rows.head, rows.first + row), steps))
-                builder.store(self._queries, row * row_stride + steps * depth_stride, query * scale)
+    def _turn_queries(self, builder: Builder, rows: Rows, scale: float) -> None:
+        """Transpose the queries by way of narrow strips, so that no element is moved on its own."""
+        attention, lanes = self.attention, rows.lanes
+        strips = Buffer("strips", FLOAT32, ceil_divide(attention.depth, _STRIP) * _STRIP * lanes, "scratch")
+
+        def in_strips(row: Index, step: Index) -> Index:
+            return (step // _STRIP * lanes + row) * _STRIP + step % _STRIP
+
+        with builder.loop("vector", rows.vectors) as vector:
+            with builder.loop("row", lanes) as row:
+                place = rows.place(attention, vector * lanes + row)
+                for first, count in pieces(builder, attention.depth, 4 * _STRIP):
+                    for steps in (first + part for part in vectors_of(count, _STRIP)):
+                        builder.store(strips, in_strips(row, steps), attention.query.load((*place, steps)))
+            for _, turn in depth_steps(builder, attention.depth, _STRIP):
+                for step in turn:
+                    turned = Load(strips, in_strips(lane(lanes), step)) * scale
+                    builder.store(self._queries, step * self.tile.width + vector * lanes + lane(lanes), turned)
 
     def score(self, builder: Builder, rows: Rows, keys: Keys, span: Span | None) -> None:
         """Compute the scores, with their cap and their mask."""
@@ -112,7 +124,7 @@ class Scorer:
             yield tile * size, places
 
     def _prefetch_share(self, builder: Builder, operand: Operand, head: Indices, first: Index, turn: Index) -> None:
-        """Prefetch a tile's keys or values, a few lines in each turn of its loop. All at once, they would stall it."""
+        """Prefetch a tile's keys or values, a few in each turn of its loop. All at once, they would stall it."""
         lines = ceil_divide(most(operand.view.shape[-1]), LINE)
         share = ceil_divide(self.tile.rows * lines, ceil_divide(most(self.attention.depth), self.unroll))
         for line in (turn * share + number for number in range(min(share, _MOST_PREFETCHES))):
