@@ -33,7 +33,7 @@ from luthier.target.hardware import Target
 
 _SOFTMAX_CYCLES = 9  # for one vector of scores
 _MOST_STREAMING_ROWS = 16
-_STREAMED_KEYS = 32  # in a block
+_FEWEST_KEYS = 16  # in a block
 _FEWEST_KEYS_IN_PART = 64
 _MOST_PARTS = 8
 
@@ -48,7 +48,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     unroll = choose("unroll", (2, 4))
 
     streams, items = rows <= _MOST_STREAMING_ROWS, prod(heads) * ceil_divide(rows, block)
-    key_block = _STREAMED_KEYS if streams else max(target.l1_bytes // 4 // (scoring.width + width), _STREAMED_KEYS)
+    key_block = _FEWEST_KEYS if streams else max(target.l1_bytes // 4 // (scoring.width + width), _FEWEST_KEYS)
     parts = _count_parts(target, items, keys) if streams else 1
     work = Work(items * parts, notes=scoring.notes)
     for count, size in ((rows // block, block), (rows % block > 0, rows % block or 1)):
@@ -105,7 +105,7 @@ class _Blocking:
     def lower(self, task: Task, operands: tuple[Operand, ...]) -> Kernel:
         attention, lanes = Attention.of(task, operands), self.scoring.lanes
         spans, parts = Spans.of(attention), Parts(attention, self.parts) if self.parts > 1 else None
-        scorer = Scorer(attention, self.scoring, self.unroll, self._keys_in_block(attention))
+        scorer = Scorer(attention, self.scoring, self.unroll, self._keys_in_block(attention.keys), self.streams)
         softmax = Softmax.of(attention, scorer.scores, self.scoring.width)
         mixer = Mixer(attention, softmax, self.mixing, self.unroll, self.streams)
         blocks = ceil_divide(attention.rows, self.scoring.width)
@@ -133,14 +133,13 @@ class _Blocking:
         phases = (spans and spans.search(lanes), builder.finish(), parts and parts.merge(lanes))
         return Kernel(operands, tuple(phase for phase in phases if phase))
 
-    def _keys_in_block(self, attention: Attention) -> int:
+    def _keys_in_block(self, keys: int) -> int:
         """Return a size that whole tiles fill, and that cuts a fixed number of keys evenly."""
-        keys, size = most(attention.keys), self.key_block
-        if not varies(attention.keys) or keys <= size:
-            size = ceil_divide(keys, max(round(keys / size), 1))
-        is_dotted = most(attention.rows) <= most_dotted_rows(attention.depth, self.scoring.lanes)
-        tile = DOTTED_KEYS if is_dotted else self.scoring.rows
-        return ceil_divide(size, tile) * tile
+        size, tile = self.key_block, self.scoring.rows
+        if most(keys) <= size or not (varies(keys) or self.streams):
+            size = ceil_divide(most(keys), max(round(most(keys) / size), 1))
+        size = ceil_divide(size, tile) * tile
+        return size - size % DOTTED_KEYS if self.streams and size < most(keys) else size
 
     def _rows(self, builder: Builder, attention: Attention) -> Iterator[Rows]:
         """Yield the work item's block of rows: in a branch for each size, or once if their number varies."""

@@ -8,11 +8,11 @@ from operator import add
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, MultiplyAdd, Unary, maximum
 from luthier.ir.extents import most
-from luthier.ir.index import Index, IndexLike, Indices, flatten, least
+from luthier.ir.index import Index, IndexLike, Indices, flatten
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
-from luthier.schedules.cpu.attention.scores import prefetch_row
+from luthier.schedules.cpu.attention.prefetching import Prefetcher
 from luthier.schedules.cpu.attention.softmax import Softmax
 from luthier.schedules.cpu.tiles import LINE, ZERO, Emit, Step, Tile, TileShape
 from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles, pieces, vector_loop
@@ -24,7 +24,7 @@ class Mixer:
     softmax: Softmax
     tile: TileShape
     unroll: int
-    streams: bool  # few rows read each key, so the next ones must be on their way all the time
+    streams: bool
 
     @cached_property
     def _stride(self) -> int:
@@ -56,12 +56,11 @@ class Mixer:
 
     def _multiply(self, builder: Builder, tile: Tile, head: Indices, keys: Keys, start: Index, column: Index) -> None:
         attention, weights, stride = self.attention, self.softmax.scores, self.softmax.stride
-        ahead, columns = least(keys.later, keys.count), sum(part.lanes for part in tile.columns)
+        prefetcher = Prefetcher(builder, attention, head, keys, self.streams)
         for _, steps in depth_steps(builder, keys.count, self.unroll):
+            prefetcher.while_mixing(steps[0], len(steps), column, sum(part.lanes for part in tile.columns))
             products: list[Step] = []
             for key in steps:
-                if self.streams:
-                    prefetch_row(builder, attention.key, (*head, keys.first + key + ahead), column, columns)
                 lefts = [Load(weights, key * stride + start + row) for row in range(len(tile.totals))]
                 rights = [attention.value.load((*head, keys.first + key, column + part)) for part in tile.columns]
                 products.append((lefts, rights))

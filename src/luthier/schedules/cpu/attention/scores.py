@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 
-from luthier.graph.operands import Operand
 from luthier.graph.operators.attention import masked
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.ir.builder import Builder
@@ -16,11 +15,11 @@ from luthier.ir.index import Index, Indices, lane, least, undecided
 from luthier.ir.loops import Across, Buffer, Load
 from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
+from luthier.schedules.cpu.attention.prefetching import Prefetcher, prefetch_row
 from luthier.schedules.cpu.attention.spans import Span, as_index, integer
-from luthier.schedules.cpu.tiles import LINE, ZERO, Step, Tile, TileShape
+from luthier.schedules.cpu.tiles import ZERO, Step, Tile, TileShape
 from luthier.schedules.splitting import ceil_divide, depth_steps, pieces, vector_loop, vectors_of
 
-_MOST_PREFETCHES = 16  # of one row. The processor's own prefetcher follows a longer one
 _STRIP = 4  # the longest stride at which a vector is loaded by shuffles
 DOTTED_KEYS = 4  # at a time, so that their sums do not wait for each other
 
@@ -35,18 +34,13 @@ def most_dotted_rows(depth: int, lanes: int) -> int:
     return 0 if varies(depth) else min(int(depth / 2 / dot_cycles(depth, lanes)), lanes - 1)
 
 
-def prefetch_row(builder: Builder, operand: Operand, at: Indices, first: Index, count: int) -> None:
-    """Prefetch `count` elements of a key or a value."""
-    for start in range(0, most(count), LINE)[:_MOST_PREFETCHES]:
-        builder.prefetch(operand.buffer, operand.address((*at, first + start)))
-
-
 @dataclass(frozen=True)
 class Scorer:
     attention: Attention
     tile: TileShape
     unroll: int
     block: int  # the most keys
+    streams: bool
 
     @cached_property
     def scores(self) -> Buffer:
@@ -66,7 +60,7 @@ class Scorer:
         attention, stride = self.attention, self.tile.width
         depth, scale = attention.depth, attention.scale / (attention.softcap or 1)
         with builder.loop("row", rows.count) as row:
-            prefetch_row(builder, attention.query, rows.place(attention, row), Index.of(0), depth)
+            prefetch_row(builder, attention.query, rows.place(attention, row), 0, depth, level=2)
         for _ in _if_between(builder, rows.count, 1, self._few):
             with builder.loop("key", self.block) as key:
                 builder.store(self.scores, key * stride + lane(rows.lanes), ZERO)
@@ -123,20 +117,13 @@ class Scorer:
             places = [(*rows.head, keys.first + least(tile * size + key, keys.count - 1)) for key in range(size)]
             yield tile * size, places
 
-    def _prefetch_share(self, builder: Builder, operand: Operand, head: Indices, first: Index, turn: Index) -> None:
-        """Prefetch a tile's keys or values, a few in each turn of its loop. All at once, they would stall it."""
-        lines = ceil_divide(most(operand.view.shape[-1]), LINE)
-        share = ceil_divide(self.tile.rows * lines, ceil_divide(most(self.attention.depth), self.unroll))
-        for line in (turn * share + number for number in range(min(share, _MOST_PREFETCHES))):
-            builder.prefetch(operand.buffer, operand.address((*head, first + line // lines, line % lines * LINE)))
-
     def _multiply(self, builder: Builder, rows: Rows, keys: Keys, vectors: int) -> None:
         attention, stride = self.attention, self.tile.width
+        prefetcher = Prefetcher(builder, attention, rows.head, keys, self.streams)
         with self._key_tiles(builder, rows, keys, self.tile.rows) as (start, places):
             tile = Tile(builder, len(places), vectors * rows.lanes, rows.lanes)
             for turn, steps in depth_steps(builder, attention.depth, self.unroll):
-                self._prefetch_share(builder, attention.value, rows.head, keys.first + start, turn)
-                self._prefetch_share(builder, attention.key, rows.head, keys.first + start + 2 * len(places), turn)
+                prefetcher.while_scoring(start, len(places), turn, ceil_divide(most(attention.depth), self.unroll))
                 products: list[Step] = []
                 for step in steps:
                     lefts = [attention.key.load((*place, step)) for place in places]
@@ -146,10 +133,9 @@ class Scorer:
 
     def _dot(self, builder: Builder, rows: Rows, keys: Keys) -> None:
         """Score a few rows, with their depth across the lanes."""
-        attention = self.attention
+        prefetcher = Prefetcher(builder, self.attention, rows.head, keys, self.streams)
         with self._key_tiles(builder, rows, keys, DOTTED_KEYS) as (start, places):
-            for place in places:
-                prefetch_row(builder, attention.value, place, Index.of(0), attention.width)
+            prefetcher.while_scoring(start, len(places), 0, 1)
             with builder.loop("row", rows.count) as row:
                 for key, score in enumerate(self._dot_products(builder, row, places)):
                     builder.store(self.scores, (start + key) * self.tile.width + row, score)
