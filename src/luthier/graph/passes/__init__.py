@@ -6,7 +6,9 @@ They decide by structure. The one look at a learned constant's value is in `scal
 from dataclasses import replace
 
 from luthier.graph.nodes import Graph
-from luthier.graph.passes.attention import recognise_attention, share_keys
+from luthier.graph.passes.attention import recognise_attention
+from luthier.graph.passes.attention.groups import share_keys
+from luthier.graph.passes.attention.rotary import exchange_halves
 from luthier.graph.passes.batches import split_batch
 from luthier.graph.passes.duplicates import merge_duplicates
 from luthier.graph.passes.gelu import recognise_gelu
@@ -40,6 +42,7 @@ def simplify(graph: Graph, signed: bool = False) -> Graph:
         recognise_layer_norm,
         recognise_softmax,
         recognise_attention,
+        exchange_halves,
         fold_padding,
         keep_rows,
         merge_views,

@@ -50,9 +50,9 @@ def rotated(call: NodeCall, x: Value, places: Value, cosines: Value, sines: Valu
         call.reshape(call.apply("gather", table, places, axis=0), (*places.shape[:-1], 1, places.shape[-1], *angles))
         for table in (cosines, sines)
     )
-    sine = call.apply("multiply", sine, call.along(call.constant([-1, 1], x.dtype), axis, 5))
     own = call.reshape(call.part(x, {3: (0, 2 * pairs, 1)}), (batch, heads, tokens, *halves))
-    partner = call.part(own, {axis: (1, 2, -1)})
+    signs = call.along(call.constant([-1, 1], x.dtype), axis, 5)
+    partner = call.apply("multiply", call.part(own, {axis: (1, 2, -1)}), signs)
     result = call.apply("add", call.apply("multiply", own, cosine), call.apply("multiply", partner, sine))
     result = call.reshape(result, (batch, heads, tokens, 2 * pairs))
     if 2 * pairs == depth:

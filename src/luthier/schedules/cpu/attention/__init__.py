@@ -67,14 +67,15 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 def _choose_layouts(task: Task, target: Target, choose: Choose) -> Layouts:
     step = task.steps[0]
     query, key = (task.inputs[number].shape for number in step.inputs[:2])
-    layout = key_layout = choose("layout", _head_layouts(task.output.shape))
+    layout = query_layout = key_layout = choose("layout", _head_layouts(task.output.shape))
     result = choose("output_layout", with_halves([layout], target.half, task.output.dtype)) if target.half else layout
-    # A cache is plain whatever the queries are. The records of the simplest form have no answer to this question.
+    # A cache is plain, and rotated queries may be. The records of the simplest form have no answers to these.
     if len(step.attributes) > 1 or heads_per_key(query, key) > 1:
+        query_layout = choose("query_layout", list(dict.fromkeys((layout, PLAIN))))
         key_layout = choose("key_layout", _head_layouts(key))
     given = dict.fromkeys(step.inputs[3:], PLAIN) | {
         number: canonical(wanted, task.inputs[number].shape)
-        for number, wanted in zip(step.inputs, (layout, key_layout, key_layout), strict=False)
+        for number, wanted in zip(step.inputs, (query_layout, key_layout, key_layout), strict=False)
     }
     return layouts_like_result(task, result, given)
 
@@ -105,7 +106,7 @@ class _Blocking:
     def lower(self, task: Task, operands: tuple[Operand, ...]) -> Kernel:
         attention, lanes = Attention.of(task, operands), self.scoring.lanes
         spans, parts = Spans.of(attention), Parts(attention, self.parts) if self.parts > 1 else None
-        scorer = Scorer(attention, self.scoring, self.unroll, self._keys_in_block(attention.keys), self.streams)
+        scorer = Scorer(attention, self.scoring, self.unroll, self._keys_in_block(attention), self.streams)
         softmax = Softmax.of(attention, scorer.scores, self.scoring.width)
         mixer = Mixer(attention, softmax, self.mixing, self.unroll, self.streams)
         blocks = ceil_divide(attention.rows, self.scoring.width)
@@ -133,13 +134,14 @@ class _Blocking:
         phases = (spans and spans.search(lanes), builder.finish(), parts and parts.merge(lanes))
         return Kernel(operands, tuple(phase for phase in phases if phase))
 
-    def _keys_in_block(self, keys: int) -> int:
+    def _keys_in_block(self, attention: Attention) -> int:
         """Return a size that whole tiles fill, and that cuts a fixed number of keys evenly."""
-        size, tile = self.key_block, self.scoring.rows
-        if most(keys) <= size or not (varies(keys) or self.streams):
-            size = ceil_divide(most(keys), max(round(most(keys) / size), 1))
-        size = ceil_divide(size, tile) * tile
-        return size - size % DOTTED_KEYS if self.streams and size < most(keys) else size
+        keys, size = most(attention.keys), self.key_block
+        if keys <= size or not (varies(attention.keys) or self.streams):
+            size = ceil_divide(keys, max(round(keys / size), 1))
+        is_dotted = most(attention.rows) <= most_dotted_rows(attention.depth, self.scoring.lanes)
+        tile = DOTTED_KEYS if is_dotted else self.scoring.rows
+        return ceil_divide(size, tile) * tile
 
     def _rows(self, builder: Builder, attention: Attention) -> Iterator[Rows]:
         """Yield the work item's block of rows: in a branch for each size, or once if their number varies."""
