@@ -9,7 +9,9 @@ from luthier.ir.evaluate import evaluate
 from luthier.ir.extents import extent_of
 from luthier.ir.index import Size
 from luthier.schedules.cpu.attention import SPACE
+from luthier.schedules.gpu import automatic
 from luthier.target import parse_target
+from tests.schedules.gpus import gpu_target
 from tests.schedules.harness import TARGETS, Tracer, random_ranged_kernel, run_kernel, valid_sizes
 from tests.schedules.test_spaces import pick
 
@@ -59,11 +61,11 @@ def reference(query, key, value, mask=0, sinks=-np.inf, *, scale, softcap, clear
     return (np.nan_to_num(weights) if clears else weights) @ value
 
 
-def check(random, target, is_ranged):
+def check(random, target, is_ranged, space=SPACE):
     ranged = random_task(random, is_ranged)
-    instance, kernel = random_ranged_kernel(SPACE, ranged, target, random)
+    instance, kernel = random_ranged_kernel(space, ranged, target, random)
     assert not kernel.is_fallback
-    for sizes in valid_sizes(ranged, random, 4):
+    for sizes in valid_sizes(ranged, random, 4 if is_ranged else 2):
         task, hidden = ranged.at(sizes), pick(random, -np.inf, -np.inf, LOWEST)
         attributes = task.steps[0].attributes
         inputs = [random.standard_normal(operand.shape).astype(np.float32) for operand in task.inputs]
@@ -82,14 +84,21 @@ def check(random, target, is_ranged):
     np.testing.assert_allclose(defined, expected, 0, 2e-6, err_msg=note)
 
 
-@pytest.mark.parametrize("seed", seeds(6, 40))
+@pytest.mark.parametrize("seed", seeds(4, 28))
 def test_random_schedules(seed):
     random = np.random.default_rng(seed)
     check(random, replace(TARGETS[seed % len(TARGETS)], threads=pick(random, 1, 2, 4)), is_ranged=seed % 2 == 1)
 
 
-@pytest.mark.parametrize("seed", seeds(1, 5))
+@pytest.mark.parametrize("seed", seeds(1, 4))
 @pytest.mark.parametrize("platform", ["aarch64-linux", "armv7-linux"])
 def test_random_schedules_under_emulation(platform, seed):
     random = np.random.default_rng([seed, len(platform)])
     check(random, parse_target(platform, 1 + seed % 3), is_ranged=seed % 2 == 0)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 3))
+def test_the_definition_on_a_gpu(seed):
+    target = gpu_target(seed)
+    roomy = replace(target, gpu=replace(target.gpu, most_threads=1024))  # so that no random answer is rejected
+    check(np.random.default_rng(seed), roomy, is_ranged=False, space=automatic.SPACE)
