@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 
 import luthier
-from benchmarks.gpu_check.models import MODELS, SMALL_MODELS
+from benchmarks.gpu_check.models import MODELS, SMALL_MODELS, TOKEN, decoder
 from benchmarks.models import Arrays
 from luthier.compiler.pipeline import read_model
 from luthier.devices import Access, Device, Timing, open_device
@@ -24,6 +24,7 @@ from luthier.errors import DeviceError, DeviceLost, LuthierError, UsageError
 from luthier.frontend import import_model
 from luthier.graph.evaluate import evaluate_graph
 from luthier.graph.tasks import Task
+from luthier.runtime.model import Model
 from luthier.schedules.catalogue import SPACES, spaces_for
 from luthier.schedules.space import Instance, Rejected, Space, instantiate
 from luthier.target import Target, host_platform, parse_target
@@ -106,7 +107,7 @@ def compare(name: str, actual: Arrays, expected: Arrays, precision: str = "f32",
     return _report(name, difference <= TOLERANCES[precision], f"off by {difference:.1e}{remark}")
 
 
-def compile_for(target: Target, model: onnx.ModelProto, library: Path, precision: Any = "f32") -> str:
+def compile_for(target: Target, model: onnx.ModelProto, library: Path, precision: Any = "f32", **more: Any) -> str:
     """Builds the default kernels for this very GPU, and returns their variant's name."""
     gpu = target.gpu
     assert gpu
@@ -114,7 +115,7 @@ def compile_for(target: Target, model: onnx.ModelProto, library: Path, precision
     text += f" -max_num_threads={gpu.most_threads} -max_shared_memory_per_block={gpu.shared_bytes}"
     text += f" -texture_spatial_limit={gpu.image_extent}"
     host = None if target.platform == host_platform() else target.platform.replace("x86-64-linux", "x86-64")
-    return luthier.compile(model, library, targets=[text], target_host=host, precision=precision).variants[0]
+    return luthier.compile(model, library, targets=[text], target_host=host, precision=precision, **more).variants[0]
 
 
 def check_models(device: Device, target: Target, folder: Path) -> bool:
@@ -130,6 +131,27 @@ def check_models(device: Device, target: Target, folder: Path) -> bool:
         except DeviceError as error:
             is_right &= _report(name, False, error.message)
     return is_right
+
+
+def check_state(target: Target, folder: Path, gpu: int | None) -> bool:
+    """Return whether a decoder's steps on this machine's GPU match those on its processor, also after a reset."""
+    (model, state), tokens = decoder(), np.random.default_rng(0).standard_normal((2, 6, *TOKEN), np.float32)
+    luthier.compile(model, folder / "processor.so", state=state)
+    variant = compile_for(target, model, folder / "decoder.so", state=state)
+
+    def steps(library: Model) -> Arrays:
+        results = []
+        with library:
+            for sequence in tokens:
+                results += [result for token in sequence for result in library.run({"input": token}).values()]
+                library.reset()
+        return {"steps": np.stack(results)}
+
+    try:
+        actual = steps(luthier.load(folder / "decoder.so", variant=variant, gpu=gpu))
+    except LuthierError as error:
+        return _report("state", False, error.message)
+    return compare("state", actual, steps(luthier.load(folder / "processor.so")))
 
 
 class Race:
@@ -201,7 +223,8 @@ def check(arguments: argparse.Namespace) -> bool:
             with tempfile.TemporaryDirectory(prefix="luthier-") as folder:
                 print(describe(device, target), flush=True)
                 are_kernels_right = check_kernels(device, target, arguments.kernels, arguments.seed)
-                if check_models(device, target, Path(folder)) and are_kernels_right:
+                is_state_right = arguments.device != "local" or check_state(target, Path(folder), arguments.gpu)
+                if check_models(device, target, Path(folder)) and are_kernels_right and is_state_right:
                     passed[text] = target
     is_right = len(passed) == len(targets)
     if passed and arguments.time not in ("0", "0s"):

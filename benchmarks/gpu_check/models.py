@@ -12,6 +12,7 @@ from benchmarks.models import BERT_VOCABULARY, IMAGE, Arrays
 from luthier.cli.resnet import INPUT, resnet18
 
 Model = tuple[onnx.ModelProto, Arrays]
+TOKEN = (1, 2, 1, 16)  # the decoder's input
 
 
 class _Graph:
@@ -46,11 +47,12 @@ class _Graph:
         scores = self.linear(self.node("Flatten", self.node("GlobalAveragePool", x)), channels, 1000)
         return self.model(self.random.standard_normal(IMAGE, np.float32), scores)
 
-    def model(self, given: Any, *outputs: str) -> Model:
+    def model(self, given: Any, *outputs: str, opset: int = 23) -> Model:
         described = helper.make_tensor_value_info("input", helper.np_dtype_to_tensor_dtype(given.dtype), given.shape)
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self._nodes, "check", [described], results, self._constants)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11), {"input": given}
+        opsets = [helper.make_opsetid("", opset)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=11), {"input": given}
 
 
 def convolutions() -> Model:
@@ -72,6 +74,18 @@ def attention() -> Model:
     shares = node("Softmax", node("MatMul", queries, node("Transpose", keys)))
     hidden = node("Erf", node("MatMul", node("MatMul", shares, words), weight(64, 72)))
     return graph.model(graph.random.integers(100, size=23), hidden, node("ReduceMean", hidden, graph.constant([0])))
+
+
+def decoder() -> tuple[onnx.ModelProto, dict[str, str]]:
+    """Return attention over a ring of four keys, with its state: the ring is overwritten, and the position swapped."""
+    graph = _Graph()
+    ring = graph.node("TensorScatter", "ring", "input", "position", mode="circular")
+    position = graph.node("Add", "position", graph.constant([1]))
+    result = graph.node("Attention", "input", ring, ring)
+    model, _ = graph.model(np.zeros(TOKEN, np.float32), result, ring, position, opset=24)
+    model.graph.input.append(helper.make_tensor_value_info("ring", onnx.TensorProto.FLOAT, (1, 2, 4, 16)))
+    model.graph.input.append(helper.make_tensor_value_info("position", onnx.TensorProto.INT64, (1,)))
+    return model, {"ring": ring, "position": position}
 
 
 def resnet50() -> Model:

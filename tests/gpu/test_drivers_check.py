@@ -10,7 +10,7 @@ from tests.emulation import opencl
 from tests.gpu.cuda_stand_in import StandIn
 
 BRIEFLY = ("--kernels", "2", "--time", "0")
-CHECKS = [*(name for name in SPACES if name.startswith("gpu-")), *gpu_check.SMALL_MODELS]
+CHECKS = [*(name for name in SPACES if name.startswith("gpu-")), *gpu_check.SMALL_MODELS, "state"]
 
 
 def verdicts(text):

@@ -15,9 +15,9 @@ from luthier.options.building import BuildOptions
 from tests.emulation import oclgrind, opencl
 from tests.gpu.cuda_stand_in import StandIn
 from tests.gpu.libraries import opencl_target
-from tests.state.small_decoders import Decoder, check_steps
+from tests.state.small_decoders import Decoder, check_merged, check_steps
 
-KINDS = ("concat", "attention", "scatter", "ring", "grouped", "nbit", "fixed", "recurrent", "scanned")
+KINDS = ("concat", "attention", "scatter", "ring", "indexed", "grouped", "nbit", "fixed", "recurrent", "scanned")
 
 
 @pytest.mark.slow
@@ -29,6 +29,13 @@ def test_steps_on_pocl(tmp_path):
 @pytest.mark.slow
 def test_steps_on_the_stand_in_for_cuda(tmp_path):
     StandIn(tmp_path / "stand-in").call(check_steps, KINDS, str(tmp_path), "cuda -arch=sm_61")
+
+
+@pytest.mark.slow
+def test_a_merged_decoder_on_pocl_and_on_the_stand_in(tmp_path):
+    opencl()
+    check_merged(tmp_path, "opencl")
+    StandIn(tmp_path / "stand-in").call(check_merged, str(tmp_path), "cuda -arch=sm_61")
 
 
 def check_briefly(folder):

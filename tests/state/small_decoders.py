@@ -10,6 +10,7 @@ from luthier.errors import LuthierError
 from tests.frontend.microsoft.nets import MicrosoftNet, whole_numbers
 from tests.frontend.microsoft.test_nbit import layer
 from tests.frontend.models import run_reference
+from tests.state.harness import check_state
 
 HEADS, DEPTH, WIDTH, ROOM = 2, 16, 32, 12
 # New tokens, and each sequence's length afterwards. The first prompt is padded.
@@ -74,6 +75,15 @@ class Decoder:
     def _ring(self, x):
         return self._scatter(x, 5, "circular")
 
+    def _indexed(self, x):
+        """As PyTorch exports index_copy."""
+        net, past, order = self.net, self._caches(ROOM), {"perm": [2, 0, 1, 3]}
+        places = net.Unsqueeze(self._given("places", "t"), [-1])
+        for cache in past:
+            written = net.ScatterND(net.Transpose(cache, **order), places, net.Transpose(self._heads(x), **order))
+            self.state[cache] = net.Transpose(written, perm=[1, 2, 0, 3])
+        return self._joined(net.Attention(self._heads(x), *map(self.state.get, past)))
+
     def _reread(self, x):
         """The old cache is read after the new one is made, so it cannot be overwritten."""
         result = self._scatter(x)
@@ -116,6 +126,7 @@ class Decoder:
         ends = np.array(lengths)
         known = {
             "starts": np.maximum(ends - tokens, 0),
+            "places": np.arange(ends.max() - tokens, ends.max())[::-1] - ROOM,
             "mask": (np.arange(ends.max()) < ends[:, None]).astype(np.int64),
             "last": np.int32(ends - 1),
             "total": np.array(ends.max(), np.int32),
@@ -126,6 +137,8 @@ class Decoder:
     def failing(self, tokens, lengths):
         """Inputs that write NaN over earlier rows, where the kind lets them, and fail at the very end."""
         given = self.inputs(tokens, lengths)
+        if "places" in self._lengths:  # one place, several times
+            given[self._lengths["places"]][:] = 0
         return given | {self.x: np.full_like(given[self.x], np.nan), self.pick: np.array(WIDTH)}
 
     def empty_state(self, batch):
@@ -154,6 +167,31 @@ class Decoder:
             for sequence, length in enumerate(lengths):  # later rows are padding
                 np.testing.assert_allclose(actual[sequence, :length], expected[sequence, :length], atol=2e-4)
             yield
+
+
+def merged_decoder():
+    """One If, whose first branch extends a cache that the other starts. Returns it with its ranges and its state."""
+    net = MicrosoftNet()
+    x, past = net.ranged(1, "t", WIDTH), [net.ranged(1, HEADS, "p", DEPTH) for _ in range(2)]
+    weights, use_cache = net.constant(net.weights(WIDTH, WIDTH)), net.ranged(1, make=whole_numbers(0, 2, bool))
+
+    def branch(*cache):
+        operands = net.MatMul(x, weights), x, x, None, None, None, *cache
+        return net.own("MultiHeadAttention", *operands, num_heads=HEADS, unidirectional=1, outputs=3)
+
+    branches = {"then_branch": net.graph(lambda: branch(*past)), "else_branch": net.graph(branch)}
+    result, *present = net.If(use_cache, outputs=3, **branches)
+    return net.model(result, *present), {"t": "1..4@1", "p": f"0..{ROOM}"}, dict(zip(past, present, strict=True))
+
+
+def check_merged(folder, target):
+    (model, dims, state), random = merged_decoder(), np.random.default_rng(0)
+    runs = [
+        {"x0": random.standard_normal((1, tokens, WIDTH), np.float32), "x3": np.array([goes_on])}
+        for tokens, goes_on in ((3, False), (1, True), (2, True), (2, False), (1, True))
+    ]
+    empty = dict.fromkeys(state, np.zeros((1, HEADS, 0, DEPTH), np.float32))
+    check_state(model, Path(folder), lambda _: empty, [*runs, None, *runs], state, dims=dims, targets=[target])
 
 
 def check_steps(kinds, folder, target=None):

@@ -10,6 +10,7 @@ from luthier.graph.passes.attention import recognise_attention
 from luthier.graph.passes.attention.groups import share_keys
 from luthier.graph.passes.attention.rotary import exchange_halves
 from luthier.graph.passes.batches import split_batch
+from luthier.graph.passes.caches import recognise_row_writes
 from luthier.graph.passes.duplicates import merge_duplicates
 from luthier.graph.passes.gelu import recognise_gelu
 from luthier.graph.passes.layer_norm import recognise_layer_norm
@@ -32,7 +33,7 @@ __all__ = ["simplify"]
 def simplify(graph: Graph, signed: bool = False) -> Graph:
     """Run every pass, in order. `signed` says that the target multiplies activations as int8 rather than uint8."""
     nodes = (replace(node, bodies=tuple(simplify(body, signed) for body in node.bodies)) for node in graph.nodes)
-    graph = rewrite(replace(graph, nodes=tuple(nodes)), merge_views)
+    graph = rewrite(recognise_row_writes(replace(graph, nodes=tuple(nodes))), merge_views)
     graph = merge_duplicates(rewrite(graph, cancel_transposes))
     graph = rewrite(rewrite(graph, split_phases), interleave_last)
     graph = fuse_quantised(rewrite(graph, fold_padding), signed)

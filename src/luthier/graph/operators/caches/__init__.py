@@ -18,7 +18,8 @@ from luthier.ir.tensors import Shape, Tensor
 # linear    the rows replace some of the cache's
 # circular  the same, and those that pass its end go to its start
 # last      the rows end their sequence, and padding follows. The cache may grow by up to their number
-Mode = Literal["linear", "circular", "last"]
+# listed    `starts` has a place for each row instead, which all sequences share
+Mode = Literal["linear", "circular", "last", "listed"]
 
 
 @procedure
@@ -36,9 +37,12 @@ def write_rows(
         writer = _Writer(inputs[0], inputs[1], inputs[2], result, axis, mode, threads)
         if not in_place:
             return *[writer.keep()] * bool(cache.size), *[writer.write()] * bool(rows.size)
-        view = View.dense(_resized(rows.shape, axis, smaller(rows.shape[axis], cache.shape[axis])))
+        count = smaller(rows.shape[axis], cache.shape[axis]) if mode == "last" else rows.shape[axis]
+        view = View.dense(_resized(rows.shape, axis, count))
         saved = Operand(Buffer("saved", result.dtype, view.span), view)
-        return writer.write(saved), writer.restore(saved)
+        if mode == "listed":  # a place may be listed twice, so all is saved before any is written
+            return writer.move(saved, restores=False), writer.write(), writer.move(saved, restores=True)
+        return writer.write(saved), writer.move(saved, restores=True)
 
     return Procedure(_resized(cache.shape, axis, length), cache.dtype, write, write_on_gpu=write, has_undo=in_place)
 
@@ -66,6 +70,8 @@ class _Writer:
 
     def _place(self, builder: Builder, line: Indices) -> Index:
         """Return where one of the new rows goes."""
+        if self.mode == "listed":
+            return below(builder, self.starts.load(line[-1:]), self._room, "")
         place = self._start(builder, line) + line[-1]
         return place % larger(self._room, 1) if self.mode == "circular" else place
 
@@ -106,10 +112,13 @@ class _Writer:
                     self._clear(sweep, (*line[:-1], grown))
         return builder.finish()
 
-    def restore(self, saved: Operand) -> Function:
-        sweep = Sweep("restore", self.rows.view.shape, self.axis + 1, self.threads)
+    def move(self, saved: Operand, restores: bool) -> Function:
+        """Save the rows that the new ones replace, or put them back."""
+        sweep = Sweep("restore" if restores else "save", self.rows.view.shape, self.axis + 1, self.threads)
         for line in sweep.lines():
             place = self._place(sweep.builder, line)
             with sweep.builder.when(self._room - 1 - place):
-                self._copy(sweep, saved, line, self.result, (*line[:-1], place))
+                ends = (saved, line), (self.result, (*line[:-1], place))
+                source, destination = ends if restores else ends[::-1]
+                self._copy(sweep, *source, *destination)
         return sweep.builder.finish()
