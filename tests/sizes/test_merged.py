@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import luthier
 from luthier.api.inputs import graph_inputs, model_inputs
@@ -10,6 +11,7 @@ from luthier.errors import UsageError
 from luthier.ir.extents import Dim
 from luthier.library.sizes import plan_for
 from luthier.options.running import RunOptions
+from tests.emulation import opencl
 from tests.frontend.models import assert_same, run_reference
 from tests.sizes.decoders import WIDTH, feeds, merged_decoder
 
@@ -96,7 +98,7 @@ def with_state(request, tmp_path_factory):
 def check_runs(library, runs):
     for inputs, expected in runs:
         fed = {tensor.name: inputs[tensor.name] for tensor in library.inputs}
-        assert_same(library.run(fed), {"logits": expected["logits"]})
+        assert_same(library.run(fed), {tensor.name: expected[tensor.name] for tensor in library.outputs})
 
 
 def test_a_false_switch_starts_afresh_and_later_runs_leave_the_encoders_cache(with_state):
@@ -127,3 +129,28 @@ def test_refused_runs_leave_the_state(with_state):
     with pytest.raises(UsageError, match="holds at most 8"):
         check_runs(library, runs[1:2])
     check_runs(library, runs[2:])
+
+
+@pytest.mark.slow
+def test_exact_shapes_take_dummy_caches_and_other_weights(tmp_path):
+    (model, _), path = merged_decoder(), tmp_path / "exact.so"
+    shapes = {"tokens": (2, 1, WIDTH), "past": (2, 1, WIDTH), "audio": (2, 5, WIDTH), "cross": (2, 5, WIDTH)}
+    luthier.compile(model, path, shapes=shapes, weights="separate")
+    for tensor in model.graph.initializer[:3]:
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).T, tensor.name))
+    luthier.weights(model, path, tmp_path / "other.weights")
+    with luthier.load(path, weights=tmp_path / "other.weights") as library:
+        for inputs, expected in feeds(model, run_reference, [1, 1]):
+            assert_same(library.run(inputs), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("state", [[], ["past=present", "cross=present_cross"]])
+def test_on_pocl(tmp_path, state):
+    opencl()
+    (model, _), dims = merged_decoder(), {"b": 2, "n": 2, "past": (0, 8), "frames": 5}
+    luthier.compile(model, tmp_path / "gpu.so", dims=dims, state=state, targets=["opencl"])
+    with luthier.load(tmp_path / "gpu.so") as library:
+        assert "opencl" in library.variant
+        for seed in range(2):
+            check_runs(library, feeds(model, run_reference, [2, 2, 2], dummy=1, seed=seed))

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ from luthier.compiler.memory.weights import fit_weights
 from luthier.errors import ModelError, UsageError, flag_name, listed
 from luthier.frontend import import_ranges, parse_model
 from luthier.frontend.importing import ParsedModel
+from luthier.frontend.ranges.sides import find_sides
 from luthier.frontend.refusals import BadInputShape
 from luthier.graph.nodes import Graph
 from luthier.graph.passes import simplify
 from luthier.library.program import Structure
 from luthier.library.reading import library_file
+from luthier.library.sizes import switch_of
 from luthier.library.weights_file import MAGIC, write_params
 from luthier.options.building import BuildOptions
 from luthier.options.paths import PathLike, as_path, refuse_overwriting, replacing
@@ -95,9 +98,10 @@ def _graphs(options: BuildOptions, description: Mapping[str, Any], library: Path
     fed = [name for name in model.inputs if name not in consts and name not in model.state]
     names = [*_input_names(fed, options, description, library), *model.state]
     signed, graphs = multiplies_signed_bytes(description["platform"]), list[Graph]()
-    for given in given_sizes(description):
+    sides = find_sides(model, consts) if switch_of(description["variants"][0]) else []
+    for own, given in product([replace(model, side=side) for side in sides] or [model], given_sizes(description)):
         try:
-            imported = import_ranges(model, dict(zip(names, given.shapes, strict=True)), consts, given.dims)
+            imported = import_ranges(own, dict(zip(names, given.shapes, strict=True)), consts, given.dims)
             graphs += [simplify(graph, signed) for graph in imported]
         except BadInputShape as error:
             cause = f"{_name(options)} does not fit the shapes of {library}: {error.message}"

@@ -91,9 +91,8 @@ def import_model(
             raise ModelError(str(error), error.hint) from None
     folded = [info.name for info in model.graph.input if info.name not in graph.inputs or info.name in (consts or {})]
     outputs = dict(zip(graph.outputs, results, strict=True))
-    for source, result in model.state.items():
-        if side and outputs[result].size == 0:  # how a merged decoder says that a cache stays as it is
-            outputs[result] = inputs[source]
+    if side:  # a merged decoder gives an empty tensor for a cache that stays as it is
+        outputs |= {new: inputs[old] for old, new in model.state.items() if outputs[new].size == 0}
     finished = builder.finish(outputs, folded)
     return replace(finished, usual={size: size.high for size in builder.table.sizes}, side=model.side)
 

@@ -56,7 +56,7 @@ def side_values(plan: Entry) -> dict[str, bool]:
 
 def ignored_by(plan: Entry) -> Sequence[str]:
     """Return the inputs that may have any shape, because only the other side reads them."""
-    return plan["side"]["ignored"] if "side" in plan else ()  # type: ignore[no-any-return]
+    return plan["side"]["ignored"] if "side" in plan else ()
 
 
 def plan_for(variant: Entry, arrays: Mapping[str, NDArray[Any]]) -> Entry | None:

@@ -41,7 +41,7 @@ def import_shapes(
     if _unsettled(inferred, graphs):
         _refuse_open(model, shapes, consts, dims, sets, inferred)
     _refuse_unknown(model, consts, dims, graphs)
-    if not dims and not any(found.dims for found in whole):
+    if not dims and not any(found.dims for found in whole) and not graphs[0].side:
         return graphs, ()
     fixed = {name: tuple(axis.extent or 0 for axis in axes or ()) for name, axes in declared.items()}
     given = (

@@ -29,7 +29,7 @@ def import_sets(
         own = replace(model, side=side)
         return [import_ranges(own, found.shapes, consts, {**dims, **found.dims}, inferred) for found in sets]
 
-    if sides := _sides(model, consts):
+    if sides := find_sides(model, consts):
         try:
             return [graphs for side in sides for graphs in graphs_of(side)]
         except Unbuildable:  # as a plain If, a branch that cannot be built fails only the runs that take it
@@ -38,7 +38,7 @@ def import_sets(
     return graphs_of(None)
 
 
-def _sides(model: ParsedModel, consts: Collection[str]) -> list[Side]:
+def find_sides(model: ParsedModel, consts: Collection[str]) -> list[Side]:
     """Return both sides of the first input that is an If's condition, if there is state or the sides' inputs differ."""
     declared, nodes = declared_axes(model, consts), needed_nodes(model.graph, model.name)
     open_inputs = [name for name, axes in declared.items() if any(not axis.extent for axis in axes or ())]
