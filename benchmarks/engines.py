@@ -55,14 +55,20 @@ def open_luthier(setup: Setup) -> Session:
     return Session(lambda inputs: list(model.run(inputs).values()), version("luthier"))
 
 
-def open_onnxruntime(setup: Setup) -> Session:
+def onnxruntime_session(path: Path, threads: int, spinning_between_runs: bool = True) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = setup.threads
+    options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(str(setup.path), options, providers=["CPUExecutionProvider"])
-    return Session(lambda inputs: session.run(None, inputs), onnxruntime.__version__)
+    if not spinning_between_runs:  # its threads would hold up another session's
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def open_onnxruntime(setup: Setup) -> Session:
+    session = onnxruntime_session(setup.path, setup.threads)
+    return Session(lambda inputs: session.run(None, inputs), version("onnxruntime"))
 
 
 def open_openvino(setup: Setup, hinted: bool = True, amx: bool = False) -> Session:

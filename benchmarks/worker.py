@@ -3,11 +3,13 @@
 import ctypes
 import multiprocessing
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Sequence
 from itertools import cycle
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,11 @@ from benchmarks.models import Arrays, Unavailable
 PR_SET_PDEATHSIG = 1
 FEWEST_CALLS = 2
 ONE_PASS = -1.0  # in place of a time
+
+
+def peak_bytes(pid: int) -> int:
+    """Return the most memory that a process has had resident, or 0 if it has ended."""
+    return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())))
 
 
 class Worker:
@@ -53,10 +60,14 @@ class Worker:
         """Return the outputs for each input."""
         return list(self._ask(None))
 
-    def _ask(self, seconds: float | None) -> Any:
+    def apply(self, function: Callable[[Any], Any]) -> Any:
+        """Return what the function gives for the session, in the engine's process."""
+        return self._ask(function)
+
+    def _ask(self, request: float | Callable[[Any], Any] | None) -> Any:
         os.kill(self.pid, signal.SIGCONT)
         try:
-            self._connection.send(seconds)
+            self._connection.send(request)
         except OSError as error:
             raise Unavailable("its process has ended") from error
         return self._receive_and_freeze()
@@ -88,15 +99,17 @@ def _serve(
         session = open_engine(setup)
         connection.send((session.version, [np.array(output) for output in session.run(inputs[0])]))
         while True:
-            if (seconds := connection.recv()) is None:
+            if (request := connection.recv()) is None:
                 connection.send([[np.array(output) for output in session.run(feed)] for feed in inputs])
-            elif seconds == ONE_PASS:
+            elif callable(request):
+                connection.send(request(session))
+            elif request == ONE_PASS:
                 start = time.perf_counter()
                 for feed in inputs:
                     session.run(feed)
                 connection.send(time.perf_counter() - start)
             else:
-                connection.send(_time_calls(session, inputs, seconds))
+                connection.send(_time_calls(session, inputs, request))
     except Unavailable as error:
         connection.send(error)
     except Exception as error:

@@ -20,6 +20,8 @@ from tests.frontend.models import run_reference
 CASE = classifier()
 EXAMPLES = CHECKOUT / "examples"
 COMMANDS = [each for each in blocks((CHECKOUT / "docs" / "examples.md").read_text()) if each.language == "sh"]
+# tests/models runs the two that import decoders.py.
+SCRIPTS = [path for path in sorted(EXAMPLES.glob("*.py")) if "decoders" not in path.stem + path.read_text()]
 # For the words of a script's usage line. Any other that is optional is left out.
 ARGUMENTS = {"MODEL.onnx": "model.onnx", "OUT.so": "out.so", "[SECONDS]": "1", "[TRIALS]": "3"}
 
@@ -53,7 +55,7 @@ def assert_right(path):
     path.unlink()
 
 
-@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda script: script.name)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
 def test_a_script_runs_as_its_usage_line_says(script, tmp_path):
     usage = re.search(rf"python examples/{script.name}(.*)", ast.get_docstring(ast.parse(script.read_text())))[1]
     arguments = [ARGUMENTS[word] for word in usage.split() if word in ARGUMENTS or not word.startswith("[")]
