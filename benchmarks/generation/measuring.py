@@ -41,12 +41,12 @@ def make_inputs(seed: int, with_sound: bool) -> Arrays:
     return {"tokens": random.integers(COMMON_TOKENS, size=PROMPT)}
 
 
-def worst_error(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
-    """Return the worst step's error by norm. Logits are centred first: a shift means nothing, and GPT-2's is large."""
+def step_errors(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[Any]:
+    """Return each step's error by norm. Logits are centred first: a shift means nothing, and GPT-2's is large."""
     spread = np.linalg.norm(theirs - theirs.mean(-1, keepdims=True), axis=-1)
     difference = ours - theirs
     errors = np.linalg.norm(difference - difference.mean(-1, keepdims=True), axis=-1) / spread
-    return float(np.nan_to_num(errors, nan=np.inf).max())
+    return np.nan_to_num(errors, nan=np.inf)
 
 
 def _time_runs(inputs: Arrays, decoder: Decoder) -> Timed:
@@ -83,7 +83,7 @@ def _race(title: str, workers: Sequence[Worker], turns: Sequence[Callable[[Decod
         results = {side: workers[side].apply(turn) for side in (number % 2, 1 - number % 2)}
         for side, (seconds, _) in results.items():
             times[side].append(seconds)
-        errors.append(worst_error(results[0][1], results[1][1]))
+        errors.append(float(step_errors(results[0][1], results[1][1]).max()))
     return Race(title, *times, max(errors), depth)
 
 

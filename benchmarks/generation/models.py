@@ -39,8 +39,8 @@ class Model:
 
     @property
     def tolerance(self) -> float:
-        """Of a step's logits, by norm. In 4 bits, activations are rounded to bytes, and engines part ways."""
-        return 0.1 if self.four_bits else 2e-4
+        """Of a step's logits, by norm. In 4 bits, ONNX Runtime's own steps are 5% from its prompt's."""
+        return 0.25 if self.four_bits else 2e-4
 
 
 def checkpoint(origin: str) -> Path:

@@ -6,12 +6,13 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 from benchmarks.engines import Setup
 from benchmarks.generation import __main__ as benchmark
 from benchmarks.generation.engines import Luthier
-from benchmarks.generation.measuring import COMMON_TOKENS, make_inputs, worst_error
+from benchmarks.generation.measuring import COMMON_TOKENS, make_inputs, step_errors
 from benchmarks.generation.models import GPT2, MODELS, SMOLLM, WHISPER
 from tests.docs.pages import CHECKOUT
 
@@ -36,6 +37,16 @@ def forced(decoder, pieces, features):
     return np.concatenate([decoder.step(tokens).copy() for tokens in pieces])
 
 
+def unrounded(model, folder):
+    """Return ONNX Runtime on the same weights, with activations that stay in float32."""
+    proto = onnx.load(model.path())
+    for attribute in (attribute for node in proto.graph.node for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 1
+    onnx.save(proto, folder / "unrounded.onnx")
+    return model.reference(Setup(folder / "unrounded.onnx", {}, 1, "host"))
+
+
 def assert_logits_match(name, folder):
     """The second sequence is another, so whatever `reset` left of the first would show."""
     model = MODELS[name]
@@ -46,7 +57,12 @@ def assert_logits_match(name, folder):
         tokens = np.random.default_rng(seed).integers(COMMON_TOKENS, size=FORCED)
         pieces, features = np.split(tokens, range(prompt, FORCED)), make_inputs(seed, True)["features"]
         actual, expected = (forced(decoder, pieces, features) for decoder in (ours, theirs))
-        assert len(actual) == FORCED and worst_error(actual, expected) < model.tolerance
+        assert len(actual) == FORCED and step_errors(actual, expected).max() < model.tolerance
+        print(name, step_errors(actual, expected).max())
+        if model.four_bits:  # that tolerance is wide, so also hold us to the peer's distance from the exact result
+            exact = forced(unrounded(model, folder), [tokens], None)
+            print(step_errors(actual, exact).mean(), step_errors(expected, exact).mean())
+            assert step_errors(actual, exact).mean() < 1.15 * step_errors(expected, exact).mean()
 
 
 @pytest.mark.parametrize("name", ["smollm-spelt-out", "smollm", "smollm-4bit"])
