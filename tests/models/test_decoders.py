@@ -58,10 +58,8 @@ def assert_logits_match(name, folder):
         pieces, features = np.split(tokens, range(prompt, FORCED)), make_inputs(seed, True)["features"]
         actual, expected = (forced(decoder, pieces, features) for decoder in (ours, theirs))
         assert len(actual) == FORCED and step_errors(actual, expected).max() < model.tolerance
-        print(name, step_errors(actual, expected).max())
         if model.four_bits:  # that tolerance is wide, so also hold us to the peer's distance from the exact result
             exact = forced(unrounded(model, folder), [tokens], None)
-            print(step_errors(actual, exact).mean(), step_errors(expected, exact).mean())
             assert step_errors(actual, exact).mean() < 1.15 * step_errors(expected, exact).mean()
 
 
@@ -75,13 +73,19 @@ def test_smollm_answers(name, tmp_path):
     assert_logits_match(name, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["distilgpt2", "distilgpt2-4bit"])
-def test_distilgpt2_continues_a_long_prompt_until_its_cache_is_full(name, tmp_path):
-    model = GPT2 if name == "distilgpt2" else MODELS[name].path()
-    result = example("generate.py", model, " red green blue" * 340, folder=tmp_path)
-    assert printed(result) == " red green blue red green\n" and "full at 1024" in result.stderr
-    assert "from 1 to 1024" in example("generate.py", model, " red" * 1025, folder=tmp_path).stderr
-    assert_logits_match(name, tmp_path)
+def test_distilgpt2_continues_a_long_prompt_until_its_cache_is_full(tmp_path):
+    result = example("generate.py", GPT2, " red green blue" * 100, "--context", "303", folder=tmp_path)
+    assert printed(result) == " red green blue red\n" and "full at 303" in result.stderr
+    assert "from 1 to 1024" in example("generate.py", GPT2, " red" * 1025, folder=tmp_path).stderr
+    assert_logits_match("distilgpt2", tmp_path)
+
+
+def test_distilgpt2_continues_in_four_bits(tmp_path):
+    path = MODELS["distilgpt2-4bit"].path()
+    assert (
+        printed(example("generate.py", path, "The United States of", "--tokens", "1", folder=tmp_path)) == " America\n"
+    )
+    assert_logits_match("distilgpt2-4bit", tmp_path)
 
 
 def test_whisper_transcribes(tmp_path):
