@@ -31,7 +31,7 @@ test-install: $(VENV)/test.stamp
 	$(BIN)/pytest tests/install/test_installing.py -k wheel $(ARGS)
 
 # The whole-model tests export the benchmark's models.
-test-full: $(VENV)/test.stamp $(VENV)/benchmark.stamp
+test-full: $(VENV)/test.stamp $(VENV)/benchmark.stamp $(VENV)/examples.stamp
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 conformance: $(VENV)/test.stamp

@@ -20,7 +20,7 @@ from tests.frontend.models import run_reference
 CASE = classifier()
 EXAMPLES = CHECKOUT / "examples"
 COMMANDS = [each for each in blocks((CHECKOUT / "docs" / "examples.md").read_text()) if each.language == "sh"]
-# tests/models runs the two that import decoders.py.
+# tests/models runs the two under "Text and speech", which import decoders.py.
 SCRIPTS = [path for path in sorted(EXAMPLES.glob("*.py")) if "decoders" not in path.stem + path.read_text()]
 # For the words of a script's usage line. Any other that is optional is left out.
 ARGUMENTS = {"MODEL.onnx": "model.onnx", "OUT.so": "out.so", "[SECONDS]": "1", "[TRIALS]": "3"}

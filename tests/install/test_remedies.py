@@ -10,7 +10,7 @@ from tests.install.environments import CHECKOUT
 
 def test_remedies_name_what_the_extras_hold():
     declared = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    for_users = declared.keys() - {"test", "lint", "benchmark"}
+    for_users = declared.keys() - {"test", "lint", "benchmark", "examples"}
     assert {name: tuple(declared[name]) for name in for_users} == EXTRAS
 
 
