@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ def in_place(description):
     return [[state.get("in_place", False) for state in plan["state"]] for plan in description["variants"][0]["plans"]]
 
 
+@pytest.mark.slow
 def test_a_recurrent_state_takes_its_batch_from_the_first_run_and_is_zero_after_a_reset(tmp_path):
     net = RangedNet()
     x, h, c = net.ranged("steps", "batch", 4), net.ranged(1, None, 8), net.ranged(1, None, 8)
@@ -68,6 +70,39 @@ def test_a_failed_run_leaves_swapped_state(tmp_path):
             with pytest.raises(UsageError, match="out of range"):
                 library.run({index: np.array([3])})
             check_runs(library, by_hand, [{index: np.array([1])}])
+
+
+def test_a_stopped_run_leaves_the_state(tmp_path):
+    def interrupt(*_):
+        raise InterruptedError
+
+    net = RangedNet(past=(0, 4))
+    turns, past = net.feed(np.array(1)), net.ranged("past")
+    joined = net.Concat(past, net.Cast(net.Unsqueeze(turns, [0]), to=1), axis=0)
+    examples = np.array(0), np.array(True), zeros(1)
+    body = net.graph(lambda _, goes_on, total: [goes_on, net.Sin(total)], *examples)
+    model = net.model(net.Loop(turns, np.array(True), net.ReduceSum(joined), body=body), joined)
+    luthier.compile(model, tmp_path / "a.so", state={past: joined}, dims=net.dims)
+    with luthier.load(tmp_path / "a.so") as library:
+        by_hand = ByHand(model, library.state, lambda _: {past: zeros(0)})
+        check_runs(library, by_hand, [{turns: np.array(2)}])
+        earlier = signal.signal(signal.SIGVTALRM, interrupt)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+        with pytest.raises(InterruptedError):
+            library.run({turns: np.array(2**60)})
+        signal.signal(signal.SIGVTALRM, earlier)
+        check_runs(library, by_hand, [{turns: np.array(3)}])
+
+
+def test_a_cache_of_16_bit_floats_grows_in_place(tmp_path):
+    net = RangedNet(n=(2, 4), past=(0, 9))
+    x, past = (net.ranged(2, n, 4, make=lambda random, shape: np.float16(random.random(shape))) for n in net.dims)
+    joined = net.Concat(past, net.Neg(x), axis=1)
+    model, runs = net.model(net.Abs(joined), joined), [only(net, x, n=n) for n in (3, 2, 4)]
+    kept = check_state(
+        model, tmp_path, lambda _: {past: np.float16(zeros(2, 0, 4))}, runs, {past: joined}, dims=net.dims
+    )
+    assert np.all(in_place(kept))
 
 
 def test_a_window_grows_and_then_slides(tmp_path):
@@ -141,6 +176,7 @@ def test_without_state_classes_follow_the_new_tokens_too(tmp_path):
         check_runs(own, ByHand(model, pairs, empty_caches), conversation([4, 1, 2, 1]))
 
 
+@pytest.mark.slow
 def test_named_usual_sizes_are_shared_out_and_the_cache_picks_no_class():
     dims = {"batch": 1, "tokens": "1..64@1,4,32", "past": "0..500@300,200,8"}
     graphs = [graph for graph, _ in placements(decoder(), dims=dims)]

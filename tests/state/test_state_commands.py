@@ -115,6 +115,7 @@ def test_the_hint_for_open_dimensions_works_and_leaves_out_what_follows(folder):
     assert as_json(*words[1:])["state"][KEYS] == "present.0.key"
 
 
+@pytest.mark.slow
 def test_inspect_shows_the_state(folder):
     described = as_json("inspect", folder / "a.so")
     first = {"input": KEYS, "output": "present.0.key", "dtype": "float32", "shape": [1, 2, 12, 8], "growing": [2]}
@@ -135,6 +136,7 @@ def test_bench_repeats_a_step_at_the_length_asked_for(folder):
     assert as_json("bench", folder / "a.so", "--input", folder / "prompt.npz", "--repeat", 5, "--profile")["kernels"]
 
 
+@pytest.mark.slow
 def test_run_starts_from_a_reset(folder):
     assert as_json("run", folder / "a.so", "--dim", "tokens=4")["outputs"][0]["shape"] == [1, 4, 4]
     assert "is empty in a first run" in refusal("run", folder / "a.so", "--dim", "past=4")

@@ -30,7 +30,9 @@ class Halves:
         halves = {number: x.dtype for number, x in enumerate(call.operands) if x and x.dtype in _HALVES}
         if call.operator == "Cast" and call.attributes["to"] == FLOAT32.onnx and _is_weight(call.inputs[0]):
             return [_widened_later(call, call.inputs[0])]
-        if not halves or call.operator in _TYPED:
+        # A cache that grows in its own type can grow in place.
+        appends = call.operator == "Concat" and call.operands[0] in call.builder.inputs
+        if not halves or call.operator in _TYPED or appends:
             return convert(call)
         types = {schema.inputs[min(number, len(schema.inputs) - 1)].type_str: dtype for number, dtype in halves.items()}
         operands = tuple(value and self._widened(call, value) for value in call.operands)

@@ -111,4 +111,7 @@ def _narrowed(name: str, dim: Dim, graphs: Sequence[Graph], axes: Sequence[Axis]
             valid |= np.all([sizes >= size.low, sizes <= size.high, *holds], axis=0)
     is_own = any(size.name == name for graph in graphs for size in graph.usual)
     kept = sizes[valid] if is_own and valid.any() else sizes
-    return Dim(int(kept[0]), int(kept[-1]))
+    # A sliding cache that keeps its length is rewritten whole in each run, so the shortest is the fastest.
+    rigid = [x for graph in graphs for x in graph.states if x.input in places and places[x.input] not in x.growing]
+    is_window = "sliding" in name and rigid and kept[0] > 0 and len(rigid) == len(places) * len(graphs)
+    return Dim(int(kept[0]), int(kept[0 if is_window else -1]))
