@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from luthier.codegen import compile_functions
-from luthier.codegen.elementary import ELEMENTARY, REACHES, expand_elementary
 from luthier.errors import LuthierError
 from luthier.ir.builder import Builder
+from luthier.ir.elementary import ELEMENTARY, REACHES, exp_of_negative, expand_elementary
 from luthier.ir.evaluate import evaluate
 from luthier.ir.expressions import Binary, Const, MultiplyAdd, Select, Unary, rewrite
 from luthier.ir.index import lane
@@ -187,6 +187,16 @@ def test_exp_fades_to_zero(run):
     actual = run("exp", values)
     assert actual.min() == 0
     np.testing.assert_allclose(actual, np.exp(values.astype(np.float64)), rtol=4e-7, atol=1.7e-38)
+
+
+@pytest.mark.parametrize("change", [lambda part: part, unfuse])
+def test_the_exponential_for_softmax_is_within_its_bound(change):
+    values = np.float32([*np.linspace(-100, -3, 20000), *np.linspace(-3, 0, 60000), np.nan, -LARGEST, -INF])
+    x = placeholder("x", values.shape, FLOAT32)
+    found = evaluate(compute("y", x.shape, lambda at: rewrite(exp_of_negative(x[at]), change)), {x: values})
+    np.testing.assert_allclose(found, np.exp(np.float64(values)), rtol=0, atol=2e-7)
+    np.testing.assert_allclose(found, np.exp(np.float64(values)), rtol=1e-5, atol=2e-38)
+    assert not found[-2:].any()
 
 
 def test_denormals_are_as_good_as_zero(run):

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from luthier.codegen.elementary import ELEMENTARY, expand_elementary
 from luthier.errors import LuthierError
 from luthier.ir import expressions as ex
+from luthier.ir.elementary import ELEMENTARY, expand_elementary
 from luthier.ir.index import Index, Var, lane, within
 from luthier.ir.loops import Across, Assign, Buffer, For, Function, If, Load, Narrow, Prefetch, Register, Store
 from luthier.ir.tensors import compute, placeholder, reduce

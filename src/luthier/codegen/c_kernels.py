@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping
 from luthier.codegen.c_arithmetic import literal, operation
 from luthier.codegen.c_dialects import DIALECTS
 from luthier.codegen.c_memory import KernelSource, Value
-from luthier.codegen.elementary import expand_elementary
 from luthier.codegen.indices import TooWide, each_lane, guards_by_lane
 from luthier.codegen.opencl_maths import definitions
 from luthier.ir import expressions as ex
 from luthier.ir import loops
+from luthier.ir.elementary import expand_elementary
 from luthier.ir.index import Index
 from luthier.ir.types import FLOAT32, INT64, DType
 from luthier.target.gpus import Gpu

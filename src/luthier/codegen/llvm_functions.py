@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from luthier.codegen.elementary import ELEMENTARY, REACHES, expand_elementary, widen_float16
 from luthier.codegen.indices import TooWide, each_lane, guards_by_lane
 from luthier.codegen.llvm_addresses import Addresses
 from luthier.codegen.llvm_arithmetic import Arithmetic
@@ -21,6 +20,7 @@ from luthier.codegen.llvm_text import (
 )
 from luthier.ir import expressions as ex
 from luthier.ir import loops
+from luthier.ir.elementary import ELEMENTARY, REACHES, expand_elementary, widen_float16
 from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, Var
 from luthier.ir.tensors import identity

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from luthier.codegen.elementary import ROUNDER
 from luthier.codegen.llvm_arithmetic import Arithmetic
 from luthier.codegen.llvm_text import Text, constant, value_type
+from luthier.ir.elementary import ROUNDER
 from luthier.ir.expressions import Binary, Cast, Const, Expr, Unary
 from luthier.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from luthier.target.hardware import Target

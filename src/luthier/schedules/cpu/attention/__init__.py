@@ -23,7 +23,7 @@ from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
 from luthier.schedules.cpu.attention.scores import DOTTED_KEYS, Scorer, dot_cycles, most_dotted_rows
 from luthier.schedules.cpu.attention.softmax import Softmax
 from luthier.schedules.cpu.attention.spans import Spans, keys_to_read
-from luthier.schedules.cpu.tiles import TileShape, choose_tile
+from luthier.schedules.cpu.tiles import LINE, TileShape, choose_tile
 from luthier.schedules.epilogue import layouts_like_result, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule, product_cycles
 from luthier.schedules.kernel import Kernel
@@ -32,6 +32,7 @@ from luthier.schedules.splitting import ceil_divide, piece_at
 from luthier.target.hardware import Target
 
 _SOFTMAX_CYCLES = 9  # for one vector of scores
+_LINE_CYCLES = 2  # to prefetch a line of keys or values
 _MOST_STREAMING_ROWS = 16
 _FEWEST_KEYS = 16  # in a block
 _FEWEST_KEYS_IN_PART = 64
@@ -56,7 +57,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         cycles = product_cycles(target, padded, scoring.rows, vectors, depth, unroll, 2)
         if size <= most_dotted_rows(depth, scoring.lanes):  # the tile still serves other sizes, so it still counts
             cycles = cycles / 100 + keys * size * dot_cycles(depth, scoring.lanes)
-        cycles += size * depth + keys * vectors * _SOFTMAX_CYCLES
+        cycles += size * depth + keys * (vectors * _SOFTMAX_CYCLES + (depth + width) / LINE * _LINE_CYCLES)
         panel = product_cycles(target, size, mixing.rows, mixing.vectors, keys, unroll, 1 + tail_of(task).cycles)
         work.cycles += prod(heads) * count * (cycles + panel * ceil_divide(width, mixing.width))
     work.read(target, 4 * items * keys * (depth + width), 4 * keys * (depth + width))

@@ -6,7 +6,8 @@ from functools import reduce
 import numpy as np
 
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Const, Expr, MultiplyAdd, Unary, maximum
+from luthier.ir.elementary import exp_of_negative
+from luthier.ir.expressions import Const, Expr, MultiplyAdd, maximum
 from luthier.ir.loops import Buffer, Load
 from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
@@ -46,10 +47,10 @@ class Softmax:
                 builder.assign(peak, maximum(reduce(maximum, scores), peak))
             for start, size in pieces(builder, keys.count, 2):
                 for offset in ((start + key) * self.stride + vector for key in range(size)):
-                    weight = builder.let(Unary("exp", Load(self.scores, offset) - peak))
+                    weight = builder.let(exp_of_negative(Load(self.scores, offset) - peak))
                     builder.store(self.scores, offset, self._cleared(weight))
                     builder.assign(total, total + weight)
-            decay = builder.let(Unary("exp", earlier - peak))
+            decay = builder.let(exp_of_negative(earlier - peak))
             builder.store(self.decays, vector, self._cleared(decay))
             builder.store(self.totals, vector, MultiplyAdd(Load(self.totals, vector), decay, total))
             builder.store(self.peaks, vector, peak)

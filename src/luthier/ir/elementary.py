@@ -77,6 +77,13 @@ def _exp(x: Expr) -> Expr:
     return _polynomial(rest, _TWICE_EXP) * half_power
 
 
+def exp_of_negative(x: Expr) -> Expr:
+    """exp(x) for x <= 0, to an absolute 2e-7. One constant is enough: where n is large, the result is small."""
+    x = maximum(_float(-87.25), x)
+    n, half_power = _nearest_power(x, 1 / _LN2, shift=-1)
+    return _polynomial(MultiplyAdd(n, -_LN2, x), _TWICE_EXP) * half_power
+
+
 # (log(1 + f) - f) / f^2 for 1 + f in [sqrt(1/2), sqrt(2)], giving the logarithm to a relative 3.1e-8.
 _LOG_TAIL = (-0.4999999, 0.33333945, -0.25001773, 0.19962235, -0.16570395, 0.149165, -0.14307174, 0.08737681)
 _ROOT_OF_HALF_BITS = 0x3F3504F3
