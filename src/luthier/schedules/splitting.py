@@ -118,7 +118,7 @@ def vectors_of(count: int, lanes: int) -> list[Index]:
     return [lane(min(lanes, count - start)) + start for start in range(0, count, lanes)]
 
 
-def pieces(builder: Builder, extent: int, size: int) -> Iterator[tuple[Index, int]]:
+def pieces(builder: Builder, extent: IndexLike, size: int) -> Iterator[tuple[Index, int]]:
     """Loop over the whole pieces and then the remainder, yielding (start, size)."""
     if Index.of(extent).high >= size:
         with builder.loop("piece", extent // size) as number:
@@ -159,7 +159,9 @@ def piece_at(builder: Builder, number: Index, extent: int, size: int) -> Iterato
             yield Index.of(whole * size), extent % size
 
 
-def depth_steps(builder: Builder, depth: int, unroll: int, block: int = 0) -> Iterator[tuple[Index, Sequence[Index]]]:
+def depth_steps(
+    builder: Builder, depth: IndexLike, unroll: int, block: int = 0
+) -> Iterator[tuple[Index, Sequence[Index]]]:
     """Loop along a reduction, yielding (iteration, positions). No iteration straddles two layout blocks of `block`."""
     if block and depth % block == 0 and block % unroll == 0:
         with builder.loop("block", depth // block) as outer, builder.loop("depth", block // unroll) as inner:

@@ -14,7 +14,7 @@ def exchange_halves(graph: Rewriter, node: Node) -> Value | None:
     if node.operator != "concat" or len(node.inputs) != 2 or varies(depth) or not node.output.dtype.is_float:
         return None
     negation, half = graph.private_producer(node.inputs[0], "negate"), depth // 2
-    upper = negation and _sliced_from(graph, negation.inputs[0], half, half)
+    upper = _sliced_from(graph, negation.inputs[0], half, half) if negation else None
     if upper is None or upper.shape != shape or upper is not _sliced_from(graph, node.inputs[1], 0, half):
         return None
     name, zeros, ones, halves = node.name, (0,) * len(outer), (1,) * len(outer), (*outer, 2, half)
