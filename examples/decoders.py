@@ -70,6 +70,8 @@ def onnx_file(model: str, task: str, *names: str) -> Path:
     if path.is_file() or (not path.exists() and (path.suffix == ".onnx" or path.is_absolute())):
         sys.exit(f"error: {model} is no folder or .onnx file; give one, or a name such as openai/whisper-tiny")
     if not any(path.glob("*.onnx")) and not any(path.glob("onnx/*.onnx")):
+        if path.is_dir() and not (path / "config.json").is_file():
+            sys.exit(f"error: {model} has neither an .onnx file nor a config.json; give a model's own folder")
 
         def export(output: Path) -> None:
             if not find_spec("torch"):
@@ -88,6 +90,7 @@ def beside(source: Path, name: str) -> Path:
 
 
 def needed(source: Path, name: str) -> Path:
+    """Return such a file, or stop if it is missing."""
     file = beside(source, name)
     return file if file.is_file() else sys.exit(f"error: {file} is missing; copy it from the model's repository")
 

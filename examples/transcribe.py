@@ -82,6 +82,8 @@ except soundfile.LibsndfileError as error:
 source = decoders.onnx_file(options.model, decoders.TRANSCRIPTION, "decoder_model_merged.onnx")
 encoder_source = decoders.onnx_file(str(source.parent), decoders.TRANSCRIPTION, "encoder_model.onnx")
 tokenizer = Tokenizer.from_file(str(decoders.needed(source, "tokenizer.json")))
+for name in ("config.json", "generation_config.json"):
+    decoders.needed(source, name)
 config = decoders.settings(source)
 context, languages = config["max_target_positions"], config.get("lang_to_id", {})
 if options.language and languages and f"<|{options.language}|>" not in languages:

@@ -31,7 +31,8 @@ LEGEND = (
     "Weights that partly stay in the processor's cache can exceed 100%. "
     "The error is that of the worst step's logits, by norm. "
     "Peak memory is that of Luthier's process, ONNX Runtime's and llama.cpp's, up to that row. "
-    "llama.cpp runs after the others, not in turn with them. Its cache is float16, "
+    "llama.cpp runs after the others, not in turn with them, with or without flash attention, whichever is faster. "
+    "Its cache is float16, "
     "and for a prompt it computes only the last token's logits."
 )
 

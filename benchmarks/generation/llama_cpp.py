@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -81,9 +82,14 @@ def features(programs: Path) -> str:
 def bench(
     programs: Path, model: Path, threads: int, rounds: int, prompt: int = 0, steps: int = 0, depth: int = 0
 ) -> tuple[list[float], int]:
-    """Return the seconds of the prompt or of one step in each round, and the peak memory."""
+    """Return the seconds of the prompt or of one step in each round, and the peak memory, at the faster attention."""
     flags = {"-m": model, "-t": threads, "-r": rounds, "-p": prompt, "-n": steps, "-d": depth, "-ngl": 0, "-o": "json"}
-    command = [programs / "llama-bench", *(str(word) for flag in flags.items() for word in flag), "-fa", "1"]
+    command = [programs / "llama-bench", *(str(word) for flag in flags.items() for word in flag)]
+    runs = [_run([*command, "--flash-attn", setting], max(steps, 1)) for setting in "01"]
+    return min(runs, key=lambda run: median(run[0]))
+
+
+def _run(command: list[str | Path], count: int) -> tuple[list[float], int]:
     memory = 0
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         while process.returncode is None:
@@ -93,4 +99,4 @@ def bench(
     if process.returncode:
         raise SystemExit(f"llama-bench failed:\n{errors[-2000:]}")
     (result,) = json.loads(output)
-    return [nanoseconds / 1e9 / max(steps, 1) for nanoseconds in result["samples_ns"]], memory
+    return [nanoseconds / 1e9 / count for nanoseconds in result["samples_ns"]], memory

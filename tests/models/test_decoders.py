@@ -113,6 +113,7 @@ def test_whisper_transcribes(tmp_path):
     ("arguments", "message"),
     [
         (["generate.py", "missing.onnx", "hello"], "no folder or .onnx file"),
+        (["generate.py", CHECKOUT / "docs", "hello"], "nor a config.json"),
         (["transcribe.py", WHISPER, "missing.wav"], "missing.wav"),
         (["transcribe.py", WHISPER, __file__], "Give a WAV"),
     ],
