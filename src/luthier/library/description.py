@@ -254,8 +254,10 @@ def _is_consistent(description: _Description) -> bool:
             return False
         if any(tensor not in forms for tensor, *forms in zip(largest, *by_plan, strict=True)):
             return False
-    states = [(state.input, state.dtype) for state in description.state]
-    if any([(tensor.name, tensor.dtype) for tensor in plan.state] != states for plan in plans):
+    states = [(state.input, state.dtype, len(state.shape)) for state in description.state]
+    if any([(tensor.name, tensor.dtype, len(tensor.shape)) for tensor in plan.state] != states for plan in plans):
+        return False
+    if any(axis >= len(state.shape) for state in description.state for axis in state.growing):
         return False
     if not all(map(_has_consistent_dims, plans)):
         return False

@@ -96,10 +96,6 @@ def _refuse_open(
 ) -> NoReturn:
     missing = list(dict.fromkeys(axis for found in sets for axis in found.missing))
     shapeless = [x for x, axes in declared_axes(model, consts).items() if axes is None and x not in sets[0].shapes]
-    causes = []
-    for info in fed_inputs(model.graph, consts):
-        numbers = [axis.number for axis in missing if axis.input == info.name]
-        causes += open_causes(info, model.name, numbers) if numbers or info.name in shapeless else []
 
     def load(guess: Mapping[str, Dim]) -> list[Graph]:
         every = {**dims, **inferred, **guess}
@@ -115,6 +111,10 @@ def _refuse_open(
         _refuse_unknown(model, consts, dims, graphs)
     flags = [("--shape", f"{flag_name(name)}={','.join(map(str, _IMAGE))}") for name in shapeless]
     flags += [("--dim", f"{name}={dim}") for name, dim in ranges.items()]
+    causes = []
+    for info in fed_inputs(model.graph, consts):
+        numbers = [axis.number for axis in missing if axis.input == info.name and axis.name in ranges]
+        causes += open_causes(info, model.name, numbers) if numbers or info.name in shapeless else []
     if len(causes) > _MOST_CAUSES:
         causes[_MOST_CAUSES:] = [f"nor do {len(causes) - _MOST_CAUSES} more inputs"]
     raise OpenDimensions("\n".join(causes), [word for flag in flags for word in flag])
