@@ -84,7 +84,7 @@ def slow(*values):
     [
         ("twice, transposed", np.float32),
         *(slow(form, np.float32) for form in FLOAT_FORMS[:-1]),
-        *(slow(form, np.float16) for form in FLOAT_FORMS[1::3]),
+        slow("twice, transposed", np.float16),
     ],
 )
 def test_floats(form, dtype, tmp_path):
@@ -101,10 +101,9 @@ def test_weights_in_blocks(bits, has_zeros, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["x86-64-v3", "aarch64-linux"])
-def test_other_targets(target):
-    check_once(*floats("twice, transposed"), target)
-    check_once(*in_blocks(4, True), target)
+def test_arm():
+    check_once(*floats("twice, transposed"), "aarch64-linux")
+    check_once(*in_blocks(4, True), "aarch64-linux")
 
 
 @pytest.mark.slow

@@ -31,6 +31,15 @@ def two_layers(width):
     return net.case()
 
 
+def imported(path):
+    """Return the graph, and the most bytes that importing held."""
+    tracemalloc.start()
+    try:
+        return import_model(path), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_file_gives_what_protobuf_reads_in_it(seed, tmp_path):
     random = np.random.default_rng(seed)
@@ -60,15 +69,22 @@ def test_weights_are_held_once_and_outlast_their_file(is_external, tmp_path):
     case, path = two_layers(512), tmp_path / "model.onnx"
     size, expected = case.model.ByteSize(), evaluate_graph(import_model(case.model), case.inputs)
     onnx.save(case.model, path, save_as_external_data=is_external)
-    tracemalloc.start()
-    try:
-        graph = import_model(path)
-        assert tracemalloc.get_traced_memory()[1] < 1.2 * size
-    finally:
-        tracemalloc.stop()
+    graph, peak = imported(path)
+    assert peak < 1.2 * size
     for file in tmp_path.iterdir():
         file.write_bytes(b"")
     np.testing.assert_equal(evaluate_graph(graph, case.inputs), expected)
+
+
+def test_weights_of_four_bits_are_not_held_unpacked(tmp_path):
+    net, width, dtype = Net(opset=21), 512, helper.tensor_dtype_to_np_dtype(TensorProto.INT4)
+    x = net.input(1, width)
+    for _ in range(16):
+        codes = net.random.integers(-8, 8, (width, width), np.int8).astype(dtype)
+        x = net.MatMul(x, net.DequantizeLinear(codes, net.normal(4, width), axis=0, block_size=128))
+    size = (model := net.case().model).ByteSize()
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
+    assert imported(tmp_path / "model.onnx")[1] < 2 * size
 
 
 def test_external_data_that_changes_between_two_reads_is_refused(tmp_path):

@@ -18,7 +18,7 @@ from luthier.frontend.files import EXPORT_AGAIN
 from luthier.frontend.functions import function_body, has_body
 from luthier.frontend.halves import Halves
 from luthier.frontend.lists.values import require_tensors
-from luthier.frontend.nbit.codes import check_sub_bytes
+from luthier.frontend.nbit.codes import SubByte, check_sub_bytes
 from luthier.frontend.operators import CONVERTERS
 from luthier.frontend.operators.legacy.experimental import early_form
 from luthier.frontend.operators.legacy.opsets import OLDEST_CONVERTED, is_outdated, upgraded
@@ -36,6 +36,8 @@ _KEEP_TYPES = (
     "ConcatFromSequence", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceAt", "SequenceConstruct",
     "SequenceErase", "SequenceInsert", "SequenceLength", "SequenceMap", "SplitToSequence",
 )  # fmt: skip
+# Integers of 2 and 4 bits are read into a byte each, and their reader packs them again. So many are not kept.
+_FEWEST_DROPPED = 1 << 16
 
 
 @dataclass
@@ -74,12 +76,13 @@ class Subgraph:
     def outside(self, name: str, reader: str) -> Value | None:
         """Look up a name that is not a node's output or an input: an initializer, or a value of the enclosing scope."""
         if name in self._stored:
-            if name not in self._read:
-                try:
-                    self._read[name] = self._source.tensors.read(self._stored[name], name)
-                except ModelError as error:
-                    raise ModelError(f"{reader}: {error.message}", error.hint) from None
-            return self._read[name]
+            try:
+                value = self._read.get(name) or self._source.tensors.read(self._stored[name], name)
+            except ModelError as error:
+                raise ModelError(f"{reader}: {error.message}", error.hint) from None
+            if not isinstance(value, SubByte) or value.bytes < _FEWEST_DROPPED:
+                self._read[name] = value
+            return value
         if self._outer is None:
             raise ModelError(f"{reader} needs {quoted(name)}, which nothing in {self._source.name} gives", EXPORT_AGAIN)
         return self._outer.value(name, reader)
