@@ -14,11 +14,11 @@ from luthier.errors import ModelError
 from luthier.frontend.importing import ParsedModel, import_model
 from luthier.frontend.inputs import MOST_SHAPES
 from luthier.frontend.ranges.dimensions import declared_axes, resolve_set
+from luthier.frontend.ranges.state.axes import changed_axes, implied_axes, keeping_state
+from luthier.frontend.ranges.state.decoding import Decoding, find_decoding
+from luthier.frontend.ranges.state.pairs import state_and_caches
 from luthier.frontend.refusals import OpenSize, Unbuildable
 from luthier.frontend.sizes.sizing import SameSize, SizeTable
-from luthier.frontend.state.axes import changed_axes, implied_axes, keeping_state
-from luthier.frontend.state.decoding import Decoding, find_decoding
-from luthier.frontend.state.pairs import state_and_caches
 from luthier.graph.nodes import Graph
 from luthier.ir.extents import Dim, Undecided, extent_of, varies
 from luthier.ir.index import Index, Size

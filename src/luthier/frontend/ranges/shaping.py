@@ -11,8 +11,8 @@ from luthier.frontend.importing import ParsedModel
 from luthier.frontend.inputs import Shapes, fed_inputs, open_causes
 from luthier.frontend.ranges.dimensions import ShapeSet, declared_axes, resolve_shapes
 from luthier.frontend.ranges.sides import import_sets
+from luthier.frontend.ranges.state.axes import NamedShapes, inferable, lone_size, with_common_states
 from luthier.frontend.ranges.suggestions import suggest_ranges
-from luthier.frontend.state.axes import NamedShapes, inferable, lone_size, with_common_states
 from luthier.graph.nodes import Graph
 from luthier.ir.extents import Dim, GivenSizes
 

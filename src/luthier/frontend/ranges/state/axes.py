@@ -6,7 +6,7 @@ from dataclasses import replace
 from luthier.errors import ModelError, flag_name, quoted
 from luthier.frontend.importing import ParsedModel
 from luthier.frontend.ranges.dimensions import Axis, declared_axes
-from luthier.frontend.state.pairs import state_and_caches
+from luthier.frontend.ranges.state.pairs import state_and_caches
 from luthier.graph.builder import check_size
 from luthier.graph.nodes import Graph, State
 from luthier.ir.extents import Dim, Requirement, require, sizes_in, varies

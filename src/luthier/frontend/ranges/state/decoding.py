@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from luthier.frontend.importing import ParsedModel
 from luthier.frontend.ranges.dimensions import declared_axes
-from luthier.frontend.state.axes import NamedShapes, changed_axes, has_cache_length, is_mask_length, lone_size
-from luthier.frontend.state.pairs import is_cache_name, usual_pairs
+from luthier.frontend.ranges.state.axes import NamedShapes, changed_axes, has_cache_length, is_mask_length, lone_size
+from luthier.frontend.ranges.state.pairs import is_cache_name, usual_pairs
 from luthier.graph.nodes import Graph
 from luthier.ir.extents import sizes_in
 from luthier.ir.index import Index, Size
