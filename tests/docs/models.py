@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from tests.frontend.models import Net
+from tests.frontend.models import Case, Net
 from tests.graph.quantised_models import conv
+from tests.sizes.decoders import merged_decoder, rename
 
 IMAGE = (1, 3, 224, 224)
 IMAGE_AXES = ("batch", "channels", "height", "width")
@@ -27,8 +28,19 @@ def decoder_model():
     net.nodes[-1].output[0] = keys = "present.0.key"
     net.ReduceMean(net.Mul(keys, net.Unsqueeze(net.Cast("attention_mask", to=1), [2])), axes=[1])
     net.nodes[-1].output[0] = "logits"
-    lengths = {"input_ids": ["sequence_length"], "attention_mask": ["total"], past: ["past_sequence_length", 8]}
+    lengths = {"input_ids": ["sequence_length"], "attention_mask": ["total_sequence_length"]}
+    lengths[past] = ["past_sequence_length", 8]
     return net.case("logits", keys, declared={name: ["batch_size", *axes] for name, axes in lengths.items()})
+
+
+def merged_model():
+    """With Optimum's names for its dimensions."""
+    model, _ = merged_decoder()
+    rename(model.graph, {"cross": "past_cross", "flag": "use_cache_branch"})
+    lengths = {"n": "decoder", "past": "past_decoder", "frames": "encoder"}
+    for dim in (dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim if dim.dim_param):
+        dim.dim_param = "batch_size" if dim.dim_param == "b" else f"{lengths[dim.dim_param]}_sequence_length"
+    return Case(model)
 
 
 def model_with_dims(dims):

@@ -15,7 +15,7 @@ from luthier.cli.flags import read_shapes
 from luthier.options.dims import as_dims
 from tests.cli.commands import succeeds
 from tests.deployment.programs import WARNINGS, output_of
-from tests.docs.models import IMAGE_AXES, decoder_model, image_model, model_with_dims, model_with_inputs
+from tests.docs.models import IMAGE_AXES, decoder_model, image_model, merged_model, model_with_dims, model_with_inputs
 from tests.docs.pages import CHECKOUT
 from tests.docs.steps import steps
 from tests.emulation import opencl, program
@@ -52,6 +52,8 @@ def supply_model(name, shapes=None, dims=()):
         return
     if name == "decoder.onnx":
         case = decoder_model()
+    elif name == "decoder_model_merged.onnx":
+        case = merged_model()
     elif shapes and set(shapes) - {"", "x"}:
         case = model_with_inputs({key: each[0] for key, each in shapes.items()})
     elif set(dims) - set(IMAGE_AXES):

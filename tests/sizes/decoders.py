@@ -45,18 +45,18 @@ def merged_decoder(has_encoder=True, has_bias=False):
     outputs = ["logits", "present", "present_cross"][: len(then.output)]
     net.nodes.append(helper.make_node("If", [names["flag"]], outputs, then_branch=then, else_branch=otherwise))
     model = net.model(*outputs)
-    _rename(model.graph, {own: name for name, own in names.items()})
+    rename(model.graph, {own: name for name, own in names.items()})
     return model, net.dims
 
 
-def _rename(graph, names):
+def rename(graph, names):
     for info in graph.input:
         info.name = names.get(info.name, info.name)
     for node in graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]
         for attribute in node.attribute:
             if attribute.type == onnx.AttributeProto.GRAPH:
-                _rename(attribute.g, names)
+                rename(attribute.g, names)
 
 
 def feeds(model, reference, lengths, dummy=0, batch=2, frames=5, seed=0):
