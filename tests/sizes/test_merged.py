@@ -23,7 +23,7 @@ def one_class(dims):
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     (model, dims), path = merged_decoder(has_bias=True), tmp_path_factory.mktemp("merged") / "merged.so"
-    luthier.compile(model, path, dims=one_class(dims))
+    luthier.compile(model, path, dims=one_class(dims) | {"b": 2})
     with luthier.load(path) as library:
         yield model, library
 
@@ -44,11 +44,11 @@ def test_weights_are_stored_once_and_plans_are_flat(built):
 
 
 def test_output_shapes_hold_either_side_if_the_switch_has_no_value(built):
-    shapes = {"tokens": (1, 2, WIDTH), "past": (1, 7, WIDTH), "audio": (1, 5, WIDTH), "cross": (1, 5, WIDTH)}
+    shapes = {"tokens": (2, 2, WIDTH), "past": (2, 7, WIDTH), "audio": (2, 5, WIDTH), "cross": (2, 5, WIDTH)}
     either = built[1].output_shapes({**shapes, "flag": (1,)})
-    assert (either["present"], either["present_cross"]) == ((1, 9, WIDTH), (1, 5, WIDTH))
-    first = built[1].output_shapes({**shapes, "cross": (1, 0, WIDTH), "flag": (1,)})
-    assert (first["present"], first["present_cross"]) == ((1, 2, WIDTH), (1, 5, WIDTH))
+    assert (either["present"], either["present_cross"]) == ((2, 9, WIDTH), (2, 5, WIDTH))
+    first = built[1].output_shapes({**shapes, "cross": (2, 0, WIDTH), "flag": (1,)})
+    assert (first["present"], first["present_cross"]) == ((2, 2, WIDTH), (2, 5, WIDTH))
 
 
 def test_a_dummy_cache_is_refused_where_it_is_read(built):
@@ -88,7 +88,7 @@ def test_a_decoder_without_an_encoder(tmp_path, fixed):
 
 @pytest.fixture(scope="module", params=[5, pytest.param("2..6@5", marks=pytest.mark.slow)])
 def with_state(request, tmp_path_factory):
-    (model, _), path = merged_decoder(has_bias=True), tmp_path_factory.mktemp("merged") / "state.so"
+    (model, _), path = merged_decoder(), tmp_path_factory.mktemp("merged") / "state.so"
     dims = {"b": 2, "n": "1..5@1,3", "past": (0, 8), "frames": request.param}
     luthier.compile(model, path, dims=dims, state=["past=present", "cross=present_cross"])
     with luthier.load(path) as library:
