@@ -76,6 +76,15 @@ def test_weights_are_held_once_and_outlast_their_file(is_external, tmp_path):
     np.testing.assert_equal(evaluate_graph(graph, case.inputs), expected)
 
 
+def test_a_second_import_does_not_read_reshaped_weights_again(tmp_path):
+    net = Net()
+    net.MatMul(net.input(1, 512), net.Reshape(net.normal(512, 16, 32), np.array([512, 512])))
+    onnx.save(net.case().model, tmp_path / "model.onnx", save_as_external_data=True)
+    model = parse_model(tmp_path / "model.onnx")
+    first, second = imported(model), imported(model)
+    assert second[1] < first[1] / 4
+
+
 def test_weights_of_four_bits_are_not_held_unpacked(tmp_path):
     net, width, dtype = Net(opset=21), 512, helper.tensor_dtype_to_np_dtype(TensorProto.INT4)
     x = net.input(1, width)

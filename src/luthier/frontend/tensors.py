@@ -54,7 +54,8 @@ class TensorReader:
             check_size(shape := tuple(tensor.dims))
             size = -(-prod(shape) * (bits or 8 * dtype.bytes) // 8)
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                data = self._external(tensor, size, owner)
+                # A graph may keep only a reshape of the tensor, which keeps these bytes alive and not its array.
+                data = self.pool.get(("bytes", id(tensor)), lambda: self._external(tensor, size, owner))
             elif self._lifted and tensor.raw_data in self._lifted:
                 data = self._lifted[tensor.raw_data]
             else:
