@@ -7,7 +7,9 @@
 #define BURST_SECONDS 3e-4
 #define ALL_BURSTS_SECONDS 0.15
 #define ALLOWANCE 300.0
-#define STREAMS 4
+#define LINE 64
+#define SKEW 5 /* lines, so that the streams do not meet in the same sets of the caches */
+#define PREFETCH_BYTES 1024
 #define SMALLEST_READ ((size_t)128 << 20)
 #define LARGEST_READ ((size_t)1 << 30)
 #define SHARE_OF_MEMORY 8
@@ -27,6 +29,11 @@
 #define STEP(sum, factor) (sum + sum * -factor) /* ARM's instruction overwrites the addend */
 #endif
 
+typedef struct {
+    buffer memory;
+    size_t streams, ahead; /* how many places a thread reads side by side, and how many bytes ahead it prefetches */
+} reading;
+
 /* The two loops at one vector width. Operands and results are volatile, so that nothing is folded away. */
 #define DEFINE_LOOPS(name, bytes, attributes)                                                                       \
     typedef float name##_vector __attribute__((vector_size(bytes)));                                                \
@@ -41,11 +48,15 @@
     }                                                                                                               \
     attributes static void name##_read(void *source, int member, int members, void *scratch) {                      \
         (void)scratch;                                                                                              \
-        const buffer *memory = source;                                                                              \
-        size_t length = memory->size / (bytes) / STREAMS / (size_t)members;                                         \
-        const volatile name##_vector *data = (name##_vector *)memory->data + (size_t)member * STREAMS * length;     \
-        for (size_t index = 0; index < length; index++)                                                             \
-            _Pragma("unroll") for (size_t stream = 0; stream < STREAMS; stream++) (void)data[stream * length + index];\
+        const reading *job = source;                                                                                \
+        size_t streams = job->streams, ahead = job->ahead, step = LINE / (bytes);                                   \
+        size_t length = (job->memory.size / LINE / streams / (size_t)members - SKEW) * step;                        \
+        const name##_vector *data = (name##_vector *)job->memory.data + (size_t)member * streams * length;          \
+        for (size_t index = 0; index < length; index += step)                                                       \
+            for (const name##_vector *line = data + index; line < data + streams * length; line += length) {        \
+                if (ahead) __builtin_prefetch((const char *)line + ahead);                                          \
+                for (size_t part = 0; part < step; part++) (void)((const volatile name##_vector *)line)[part];      \
+            }                                                                                                       \
     }
 
 DEFINE_LOOPS(narrow, 16, )
@@ -84,10 +95,16 @@ static void measure_peak(void *argument) {
     size_t size = 8 * job->shared_cache_size;
     size = size < SMALLEST_READ ? SMALLEST_READ : size > LARGEST_READ ? LARGEST_READ : size;
     if (size > memory_size() / SHARE_OF_MEMORY) size = (size_t)(memory_size() / SHARE_OF_MEMORY);
-    buffer memory;
-    if (!buffer_create(&memory, size)) child_fails("there is no memory for measuring the bandwidth");
+    reading way;
+    if (!buffer_create(&way.memory, size)) child_fails("there is no memory for measuring the bandwidth");
     share_of_work read = bytes == 64 ? wide_read : bytes == 32 ? medium_read : narrow_read;
-    job->results[1] = (double)size / shortest(read, &memory, 0);
+    /* A core is limited by the misses that it has under way, and cores differ in what keeps the most of them going. */
+    job->results[1] = 0;
+    for (way.streams = 4; way.streams <= 8; way.streams *= 2) {
+        way.ahead = way.streams > 4 ? PREFETCH_BYTES : 0;
+        double speed = (double)size / shortest(read, &way, 0);
+        if (speed > job->results[1]) job->results[1] = speed;
+    }
 }
 
 void answer_peak(request *incoming) {
