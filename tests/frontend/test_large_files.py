@@ -1,5 +1,6 @@
 """Large tensors bypass protobuf, and are held once."""
 
+import io
 import os
 import tracemalloc
 
@@ -12,7 +13,7 @@ from luthier.errors import ModelError
 from luthier.frontend import import_model, parse_model
 from luthier.frontend.files import read_onnx
 from luthier.frontend.tensors import TensorReader
-from luthier.frontend.wire.lifting import FEWEST_LIFTED
+from luthier.frontend.wire.lifting import FEWEST_LIFTED, lift_tensors
 from luthier.graph.evaluate import evaluate_graph
 from tests.frontend.models import Net
 
@@ -120,3 +121,17 @@ def test_a_file_that_ends_in_a_large_tensor_is_truncated(kept, tmp_path):
     (tmp_path / "model.onnx").write_bytes(two_layers(128).model.SerializeToString()[:kept])
     with pytest.raises(ModelError, match=f"truncated or damaged ONNX model .{kept:,} bytes"):
         import_model(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("filling", [b"\0", b"\x08"], ids=["zeros", "tiny fields"])
+def test_the_scan_does_not_walk_through_a_long_damaged_tail(filling):
+    class Counting(io.BytesIO):
+        reads = 0
+
+        def read(self, size):
+            self.reads += 1
+            return super().read(size)
+
+    file = Counting(content := two_layers(2).model.SerializeToString() + filling * (1 << 20))
+    assert lift_tensors(file, len(content)) == (content, {})
+    assert file.reads < 5000

@@ -16,6 +16,7 @@ FUZZERS = {
         (models.models, 500, 1500),
         (models.compiled_models, 0, 40),
         (models.model_bytes, 500, 2000),
+        (models.large_tensors, 300, 1500),
         (models.conformance_models, 0, 500),
         (models.quantised_models, 0, 60),
         (libraries.library_bytes, 200, 500),

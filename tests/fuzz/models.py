@@ -1,15 +1,20 @@
 """ONNX models, spoilt as bytes and as structures."""
 
+import re
 from dataclasses import dataclass, field
 from math import prod
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 import luthier
 from luthier.compiler.pipeline import read_model
+from luthier.errors import ModelError
+from luthier.frontend.files import read_onnx
 from luthier.frontend.operators import CONVERTERS
+from luthier.frontend.wire.lifting import FEWEST_LIFTED
 from tests.frontend.catalogue import CASES
 from tests.fuzz.spoiling import ODD_INTEGERS, ODD_REALS, ODD_TEXTS, spoil_bytes
 from tests.graph.quantised_models import quantise, residual, sequence
@@ -219,6 +224,42 @@ def model_bytes(folder):
     return _fuzzer(
         folder, _catalogue(), lambda sound, random: ([], spoil_bytes(sound, random, end=min(len(sound), 600)))
     )
+
+
+def large_tensors(folder):
+    """Luthier scans a file for these itself. It must take the files that protobuf takes, and read the same in them."""
+    path, marker = folder / "spoilt.onnx", b"\xa5" * FEWEST_LIFTED
+
+    def graph(depth):
+        tensor = numpy_helper.from_array(np.frombuffer(marker, np.float32), f"weights{depth}")
+        nodes = [helper.make_node("Constant", [], ["c"], value=tensor)]
+        nodes += [helper.make_node("If", [], [], then_branch=graph(depth - 1))] if depth else []
+        return helper.make_graph(nodes, "g", [], [], [tensor])
+
+    sound = helper.make_model(graph(2)).SerializeToString()
+    seams = [found.span() for found in re.finditer(rb"[^\xa5]+", sound)]  # all but the tensors' own bytes
+
+    def make(random):
+        return Spoilt("nested", [], spoil_bytes(sound, random, *random.choice(seams)))
+
+    def use(case):
+        path.write_bytes(case.contents)
+        try:
+            expected = onnx.ModelProto.FromString(case.contents)
+        except DecodeError:
+            expected = onnx.ModelProto()
+        try:
+            model, lifted = read_onnx(path)
+        except ModelError:
+            assert not expected.HasField("graph")
+            raise
+        for inner in _graphs(model.graph):
+            for tensor in (*inner.initializer, *(x.t for node in inner.node for x in node.attribute)):
+                if tensor.raw_data in lifted:
+                    tensor.raw_data = lifted[tensor.raw_data].tobytes()
+        assert model.SerializeToString() == expected.SerializeToString()
+
+    return make, use
 
 
 def conformance_models(folder):

@@ -22,7 +22,9 @@ _FIELDS = {
 }
 _VARINT, _DELIMITED = 0, 2  # wire types
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
-_DEEPEST = 100  # as in protobuf's parser
+_DEEPEST, _LONGEST_LENGTH = 100, 5  # as in protobuf's parser
+# The scan is far slower than that parser, so it leaves the rest of a message to it after so many fields.
+_MOST_GRAPH_FIELDS, _MOST_FIELDS = 1 << 20, 1 << 10
 
 
 def lift_tensors(file: BinaryIO, size: int) -> tuple[bytes, Lifted]:
@@ -38,8 +40,9 @@ def lift_tensors(file: BinaryIO, size: int) -> tuple[bytes, Lifted]:
             file.seek(start)
             lifted[token := os.urandom(16)] = np.fromfile(file, np.uint8, end - start)
             return token
+        most = _MOST_GRAPH_FIELDS if kind == "graph" else _MOST_FIELDS
         try:
-            fields = list(_large_fields(file, start, end)) if depth < _DEEPEST else []
+            fields = list(_large_fields(file, start, end, most)) if depth < _DEEPEST else []
         except ValueError:  # protobuf's parser decides whether it is damaged
             fields = []
         pieces = []
@@ -53,11 +56,15 @@ def lift_tensors(file: BinaryIO, size: int) -> tuple[bytes, Lifted]:
     return rewritten("model", 0, size, 0), lifted
 
 
-def _large_fields(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Yield each large field of a message: its number, where its length is written, and its content's two ends."""
-    while start < end:
+def _large_fields(file: BinaryIO, start: int, end: int, most: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yield the large ones of a message's first fields: the number, where the length is, and the content's two ends."""
+    for _ in range(most):
+        if start == end:
+            return
         file.seek(start)
         number, wire_type = divmod(_varint(file), 8)
+        if number == 0:  # as in the zeros that an interrupted download leaves
+            raise ValueError("a field has no number")
         length_at = file.tell()
         if wire_type in (_VARINT, _DELIMITED):
             length = _varint(file) * (wire_type == _DELIMITED)
@@ -66,6 +73,8 @@ def _large_fields(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, i
         if (start := file.tell() + length) > end:
             raise ValueError("a field runs past its message")
         if length >= FEWEST_LIFTED:
+            if start - length - length_at > _LONGEST_LENGTH:  # written anew, it would hide the damage
+                raise ValueError("a length has too many bytes")
             yield number, length_at, start - length, start
 
 
