@@ -52,6 +52,13 @@ STREAM = Value("random stream", (2,), UINT64)
 
 
 @dataclass(frozen=True, eq=False)
+class Transposed(Value):
+    """A constant matrix that is not stored, but lies in its source's memory."""
+
+    source: Value = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
 class Node:
     name: str  # in the user's model
     operator: str

@@ -9,8 +9,7 @@ from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Pla
 from luthier.graph.aliasing import view_through
 from luthier.graph.control import result_values
 from luthier.graph.layouts import PLAIN, Halo, Layout, View
-from luthier.graph.nodes import STREAM, Graph, Node, State, Value
-from luthier.graph.passes.tables import Transposed
+from luthier.graph.nodes import STREAM, Graph, Node, State, Transposed, Value
 from luthier.graph.tasks import Group, conversion_task
 from luthier.ir.extents import Requirement, sizes_in
 

@@ -30,11 +30,10 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         found = PROCEDURES[step.operator](*(task.tensors[number] for number in step.inputs), **step.attributes)
         if target.gpu and found.write_on_gpu:
             operands = tuple(map(_as_bits, operands))
-        inputs = [operands[number] for number in step.inputs]
-        if target.gpu and found.write_on_gpu:
+            inputs = [operands[number] for number in step.inputs]
             phases = found.write_on_gpu(inputs, operands[-1], min(_THREADS, target.gpu.most_threads))
         else:
-            phases = found.write(inputs, operands[-1])
+            phases = found.write([operands[number] for number in step.inputs], operands[-1])
         return Kernel(operands, phases, has_undo=found.has_undo)
 
     work = Work(1, _CYCLES_PER_ELEMENT * sum(prod(operand.shape) for operand in task.inputs))

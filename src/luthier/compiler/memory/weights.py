@@ -9,8 +9,7 @@ from itertools import zip_longest
 import numpy as np
 
 from luthier.errors import ModelError, quoted
-from luthier.graph.nodes import Graph, Value
-from luthier.graph.passes.tables import Transposed
+from luthier.graph.nodes import Graph, Transposed, Value
 from luthier.ir.evaluate import Array
 from luthier.library.program import Structure
 

@@ -4,11 +4,11 @@ Exporters write a tied table twice, or derive one form from the other. No task c
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
-from luthier.graph.nodes import Graph, Node, Value
+from luthier.graph.nodes import Graph, Node, Transposed, Value
 from luthier.graph.pool import ArrayPool
 from luthier.ir.evaluate import Array
 
@@ -18,13 +18,6 @@ _PRODUCTS = {"matmul": slice(1, 2), "nbit_matmul": slice(1, None)}
 
 _FEWEST_TIED = 4096  # elements
 _ROWS_AT_ONCE = 64  # so that a transposed comparison stays in cache
-
-
-@dataclass(frozen=True, eq=False)
-class Transposed(Value):
-    """A constant matrix that is not stored, but lies in its source's memory."""
-
-    source: Value = field(kw_only=True)
 
 
 def tie_tables(graph: Graph) -> Graph:

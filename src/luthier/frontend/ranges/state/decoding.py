@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from luthier.frontend.importing import ParsedModel
 from luthier.frontend.ranges.dimensions import declared_axes
 from luthier.frontend.ranges.state.axes import NamedShapes, changed_axes, has_cache_length, is_mask_length, lone_size
-from luthier.frontend.ranges.state.pairs import is_cache_name, usual_pairs
+from luthier.frontend.ranges.state.pairs import named_caches
 from luthier.graph.nodes import Graph
 from luthier.ir.extents import sizes_in
 from luthier.ir.index import Index, Size
@@ -28,7 +28,7 @@ class Decoding:
 
 def find_decoding(graph: Graph, model: ParsedModel, consts: Collection[str], shapes: NamedShapes) -> Decoding:
     """Return what the sizes measure. Without state, caches are known by their names."""
-    named = {source: result for source, result in usual_pairs(model, consts).items() if is_cache_name(source)}
+    named = named_caches(model, consts)
     pairs = named | dict(model.state)
     grown = list(changed_axes(graph, pairs, shapes))
     if not grown and not named:

@@ -44,10 +44,13 @@ def usual_pairs(model: ParsedModel, consts: Collection[str]) -> dict[str, str]:
     return pairs
 
 
+def named_caches(model: ParsedModel, consts: Collection[str]) -> dict[str, str]:
+    return {source: result for source, result in usual_pairs(model, consts).items() if is_cache_name(source)}
+
+
 def state_and_caches(model: ParsedModel, consts: Collection[str]) -> dict[str, str]:
     """Return the pairs of the state, and those that are named as caches, whether or not the context keeps them."""
-    named = {source: result for source, result in usual_pairs(model, consts).items() if is_cache_name(source)}
-    return named | dict(model.state)
+    return named_caches(model, consts) | dict(model.state)
 
 
 def with_state(model: ParsedModel, texts: Sequence[str], consts: Collection[str]) -> ParsedModel:
