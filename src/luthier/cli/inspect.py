@@ -13,8 +13,7 @@ from luthier.options.paths import as_path
 
 def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
     """Show a library's tensors, variants and kernels."""
-    import numpy as np
-
+    from luthier.library.abi import numpy_dtype
     from luthier.library.reading import library_file
     from luthier.runtime import describe
 
@@ -33,7 +32,7 @@ def inspect(library: flags.LibraryPath, as_json: flags.Json = False) -> None:
     if states := description.get("state"):
         show()
         show_state({state["input"]: state["output"] for state in states})
-        total = sum(prod(state["shape"]) * np.dtype(state["dtype"]).itemsize for state in states)
+        total = sum(prod(state["shape"]) * numpy_dtype(state["dtype"]).itemsize for state in states)
         show(f"a context's state takes up to {_size(total)}")
     if dims := description.get("dims"):
         show()

@@ -98,7 +98,7 @@ class ModelRequests:
         return timings
 
     def run_request(self, seed: int = 0) -> messages.RunRequest:
-        room = sum(prod(output["shape"]) * np.dtype(output["dtype"]).itemsize for output in self._outputs)
+        room = sum(prod(output["shape"]) * abi.numpy_dtype(output["dtype"]).itemsize for output in self._outputs)
         signed = int(np.uint64(seed).view(np.int64))
         return messages.RunRequest(self._inference, self._variants[0]["name"], len(self._outputs), room, signed)
 
@@ -108,7 +108,9 @@ class ModelRequests:
         for output in self._outputs:
             tensor = answer.read(messages.OutputTensor)
             try:
-                arrays[output["name"]] = np.frombuffer(tensor.data, output["dtype"]).reshape(tensor.shape).copy()
+                arrays[output["name"]] = (
+                    np.frombuffer(tensor.data, abi.numpy_dtype(output["dtype"])).reshape(tensor.shape).copy()
+                )
             except ValueError:
                 raise Garbled("an output's bytes do not fit its shape") from None
         return arrays
@@ -141,7 +143,7 @@ def seeded_inputs(tensors: Sequence[Description], shapes: Shapes | None = None) 
         return np.asarray(random.integers(2, size=shape) if dtype.kind in "biu" else random.random(shape), dtype)
 
     shapes = shapes or {tensor["name"]: tensor["shape"] for tensor in tensors}
-    return {tensor["name"]: draw(shapes[tensor["name"]], np.dtype(tensor["dtype"])) for tensor in tensors}
+    return {tensor["name"]: draw(shapes[tensor["name"]], abi.numpy_dtype(tensor["dtype"])) for tensor in tensors}
 
 
 def steered(inputs: Mapping[str, NDArray[Any]], numbers: Mapping[str, float]) -> dict[str, NDArray[Any]]:
@@ -172,7 +174,7 @@ def _kernel_count(variant: Description, arrays: Mapping[str, NDArray[Any]]) -> i
 
 
 def _input_tensor(name: str, array: NDArray[Any]) -> messages.InputTensor:
-    dtype = next((number for number, known in abi.DTYPE_NAMES.items() if array.dtype == known), None)
+    dtype = abi.DTYPE_NUMBERS.get(array.dtype.name) if array.dtype.isnative else None
     if dtype is None or array.ndim > abi.MOST_AXES or "\0" in name:
         raise UsageError(
             f"no model takes an input {name!r} of dtype {array.dtype} and shape {list(array.shape)}",

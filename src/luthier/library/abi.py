@@ -2,8 +2,10 @@
 
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from importlib import import_module
+from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 # Every library has two ELF notes from this owner: the format's version as 32 bits, and the description.
 NOTE_OWNER = "Luthier"
@@ -37,8 +39,16 @@ DTYPE_NAMES: dict[int, str] = {
     11: "float64",
     12: "uint32",
     13: "uint64",
-    16: ml_dtypes.bfloat16.__name__,  # NumPy knows the name once that module is imported
+    16: "bfloat16",
 }
+DTYPE_NUMBERS = {name: number for number, name in DTYPE_NAMES.items()}
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Return the type of one of those names. NumPy learns bfloat16 from a module that takes a second to import."""
+    if name == "bfloat16":
+        import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 class CTensor(ctypes.Structure):

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-import numpy as np
-
 from luthier.errors import ModelError, quoted
-from luthier.library.abi import DTYPE_NAMES
+from luthier.library.abi import DTYPE_NAMES, numpy_dtype
 from luthier.library.program import Address, Image, Plan, Program, Variant
 from luthier.library.routines import Instruction, used
 from luthier.library.weights_file import ALIGNMENT, aligned
@@ -33,7 +31,7 @@ class GpuLayout:
         arena = max(plan.gpu_arena_size for plan in variant.plans)
         self._places["gpu_arena", 0] = self._allocate(arena, what="the model's activations"), 0
         for number, state in enumerate(program.states):  # the runtime finds them here, straight after the arena
-            size = prod(state.shape) * np.dtype(DTYPE_NAMES[state.dtype]).itemsize
+            size = prod(state.shape) * numpy_dtype(DTYPE_NAMES[state.dtype]).itemsize
             for side, is_used in enumerate((True, any(plan.swaps[number] for plan in variant.plans))):
                 block = self._allocate(size * is_used, what=f"the state {quoted(state.input)}")
                 self._places["gpu_state", 2 * number + side] = block, 0

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
-import numpy as np
-
 from luthier.library import abi
 from luthier.library.program import Program, StateInfo
 from luthier.library.weights_file import aligned
@@ -23,7 +21,7 @@ class StateBuffers:
 def state_buffers(program: Program) -> Iterator[StateBuffers]:
     offset = 0
     for number, state in enumerate(program.states):
-        element_size = np.dtype(abi.DTYPE_NAMES[state.dtype]).itemsize
+        element_size = abi.numpy_dtype(abi.DTYPE_NAMES[state.dtype]).itemsize
         size = aligned(prod(state.shape) * element_size)
         is_swapped = any(plan.swaps[number] for variant in program.variants for plan in variant.plans)
         spare = offset + size * is_swapped

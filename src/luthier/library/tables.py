@@ -6,8 +6,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from luthier.errors import LuthierError, ModelError
 from luthier.library import abi
 from luthier.library.description import describe_program, dtype_name, largest_tensors
@@ -325,5 +323,5 @@ def _tensor(tensor: TensorInfo) -> str:
         dtype=int(tensor.dtype),
         rank=len(tensor.shape),
         shape="{" + ", ".join(map(str, tensor.shape or (0,))) + "}",
-        bytes=math.prod(tensor.shape) * np.dtype(dtype_name(tensor)).itemsize,
+        bytes=math.prod(tensor.shape) * abi.numpy_dtype(dtype_name(tensor)).itemsize,
     )

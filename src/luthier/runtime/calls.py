@@ -1,74 +1,81 @@
-"""The arguments of a call into a library."""
+"""The arguments of a call into a library. They are made once, and a run changes only what differs from the last."""
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from luthier.library import abi
-from luthier.runtime.tensors import Tensor, tensors_of
+from luthier.runtime.tensors import Tensor
 
 _MOST_STAGED = 4096  # bytes of a tensor that Python copies sooner than it finds its address
+_FEWEST_ALIGNED = 1 << 16  # bytes of an output that repay the microsecond which aligning it takes
+_LINE = 64  # bytes
 
 
-class PlanCall:
-    """The C arguments for one set of shapes, made once so that a run only has to pass the data.
+class Slot:
+    """One `luthier_tensor`. A small tensor is staged: copied through an array whose address stays the same."""
 
-    A small tensor is staged: copied through an array whose address is set here. A run sets those of the others.
-    """
+    def __init__(self, tensor: Tensor, entry: abi.CTensor) -> None:
+        self.tensor, self.name, self.dtype, self.entry = tensor, tensor.name, tensor.dtype, entry
+        self.shape: Any = None  # a tuple, once `resize` has ended
+        self.stage: NDArray[Any] | None = None
+        self._room = _aligned_bytes(_MOST_STAGED)
+        self._address = _address_of(self._room)
+        entry.dtype = abi.DTYPE_NUMBERS[tensor.dtype.name]
 
-    def __init__(self, description: dict[str, Any]) -> None:
-        inputs = tensors_of(description["inputs"])
-        self.outputs = tensors_of(description["outputs"])
-        self.shapes = tuple(tensor.shape for tensor in inputs)
-        self.results: dict[str, Any] = dict.fromkeys(tensor.name for tensor in self.outputs)  # in order
-        self.kernel_count = len(description["kernels"])
-        self._array = (abi.CTensor * (len(inputs) + len(self.outputs)))()
-        self.slots = list(self._array)
-        numbers = {name: number for number, name in abi.DTYPE_NAMES.items()}
-        for slot, tensor in zip(self.slots, inputs + self.outputs, strict=True):
-            slot.dtype, slot.rank = numbers[tensor.dtype.name], len(tensor.shape)
-            slot.shape[: slot.rank] = tensor.shape
-            slot.bytes = math.prod(tensor.shape) * tensor.dtype.itemsize
-        start = ctypes.addressof(self._array)
-        first_output = start + len(inputs) * ctypes.sizeof(abi.CTensor)
+    def resize(self, shape: tuple[int, ...]) -> None:
+        self.shape = None  # in case Ctrl-C leaves the rest half done
+        entry, size = self.entry, math.prod(shape) * self.dtype.itemsize
+        entry.rank, entry.bytes, entry.data = len(shape), size, self._address
+        entry.shape[: len(shape)] = shape[: abi.MOST_AXES]  # the model refuses more
+        self.stage = np.ndarray(shape, self.dtype, self._room) if 0 < size <= _MOST_STAGED else None
+        self.shape = shape
+
+    def reported_shape(self) -> tuple[int, ...]:
+        """Return the shape that the library last wrote for this output."""
+        return tuple(self.entry.shape[: self.entry.rank])
+
+    def lend(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Point at the array or at a dense copy, and return the one that must outlive the run."""
+        flags = array.flags
+        if not (flags.c_contiguous and flags.aligned):
+            array = array.copy(order="C")
+        self.entry.data = _address_of(array)
+        return array
+
+    def allocate(self) -> NDArray[Any]:
+        """Point at a new array, and return it. NumPy's own alignment would split each vector over two cache lines."""
+        size = self.entry.bytes
+        array = np.ndarray(self.shape, self.dtype, _aligned_bytes(size) if size >= _FEWEST_ALIGNED else None)
+        self.entry.data = _address_of(array)
+        return array
+
+
+class Call:
+    """The slots of a model's inputs and outputs. `arguments` are their arrays and counts, as C takes them."""
+
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        given, made = (abi.CTensor * len(inputs))(), (abi.CTensor * len(outputs))()
+        self.inputs = [Slot(tensor, entry) for tensor, entry in zip(inputs, given, strict=True)]
+        self.outputs = [Slot(tensor, entry) for tensor, entry in zip(outputs, made, strict=True)]
+        # Each entry keeps its array alive.
         self.arguments = (
-            *(ctypes.c_void_p(start), ctypes.c_size_t(len(inputs))),
-            *(ctypes.c_void_p(first_output), ctypes.c_size_t(len(self.outputs))),
+            *(ctypes.c_void_p(ctypes.addressof(given)), ctypes.c_size_t(len(inputs))),
+            *(ctypes.c_void_p(ctypes.addressof(made)), ctypes.c_size_t(len(outputs))),
         )
-        given = [(n, slot, _stage(x, slot)) for n, (x, slot) in enumerate(zip(inputs, self.slots, strict=False))]
-        made = [(x, slot, _stage(x, slot)) for x, slot in zip(self.outputs, self.slots[len(inputs) :], strict=True)]
-        self.staged_inputs = [(number, stage) for number, _, stage in given if stage is not None]
-        self.direct_inputs = [(number, slot) for number, slot, stage in given if stage is None]
-        self.staged_outputs = [(tensor.name, stage) for tensor, _, stage in made if stage is not None]
-        self.direct_outputs = [(tensor, slot) for tensor, slot, stage in made if stage is None]
-        self.varying_outputs = [(tensor.name, slot) for tensor, slot, _ in made if tensor.varying]
-
-    def set_switch(self, number: int, value: bool | None) -> None:
-        """Give an input the value by which `output_shapes` picks a plan. After None, this cannot serve a run."""
-        if value is None:
-            self.slots[number].data = None
-        elif (stage := dict(self.staged_inputs).get(number)) is not None:
-            stage[...] = value
 
 
-def _stage(tensor: Tensor, slot: abi.CTensor) -> NDArray[Any] | None:
-    """Point the slot at an array of its own and return that, if the tensor is small."""
-    if tensor.varying or not 0 < math.prod(tensor.shape) * tensor.dtype.itemsize <= _MOST_STAGED:
-        return None
-    stage = np.empty(tensor.shape, tensor.dtype)
-    slot.data = address_of(stage)
-    return stage
+def _aligned_bytes(size: int) -> NDArray[np.uint8]:
+    room = np.empty(size + _LINE, np.uint8)
+    start = -_address_of(room) % _LINE
+    return room[start : start + size]
 
 
-def dense(array: NDArray[Any]) -> NDArray[Any]:
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
-
-
-def address_of(array: NDArray[Any]) -> int:
+def _address_of(array: NDArray[Any]) -> int:
     try:
         # Several times faster than `array.ctypes`, but refused for read-only and empty arrays.
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from luthier.errors import UsageError, quoted
+from luthier.library.abi import numpy_dtype
 from luthier.library.sizes import axis_ranges
 
 
@@ -28,7 +29,7 @@ def tensors_of(entries: list[dict[str, Any]]) -> tuple[Tensor, ...]:
     return tuple(
         Tensor(
             entry["name"],
-            np.dtype(entry["dtype"]),
+            numpy_dtype(entry["dtype"]),
             *(tuple(entry.get(key, ())) for key in ("shape", "varying", "extents")),
         )
         for entry in entries
