@@ -6,11 +6,12 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import luthier
 from luthier.errors import UsageError
-from tests.sizes.harness import RangedNet
+from tests.sizes.harness import RangedNet, check_sizes
 from tests.state.harness import DIMS, ByHand, check_runs, check_state, conversation, decoder, empty_caches, placements
 
 
@@ -183,3 +184,63 @@ def test_named_usual_sizes_are_shared_out_and_the_cache_picks_no_class():
     usual = [{size.name: number for size, number in graph.usual.items()} for graph in graphs]
     assert [(x.get("tokens"), x["past"], x["total"]) for x in usual] == [(None, 300, 301), (4, 200, 204), (32, 8, 40)]
     assert [size.name for size in graphs[1].class_limit.sizes] == ["tokens"]
+
+
+def parsed(text, **arrays):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 24]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in arrays.items())
+    return model
+
+
+@pytest.mark.parametrize("update", ["TensorScatter(a, x, at)", "Concat<axis=1>(a, x)"])
+def test_a_state_that_takes_the_update_of_another_is_not_updated_in_place(update, tmp_path):
+    length = 4 if "Scatter" in update else "p"
+    model = parsed(f"""g(float[1,1,2] x, int64[1] at, float[1,{length},2] b, float[1,{length},2] a)
+        => (float[1,?,2] y, float[1,?,2] b2, float[1,?,2] a2)
+        {{ a2 = {update}  b2 = Identity(a2)  y = Concat<axis=1>(a2, b) }}""")
+    runs = [{"x": np.full((1, 1, 2), at, np.float32), "at": np.array([at])} for at in (2, 1, 3)]
+    first, dims = (zeros(1, 0, 2), {"p": (0, 4)}) if length == "p" else (zeros(1, 4, 2), {})
+    kept = check_state(model, tmp_path, lambda _: {"a": first, "b": first}, runs, {"b": "b2", "a": "a2"}, dims=dims)
+    assert in_place(kept) == [[False, True]]
+
+
+def test_rows_written_into_a_tensor_beside_it_in_a_concatenation(tmp_path):
+    net = RangedNet(opset=24)
+    cache = net.Neg(net.input(1, 4, 2))
+    written = net.TensorScatter(cache, net.input(1, 1, 2), net.feed(np.array([1])))
+    check_sizes(net, tmp_path, net.Concat(cache, written, axis=1), sizes=[{}])
+
+
+def test_rows_appended_in_several_steps_are_appended_in_place(tmp_path):
+    net = RangedNet(n=(2, 3), past=(0, 16))
+    x, past = net.ranged(2, "n"), net.ranged(2, "past")
+    first = net.Concat(past, x, axis=1)
+    second = net.Concat(first, net.Neg(x), axis=1)
+    model, runs = net.model(first, net.Abs(second), second), [only(net, x, n=n) for n in (3, 2, 3)]
+    kept = check_state(model, tmp_path, lambda _: {past: zeros(2, 0)}, runs, {past: second}, dims=net.dims)
+    assert np.all(in_place(kept))
+
+
+def test_a_branch_may_empty_a_cache_that_both_read(tmp_path):
+    text = """g(bool[1] keep, float[2] x, float[p] past) => (float[?] y, float[?] present) {
+        y = Concat<axis=0>(past, x)
+        present = If(keep) <then_branch = t() => (float[?] a) { a = Identity(y) },
+                            else_branch = e() => (float[?] b) { b = Identity(empty) }> }"""
+    runs = [{"x": np.float32([n, -n]), "keep": np.array([n != 2])} for n in range(5)]
+    check_state(parsed(text, empty=zeros(0)), tmp_path, lambda _: {"past": zeros(0)}, runs, dims={"p": (0, 8)})
+
+
+@pytest.mark.parametrize(
+    ("steps", "reuses"),
+    [("s = Squeeze(switch)  c = Not(s)", False), ("s = Cast<to=7>(switch)  c = Cast<to=9>(s)", True)],
+)
+def test_a_cache_that_is_written_once_stays_when_the_switch_is_behind_other_nodes(steps, reuses, tmp_path):
+    text = f"""g(bool[1] switch, float[n] x, float[p] past) => (float[?] y, float[?] present) {{ {steps}
+        y, present = If(c) <
+            then_branch = t() => (float[?] a, float[?] b) {{ a = Neg(past)  b = Identity(empty) }},
+            else_branch = e() => (float[?] d, float[?] f) {{ d = Abs(x)  f = Identity(x) }}> }}"""
+    luthier.compile(parsed(text, empty=zeros(0)), tmp_path / "a.so", state="auto", dims={"n": (1, 4), "p": (0, 4)})
+    with luthier.load(tmp_path / "a.so") as library:
+        library.run({"switch": np.array([not reuses]), "x": np.float32([1, 2, 3])})
+        for _ in range(2):
+            assert library.run({"switch": np.array([reuses]), "x": zeros(1)})["y"].tolist() == [-1, -2, -3]

@@ -91,8 +91,9 @@ def import_model(
             raise ModelError(str(error), error.hint) from None
     folded = [info.name for info in model.graph.input if info.name not in graph.inputs or info.name in (consts or {})]
     outputs = dict(zip(graph.outputs, results, strict=True))
-    if side:  # a merged decoder gives an empty tensor for a cache that stays as it is
-        outputs |= {new: inputs[old] for old, new in model.state.items() if outputs[new].size == 0}
+    if side:  # a merged decoder gives an empty tensor for a cache that the other side made, and that stays as it is
+        emptied = {old: new for old, new in model.state.items() if outputs[new].size == 0}
+        outputs |= {new: inputs[old] for old, new in emptied.items() if old in side.exclusive}
     finished = builder.finish(outputs, folded)
     return replace(finished, usual={size: size.high for size in builder.table.sizes}, side=model.side)
 

@@ -89,6 +89,7 @@ class Side:
     switch: str
     value: bool
     ignored: tuple[str, ...]  # inputs that only the other side reads. They are empty here, and may have any shape
+    exclusive: tuple[str, ...] = ()  # inputs that only this side reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,17 +124,20 @@ class Graph:
         return [(old, self.outputs[state.output]) for old, state in zip(inputs, self.states, strict=True)]
 
     @property
-    def appended(self) -> set[Value]:
-        """The states' outputs that are their inputs with rows appended."""
-        firsts = {node.output: node.inputs[0] for node in self.nodes if node.operator == "concat"}
-        return {new for old, new in self.state_values if firsts.get(new) is old}
+    def appended(self) -> dict[Value, Value]:
+        """The states' outputs that are their own inputs with rows appended, by those inputs."""
+        firsts: dict[Value, Value] = {}
+        for node in self.nodes:
+            if node.operator == "concat":
+                firsts[node.output] = firsts.get(node.inputs[0], node.inputs[0])
+        return {old: new for old, new in self.state_values if firsts.get(new) is old}
 
     @property
     def overwritten(self) -> set[Value]:
-        """The states' outputs that are their inputs with rows written, where nothing else needs the input."""
+        """The states' inputs that become their own outputs by having rows written, and that nothing else needs."""
         uses = Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs.values()])
         caches = {node.output: node.inputs[0] for node in self.nodes if node.operator == "write_rows"}
-        return {new for old, new in self.state_values if caches.get(new) is old and uses[old] == 1}
+        return {old for old, new in self.state_values if caches.get(new) is old and uses[old] == 1}
 
     def nested(self, runs: int = 1) -> Iterator[tuple["Graph", int]]:
         """Yield this graph and every body within it, each with how often it runs, as far as that is known."""

@@ -49,7 +49,7 @@ def place(graph: Graph, groups: Sequence[ScheduledGroup]) -> Placement:
         zip(graph.states, graph.state_values, strict=True), -len(graph.states)
     ):
         inputs[number], outputs[number] = (_at_capacity(end, state) for end in (inputs[number], outputs[number]))
-        in_place = new is old or new in overwritten or (new in appended and set(layouts.get(new, ())) == {PLAIN})
+        in_place = new is old or old in overwritten or (old in appended and set(layouts.get(new, ())) == {PLAIN})
         if in_place:
             outputs[number] = Place(inputs[number].storage, outputs[number].view)
         swaps.append(not in_place)
@@ -247,9 +247,14 @@ def _launches(step: _Operation, places: dict[Form, Place], halo: Halo) -> list[L
         return _copy(step.output[0], sources[0], result)
     group = step.scheduled.group
     ranged = group.ranged
-    if (first := ranged.steps[0]).operator == "write_rows" and sources[0].storage is result.storage:
+    if (first := ranged.steps[0]).operator == "write_rows" and _start_together(sources[0], result):
         ranged = replace(ranged, steps=(replace(first, attributes={**first.attributes, "in_place": True}),))
     return [Launch(group.name, group.task, ranged, (*sources, result), group)]
+
+
+def _start_together(first: Place, second: Place) -> bool:
+    """Whether both begin at one address. The parts of a concatenation share a storage, and do not."""
+    return first.storage is second.storage and first.view.offset == second.view.offset
 
 
 def _copy(value: Value, source: Place, destination: Place) -> list[Launch]:

@@ -96,7 +96,7 @@ class PlanWriter:
             sizes=tuple(sizes),
             checks=checks,
             class_limit=None if graph.class_limit is None else formula_of(graph.class_limit),
-            side=SideInfo(**vars(graph.side)) if graph.side else None,
+            side=SideInfo(graph.side.switch, graph.side.value, graph.side.ignored) if graph.side else None,
             class_sizes=tuple(
                 size.name for size in graph.usual if graph.class_limit and size in graph.class_limit.sizes
             ),

@@ -26,7 +26,7 @@ def select(partition: Partition, costs: Costs) -> Selection:
     groups = running_groups(
         partition, [block.whole for block in partition.blocks if _pays(block.whole, block.parts, costs)]
     )
-    usual, appended = partition.at_usual, {value for graph in partition.graphs for value in graph.appended}
+    usual, appended = partition.at_usual, {value for graph in partition.graphs for value in graph.appended.values()}
     options = [_fitting(group, costs.options(group.task), group.output in appended) for group in groups]
     producers = {group.output: number for number, group in enumerate(groups)}
     node_costs = []

@@ -1,6 +1,6 @@
 """Finds the input that switches a model between two graphs, as in a merged decoder, so that each gets its own plans."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -14,6 +14,8 @@ from luthier.frontend.ranges.dimensions import ShapeSet, declared_axes
 from luthier.frontend.refusals import Unbuildable
 from luthier.graph.nodes import Graph, Side
 from luthier.ir.extents import Dim
+
+_REPEATING = ("Cast", "Gather", "Identity", "Not", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def import_sets(
@@ -48,25 +50,39 @@ def find_sides(model: ParsedModel, consts: Collection[str]) -> list[Side]:
             continue
         if any(axis.extent != 1 for axis in axes):
             continue
-        true, false = (_read_on(model.graph, nodes, info.name, value) for value in (True, False))
-        differing = [name for name in open_inputs if (name in true) != (name in false)]
-        if differing or (model.state and any(_is_switched(node, info.name) for node in nodes)):
+        conditions = _conditions(nodes, info.name)
+        reading = {value: _read_on(model.graph, nodes, conditions, value) for value in (True, False)}
+        only = {value: reading[value] - reading[not value] for value in reading}
+        ignored = {value: tuple(name for name in open_inputs if name in only[not value]) for value in reading}
+        if any(ignored.values()) or (model.state and any(_is_switched(node, conditions) for node in nodes)):
             return [
-                Side(info.name, value, tuple(name for name in differing if name not in read))
-                for value, read in ((True, true), (False, false))
+                Side(info.name, value, ignored[value], tuple(name for name in declared if name in only[value]))
+                for value in reading
             ]
     return []
 
 
-def _is_switched(node: onnx.NodeProto, switch: str) -> bool:
-    return node.op_type == "If" and list(node.input) == [switch]
-
-
-def _read_on(graph: onnx.GraphProto, nodes: Collection[onnx.NodeProto], switch: str, value: bool) -> set[str]:
-    """Return the names that are read when an input has this value."""
-    names, taken = {info.name for info in graph.output}, "then_branch" if value else "else_branch"
+def _conditions(nodes: Iterable[onnx.NodeProto], switch: str) -> dict[str, bool]:
+    """Return the tensors that only repeat the switch, each with whether it is negated."""
+    negated = {switch: False}
     for node in nodes:
-        if _is_switched(node, switch):
+        if node.op_type in _REPEATING and node.input and node.input[0] in negated:
+            negated[node.output[0]] = negated[node.input[0]] != (node.op_type == "Not")
+    return negated
+
+
+def _is_switched(node: onnx.NodeProto, conditions: Collection[str]) -> bool:
+    return node.op_type == "If" and len(node.input) == 1 and node.input[0] in conditions
+
+
+def _read_on(
+    graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto], conditions: Mapping[str, bool], value: bool
+) -> set[str]:
+    """Return the names that are read when the switch has this value."""
+    names = {info.name for info in graph.output}
+    for node in nodes:
+        if _is_switched(node, conditions):
+            taken = "then_branch" if value != conditions[node.input[0]] else "else_branch"
             names.update(name for branch in node.attribute if branch.name == taken for name in captured(branch.g))
         else:
             names.update(reads(node))
