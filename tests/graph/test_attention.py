@@ -8,6 +8,7 @@ from luthier.frontend import import_model
 from luthier.graph.evaluate import evaluate_graph
 from luthier.graph.fusion import partition
 from luthier.graph.passes import simplify
+from tests.frontend.microsoft.nets import MicrosoftNet
 from tests.frontend.models import Net, assert_same, check, operators
 
 LOWEST = np.finfo(np.float32).min
@@ -90,6 +91,50 @@ def test_a_rotation_of_halves_is_one_kernel(cut, kernels):
     turned = net.Concat(net.Neg(net.Slice(x, [cut], [8], [3])), net.Slice(x, [0], [cut], [3]), axis=3)
     net.Add(net.Mul(x, net.input(5, 8)), net.Mul(turned, net.input(5, 8)))
     assert len(partition(check(net.case())).groups) == kernels
+
+
+def spelt_rotation(net, x, width, interleaved, tables):
+    own = net.Slice(x, [0], [width], [3])
+    if interleaved:
+        parts = net.Neg(net.Slice(own, [1], [width], [3], [2])), net.Slice(own, [0], [width], [3], [2])
+        turned = net.Reshape(net.Concat(*(net.Unsqueeze(part, [4]) for part in parts), axis=4), [0, 0, 0, width])
+    else:
+        turned = net.Concat(
+            net.Neg(net.Slice(own, [width // 2], [width], [3])), net.Slice(own, [0], [width // 2], [3]), axis=3
+        )
+    result = net.Add(net.Mul(own, net.input(*tables, width)), net.Mul(net.input(*tables, width), turned))
+    return result if width == 8 else net.Concat(result, net.Slice(x, [width], [8], [3]), axis=3)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("width", [4, 8])
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize("form", ["spelt", "spelt by token", "standard", "standard by token", "microsoft"])
+def test_attention_rotates_its_queries(form, interleaved, width, tokens):
+    net = MicrosoftNet(opset=23)
+    settings = {"interleaved": interleaved, "rotary_embedding_dim": width, "num_heads": 3}
+    places, tables = net.feed(np.arange(2 * tokens).reshape(2, tokens)), [net.normal(10, width // 2) for _ in range(2)]
+    if form == "spelt":
+        query = spelt_rotation(net, net.input(2, 3, tokens, 8), width, interleaved, [tokens])
+    elif form == "spelt by token":
+        query = net.Transpose(
+            spelt_rotation(net, net.input(2, tokens, 3, 8), width, interleaved, [tokens, 1]), perm=[0, 2, 1, 3]
+        )
+    elif form == "standard":
+        query = net.RotaryEmbedding(
+            net.input(2, 3, tokens, 8), *(net.input(2, tokens, width // 2) for _ in range(2)), **settings
+        )
+    else:
+        x = net.input(2, tokens, 24)
+        x = (
+            net.own("RotaryEmbedding", x, places, *tables, **settings)
+            if form == "microsoft"
+            else net.RotaryEmbedding(x, *tables, places, **settings)
+        )
+        query = net.Transpose(net.Reshape(x, [2, tokens, 3, 8]), perm=[0, 2, 1, 3])
+    graph = check(net.case(net.Attention(query, net.input(2, 3, 7, 8), net.input(2, 3, 7, 8))))
+    node = only_attention(graph, "checked", "gather", "expand")
+    assert node.attributes["rotary"] == ("interleaved" if interleaved else "halves")
 
 
 @pytest.mark.parametrize("past", ["none", "past", "lengths"])

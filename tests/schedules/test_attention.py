@@ -36,7 +36,11 @@ def random_task(random, is_ranged):
         )
         shapes += [(heads, 1, 1)] * pick(random, 0, 0, 0, 1)
     clears = pick(random, "", "hidden", "nan") if len(shapes) < 5 else "hidden"
-    t.attention(*(t.input(*shape) for shape in shapes), scale=0.4, softcap=pick(random, 0.0, 0.0, 2.5), clears=clears)
+    if rotary := pick(random, "", "halves", "interleaved"):
+        shapes += [(pick(random, 1, batch), 1, queries, pick(random, depth // 2, depth // 3) * 2)] * 2
+    cached = pick(random, "float32", "float32", "float16", "bfloat16")
+    inputs = (t.input(*shape, dtype=cached if number in (1, 2) else "float32") for number, shape in enumerate(shapes))
+    t.attention(*inputs, scale=0.4, softcap=pick(random, 0.0, 0.0, 2.5), clears=clears, rotary=rotary)
     return t.task()
 
 
@@ -48,6 +52,19 @@ def random_mask(shape, random, hidden):
     seen = (distances <= 0) & (distances > -pick(random, 3, 50, 999)) & (np.arange(keys) >= begins * random.integers(2))
     seen &= random.random(shape) < pick(random, 1, 1, 0.8)
     return np.where(seen, random.standard_normal(shape) * pick(random, 0, 0, 3), hidden).astype(np.float32)
+
+
+def rotated(x, cosines, sines, form):
+    width, x = cosines.shape[-1], x.astype(np.float64)
+    firsts, seconds = (
+        (np.s_[0:width:2], np.s_[1:width:2])
+        if form == "interleaved"
+        else (np.s_[: width // 2], np.s_[width // 2 : width])
+    )
+    turned = np.zeros_like(x)
+    turned[..., firsts], turned[..., seconds] = -x[..., seconds], x[..., firsts]
+    x[..., :width] = x[..., :width] * cosines + turned[..., :width] * sines
+    return x
 
 
 def reference(query, key, value, mask=0, sinks=-np.inf, *, scale, softcap, clears):
@@ -67,17 +84,20 @@ def check(random, target, is_ranged, space=SPACE):
     assert not kernel.is_fallback
     for sizes in valid_sizes(ranged, random, 4 if is_ranged else 2):
         task, hidden = ranged.at(sizes), pick(random, -np.inf, -np.inf, LOWEST)
-        attributes = task.steps[0].attributes
-        inputs = [random.standard_normal(operand.shape).astype(np.float32) for operand in task.inputs]
+        attributes = dict(task.steps[0].attributes)
+        inputs = [random.standard_normal(operand.shape).astype(operand.dtype.numpy) for operand in task.inputs]
+        rotary = attributes.pop("rotary")
+        tables = [np.cos(inputs.pop()) for _ in range(2 * bool(rotary))]
         if len(inputs) > 3:
             inputs[3] = random_mask(inputs[3].shape, random, hidden)
         if attributes["clears"] == "nan" and hidden == -np.inf:
             inputs[0][0, 0, 0, 0] = np.nan
-        expected = reference(*inputs, **attributes)
+        expected = reference(rotated(inputs[0], *tables, rotary) if rotary else inputs[0], *inputs[1:], **attributes)
         if attributes["clears"] == "hidden" and len(inputs) > 3:
             seen = (np.broadcast_to(inputs[3], (*inputs[0].shape[:3], inputs[1].shape[2])) > -np.inf).any(axis=(1, 2))
             is_stale = ~(np.maximum.accumulate(seen, axis=1) & np.maximum.accumulate(seen[:, ::-1], axis=1)[:, ::-1])
-            inputs[1:3] = (np.where(is_stale[:, None, :, None], np.float32("nan"), x) for x in inputs[1:3])
+            inputs[1:3] = (np.where(is_stale[:, None, :, None], x.dtype.type("nan"), x) for x in inputs[1:3])
+        inputs += tables
         note = f"{task.signature} {instance.candidate}"
         np.testing.assert_allclose(run_kernel(kernel, target, inputs, random, sizes), expected, 0, 2e-5, err_msg=note)
     defined = evaluate(task.output, dict(zip(task.tensors, inputs, strict=False)), precise=True)

@@ -36,6 +36,9 @@ class NodeCall(NodeBuilder):
     def optional(self, position: int) -> Value | None:
         return self.operands[position] if position < len(self.operands) else None
 
+    def as_given(self, position: int) -> Value | None:
+        return self.given[position] if position < len(self.given) else None
+
     def known(self, position: int, role: str) -> Array | None:
         """Return the constant value of an input that decides a shape, or None if it is absent. May raise NotKnown."""
         value = self.optional(position)

@@ -108,6 +108,13 @@ def common_layouts(shape: Shape) -> list[Layout]:
 
 
 @lru_cache(maxsize=1024)
+def head_layouts(shape: Shape) -> list[Layout]:
+    """Heads that a reshape and a transpose cut out of wider rows can stay where they are."""
+    rank = len(shape)
+    interleaved = ordered((*range(rank - 3), rank - 2, rank - 3, rank - 1), shape) if rank > 2 else PLAIN
+    return list(dict.fromkeys((interleaved, PLAIN)))
+
+
 def all_layouts(shape: Shape) -> list[Layout]:
     """Return the layouts that a conversion offers: the common ones, and all orders of up to six axes longer than 1."""
     fixed = [axis for axis, extent in enumerate(shape) if extent == 1]

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from luthier.graph.layouts import PLAIN
+from luthier.graph.layouts import PLAIN, head_layouts
 from luthier.graph.operands import Operand
 from luthier.graph.operators.procedures import PROCEDURES
 from luthier.graph.tasks import Task
@@ -37,7 +37,10 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         return Kernel(operands, phases, has_undo=found.has_undo)
 
     work = Work(1, _CYCLES_PER_ELEMENT * sum(prod(operand.shape) for operand in task.inputs))
-    return Schedule("loops", (PLAIN,) * (len(task.inputs) + 1), work.seconds(target), lower)
+    layouts, (step,) = [PLAIN] * (len(task.inputs) + 1), task.steps
+    if step.operator == "write_rows" and not task.inputs[rows := step.inputs[1]].constant and rows != step.inputs[0]:
+        layouts[rows] = choose("rows_layout", head_layouts(task.inputs[rows].shape))
+    return Schedule("loops", tuple(layouts), work.seconds(target), lower)
 
 
 SPACE = Space("procedure", 1, lambda task: task.steps[0].kind == "procedure", _make)

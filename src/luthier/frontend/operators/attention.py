@@ -32,7 +32,7 @@ class Heads:
         if shared != heads and (shared < 1 or heads % shared > 0):
             raise ValueError(f"{heads} query heads cannot share {shared} heads of keys and values")
         message = f"shapes {list(query.shape)}, {list(key.shape)} and {list(value.shape)} do not fit attention"
-        key = shaped(call, key, (query.shape[0], *key.shape[1:3], query.shape[3]), message)
+        key = shaped(call, call.cast(key, query.dtype), (query.shape[0], *key.shape[1:3], query.shape[3]), message)
         value = shaped(call, call.cast(value, query.dtype), (*key.shape[:3], value.shape[3]), message)
         return cls(call, query, key, value, call.attributes.get("scale") or 1 / sqrt(max(query.shape[3], 1)))
 
@@ -67,7 +67,7 @@ def attention(call: NodeCall) -> list[Value]:
         by_head(call, x, call.attributes.get(count, 0))
         for x, count in zip(call.inputs, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=False)
     )
-    key, value = appended(call, call.optional(4), new_key), appended(call, call.optional(5), new_value)
+    key, value = appended(call, call.as_given(4), new_key), appended(call, call.as_given(5), new_value)
     heads = Heads.of(call, query, key, value)
     mask = _mask(call, heads, key.shape[2] - new_key.shape[2])
     may_hide_rows = bool(call.optional(3) or call.optional(6)) or call.attributes.get("left_window_size", -1) >= 0
@@ -91,8 +91,8 @@ def joined_heads(call: NodeCall, x: Value) -> Value:
 
 
 def appended(call: NodeCall, past: Value | None, new: Value) -> Value:
-    """Return a cache of keys or values with the new ones after it."""
-    return call.apply("concat", past, new, axis=2) if past else new
+    """Return a cache of keys or values with the new ones after it. It keeps its type, so that it can grow in place."""
+    return call.apply("concat", past, call.cast(new, past.dtype), axis=2) if past else new
 
 
 def causal(call: NodeCall, queries: int, keys: int, past: int) -> Value:

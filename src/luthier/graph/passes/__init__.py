@@ -8,7 +8,8 @@ from dataclasses import replace
 from luthier.graph.nodes import Graph
 from luthier.graph.passes.attention import recognise_attention
 from luthier.graph.passes.attention.groups import share_keys
-from luthier.graph.passes.attention.rotary import exchange_halves
+from luthier.graph.passes.attention.halves import read_halves
+from luthier.graph.passes.attention.rotary import rotate_queries, turn_by_view
 from luthier.graph.passes.batches import split_batch
 from luthier.graph.passes.caches import recognise_row_writes
 from luthier.graph.passes.duplicates import merge_duplicates
@@ -43,11 +44,13 @@ def simplify(graph: Graph, signed: bool = False) -> Graph:
         recognise_layer_norm,
         recognise_softmax,
         recognise_attention,
-        exchange_halves,
         fold_padding,
         keep_rows,
         merge_views,
         share_keys,
+        read_halves,
+        rotate_queries,
+        turn_by_view,
         merge_views,
     ):
         graph = rewrite(graph, rule)

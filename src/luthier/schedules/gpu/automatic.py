@@ -70,11 +70,12 @@ class _Analysis:
 
 @lru_cache(maxsize=1024)
 def runs_on_gpu(task: Task) -> bool:
-    """Whether the task avoids float16 and float64 arithmetic, which many GPUs lack. Any can read 16-bit weights."""
+    """Whether the task avoids float16 and float64 arithmetic, which many GPUs lack. Any can read 16-bit operands."""
     parts = [part for stage in stages(task.output) if stage.body is not None for part in walk(stage.body)]
     if any(isinstance(part, Reinterpret) and part.operands[0].dtype == FLOAT16 for part in parts):
         return False  # its bits are gone once it is loaded
-    given = (operand.dtype for operand in task.inputs if not (operand.constant and operand.dtype.bytes == 2))
+    caches = task.steps[0].inputs[1:3] if task.steps[0].operator == "attention" else ()
+    given = (x.dtype for n, x in enumerate(task.inputs) if not ((x.constant or n in caches) and x.dtype.bytes == 2))
     dtypes = {task.output.dtype, *given, *(part.dtype for part in parts if not isinstance(part, Read))}
     return all(dtype.bytes == 4 or not dtype.is_float for dtype in dtypes)
 

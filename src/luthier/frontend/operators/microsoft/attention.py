@@ -91,7 +91,7 @@ def multi_head_attention(call: NodeCall) -> list[Value]:
     if any(call.operands[8:]):
         raise Unsupported("a cache that is updated in place")
     query, new_key, new_value = _with_biases(call, _unpacked(call))
-    key, value = appended(call, call.optional(6), new_key), appended(call, call.optional(7), new_value)
+    key, value = appended(call, call.as_given(6), new_key), appended(call, call.as_given(7), new_value)
     heads = Heads.of(call, query, key, value)
     mask = _mask(call, heads, call.optional(4), call.optional(5), key.shape[2] - new_key.shape[2])
     results = [joined_heads(call, heads.attend(mask)), key, value]

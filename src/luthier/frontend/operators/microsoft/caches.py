@@ -33,7 +33,7 @@ def whole_cache(call: NodeCall, key: Value, value: Value, starts: Value, ends: V
     starts = call.apply("minimum", starts, call.apply("checked", ends, extent=total + 1, message=message))
     starts = call.apply("checked", starts, extent=room + 1, message=message)
     present = _extended(call, key, value, starts, larger(total, room))
-    seen = [call.cast(call.part(x, {2: (0, total, 1)}), key.dtype) for x in present]
+    seen = [call.part(x, {2: (0, total, 1)}) for x in present]
     return Cache(seen, call.reshape(positions(call, total), (1, total)), present)
 
 
@@ -54,7 +54,7 @@ def windowed_cache(call: NodeCall, key: Value, value: Value, starts: Value, ends
     first = dropped(starts)
     message = "seqlens_k does not fit the number of new tokens"
     held = call.apply("checked", call.apply("subtract", starts, first), extent=room + 1, message=message)
-    seen = [call.cast(x, key.dtype) for x in _extended(call, key, value, held, room + tokens)]
+    seen = _extended(call, key, value, held, room + tokens)
     kept = call.apply("add", call.apply("subtract", dropped(ends), first), positions(call, room))
     present = [_rows(call, x, call.reshape(kept, (batch, 1, room, 1))) for x in seen]
     return Cache(seen, call.apply("add", first, positions(call, room + tokens)), present)

@@ -9,7 +9,7 @@ from luthier.frontend.operators.attention import Heads, by_head, joined_heads
 from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.microsoft.attention import split
 from luthier.frontend.operators.microsoft.caches import whole_cache, windowed_cache
-from luthier.frontend.operators.microsoft.rotary import rotated
+from luthier.frontend.operators.rotary import looked_up, rotated
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
 from luthier.ir.types import INT64
@@ -107,7 +107,7 @@ def _positioned(call: NodeCall, x: Value, side: str, places: Value) -> Value:
     cosines, sines = call.optional(7), call.optional(8)
     if cosines is None or sines is None:
         raise ValueError("do_rotary needs cos_cache and sin_cache")
-    return rotated(call, x, places, cosines, sines, call.attributes["rotary_interleaved"])
+    return rotated(call, x, looked_up(call, x, places, cosines, sines), call.attributes["rotary_interleaved"])
 
 
 def _mask(call: NodeCall, heads: Heads, queries: Value, keys: Value, ends: Value) -> Value:

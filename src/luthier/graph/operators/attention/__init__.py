@@ -1,14 +1,20 @@
 """Scaled dot-product attention."""
 
+from collections.abc import Sequence
 from math import inf
+from typing import TypeVar
 
+from luthier.graph.operators.attention.rotary import rotated
 from luthier.graph.operators.broadcasting import broadcast_indices, broadcast_shape
 from luthier.graph.operators.products import matmul
 from luthier.graph.operators.registry import operator
-from luthier.ir.expressions import Compare, Expr, Select, Unary, maximum
+from luthier.ir.expressions import Compare, Expr, Select, Unary, cast, maximum
 from luthier.ir.extents import varies
 from luthier.ir.index import Indices
 from luthier.ir.tensors import Shape, Tensor, compute, reduce
+from luthier.ir.types import DType
+
+T = TypeVar("T")
 
 # A mask this low absorbs any score, and leaves its key no weight beside one that is not hidden.
 HIDDEN = -1e37
@@ -26,29 +32,38 @@ def heads_per_key(query: Shape, key: Shape) -> int:
     return max(query[-3] // key[-3], 1)
 
 
+def optional_inputs(others: Sequence[T], rotary: str) -> tuple[T | None, T | None, tuple[T, T] | None]:
+    """Tell the inputs after the values apart: the mask, the sinks, and the cosines with the sines."""
+    mask, sinks, *_ = (*(others[:-2] if rotary else others), None, None)
+    return mask, sinks, (others[-2], others[-1]) if rotary else None
+
+
 @operator("anchor")
 def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None = None,
-    sinks: Tensor | None = None,
-    *,
+    *others: Tensor,
     scale: float,
     softcap: float = 0.0,
     clears: str = "",
+    rotary: str = "",
 ) -> Tensor:
     """softmax(scale * query @ key^T + mask) @ value. The mask broadcasts, and keys and values may have fewer heads.
 
+    The others are the mask and the sinks, as far as there are any, and with `rotary` tables to rotate the queries.
+    Keys and values may be 16-bit floats.
     With `softcap`, a score s becomes softcap * tanh(s / softcap) before the mask is added.
     A sink is a further score in each row, which has no value. Sinks broadcast as a mask of one key would.
     `clears` gives some rows weights of zero: "nan" those that would be NaN, and "hidden" those whose keys are all at
     minus infinity. The second also ignores the values of the keys that are so for every row, which may be stale.
     A kernel may leave out any hidden key, even if its value is not finite and would spoil the result.
     """
+    mask, sinks, tables = optional_inputs(others, rotary)
+    query = rotated(query, *tables, rotary) if tables else query
     rows, keys, members = query.shape[:-1], key.shape[-2], heads_per_key(query.shape, key.shape)
     shapes = f"shapes {list(query.shape)}, {list(key.shape)} and {list(value.shape)}"
-    key, value = _repeated(key, members), _repeated(value, members)
+    key, value = (_repeated(_widened(x, query.dtype), members) for x in (key, value))
     if key.shape != (*rows[:-1], keys, query.shape[-1]) or value.shape[:-1] != key.shape[:-1]:
         raise ValueError(f"{shapes} do not fit attention")
     products = matmul(query, key, transposed=True)
@@ -84,6 +99,10 @@ def attention(
         return mixed[at] / divisor
 
     return compute("attention", mixed.shape, result)
+
+
+def _widened(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else compute("widened", x.shape, lambda at: cast(x[at], dtype))
 
 
 def _repeated(x: Tensor, members: int) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from luthier.graph.builder import constant
 from luthier.graph.nodes import Node, Value
 from luthier.graph.operators.attention import HIDDEN
+from luthier.graph.passes.attention.halves import unrounded
 from luthier.graph.passes.rewriting import Rewriter, scalar, scaling
 from luthier.ir.extents import fewest, varies
 from luthier.ir.tensors import Shape
@@ -13,9 +14,10 @@ from luthier.ir.tensors import Shape
 def recognise_attention(graph: Rewriter, node: Node) -> Value | None:
     if node.operator != "matmul" or node.inputs[1].dtype != node.output.dtype:
         return None
-    clearing = _clearing(graph, node.inputs[0])
+    weights = unrounded(graph, node.inputs[0], node.inputs[1])
+    clearing = _clearing(graph, weights)
     if clearing is None:
-        return _attention(graph, node, graph.private_producer(node.inputs[0], "softmax"))
+        return _attention(graph, node, graph.private_producer(weights, "softmax"))
     weights = clearing.inputs[2]
     return _attention(graph, node, graph.producer(weights, "softmax") if graph.uses[weights] == 2 else None, "nan")
 
@@ -30,7 +32,7 @@ def _clearing(graph: Rewriter, value: Value) -> Node | None:
 def _attention(graph: Rewriter, node: Node, softmax: Node | None, clears: str = "") -> Value | None:
     if softmax is None or softmax.attributes["axis"] != len(softmax.output.shape) - 1:
         return None
-    logits = softmax.inputs[0]
+    logits = unrounded(graph, softmax.inputs[0], node.inputs[1])
     if fewest(logits.shape[-1]) == 0 and logits.shape[-1] != logits.shape[-2]:  # with no keys, the result is zero
         return None
     for scores, masking in _unmasked(graph, logits):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import gcd, prod
 
-from luthier.graph.layouts import PLAIN, Layout, canonical, ordered, with_halves
+from luthier.graph.layouts import PLAIN, canonical, head_layouts, with_halves
 from luthier.graph.operands import Operand
 from luthier.graph.operators.attention import heads_per_key
 from luthier.graph.tasks import Task
@@ -16,7 +16,6 @@ from luthier.ir.expressions import Expr
 from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, greatest, least, unflatten
 from luthier.ir.loops import Load
-from luthier.ir.tensors import Shape
 from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.attention.mixing import Mixer, Parts
 from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
@@ -60,7 +59,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         cycles += size * depth + keys * (vectors * _SOFTMAX_CYCLES + (depth + width) / LINE * _LINE_CYCLES)
         panel = product_cycles(target, size, mixing.rows, mixing.vectors, keys, unroll, 1 + tail_of(task).cycles)
         work.cycles += prod(heads) * count * (cycles + panel * ceil_divide(width, mixing.width))
-    work.read(target, 4 * items * keys * (depth + width), 4 * keys * (depth + width))
+    cached = keys * sum(task.inputs[n].shape[-1] * task.inputs[n].dtype.bytes for n in task.steps[0].inputs[1:3])
+    work.read(target, items * cached, cached)
     blocking = _Blocking(scoring, mixing, unroll, key_block, parts, streams)
     return cpu_schedule("attention", target, layouts, [work], blocking.lower)
 
@@ -68,24 +68,17 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 def _choose_layouts(task: Task, target: Target, choose: Choose) -> Layouts:
     step = task.steps[0]
     query, key = (task.inputs[number].shape for number in step.inputs[:2])
-    layout = query_layout = key_layout = choose("layout", _head_layouts(task.output.shape))
+    layout = query_layout = key_layout = choose("layout", head_layouts(task.output.shape))
     result = choose("output_layout", with_halves([layout], target.half, task.output.dtype)) if target.half else layout
     # A cache is plain, and rotated queries may be. The records of the simplest form have no answers to these.
     if len(step.attributes) > 1 or heads_per_key(query, key) > 1:
         query_layout = choose("query_layout", list(dict.fromkeys((layout, PLAIN))))
-        key_layout = choose("key_layout", _head_layouts(key))
+        key_layout = choose("key_layout", head_layouts(key))
     given = dict.fromkeys(step.inputs[3:], PLAIN) | {
         number: canonical(wanted, task.inputs[number].shape)
         for number, wanted in zip(step.inputs, (query_layout, key_layout, key_layout), strict=False)
     }
     return layouts_like_result(task, result, given)
-
-
-def _head_layouts(shape: Shape) -> list[Layout]:
-    """Heads that a reshape and a transpose cut out of wider rows can stay where they are."""
-    rank = len(shape)
-    interleaved = ordered((*range(rank - 3), rank - 2, rank - 3, rank - 1), shape) if rank > 2 else PLAIN
-    return list(dict.fromkeys((interleaved, PLAIN)))
 
 
 def _count_parts(target: Target, items: int, keys: int) -> int:
@@ -167,9 +160,10 @@ def _key_blocks(builder: Builder, first: Index, count: Index, size: int) -> Iter
 
 def _applies(task: Task) -> bool:
     step = task.steps[0]
-    return step.operator == "attention" and all(
-        task.inputs[number].dtype == FLOAT32 and 0 not in task.inputs[number].shape for number in step.inputs
-    )
+    if step.operator != "attention":
+        return False
+    query, _, _, *others = inputs = [task.inputs[number] for number in step.inputs]
+    return all(x.dtype == FLOAT32 for x in (query, *others)) and all(0 not in x.shape for x in inputs)
 
 
 SPACE = Space("attention", 1, _applies, _make)

@@ -62,7 +62,7 @@ class Mixer:
             products: list[Step] = []
             for key in steps:
                 lefts = [Load(weights, key * stride + start + row) for row in range(len(tile.totals))]
-                rights = [attention.value.load((*head, keys.first + key, column + part)) for part in tile.columns]
+                rights = [attention.load_value((*head, keys.first + key, column + part)) for part in tile.columns]
                 products.append((lefts, rights))
             tile.add_steps(self.tile, products)
 

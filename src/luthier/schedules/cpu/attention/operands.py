@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from luthier.graph.operands import Operand
-from luthier.graph.operators.attention import heads_per_key
+from luthier.graph.operators.attention import heads_per_key, optional_inputs
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Compare, Expr, Select, Unary
+from luthier.ir.expressions import Compare, Expr, Select, Unary, cast
 from luthier.ir.index import Index, IndexLike, Indices, lane, least
+from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.tiles import ZERO
 from luthier.schedules.epilogue import Epilogue
 
@@ -23,6 +24,8 @@ class Attention:
     value: Operand
     mask: Operand | None
     sinks: Operand | None
+    tables: tuple[Operand, Operand] | None  # the cosines and the sines that rotate the queries
+    rotary: str
     scale: float
     softcap: float
     clears: str
@@ -32,9 +35,11 @@ class Attention:
     def of(task: Task, operands: Sequence[Operand]) -> "Attention":
         step = task.steps[0]
         query, key, value, *others = (operands[number] for number in step.inputs)
-        mask, sinks, *_ = (*others, None, None)
+        rotary = step.attributes.get("rotary", "")
         settings = step.attributes["scale"], step.attributes.get("softcap", 0.0), step.attributes.get("clears", "")
-        return Attention(query, key, value, mask, sinks, *settings, Epilogue.of(task, operands))
+        return Attention(
+            query, key, value, *optional_inputs(others, rotary), rotary, *settings, Epilogue.of(task, operands)
+        )
 
     @property
     def heads(self) -> Sequence[int]:
@@ -65,6 +70,12 @@ class Attention:
         """Return a row's position among the queries and the results, without their last axis."""
         members = self.members
         return (*head, row) if members == 1 else (*head[:-1], head[-1] * members + row % members, row // members)
+
+    def load_key(self, at: Indices) -> Expr:
+        return cast(self.key.load(at), FLOAT32)
+
+    def load_value(self, at: Indices) -> Expr:
+        return cast(self.value.load(at), FLOAT32)
 
     def factor(self, place: Indices, peak: Expr, total: Expr) -> Expr:
         """Return what a row's mixed values are multiplied by, given its largest score and the sum of its weights."""

@@ -13,9 +13,14 @@ from luthier.schedules.splitting import ceil_divide
 _MOST_LINES = 16  # of one operand in a turn. The processor's own prefetcher must find the rest
 
 
+def _line(operand: Operand) -> int:
+    """Return how many of the operand's elements fill a cache line."""
+    return LINE * 4 // operand.buffer.dtype.bytes
+
+
 def prefetch_row(builder: Builder, operand: Operand, at: Indices, first: IndexLike, count: int, level: int) -> None:
     """Prefetch `count` elements along the last axis."""
-    for start in range(0, most(count), LINE)[:_MOST_LINES]:
+    for start in range(0, most(count), _line(operand))[:_MOST_LINES]:
         builder.prefetch(operand.buffer, operand.address((*at, first + start)), level)
 
 
@@ -54,8 +59,8 @@ class Prefetcher:
         return self.keys.first + least(self.keys.later, self.keys.count)
 
     def _share(self, operand: Operand, first: Index, count: int, turn: IndexLike, turns: int) -> None:
-        lines = ceil_divide(most(operand.view.shape[-1]), LINE)
+        lines = ceil_divide(most(operand.view.shape[-1]), _line(operand))
         share = ceil_divide(count * lines, turns)
         for line in (turn * share + number for number in range(min(share, _MOST_LINES))):
-            offset = operand.address((*self.head, first + line // lines, line % lines * LINE))
+            offset = operand.address((*self.head, first + line // lines, line % lines * _line(operand)))
             self.builder.prefetch(operand.buffer, offset, level=1 if self.streams else 2)

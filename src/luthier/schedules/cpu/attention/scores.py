@@ -1,6 +1,6 @@
 """The scores of a block of rows against a block of keys, in scratch as [key][row]."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +16,7 @@ from luthier.ir.loops import Across, Buffer, Load
 from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
 from luthier.schedules.cpu.attention.prefetching import Prefetcher, prefetch_row
+from luthier.schedules.cpu.attention.queries import Queries, read_queries
 from luthier.schedules.cpu.attention.spans import Span, as_index, integer
 from luthier.schedules.cpu.tiles import ZERO, Step, Tile, TileShape
 from luthier.schedules.splitting import ceil_divide, depth_steps, pieces, vector_loop, vectors_of
@@ -52,6 +53,14 @@ class Scorer:
         """Scaled, as [depth][row] for tiles and as [row][depth] for dot products."""
         return Buffer("queries", FLOAT32, self.attention.depth * self.tile.width, "scratch")
 
+    @cached_property
+    def _rotated(self) -> Buffer:
+        return Buffer("rotated", FLOAT32, self._queries.size, "scratch")
+
+    @cached_property
+    def _widened(self) -> Buffer:
+        return Buffer("widened", FLOAT32, self.tile.rows * most(self.attention.depth), "scratch")
+
     @property
     def _few(self) -> int:
         return most_dotted_rows(self.attention.depth, self.tile.lanes)
@@ -61,17 +70,17 @@ class Scorer:
         depth, scale = attention.depth, attention.scale / (attention.softcap or 1)
         with builder.loop("row", rows.count) as row:
             prefetch_row(builder, attention.query, rows.place(attention, row), 0, depth, level=2)
+        queries = read_queries(builder, attention, rows, self._rotated)
         for _ in _if_between(builder, rows.count, 1, self._few):
             with builder.loop("key", self.block) as key:
                 builder.store(self.scores, key * stride + lane(rows.lanes), ZERO)
             with builder.loop("row", rows.count) as row:
                 for steps in vector_loop(builder, depth, rows.lanes):
-                    query = attention.query.load((*rows.place(attention, row), steps))
-                    builder.store(self._queries, row * depth + steps, query * scale)
+                    builder.store(self._queries, row * depth + steps, queries(row, steps) * scale)
         for _ in _if_between(builder, rows.count, self._few + 1, stride):
-            self._turn_queries(builder, rows, scale)
+            self._turn_queries(builder, rows, queries, scale)
 
-    def _turn_queries(self, builder: Builder, rows: Rows, scale: float) -> None:
+    def _turn_queries(self, builder: Builder, rows: Rows, queries: Queries, scale: float) -> None:
         """Transpose the queries by way of narrow strips, so that no element is moved on its own."""
         attention, lanes = self.attention, rows.lanes
         strips = Buffer("strips", FLOAT32, ceil_divide(attention.depth, _STRIP) * _STRIP * lanes, "scratch")
@@ -81,10 +90,9 @@ class Scorer:
 
         with builder.loop("vector", rows.vectors) as vector:
             with builder.loop("row", lanes) as row:
-                place = rows.place(attention, vector * lanes + row)
                 for first, count in pieces(builder, attention.depth, 4 * _STRIP):
                     for steps in (first + part for part in vectors_of(count, _STRIP)):
-                        builder.store(strips, in_strips(row, steps), attention.query.load((*place, steps)))
+                        builder.store(strips, in_strips(row, steps), queries(vector * lanes + row, steps))
             for _, turn in depth_steps(builder, attention.depth, _STRIP):
                 for step in turn:
                     turned = Load(strips, in_strips(lane(lanes), step)) * scale
@@ -121,15 +129,25 @@ class Scorer:
         attention, stride = self.attention, self.tile.width
         prefetcher = Prefetcher(builder, attention, rows.head, keys, self.streams)
         with self._key_tiles(builder, rows, keys, self.tile.rows) as (start, places):
+            elements = self._key_elements(builder, places)
             tile = Tile(builder, len(places), vectors * rows.lanes, rows.lanes)
             for turn, steps in depth_steps(builder, attention.depth, self.unroll):
                 prefetcher.while_scoring(start, len(places), turn, ceil_divide(most(attention.depth), self.unroll))
-                products: list[Step] = []
-                for step in steps:
-                    lefts = [attention.key.load((*place, step)) for place in places]
-                    products.append((lefts, self.tile.load(self._queries, step * stride, vectors)))
+                products: list[Step] = [
+                    (elements(step), self.tile.load(self._queries, step * stride, vectors)) for step in steps
+                ]
                 tile.add_steps(self.tile, products)
             tile.store(self.scores, start * stride, stride)
+
+    def _key_elements(self, builder: Builder, places: list[Indices]) -> Callable[[Index], list[Expr]]:
+        """Return what loads one element of each of these keys. 16-bit ones are first widened, a vector at a time."""
+        attention, depth = self.attention, most(self.attention.depth)
+        if attention.key.dtype == FLOAT32:
+            return lambda step: [attention.load_key((*place, step)) for place in places]
+        for steps in vector_loop(builder, attention.depth, self.tile.lanes):
+            for key, place in enumerate(places):
+                builder.store(self._widened, key * depth + steps, attention.load_key((*place, steps)))
+        return lambda step: [Load(self._widened, key * depth + step) for key in range(len(places))]
 
     def _dot(self, builder: Builder, rows: Rows, keys: Keys) -> None:
         """Score a few rows, with their depth across the lanes."""
@@ -146,7 +164,7 @@ class Scorer:
 
         def factors(steps: Index) -> list[tuple[Expr, Expr]]:
             query = builder.let(Load(self._queries, row * attention.depth + steps))
-            return [(query, attention.key.load((*place, steps))) for place in places]
+            return [(query, attention.load_key((*place, steps))) for place in places]
 
         totals = [builder.variable(ZERO, lanes) for _ in places]
         for first, count in pieces(builder, whole, 4):
