@@ -1,14 +1,17 @@
 """A product's kernels for one row and for many read one packing of its weights, whatever their tiles."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from luthier.compiler.pipeline import Assembler, choose, read_model
 from luthier.compiler.select.costs import Costs, Option
-from luthier.ir.extents import Dim
+from luthier.ir.extents import Dim, at_sizes, extent_of
+from luthier.ir.index import Size
 from luthier.schedules.catalogue import SPACES
+from luthier.schedules.cpu.products import Extents, choose_product
 from luthier.schedules.space import instantiate
 from luthier.target import parse_target
 from tests.sizes.harness import RangedNet, check_sizes
@@ -55,3 +58,14 @@ def test_any_schedules_that_tuning_finds_share_one_packing(kind, name):
 def test_the_kernel_for_a_step_takes_a_few_rows_too(kind, tmp_path):
     net, output = layer(kind, (1, 10, (1,)))
     check_sizes(net, tmp_path, output, sizes=[{"n": n} for n in range(10, 0, -1)], tolerance=1e-4)
+
+
+def test_blocks_grow_for_a_longer_prompt_before_they_multiply():
+    answers, size = {"tile": "9x3", "blocks": 3}, Size(0, "rows", 1, 1000)
+    usual = Extents(1, 1, 76, 576, 576, in_strips=True)
+    product = choose_product(lambda name, options: answers.get(name, options[0]), parse_target("x86-64-v4", 2), usual)
+    product = product.resized(replace(usual, length=extent_of(size)))
+    blocks = {rows: at_sizes(product.blocks, {size: rows}) for rows in range(1, 1001)}
+    assert [blocks[rows] for rows in (9, 76, 128, 256, 1000)] == [1, 3, 3, 3, 6]
+    # Partial sums have room for the tiles of the largest block.
+    assert all(count * product.most_units * 9 >= rows for rows, count in blocks.items())

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from luthier.ir.builder import Builder
-from luthier.ir.extents import larger, most, varies
+from luthier.ir.extents import larger, most, smaller, varies
 from luthier.ir.loops import Buffer
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
 from luthier.schedules.cpu.streams import mean_slowdown
@@ -59,6 +59,7 @@ class Product:
     prefetch_results: bool
     threads: int
     widens_panels: bool = False  # narrow weights are widened into scratch once for a block, and not by each tile
+    cached_rows: int = 0  # that a block of a matrix may grow to and still stay in L2
     usual: "Product | None" = None  # that this was resized from
 
     def resized(self, extents: Extents) -> "Product":
@@ -69,7 +70,18 @@ class Product:
         if varies(extents.columns, extents.depth):
             resized = replace(resized, column_groups=1, prefetch_weights=False)
         group = gcd(self.blocks, self.threads)
-        return replace(resized, blocks=group * ceil_divide(resized.units, group * resized.most_units))
+        blocks = group * ceil_divide(resized.units, group * resized.most_units)
+        if self._has_spare_cache:
+            # Each block reads all of the weights, so past the usual size blocks grow before they multiply.
+            blocks = group * ceil_divide(resized.units, group * self.most_units)
+            blocks = smaller(blocks, self.blocks * ceil_divide(resized.units, self.blocks * resized.most_units))
+        return replace(resized, blocks=blocks)
+
+    @property
+    def _has_spare_cache(self) -> bool:
+        """Whether there are a few more blocks than threads, and the cache is not the reason."""
+        is_small = self.most_units * self.tile.rows < self.cached_rows
+        return is_small and self.threads < self.blocks <= 2 * self.threads
 
     @property
     def most_units(self) -> int:
@@ -78,6 +90,7 @@ class Product:
             return ceil_divide(self.units, self.blocks)
         rows = ceil_divide(usual.extents.lines * usual.extents.length, usual.blocks)
         rows = max(rows * 3 // 2, _ROWS_OF_FEW) if usual.blocks <= self.threads else rows
+        rows = usual.cached_rows if usual._has_spare_cache else rows
         return ceil_divide(rows, usual.extents.length if self.extents.lines != 1 else self.tile.rows)
 
     @property
@@ -227,4 +240,7 @@ def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: b
     weights, results = choose("prefetch_weights", (False, True)), choose("prefetch_results", (False, True))
     # The search for a default starts from the first answer, and the best tile depends on it.
     widens = bool(extents.dot.narrow) and choose("widen_panels", (several_tiles, not several_tiles))
-    return Product(extents, tile, unroll, parts, blocks, column_groups, weights, results, target.threads, widens)
+    product = Product(extents, tile, unroll, parts, blocks, column_groups, weights, results, target.threads, widens)
+    if not extents.in_strips or extents.lines != 1:
+        return product
+    return replace(product, cached_rows=min(_ROWS_OF_FEW, target.l2_bytes // 2 // (4 * extents.depth)))
