@@ -143,7 +143,7 @@ def test_compile_prefers_the_records_that_tune_writes_here():
 
 def test_a_printed_command_is_one_safe_line_that_a_shell_reads_back():
     request = BuildOptions(
-        "-m $(x).onnx", "it's.so", ["llvm -mcpu=core-avx2"], None, {ODD_NAME: (1, 2)}, {}, {"c": [1, 2]}, 2
+        "-m $(x).onnx", "it's.so", ["llvm -mcpu=core-avx2"], None, {ODD_NAME: (1, 2)}, {}, {"c": [1, 2]}, (), 2
     )
     command = request.tune_command({"--time": 90.0, "--seed": None, "--input": Path("a\udcffb.npz")})
     echoed = subprocess.run(["bash", "-c", f"printf '%s\\0' {command}"], capture_output=True, check=True).stdout

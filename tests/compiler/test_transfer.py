@@ -47,7 +47,7 @@ def test_a_lender_that_kept_its_default_leaves_the_borrowers_alone(tmp_path):
 def test_what_tuning_found_carries_over(tmp_path):
     task, costs = only_task(products(rows=96, size=96)), Costs(TARGET)
     (default,) = costs.defaults(task).values()
-    unroll = min(set(default.questions["unroll"]) - {dict(default.candidate.choices)["unroll"]})
+    unroll = max(set(default.questions["unroll"]) - {dict(default.candidate.choices)["unroll"]})
     device = MadeUp(lambda instance: 1e-3 if dict(instance.candidate.choices)["unroll"] == unroll else 2e-3)
     lender = Tuned(products(rows=96, size=96).model, tmp_path / "r", 30, device, replace(TARGET, threads=1))
     transfer = Lenders(read_records([lender.path])).transfer(task, costs)

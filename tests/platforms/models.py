@@ -25,4 +25,4 @@ def models():
 @cache
 def model_to_tune():
     net = Net()
-    return net.case(net.MatMul(net.input(4, 24), net.normal(24, 20)), byte_product(net))
+    return net.case(net.MatMul(net.input(4, 24), net.normal(24, 44)), byte_product(net))
