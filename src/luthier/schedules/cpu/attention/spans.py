@@ -23,7 +23,8 @@ from luthier.schedules.cpu.tiles import ZERO
 from luthier.schedules.splitting import ceil_divide
 
 _ROWS_PER_ITEM = 32
-# A mask for each head is a bias. With fewer keys than this, what it may hide would not pay for the search.
+# With fewer keys than these, what a mask may hide would not pay for the search. A mask for each head is a bias.
+_FEWEST_KEYS = 32
 _FEWEST_BIASED_KEYS = 256
 _FIELDS = 3  # of a row: its first key, the end of its keys, and whether it is irregular
 
@@ -64,7 +65,7 @@ class Spans:
         if mask is None or mask.view.shape[-1:] != (attention.keys,):
             return None
         is_bias = len(attention.heads) > 1 and mask.view.shape[-3:-2] not in ((), (1,))
-        if is_bias and most(attention.keys) < _FEWEST_BIASED_KEYS and attention.clears != "hidden":
+        if most(attention.keys) < (_FEWEST_BIASED_KEYS if is_bias else _FEWEST_KEYS) and attention.clears != "hidden":
             return None
         return Spans(attention, mask, Buffer("spans", INT32, prod(mask.view.shape[:-1]) * _FIELDS))
 
