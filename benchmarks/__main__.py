@@ -2,18 +2,17 @@
 
 import argparse
 import sys
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.compare import Settings, compare
+from benchmarks.compare import compare_all
 from benchmarks.engines import ENGINES
 from benchmarks.models import MODELS, Unavailable
 from benchmarks.options import add_shared_flags, positive
 from benchmarks.plot import write_plot
 from benchmarks.precision import BF16_MODELS
-from benchmarks.results import Row, merge, read_rows, write_rows
-from benchmarks.table import render_table, threads_title
+from benchmarks.results import read_rows
+from benchmarks.table import render_table
 from luthier.errors import LuthierError
 
 
@@ -40,38 +39,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
-def measure(options: argparse.Namespace) -> list[Row]:
-    engines = [name for name in options.engines if name != "tuned" or options.time]
-    settings = Settings(
-        engines, options.target, options.time, options.rounds, options.folder, options.reuse, options.precision
-    )
-    rows = read_rows(options.json) if options.json and options.json.exists() else []
-    for model in options.models:
-        for threads in options.threads:
-            say = partial(print, f"{MODELS[model].title}, {threads_title(threads)}:", file=sys.stderr)
-            try:
-                row = compare(model, threads, settings, say)
-            except Unavailable as error:
-                say(f"skipped: {error}")
-                break
-            say(", ".join(f"{name} {result.seconds * 1e3:.2f} ms" for name, result in row.results.items()))
-            rows = merge([*rows, row])
-            if options.json:
-                write_rows(options.json, rows)
-    return rows
-
-
-def luthier_failed(row: Row) -> bool:
-    return any(
-        not ENGINES[name].peer and (name in row.skipped or not row.is_right(name))
-        for name in [*row.results, *row.skipped]
-    )
-
-
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     try:
-        rows = read_rows(options.from_json) if options.from_json else measure(options)
+        rows = read_rows(options.from_json) if options.from_json else compare_all(options)
         if not rows:
             raise Unavailable("there are no results to show")
         print(render_table(rows))
@@ -82,7 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    return int(any(map(luthier_failed, rows)))
+    return int(any(row.luthier_failed for row in rows))
 
 
 if __name__ == "__main__":

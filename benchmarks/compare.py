@@ -1,10 +1,13 @@
-"""Measures one row of the table: every engine on one model and thread count, in alternation."""
+"""Measures the rows of the table. A row is every engine on one model and thread count, in alternation."""
 
+import argparse
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,7 +19,8 @@ from benchmarks.engines import AVX2, ENGINES, REFERENCE, Setup
 from benchmarks.libraries import Library, build_library
 from benchmarks.models import MODELS, Arrays, Unavailable, input_shapes, make_inputs, model_path, ncnn_folder
 from benchmarks.precision import GOALS, Runs, engines_for, has_bf16, processor_flags, processor_notes, relative_rms
-from benchmarks.results import Result, Row
+from benchmarks.results import Result, Row, merge, read_rows, write_rows
+from benchmarks.table import threads_title
 from benchmarks.worker import Worker
 from luthier.devices import open_device
 
@@ -153,3 +157,25 @@ def compare(model: str, threads: int, settings: Settings, say: Callable[[str], N
         peer_error=errors[checker] if goal else None,
         notes=list(processor_notes(precision, features, settings.target)),
     )
+
+
+def compare_all(options: argparse.Namespace) -> list[Row]:
+    """Return a row for each model and thread count that the flags name, merged with those in the `--json` file."""
+    engines = [name for name in options.engines if name != "tuned" or options.time]
+    settings = Settings(
+        engines, options.target, options.time, options.rounds, options.folder, options.reuse, options.precision
+    )
+    rows = read_rows(options.json) if options.json and options.json.exists() else []
+    for model in options.models:
+        for threads in options.threads:
+            say = partial(print, f"{MODELS[model].title}, {threads_title(threads)}:", file=sys.stderr)
+            try:
+                row = compare(model, threads, settings, say)
+            except Unavailable as error:
+                say(f"skipped: {error}")
+                break
+            say(", ".join(f"{name} {result.seconds * 1e3:.2f} ms" for name, result in row.results.items()))
+            rows = merge([*rows, row])
+            if options.json:
+                write_rows(options.json, rows)
+    return rows

@@ -96,6 +96,13 @@ class Row:
         return error <= min(REDUCED_TOLERANCE, max(TOLERANCE, GOALS[self.precision].ratio * self.peer_error))
 
     @property
+    def luthier_failed(self) -> bool:
+        return any(
+            not ENGINES[name].peer and (name in self.skipped or not self.is_right(name))
+            for name in [*self.results, *self.skipped]
+        )
+
+    @property
     def fastest_peer(self) -> str | None:
         peers = [name for name, result in self.results.items() if ENGINES[name].peer and result.on_target]
         return min(filter(self.is_right, peers), key=lambda name: self.results[name].seconds, default=None)

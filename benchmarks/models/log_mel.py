@@ -15,7 +15,7 @@ def log_mel(points: int, hop: int, bands: int = 80) -> onnx.ModelProto:
         "hop": np.int64(hop),
         "window": np.hanning(points + 1)[:-1].astype(np.float32),
         "parts": np.array([-1], np.int64),
-        "filters": _mel_filters(points, bands),
+        "filters": mel_filters(points, bands),
         "floor": np.float32(1e-10),
     }
     nodes = [
@@ -36,7 +36,7 @@ def log_mel(points: int, hop: int, bands: int = 80) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10)
 
 
-def _mel_filters(points: int, bands: int) -> np.ndarray:
+def mel_filters(points: int, bands: int) -> np.ndarray:
     """Return overlapping triangles, evenly spaced in mels: [bins, bands]."""
     corners = 700 * np.expm1(np.linspace(0, np.log1p(RATE / 2 / 700), bands + 2))
     hertz = np.fft.rfftfreq(points, 1 / RATE)
