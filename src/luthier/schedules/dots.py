@@ -10,7 +10,7 @@ from luthier.graph.tasks import Step, Task
 from luthier.ir.expressions import Binary, Cast, Const, Expr, MultiplyAdd, Reinterpret, cast, guarded
 from luthier.ir.index import Index, Indices, lane, least
 from luthier.ir.loops import DotAdd, Halve, Load, Word
-from luthier.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT32, DType
+from luthier.ir.types import BY_NAME, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, UINT32, DType
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.hardware import Target
 
@@ -50,7 +50,7 @@ class Dot:
     @property
     def size(self) -> int:
         """Bytes of an element of the left side."""
-        return 4 if self.element == "float32" else 1 if self.total == INT32 else 2
+        return BY_NAME[self.element].bytes
 
     def lanes(self, target: Target) -> int:
         return target.lanes(self.running.bytes)
@@ -109,11 +109,14 @@ class Dot:
 
 
 FLOATS = Dot()
+DOUBLES = Dot("float64", total=FLOAT64, packed=FLOAT64)
 HALVES = Dot("float16", packed=FLOAT16)
 
 
 def dot_for(target: Target, dtype: DType, layout: Layout) -> Dot:
     """Return the instruction for a product whose left side has this type and layout."""
+    if dtype == FLOAT64:
+        return DOUBLES
     if dtype.bytes == 1 and target.has_lane_products and not (target.has_byte_products and dtype == INT8):
         return widening(dtype)
     if dtype.bytes == 1:

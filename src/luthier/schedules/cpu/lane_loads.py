@@ -37,7 +37,7 @@ class LaneLoads:
             for first in sorted(run):
                 starts = range(first, first + lanes * size, size)
                 whole = (width for width in (lanes, lanes // 2) if all(start in run for start in starts[:width]))
-                if width := next(whole, 0):
+                if (width := next(whole, 0)) > 1:
                     vector: Expr = Load(buffer, base + first + lane(width * size))
                     if (sample := run[first][0]).operands:
                         vector = sample.rebuild([vector], ())

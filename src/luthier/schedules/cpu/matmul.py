@@ -12,6 +12,7 @@ from luthier.ir.extents import varies
 from luthier.ir.index import Index, IndexLike, Indices, flatten, unflatten
 from luthier.ir.loops import Load
 from luthier.ir.tensors import Shape
+from luthier.ir.types import FLOAT64
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
 from luthier.schedules.cpu.products import Extents, choose_product
 from luthier.schedules.cpu.tiles import Panels
@@ -37,9 +38,12 @@ class Matmul:
 
 
 @lru_cache(maxsize=1024)
-def matmul_of(task: Task, or_bytes: bool = False) -> Matmul | None:
+def matmul_of(task: Task, any_dot: bool = False) -> Matmul | None:
+    """Return the task's product, if it is of float32 or, with `any_dot`, of bytes or float64."""
     step, result = task.steps[0], task.tensors[len(task.inputs)]
-    if step.operator != "matmul" or not is_tiled(task, step, or_bytes) or 0 in result.shape + result.reduction_shape:
+    if step.operator != "matmul" or 0 in result.shape + result.reduction_shape:
+        return None
+    if not (is_tiled(task, step, any_dot) or (any_dot and result.dtype == FLOAT64)):
         return None
     left, right = step.inputs[:2]
     right_batch = task.inputs[right].shape[:-2]
@@ -51,7 +55,7 @@ def matmul_of(task: Task, or_bytes: bool = False) -> Matmul | None:
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    matmul = matmul_of(task, or_bytes=True)
+    matmul = matmul_of(task, any_dot=True)
     assert matmul
     layouts, source = choose_plain_layouts(choose, task, target), task.inputs[matmul.left]
     dot, constant = dot_of(task, matmul.right, target, layouts[matmul.left]), task.inputs[matmul.right].constant
@@ -69,7 +73,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         phases.append(Work(prod(matmul.right_batch_shape) * usual.panels, packing))
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        matmul = matmul_of(task, or_bytes=True)
+        matmul = matmul_of(task, any_dot=True)
         assert matmul
         is_short = usual.is_one_tile and varies(matmul.extents.length)
         product = usual.for_more_rows(target) if is_short else usual
@@ -122,4 +126,4 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     return cpu_schedule(f"matmul{dot.suffix}", target, layouts, phases, lower)
 
 
-SPACE = Space("matmul", 1, lambda task: matmul_of(task, or_bytes=True) is not None, _make)
+SPACE = Space("matmul", 1, lambda task: matmul_of(task, any_dot=True) is not None, _make)

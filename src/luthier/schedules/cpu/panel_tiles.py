@@ -12,7 +12,7 @@ from luthier.ir.index import Index, IndexLike, Indices
 from luthier.ir.loops import Buffer
 from luthier.schedules.cpu.half_tiles import tile_for
 from luthier.schedules.cpu.streams import AHEAD_BYTES, LINE_BYTES, Progress, Streams
-from luthier.schedules.cpu.tiles import LINE, Panels, Step, Tile, TileShape, prefetch_share
+from luthier.schedules.cpu.tiles import Panels, Step, Tile, TileShape, prefetch_share
 from luthier.schedules.epilogue import Epilogue
 from luthier.schedules.splitting import ceil_divide, vectors_of
 
@@ -80,7 +80,8 @@ class PanelTiles:
         shape, is_last = self.panels.shape, part.number - part.count + 1
         with builder.when(is_last if self.prefetch_results else -1):
             last = [most(item.columns) - 1] if self.may_straddle and not varies(item.columns) else []
-            for row, column in product(range(rows), [*range(0, most(item.columns), LINE), *last]):
+            lines = range(0, most(item.columns), LINE_BYTES // shape.dot.total.bytes)
+            for row, column in product(range(rows), [*lines, *last]):
                 self.epilogue.prefetch(builder, place(Index.of(row), item.first_column + column))
         tile = tile_for(
             builder, rows, shape.width if varies(item.columns) else item.columns, shape, most(self.panels.depth)

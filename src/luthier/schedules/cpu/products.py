@@ -44,6 +44,11 @@ class Extents:
     result_size: int = 4  # bytes of an element
     in_strips: bool = False  # how the weights are packed: see `Panels`
 
+    @property
+    def row_bytes(self) -> int:
+        """About the bytes of one row of the left side."""
+        return self.dot.total.bytes * self.depth
+
 
 @dataclass(frozen=True)
 class Product:
@@ -156,7 +161,7 @@ class Product:
         extents, tile = self.extents, self.tile
         prefetched = self.prefetch_weights and (self.is_one_tile or not self.streams_weights)
         work = Work(extents.batches * self.blocks * self.panels, prefetched=prefetched, notes=tile.notes)
-        finish = (tail.cycles + 2 * (self.parts - 1)) * tile.lanes / target.lanes(4)
+        finish = (tail.cycles + 2 * (self.parts - 1)) * tile.lanes / target.lanes(tile.dot.total.bytes)
         loops = (3 * extents.taps + 12) * self.parts - 12
         depth = extents.depth * tile.dot.cost(extents.depth)
         whole, rest = divmod(extents.columns, tile.width)
@@ -183,7 +188,7 @@ class Product:
         passing = extents.result_size * rows / self.blocks * tile.width * (1 + tail.streams)
         # While one part of a panel is used, the next is arriving.
         part_bytes = panel_bytes / self.parts
-        work.read(target, tiles * panel_bytes, 2 * part_bytes + 4 * tile.rows * extents.depth / self.parts)
+        work.read(target, tiles * panel_bytes, 2 * part_bytes + tile.rows * extents.row_bytes / self.parts)
         work.read(target, source_bytes * (self.panels - 1), block_bytes + 2 * panel_bytes + passing)
         work.l2_bytes += 2 * source_bytes * self.panels * self.widens_panels  # writing a panel evicts the rows
         group_bytes = weight_bytes / extents.batches / self.column_groups
@@ -243,4 +248,4 @@ def choose_product(choose: Choose, target: Target, extents: Extents, in_parts: b
     product = Product(extents, tile, unroll, parts, blocks, column_groups, weights, results, target.threads, widens)
     if not extents.in_strips or extents.lines != 1:
         return product
-    return replace(product, cached_rows=min(_ROWS_OF_FEW, target.l2_bytes // 2 // (4 * extents.depth)))
+    return replace(product, cached_rows=min(_ROWS_OF_FEW, target.l2_bytes // 2 // extents.row_bytes))
