@@ -59,6 +59,12 @@ def direct(t, random):
     with_epilogue(t, value, random, 1)
 
 
+def few_filters(t, random):
+    x = image(t, random, pick(random, 9, 16, 19, 24, 64))
+    value = convolution(t, random, x, pick(random, 1, 2, 3, 5, 7), constant=random.random() < 0.9)
+    with_epilogue(t, value, random, 1)
+
+
 def winograd(t, random):
     x = image(t, random, pick(random, 1, 3, 7, 16, 19, 32, 48, 64, 67))
     filters = pick(random, 1, 5, 17, 32, 64)
@@ -185,6 +191,7 @@ MAKERS = {
     make.__name__: make
     for make in (
         direct,
+        few_filters,
         winograd,
         winograd_rows,
         depthwise,

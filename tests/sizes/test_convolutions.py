@@ -1,6 +1,7 @@
-"""Direct and depthwise convolutions, and bands of them, whose batch, height and width vary."""
+"""Direct and depthwise convolutions, and bands of them, whose batch, depth, height and width vary."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,8 +27,6 @@ from tests.schedules.test_spaces import pick, pointwise, with_epilogue
 from tests.sizes.harness import RangedNet, check_sizes
 from tests.sizes.test_products import algorithms
 
-NAMES = ("direct", "depthwise", "bands")
-
 
 def image(t, random, channels):
     batch, height, width = (extent_of(Size(*size)) for size in [(0, "n", 1, 2), (1, "h", 1, 7), (2, "w", 1, 37)])
@@ -36,10 +35,22 @@ def image(t, random, channels):
     return t.input(images, channels, *plane)
 
 
+def volume(t, random, channels):
+    batch, depth, width = (extent_of(Size(*size)) for size in [(0, "n", 1, 2), (1, "d", 1, 5), (2, "w", 1, 19)])
+    forms = (batch, depth, 3, width), (1, depth, depth + 1, 7), (2, 3, 5, 11), (1, 4, 1, 17), (1, 1, 1, width)
+    images, *extents = pick(random, *forms)
+    return t.input(images, channels, *extents)
+
+
+def anything(t, random, channels):
+    shape = pick(random, (2, channels, 5, 23), (1, channels, 1, 419))
+    return t.input(*shape) if random.integers(4) == 0 else pick(random, image, volume)(t, random, channels)
+
+
 def convolution(t, random, x, filters, groups=1):
     window, strides, dilations, pads = [], [], [], []
     for extent in x.shape[2:]:
-        taps = 1 if extent == 1 else pick(random, 1, 2, 3, 3, 3, 5, *[35] * (x.shape[2] == 1))
+        taps = 1 if extent == 1 else pick(random, 1, 2, 3, 3, 3, 5, *[35] * (set(x.shape[2:-1]) == {1}))
         stride, dilation = pick(random, 1, 1, 2, 2, 3), pick(random, 1, 1, 1, 2)
         reach = (taps - 1) * dilation + 1
         same = larger(reach - 1 - (extent - 1) % stride, 0)  # as auto_pad has it, which varies with a stride
@@ -58,9 +69,26 @@ def direct(t, random):
     with_epilogue(t, value, random, 1)
 
 
-def depthwise(t, random):
+def depthwise(t, random, source=image):
     channels = pick(random, 2, 16, 19, 48)
-    with_epilogue(t, convolution(t, random, image(t, random, channels), channels, channels), random, 1)
+    with_epilogue(t, convolution(t, random, source(t, random, channels), channels, channels), random, 1)
+
+
+def direct_in_3d(t, random):
+    groups = pick(random, 1, 1, 1, 2)
+    x = volume(t, random, groups * pick(random, 1, 3, 7, 32))
+    with_epilogue(t, convolution(t, random, x, groups * pick(random, 5, 17, 32), groups), random, 1)
+
+
+def small_groups(t, random):
+    groups = pick(random, 2, 3, 5, 9)
+    channels = groups * pick(random, 2, 4, 8)
+    with_epilogue(t, convolution(t, random, anything(t, random, channels), channels, groups), random, 1)
+
+
+def few_filters(t, random):
+    x = anything(t, random, pick(random, 9, 16, 24, 32))
+    with_epilogue(t, convolution(t, random, x, pick(random, 1, 3, 5)), random, 1)
 
 
 def bands(t, random):
@@ -75,11 +103,25 @@ def bands(t, random):
         with_epilogue(t, pointwise(t, value, pick(random, 7, 32)), random, 1)
 
 
+# The space and the maker of each kind of task.
+KINDS = {
+    "direct": ("direct", direct),
+    "depthwise": ("depthwise", depthwise),
+    "bands": ("bands", bands),
+    "direct-3d": ("direct", direct_in_3d),
+    "depthwise-3d": ("depthwise", partial(depthwise, source=volume)),
+    "small-groups": ("depthwise", small_groups),
+    "few-filters": ("few_filters", few_filters),
+}
+FLOATS_ONLY = ("small-groups", "few-filters")
+
+
 def random_kernel(name, make_tracer, target, random, wanted=lambda instance: True):
     """A ranged task, its kernel and a note that describes them."""
+    space, make = KINDS[name]
     while True:
-        {"direct": direct, "depthwise": depthwise, "bands": bands}[name](tracer := make_tracer(), random)
-        if found := random_ranged_kernel(SPACES[name], ranged := tracer.task(), target, random, wanted):
+        make(tracer := make_tracer(), random)
+        if found := random_ranged_kernel(SPACES[space], ranged := tracer.task(), target, random, wanted):
             instance, kernel = found
             assert not kernel.is_fallback
             return ranged, kernel, f"{ranged.signature} {instance.candidate} {[x.view for x in kernel.operands]}"
@@ -115,20 +157,20 @@ def reads_halves(instance):
 
 
 @pytest.mark.parametrize("seed", seeds(4, 24))
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", KINDS)
 def test_random_choices_match_the_evaluator(name, seed):
     target = replace(TARGETS[seed % len(TARGETS)], threads=1 + seed % 2)
     check_floats(name, target, np.random.default_rng(seed), 2e-5)
 
 
 @pytest.mark.parametrize("seed", seeds(1, 10))
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in KINDS if name not in FLOATS_ONLY])
 def test_products_of_bytes_are_exact(name, seed):
     check_bytes(name, BYTE_TARGETS[seed % len(BYTE_TARGETS)], np.random.default_rng(100 + seed))
 
 
 @pytest.mark.parametrize("seed", seeds(1, 5))
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", KINDS)
 def test_bfloat16_is_within_its_rounding(name, seed):
     target = HALF_TARGETS[seed % len(HALF_TARGETS)]
     check_floats(name, target, np.random.default_rng(200 + seed), 2e-2, wanted=reads_halves)
@@ -136,12 +178,13 @@ def test_bfloat16_is_within_its_rounding(name, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cpu", CPUS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", KINDS)
 def test_each_precision_on_emulated_arm(name, cpu):
-    random, target = np.random.default_rng([NAMES.index(name), [*CPUS].index(cpu)]), arm_target(cpu)
+    random, target = np.random.default_rng([[*KINDS].index(name), [*CPUS].index(cpu)]), arm_target(cpu)
     exact = replace(target, features=target.features - {"fullfp16"})
     check_floats(name, exact, random, 2e-5, 3)
-    check_bytes(name, exact, random, 3)
+    if name not in FLOATS_ONLY:
+        check_bytes(name, exact, random, 3)
     if target.half:
         check_floats(name, target, random, 6e-3, 3, reads_halves)
 

@@ -159,6 +159,10 @@ class _LlvmEmitter:
             case loops.Pick(operands=(vector,)):
                 whole = f"{value_type(vector.dtype, vector.lanes)} {self._value(vector, vector.lanes, values)}"
                 return text.compute(f"extractelement {whole}, i64 {expr.number}")
+            case loops.Rotate(operands=(vector,)):
+                width = register_lanes(lanes)
+                order = (expr.source(number) % width for number in range(width))
+                return text.shuffle(self._value(vector, lanes, values), scalar_type(expr.dtype), width, order)
             case loops.Narrow() | loops.Across():
                 return self._fewer_lanes(expr, self._value(expr.operands[0], expr.operands[0].lanes, values))
             case loops.Word(operands=(loops.Load() as parts,)) if self._is_loaded_whole(parts):

@@ -87,6 +87,8 @@ class _WorkItem:
                 return vector[: expr.lanes] if expr.lanes > 1 else vector[0]
             case loops.Pick():
                 return self._whole_vector(evaluator, expr.operands[0])[expr.number]
+            case loops.Rotate():
+                return self._whole_vector(evaluator, expr.operands[0])[[*map(expr.source, range(expr.lanes))]]
             case loops.Across():
                 return REDUCERS[expr.reducer].reduce(self._whole_vector(evaluator, expr.operands[0]))
         raise LuthierError(f"a {type(expr).__name__} has no value at this point of a loop function")

@@ -87,6 +87,21 @@ class Pick(Expr):
         return Pick(operands[0], self.number)
 
 
+class Rotate(Expr):
+    """A vector in which each lane has moved down by one within its group of lanes, and the group's first to its end."""
+
+    def __init__(self, value: Expr, group: int) -> None:
+        super().__init__(value.dtype, (value,))
+        self.group = group
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Rotate(operands[0], self.group)
+
+    def source(self, number: int) -> int:
+        """Return the operand's lane that ends up in this one."""
+        return number - number % self.group + (number + 1) % self.group
+
+
 class Across(Expr):
     """The lanes of a vector, combined into a scalar in any order."""
 

@@ -19,6 +19,7 @@ _DETAILS: dict[type, str] = {
     ex.Reinterpret: "dtype",
     loops.Narrow: "lanes",
     loops.Pick: "number",
+    loops.Rotate: "group",
     loops.Exchange: "distance",
     loops.Across: "reducer",
 }

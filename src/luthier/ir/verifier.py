@@ -167,6 +167,8 @@ def _check_lanes(expr: ex.Expr) -> None:
         raise _FaultError(f"{expr.operands[0].lanes} lanes are narrowed to {expr.lanes}")
     if isinstance(expr, loops.Pick) and not (0 <= expr.number < expr.operands[0].lanes > 1):
         raise _FaultError(f"lane {expr.number} is picked from {expr.operands[0].lanes}")
+    if isinstance(expr, loops.Rotate) and expr.lanes % expr.group:
+        raise _FaultError(f"{expr.lanes} lanes are rotated in groups of {expr.group}")
 
 
 def _check_access(expr: ex.Expr, scope: _Scope) -> None:

@@ -6,7 +6,17 @@ from collections.abc import Sequence
 from luthier.graph.tasks import Task
 from luthier.schedules import placing, procedure
 from luthier.schedules.automatic import space as automatic
-from luthier.schedules.cpu import attention, bands, depthwise, direct, matmul, nbit, normalisation, winograd
+from luthier.schedules.cpu import (
+    attention,
+    bands,
+    depthwise,
+    direct,
+    few_filters,
+    matmul,
+    nbit,
+    normalisation,
+    winograd,
+)
 from luthier.schedules.cpu.winograd import rows as winograd_rows
 from luthier.schedules.gpu import automatic as gpu_automatic
 from luthier.schedules.gpu import depthwise as gpu_depthwise
@@ -21,6 +31,7 @@ from luthier.target.hardware import Target
 _TEMPLATES: tuple[Space, ...] = (
     placing.SPACE,
     direct.SPACE,
+    few_filters.SPACE,
     winograd.SPACE,
     winograd_rows.SPACE,
     depthwise.SPACE,

@@ -1,9 +1,11 @@
-"""The geometry of a two-dimensional convolution, which all of its templates start from."""
+"""The geometry of a convolution over two or three axes, which all of its templates start from."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
+from math import prod
 
 from luthier.graph.layouts import (
     CHANNELS_LAST,
@@ -132,30 +134,53 @@ class Convolution:
     groups: int
     rows: Axis
     columns: Axis
+    planes: Axis | None = None  # the outermost of three axes
+
+    @property
+    def outer(self) -> tuple[Axis, ...]:
+        """The axes that tell one row of an image from another."""
+        return (self.planes, self.rows) if self.planes else (self.rows,)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.outer, self.columns)
+
+    @property
+    def lines(self) -> Shape:
+        """The images and the outer axes of the result. Each position in this shape is one row."""
+        return (self.images, *(axis.result for axis in self.outer))
+
+    @property
+    def window(self) -> Shape:
+        return tuple(axis.taps for axis in self.axes)
 
     @property
     def source_shape(self) -> Shape:
-        return (self.images, self.channels, self.rows.source, self.columns.source)
+        return (self.images, self.channels, *(axis.source for axis in self.axes))
 
     @property
     def result_shape(self) -> Shape:
-        return (self.images, self.filters, self.rows.result, self.columns.result)
+        return (self.images, self.filters, *(axis.result for axis in self.axes))
 
     @property
     def source_bytes(self) -> int:
-        return 4 * self.images * self.channels * self.rows.source * self.columns.source
+        return 4 * prod(self.source_shape)
 
     @property
     def result_bytes(self) -> int:
-        return 4 * self.images * self.filters * self.rows.result * self.columns.result
+        return 4 * prod(self.result_shape)
 
     @property
     def taps(self) -> int:
-        return self.rows.taps * self.columns.taps
+        return prod(self.window)
 
     @property
     def is_depthwise(self) -> bool:
         return 1 < self.groups == self.channels == self.filters
+
+    @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
 
     @property
     def may_read_plain(self) -> bool:
@@ -165,7 +190,7 @@ class Convolution:
     @cached_property
     def halo(self) -> Halo:
         """The zero padding of the source that would remove all border checks. Empty if none is needed."""
-        margins = self.rows.margin, self.columns.margin
+        margins = [axis.margin for axis in self.axes]
         return ((0, 0), (0, 0), *margins) if any(map(any, margins)) else ()
 
     def is_padded_in(self, view: View) -> bool:
@@ -175,26 +200,42 @@ class Convolution:
         """Return the conditions for a pixel to lie in the source."""
         return (*self.rows.inside(y), *self.columns.inside(x))
 
+    def source_row(self, row: Sequence[Index], down: Indices) -> Indices:
+        """Return the row of the source that a row of the result meets at a row of the window."""
+        return tuple(axis.at(place, tap) for axis, place, tap in zip(self.outer, row, down, strict=True))
+
+    @contextmanager
+    def window_rows(self, builder: Builder, row: Sequence[Index], padded: bool) -> Iterator[Indices]:
+        """Loop over the rows of the window that lie in the source, for one row of the result."""
+        with ExitStack() as loops:
+            inside = zip(self.outer, row, strict=True)
+            spans = ((0, axis.taps) if padded else axis.taps_inside(place) for axis, place in inside)
+            yield tuple(loops.enter_context(builder.loop("down", end, begin)) for begin, end in spans)
+
 
 @lru_cache(maxsize=1024)
-def convolution_at(task: Task, number: int, or_bytes: bool = False) -> Convolution | None:
-    """Return the geometry of the task's step `number`, or None if it is no convolution that a template supports."""
+def convolution_at(task: Task, number: int, general: bool = False) -> Convolution | None:
+    """Return the geometry of the task's step `number`, or None if it is no convolution that a template supports.
+
+    Every template takes floats over two axes. A `general` one also takes bytes, and three axes.
+    """
     step, result = task.steps[number], task.tensors[len(task.inputs) + number]
-    if step.operator != "conv" or result.rank != 4 or not is_tiled(task, step, or_bytes):
+    if step.operator != "conv" or result.rank not in ((4, 5) if general else (4,)) or not is_tiled(task, step, general):
         return None
     (data, weights), given = step.inputs[:2], step.attributes
     source, weight = task.tensors[data], task.tensors[weights]
     if 0 in source.shape + weight.shape or data == weights:
         return None
     sizes = (tensor.shape[2:] for tensor in (source, result, weight))
-    rows, columns = map(Axis, *sizes, given["strides"], given["dilations"], given["pads"][:2], given["pads"][2:])
+    pads = given["pads"][: result.rank - 2], given["pads"][result.rank - 2 :]
+    *planes, rows, columns = map(Axis, *sizes, given["strides"], given["dilations"], *pads)
     images, channels = source.shape[:2]
-    return Convolution(data, weights, images, channels, weight.shape[0], given["groups"], rows, columns)
+    return Convolution(data, weights, images, channels, weight.shape[0], given["groups"], rows, columns, *planes)
 
 
 def convolution_to_lower(task: Task, number: int = 0) -> Convolution:
     """Return the geometry of a task that a template has accepted. Raises Undecided if the weights' shape varies."""
-    conv = convolution_at(task, number, or_bytes=True)
+    conv = convolution_at(task, number, general=True)
     assert conv
     for extent in task.tensors[conv.weight].shape:
         if varies(extent):
@@ -202,9 +243,9 @@ def convolution_to_lower(task: Task, number: int = 0) -> Convolution:
     return conv
 
 
-def sole_convolution(task: Task, or_bytes: bool = False) -> Convolution | None:
+def sole_convolution(task: Task, general: bool = False) -> Convolution | None:
     """Return the geometry of a task that is one convolution and its epilogue, or None for any other task."""
-    return convolution_at(task, 0, or_bytes) if all(step.kind == "elementwise" for step in task.steps[1:]) else None
+    return convolution_at(task, 0, general) if all(step.kind == "elementwise" for step in task.steps[1:]) else None
 
 
 @lru_cache(maxsize=1024)
@@ -218,7 +259,7 @@ def _offered(shape: Shape, channels_per_group: int, plain: bool, dtype: DType, h
 
 
 def choose_layouts(
-    choose: Choose, task: Task, target: Target, first: Convolution, last: Convolution
+    choose: Choose, task: Task, target: Target, first: Convolution, last: Convolution, writes_plain: bool = False
 ) -> tuple[Layout, ...]:
     """Choose the layouts of a task that starts with convolution `first` and ends with `last`, which may be the same."""
     channels, filters = (
@@ -229,5 +270,5 @@ def choose_layouts(
     source = choose(
         "input_layout", _offered(first.source_shape, channels, plain, task.tensors[first.source].dtype, target.half)
     )
-    result = choose("output_layout", _offered(last.result_shape, filters, False, task.output.dtype, target.half))
+    result = choose("output_layout", _offered(last.result_shape, filters, writes_plain, task.output.dtype, target.half))
     return layouts_like_result(task, result, {first.weight: PLAIN, first.source: source})

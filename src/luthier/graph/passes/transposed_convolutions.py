@@ -5,6 +5,7 @@ convolution, all of them are one with s times the filters, and `interleave` puts
 """
 
 from functools import partial
+from itertools import chain
 from math import prod
 
 from luthier.graph.nodes import Node, Value
@@ -15,7 +16,7 @@ from luthier.ir.tensors import Shape
 
 
 def split_phases(graph: Rewriter, node: Node) -> Value | None:
-    if node.operator != "conv_transpose" or node.attributes["groups"] != 1 or len(node.output.shape) > 4:
+    if node.operator != "conv_transpose" or node.attributes["groups"] != 1 or len(node.output.shape) > 5:
         return None
     (x, weight), apply = node.inputs, partial(graph.apply, name=node.name)
     row = (1,) * (4 - len(x.shape))  # a 1-D convolution runs over a single row
@@ -33,7 +34,8 @@ def split_phases(graph: Rewriter, node: Node) -> Value | None:
         after.append(larger((starts[axis] + extents[axis] - 1) // stride + 1 - sources[axis], 0))
         kept.append(starts[axis] - skipped * stride)
     x = _reshaped(graph, x, (*x.shape[:2], *sources))
-    phases = apply("conv", x, filters, strides=(1, 1), pads=(*before, *after), dilations=dilations, groups=1)
+    ones = (1,) * len(strides)
+    phases = apply("conv", x, filters, strides=ones, pads=(*before, *after), dilations=dilations, groups=1)
     result = apply("interleave", phases, strides=strides, starts=tuple(kept), extents=extents)
     return _reshaped(graph, result, node.output.shape)
 
@@ -52,17 +54,19 @@ def _phase_filters(graph: Rewriter, node: Node, window: Shape, strides: Shape) -
             # Phases with fewer taps are filled up with zeros. Among floats, those would turn an infinity into NaN.
             if not (parameters and graph.producer(x, "dequantise")):
                 return None
-            zero = apply("reshape", parameters[0], shape=(parameters[0].size, 1, 1))
+            zero = apply("reshape", parameters[0], shape=(parameters[0].size, *(1,) * len(strides)))
             shape = (*stored.shape[:axis], missing, *stored.shape[axis + 1 :])
             zeros = apply("expand", apply("cast", zero, to=stored.dtype.name), shape=shape)
             stored = apply("concat", stored, zeros, axis=axis)
-    split = apply("reshape", stored, shape=(channels, filters, taps[0], strides[0], taps[1], strides[1]))
+    split = apply("reshape", stored, shape=(channels, filters, *chain(*zip(taps, strides, strict=True))))
+    order = (*range(3, len(split.shape), 2), 1, 0, *range(2, len(split.shape), 2))
     shape = (prod(strides) * filters, channels, *taps)
-    stored = apply("reshape", apply("transpose", split, order=(3, 5, 1, 0, 2, 4)), shape=shape)
-    stored = apply("slice", stored, starts=(0, 0, taps[0] - 1, taps[1] - 1), steps=(1, 1, -1, -1), shape=shape)
+    stored = apply("reshape", apply("transpose", split, order=order), shape=shape)
+    lasts = (count - 1 for count in taps)
+    stored = apply("slice", stored, starts=(0, 0, *lasts), steps=(1, 1, *(-1,) * len(taps)), shape=shape)
     if not quantised:
         return stored
-    tiled = (_for_each_phase(graph, value, prod(strides), 4) for value in parameters)
+    tiled = (_for_each_phase(graph, value, prod(strides), len(shape)) for value in parameters)
     return graph.unfolded("dequantise", stored, *tiled, name=quantised.name)
 
 
@@ -79,8 +83,8 @@ def interleave_last(graph: Rewriter, node: Node) -> Value | None:
         return None
     if not all(value is x or is_along_axis(value.shape, 1 - rank) for value in node.inputs):
         return None
-    phases = prod(view.attributes["strides"])
-    inputs = (view.inputs[0] if value is x else _for_each_phase(graph, value, phases, 3) for value in node.inputs)
+    phases, axes = prod(view.attributes["strides"]), len(view.output.shape) - 1
+    inputs = (view.inputs[0] if value is x else _for_each_phase(graph, value, phases, axes) for value in node.inputs)
     return _reshaped(graph, graph.reapply(view, graph.reapply(node, *inputs)), x.shape)
 
 

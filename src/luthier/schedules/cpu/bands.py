@@ -50,7 +50,7 @@ def _chain(task: Task) -> _Chain | None:
     starts = [number for number, step in enumerate(task.steps) if step.operator == "conv"]
     layers: list[_Layer] = []
     for first, following in zip(starts, [*starts[1:], len(task.steps)], strict=False):
-        conv = convolution_at(task, first, or_bytes=True)
+        conv = convolution_at(task, first, general=True)
         if conv is None or (conv.is_depthwise and not depthwise.is_exact_in_floats(task, conv)):
             return None
         layers.append(_Layer(first, conv, tail_of(task, first, following - 1)))
@@ -156,7 +156,7 @@ def _lower(
         for first, columns in pieces(builder, cut.conv.filters, shape.width):
             item = Item(zero, first // shape.width, first, columns, zero, zero)
             for _, start, needed in cut.conv.columns.tiles(builder, shape.rows, cut.conv.is_padded_in(source.view)):
-                direct.compute(builder, item, Part.whole(shape), zero, along(start, image, y), needed)
+                direct.compute(builder, item, Part.whole(shape), zero, along(start, (image, y)), needed)
 
     if chain.expand:
         # A thread that has just done the row above needs only what the stride adds, and any other a whole window.
@@ -170,7 +170,7 @@ def _lower(
     packs.append(pack)
     epilogue = Epilogue(chain.depthwise.tail, bindings, leaving)
     rows = depthwise.DepthwiseRow(middle, entering.load, panels, pixels, epilogue)
-    rows.compute(builder, image, y, Index.of(0), middle.channels)
+    rows.compute(builder, (image, y), Index.of(0), middle.channels)
     if chain.project:
         dense_row(chain.project, leaving, operands[-1], y)
     return Kernel(operands, (builder.finish(),), tuple(packs))

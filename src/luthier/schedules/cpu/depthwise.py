@@ -1,15 +1,20 @@
-"""Depthwise convolution: a vector of channels along a row of pixels, each source vector loaded once per window row."""
+"""Depthwise convolution: a vector of channels along a row of pixels, each source vector loaded once per window row.
+
+Small groups run the same way, several to a vector. Each lane keeps its input channel, and a group's sums move round
+by one lane after each pass over the window. So every sum meets every channel of its group, and no lane is idle.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import prod
 
 from luthier.graph.layouts import Layout, block_width, storage_of
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, cast
-from luthier.ir.index import Index, Indices, lane
-from luthier.ir.loops import Function, Load
+from luthier.ir.index import Index, Indices, flatten, lane
+from luthier.ir.loops import Function, Load, Rotate
 from luthier.ir.types import FLOAT32, DType
 from luthier.schedules.convolution import Convolution, Needed, choose_layouts, convolution_to_lower, sole_convolution
 from luthier.schedules.cpu.half_tiles import tile_for
@@ -23,6 +28,7 @@ from luthier.schedules.splitting import ceil_divide, piece_at, pieces, tile_size
 from luthier.target.hardware import Target
 
 _SPAN = 4  # taps of a long row that share their loads
+_SMALL_GROUPS = (2, 4, 8)  # channels
 
 
 def window_shape(target: Target, conv: Convolution, dtype: DType, layout: Layout) -> TileShape:
@@ -30,6 +36,8 @@ def window_shape(target: Target, conv: Convolution, dtype: DType, layout: Layout
 
     Bytes take a lane each. With no instruction for them they become floats, in which such short sums are exact.
     """
+    if not conv.is_depthwise:
+        return TileShape(1, 1, max(target.lanes(4), conv.group_channels))
     if dtype.bytes == 1 and target.has_lane_products:
         return TileShape(1, 1, target.lanes(2), dot=widening(dtype))
     is_half = storage_of(layout) == "f16" and conv.taps <= LONGEST_RUN
@@ -70,7 +78,10 @@ def row_cycles(target: Target, conv: Convolution, pixels: int, tail: Tail, shape
         loads = axis.taps + min(size * axis.taps, (size - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1)
         products = size * axis.taps * (1 if target.has_fma else 2) * _registers_per_sum(target, shape)
         window_row = max(products / 2, (loads + products) / 3.5, 3 * axis.taps) + 2
-        cycles += count * (conv.rows.taps * window_row + size * tail.cycles * (shape.lanes // target.lanes(4)) + 5)
+        window = conv.taps // axis.taps * window_row
+        if not conv.is_depthwise:
+            window = conv.group_channels * (window + size * _registers_per_sum(target, shape) + 6)
+        cycles += count * (window + size * tail.cycles * (shape.lanes // target.lanes(4)) + 5)
     return cycles * ceil_divide(conv.channels, shape.lanes)
 
 
@@ -81,7 +92,7 @@ def traffic_bytes(task: Task, layouts: Layouts, first: Convolution, last: Convol
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv = sole_convolution(task, or_bytes=True)
+    conv = sole_convolution(task, general=True)
     assert conv
     layouts = choose_layouts(choose, task, target, conv, conv)
     shape = window_shape(target, conv, task.tensors[conv.source].dtype, layouts[conv.source])
@@ -90,12 +101,20 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     slab = choose("slab", [*(size for size in (16, 32, 64, 128, 256) if size < conv.channels), conv.channels])
     slabs, tail = ceil_divide(conv.channels, slab), tail_of(task)
 
-    rows = conv.images * conv.rows.result
+    rows = prod(conv.lines)
     work = Work(rows * slabs, rows * row_cycles(target, conv, pixels, tail, shape), notes={"tile_rows": pixels})
     traffic = traffic_bytes(task, layouts, conv, conv, tail)
     runs = [width / slab if width else slab / conv.channels for width in map(block_width, (layouts[0], layouts[-1]))]
     work.read(target, 2 * traffic * (1.5 - 0.25 * sum(min(run, 1) for run in runs)), traffic / target.threads)
     work.read(target, conv.source_bytes * (conv.rows.taps / conv.rows.stride - 1), 16 * slab * conv.columns.source)
+    if not conv.is_depthwise:
+        work.weight_bytes = 4 * conv.channels * conv.group_channels * conv.taps
+        work.read(
+            target, work.weight_bytes * rows * ceil_divide(conv.columns.result, pixels), work.weight_bytes / slabs
+        )
+    if planes := conv.planes:
+        kept = 4 * slab * planes.taps * conv.rows.source * conv.columns.source
+        work.read(target, conv.source_bytes * max(0, planes.taps / planes.stride - 1), kept)
     if slabs > 1:
         work.split_by_columns(target, conv.source_bytes / target.threads, conv.result_bytes)
 
@@ -104,22 +123,25 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         source = operands[conv.source]
         panels, pack = pack_windows(conv, operands[conv.weight], shape)
         tiles = DepthwiseRow(conv, source.load, panels, pixels, Epilogue.of(task, operands))
-        builder = Builder("depthwise", conv.images, slabs, conv.rows.result)
-        image, number, y = builder.item
+        builder = Builder("depthwise", conv.images, slabs, *conv.lines[1:])
+        image, number, *row = builder.item
         for first, count in piece_at(builder, number, conv.channels, slab):
-            tiles.compute(builder, image, y, first, count, conv.is_padded_in(source.view))
+            tiles.compute(builder, (image, *row), first, count, conv.is_padded_in(source.view))
         return Kernel.packing(operands, pack, builder.finish(), task.inputs[conv.weight].constant)
 
-    return cpu_schedule("depthwise", target, layouts, [work], lower)
+    return cpu_schedule("depthwise" if conv.is_depthwise else "small groups", target, layouts, [work], lower)
 
 
 def pack_windows(conv: Convolution, weight: Operand, shape: TileShape) -> tuple[Panels, Function]:
-    panels = Panels.of(1, conv.taps, conv.channels, shape)
+    group = conv.group_channels
+    panels = Panels.of(1, group * conv.taps, conv.channels, shape)
 
-    def element(_: Index, tap: Indices, channels: Index) -> Expr:
-        return _factor(shape.dot, weight.load((channels, 0, *tap)))
+    def element(_: Index, at: Indices, channels: Index) -> Expr:
+        turn, *tap = at
+        filters = channels // group * group + (channels + turn) % group  # whose sums are in these lanes at this turn
+        return _factor(shape.dot, weight.load((filters, channels % group, *tap)))
 
-    return panels, panels.pack((conv.rows.taps, conv.columns.taps), element)
+    return panels, panels.pack((group, *conv.window), element)
 
 
 @dataclass(frozen=True)
@@ -130,46 +152,49 @@ class DepthwiseRow:
     pixels: int
     epilogue: Epilogue
 
-    def compute(self, builder: Builder, image: Index, y: Index, first: Index, count: int, padded: bool = False) -> None:
+    def compute(self, builder: Builder, line: Indices, first: Index, count: int, padded: bool = False) -> None:
         """Emit one row of the result for `count` channels from `first`, which must be a multiple of the lanes."""
         for _, start, needed in self.conv.columns.tiles(builder, self.pixels, padded):
             for offset, width in pieces(builder, count, self.panels.shape.lanes):
-                self._tile(builder, (image, first + offset, y, start), width, needed, padded)
+                self._tile(builder, (line[0], first + offset, *line[1:], start), width, needed, padded)
 
     def _tile(self, builder: Builder, at: Indices, width: int, needed: Needed, padded: bool) -> None:
-        conv, (image, channel, y, start), across = self.conv, at, self.conv.columns
+        conv, (image, channel, *row, start), across = self.conv, at, self.conv.columns
         dot, dtype = self.panels.shape.dot, self.epilogue.tail.anchor.dtype
         tile = tile_for(builder, len(needed[0]), width, replace(self.panels.shape, lanes=width), conv.taps)
         panel = channel // self.panels.shape.lanes
 
-        def add(down: Index, first: Index, wanted: Needed, is_edge: bool = False) -> None:
+        def add(turn: Index, down: Indices, first: Index, wanted: Needed, is_edge: bool = False) -> None:
             """Accumulate the taps of a window row from `first` on, for the pixels that use them."""
             uses: dict[int, list[tuple[int, int]]] = {}
             for tap, pixels in enumerate(wanted):
                 for pixel in (pixel for pixel, has_tap in enumerate(pixels) if has_tap):
                     uses.setdefault(pixel * across.stride + tap * across.dilation, []).append((pixel, tap))
-            offsets = (self.panels.offset(0, panel, down * across.taps + first + tap) for tap in range(len(wanted)))
+            position = turn * conv.taps + flatten((*down, first), conv.window)
+            offsets = (self.panels.offset(0, panel, position + tap) for tap in range(len(wanted)))
             weights = [builder.let(Load(self.panels.buffer, offset + lane(width))) for offset in offsets]
             last = max(uses, default=0)
             for column in sorted(uses):
                 x = across.at(start, first) + column
                 with builder.when(*across.guards(x, column, last - column) if is_edge else ()):
-                    at = image, channel + lane(width), conv.rows.at(y, down), x
+                    at = image, channel + lane(width), *conv.source_row(row, down), x
                     value = builder.let(_factor(dot, self.load(at)))
                     for pixel, tap in uses[column]:
                         (total,) = tile.totals[pixel]
                         builder.assign(total, dot.add(value, weights[tap], total))
 
-        begin, end = (0, conv.rows.taps) if padded else conv.rows.taps_inside(y)
-        with builder.loop("down", end, begin) as down:
-            if across.is_long:
-                for first, count, is_edge in across.tap_loops(builder, start, len(needed[0]), padded, _SPAN):
-                    add(down, first, needed[:count], is_edge)
-            else:
-                add(down, Index.of(0), needed, across.varies and not padded)
+        with builder.loop("turn", conv.group_channels) as turn:
+            with conv.window_rows(builder, row, padded) as down:
+                if across.is_long:
+                    for first, count, is_edge in across.tap_loops(builder, start, len(needed[0]), padded, _SPAN):
+                        add(turn, down, first, needed[:count], is_edge)
+                else:
+                    add(turn, down, Index.of(0), needed, across.varies and not padded)
+            for (total,) in () if conv.is_depthwise else tile.totals:
+                builder.assign(total, Rotate(total, conv.group_channels))
         tile.finish(
             lambda pixel, lanes, total: self.epilogue.store(
-                builder, (image, channel + lanes, y, start + pixel), cast(total, dtype)
+                builder, (image, channel + lanes, *row, start + pixel), cast(total, dtype)
             ),
             self.epilogue.is_large,
         )
@@ -180,8 +205,12 @@ def is_exact_in_floats(task: Task, conv: Convolution) -> bool:
 
 
 def _applies(task: Task) -> bool:
-    conv = sole_convolution(task, or_bytes=True)
-    return conv is not None and conv.is_depthwise and is_exact_in_floats(task, conv)
+    conv = sole_convolution(task, general=True)
+    if conv is None or conv.groups == 1 or conv.channels != conv.filters:
+        return False
+    if conv.is_depthwise:
+        return is_exact_in_floats(task, conv)
+    return conv.group_channels in _SMALL_GROUPS and task.tensors[conv.source].dtype == FLOAT32
 
 
 SPACE = Space("depthwise", 1, _applies, _make)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from math import prod
 
 from luthier.graph.layouts import CHANNELS_LAST, PLAIN, Layout, arrangement_of, block_width, canonical
 from luthier.graph.operands import Operand
@@ -10,10 +11,17 @@ from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, IndexValue, Reinterpret, cast, guarded
 from luthier.ir.extents import fewest
-from luthier.ir.index import Index, Indices, greatest, least, unflatten
+from luthier.ir.index import Index, Indices, flatten, greatest, least, unflatten
 from luthier.ir.loops import Function
 from luthier.ir.types import BY_NAME
-from luthier.schedules.convolution import Convolution, Needed, choose_layouts, convolution_to_lower, sole_convolution
+from luthier.schedules.convolution import (
+    Axis,
+    Convolution,
+    Needed,
+    choose_layouts,
+    convolution_to_lower,
+    sole_convolution,
+)
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
 from luthier.schedules.cpu.products import Extents, Product, choose_product
 from luthier.schedules.cpu.tiles import Panels, TileShape
@@ -27,7 +35,7 @@ from luthier.schedules.splitting import equal_runs, even_tiles, overlapping_tile
 from luthier.schedules.weights import as_packed
 from luthier.target.hardware import Target
 
-Pixel = Callable[[Index], Indices]  # maps a tile's row to (image, y, x)
+Pixel = Callable[[Index], Indices]  # maps a tile's row to its image, and its place on each axis
 # In a line of so many tiles, computing a few pixels twice costs little. Code for each smaller tile is slow to build.
 _FEWEST_OVERLAPPING = 64
 
@@ -35,7 +43,7 @@ _FEWEST_OVERLAPPING = 64
 def _extents(windows: Windows, layout: Layout, spanning: bool, result_size: int) -> Extents:
     """Return the convolution as a matrix product. `spanning` lets a tile cross rows, and needs a padded source."""
     conv = windows.conv
-    lines, length = conv.images * conv.rows.result, conv.columns.result
+    lines, length = prod(conv.lines), conv.columns.result
     shape = (1, lines * length) if spanning else (lines, length)
     filters, depth = conv.filters // conv.groups, conv.taps * windows.steps
     pixel = 1 if arrangement_of(layout) == PLAIN else windows.dot.steps(block_width(layout) or conv.channels)
@@ -45,28 +53,29 @@ def _extents(windows: Windows, layout: Layout, spanning: bool, result_size: int)
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv = sole_convolution(task, or_bytes=True)
+    conv = sole_convolution(task, general=True)
     assert conv
     layouts = choose_layouts(choose, task, target, conv, conv)
     windows = Windows.of(task, target, conv, layouts[conv.source])
     halo = bool(windows.halo) and choose("halo", (True,) if windows.along_rows else (False, True))
-    dense = conv.taps == conv.rows.stride == conv.columns.stride == 1
+    dense = all(axis.taps == axis.stride == 1 for axis in conv.axes)
     spanning = (halo or not windows.halo) and (dense or choose("spanning", (False, True)))
     result_size = element_size(task.output.dtype, layouts[-1])
     extents = _extents(windows, layouts[conv.source], spanning, result_size)
     product = choose_product(choose, target, extents, in_parts=not windows.along_rows)
 
     source_bytes = conv.source_bytes * windows.dot.size // 4
-    work = product.work(target, tail_of(task), source_bytes // (conv.rows.stride if conv.taps == 1 else 1))
+    skipped = prod(axis.stride for axis in conv.outer) if conv.taps == 1 else 1
+    work = product.work(target, tail_of(task), source_bytes // skipped)
     # A word that is not one run of memory is put together from its elements.
     is_channels_last = canonical(CHANNELS_LAST, conv.source_shape) == arrangement_of(layouts[conv.source])
-    is_run = is_channels_last and conv.channels // conv.groups >= windows.dot.group
+    is_run = is_channels_last and conv.group_channels >= windows.dot.group
     work.cycles *= 1 if windows.dot.group == 1 or windows.along_rows or is_run else 2
     if conv.halo and not halo:
-        for axis in (conv.rows, conv.columns):
+        for axis in conv.axes:
             work.cycles *= max(0.5, 1 - 0.7 * sum(axis.margin) / axis.result / axis.taps)
     # Zeroing a halo, and the divisions that find where each pixel of a spanning tile lies.
-    work.cycles += halo * (2000 + source_bytes / min(conv.rows.source, conv.columns.source) / 4)
+    work.cycles += halo * (2000 + source_bytes / min(conv.source_shape[2:]) / 4)
     work.cycles *= 1 + (spanning and not dense) * 12 / product.extents.depth
     work.cycles *= 1.005 if any(map(block_width, layouts)) else 1
 
@@ -99,10 +108,10 @@ def pack_filters(windows: Windows, weight: Operand, shape: TileShape, parts: int
     weight, zero = as_packed(weight, bool(shape.dot.narrow))
 
     def element(group: Index, at: Indices, columns: Index) -> Expr:
-        part, y, x, channel = at
-        return windows.right(weight, group * filters + columns, part * (channels // parts) + channel, y, x)
+        part, *y, x, channel = at
+        return windows.right(weight, group * filters + columns, part * (channels // parts) + channel, tuple(y), x)
 
-    depth = (parts, conv.rows.taps, conv.columns.taps, channels // parts)
+    depth = (parts, *conv.window, channels // parts)
     return panels, panels.pack(depth, element, zero)
 
 
@@ -122,60 +131,67 @@ class DirectTiles:
         pixels = [pixel(Index.of(row)) for row in range(len(needed[0]))]
 
         def place(row: Index, columns: Index) -> Indices:
-            image, y, x = pixel(row)
-            return image, item.batch * self.tiles.panels.columns + columns, y, x
+            image, *within = pixel(row)
+            return image, item.batch * self.tiles.panels.columns + columns, *within
 
-        def lefts(down: Index, across: Index, wanted: Sequence[bool], is_edge: bool, step: Index) -> list[Expr | None]:
+        def lefts(
+            down: Indices, across: Index, wanted: Sequence[bool], is_edge: bool, step: Index
+        ) -> list[Expr | None]:
             def left(number: int) -> Expr:
-                (image, row, column), stride = pixels[number], conv.columns.stride
-                y, x = conv.rows.at(row, down), conv.columns.at(column, across)
-                load = partial(self.windows.left, self.source, image, item.batch, step, y)
-                guards = conv.columns.guards(x, number * stride, (len(pixels) - 1 - number) * stride) if is_edge else ()
-                if not guards:
-                    return load(x)
-                if conv.columns.is_long:
-                    return guarded(guards, load(x), 0)
-                return _masked(guards, load(greatest(least(x, conv.columns.source - 1), 0)))
+                image, *row, column = pixels[number]
+                load = partial(self.windows.left, self.source, image, item.batch, step, conv.source_row(row, down))
+                x = conv.columns.at(column, across)
+                return load_at_edge(conv.columns, load, x, number, len(pixels)) if is_edge else load(x)
 
             return [left(number) if has_tap else None for number, has_tap in enumerate(wanted)]
 
-        begin, end = (0, conv.rows.taps) if conv.is_padded_in(view) else conv.rows.taps_inside(pixels[0][1])
+        (_, *row, start), padded = pixels[0], conv.is_padded_in(view)
         with self.tiles.tile(builder, item, part, turn, len(pixels), place) as tile:
 
-            def rows() -> Iterator[Index]:
+            def rows() -> Iterator[Indices]:
                 terms = conv.columns.taps * self.windows.steps // part.count
-                with builder.loop("down", end, begin) as down, tile.run(terms):
+                with conv.window_rows(builder, row, padded) as down, tile.run(terms):
                     yield down
 
-            for down, across, wanted, is_edge in self._taps(builder, rows, pixels[0][2], needed):
-                values, tap = partial(lefts, down, across, wanted, is_edge), down * conv.columns.taps + across
+            for down, across, wanted, is_edge in window_taps(builder, conv.columns, padded, rows, start, needed):
+                values, tap = partial(lefts, down, across, wanted, is_edge), flatten((*down, across), conv.window)
                 self.tiles.add(builder, tile, item, part, turn, values, (tap, conv.taps), block_width(view.layout))
 
-    def _taps(
-        self, builder: Builder, rows: Callable[[], Iterator[Index]], start: Index, needed: Needed
-    ) -> Iterator[tuple[Index, Index, Sequence[bool], bool]]:
-        """Loop over a window, yielding the row, the tap, the pixels that use it, and whether they need guards."""
-        axis, padded = self.conv.columns, self.conv.is_padded_in(self.source.view)
-        if axis.is_long:
+
+def window_taps(
+    builder: Builder, axis: Axis, padded: bool, rows: Callable[[], Iterator[Indices]], start: Index, needed: Needed
+) -> Iterator[tuple[Indices, Index, Sequence[bool], bool]]:
+    """Loop over a window, yielding the row, the tap, the pixels that use it, and whether they need guards."""
+    if axis.is_long:
+        for down in rows():
+            for tap, _, is_edge in axis.tap_loops(builder, start, len(needed[0]), padded):
+                yield down, tap, needed[0], is_edge
+    elif axis.varies and any(axis.margin) and not padded:
+        common = axis.taps_inside(start)[0]
+        count = greatest(axis.taps_inside(start + len(needed[0]) - 1)[1] - common, 0)
+        for down in rows():
+            with builder.loop("across", count) as number:
+                yield down, common + number, needed[0], False
+        # Edges come apart, so that tiles without any spill nothing for them. An empty row has nothing to mask.
+        with builder.when(axis.taps - 1 - count, axis.source - 1):
             for down in rows():
-                for tap, _, is_edge in axis.tap_loops(builder, start, len(needed[0]), padded):
-                    yield down, tap, needed[0], is_edge
-        elif axis.varies and any(axis.margin) and not padded:
-            common = axis.taps_inside(start)[0]
-            count = greatest(axis.taps_inside(start + len(needed[0]) - 1)[1] - common, 0)
-            for down in rows():
-                with builder.loop("across", count) as number:
-                    yield down, common + number, needed[0], False
-            # Edges come apart, so that tiles without any spill nothing for them. An empty row has nothing to mask.
-            with builder.when(axis.taps - 1 - count, axis.source - 1):
-                for down in rows():
-                    with builder.loop("edge", axis.taps - count) as number:
-                        yield down, (common + count + number) % axis.taps, needed[0], True
-        else:
-            for down in rows():
-                for tap, first in equal_runs(builder, axis.taps, lambda tap: tuple(needed[tap])):
-                    if any(needed[first]):
-                        yield down, tap, needed[first], False
+                with builder.loop("edge", axis.taps - count) as number:
+                    yield down, (common + count + number) % axis.taps, needed[0], True
+    else:
+        for down in rows():
+            for tap, first in equal_runs(builder, axis.taps, lambda tap: tuple(needed[tap])):
+                if any(needed[first]):
+                    yield down, tap, needed[first], False
+
+
+def load_at_edge(axis: Axis, load: Callable[[Index], Expr], x: Index, pixel: int, pixels: int) -> Expr:
+    """Return `load(x)` for one of a tile's pixels, or 0 if that lies outside the source."""
+    guards = axis.guards(x, pixel * axis.stride, (pixels - 1 - pixel) * axis.stride)
+    if not guards:
+        return load(x)
+    if axis.is_long:
+        return guarded(guards, load(x), 0)
+    return _masked(guards, load(greatest(least(x, axis.source - 1), 0)))
 
 
 def _masked(conditions: Indices, value: Expr) -> Expr:
@@ -188,40 +204,37 @@ def _masked(conditions: Indices, value: Expr) -> Expr:
     return Reinterpret(Reinterpret(value, bits) * cast(holds, bits), value.dtype)
 
 
-def along(start: Index, image: Index, y: Index) -> Pixel:
-    """Return the map from a tile's row to (image, y, x), for a tile within one row of the image."""
-    return lambda row: (image, y, start + row)
+def along(start: Index, line: Indices) -> Pixel:
+    """Return the map from a tile's row to its pixel, for a tile within one row of the image."""
+    return lambda row: (*line, start + row)
 
 
 def _convolve(tiles: DirectTiles, product: Product) -> Function:
     conv, builder, extents = tiles.conv, product.builder("direct"), product.extents
     padded, most = conv.is_padded_in(tiles.source.view), product.tile.rows
-    plane = (conv.images, conv.rows.result, conv.columns.result)
 
     def spanning(start: Index) -> Pixel:
-        return lambda row: unflatten(start + row, plane)
+        return lambda row: unflatten(start + row, (*conv.lines, conv.columns.result))
 
     is_long = product.usual is not None and product.usual.extents.length >= _FEWEST_OVERLAPPING * most
-    overlaps = (
-        is_long and conv.images * conv.rows.result == 1 and conv.columns.varies and fewest(extents.length) >= most
-    )
+    overlaps = is_long and prod(conv.lines) == 1 and conv.columns.varies and fewest(extents.length) >= most
 
     def block(item: Item, own_line: Index) -> Iterator[tuple[Index, Pixel, Needed]]:
         """Yield each tile's number within the block, its pixels and the taps that they need."""
         if overlaps:
             for number, start, size in overlapping_tiles(builder, extents.length, most, item.begin, item.end):
-                yield number - item.begin, along(start, Index.of(0), Index.of(0)), [[True] * size] * conv.columns.taps
+                yield number - item.begin, along(start, unflatten(0, conv.lines)), [[True] * size] * conv.columns.taps
         elif extents.lines == 1 and padded and extents.batches == conv.groups:
             for number, start, size in even_tiles(builder, extents.length, most, item.begin, item.end):
                 yield number - item.begin, spanning(start), [[True] * size] * conv.columns.taps
         elif extents.lines == 1:
             for number, start, needed in conv.columns.tiles(builder, most, padded, item.begin, item.end):
-                yield number - item.begin, along(start, *unflatten(own_line, plane[:2])), needed
+                yield number - item.begin, along(start, unflatten(own_line, conv.lines)), needed
         else:
             with builder.loop("line", item.end, item.begin) as line:
                 for number, start, needed in conv.columns.tiles(builder, most, padded):
                     turn = (line - item.begin) * product.tiles_per_line + number
-                    yield turn, along(start, *unflatten(line, plane[:2])), needed
+                    yield turn, along(start, unflatten(line, conv.lines)), needed
 
     for item in product.item(builder):
         line, group = unflatten(item.batch, (extents.batches // conv.groups, conv.groups))
@@ -233,7 +246,7 @@ def _convolve(tiles: DirectTiles, product: Product) -> Function:
 
 
 def _applies(task: Task) -> bool:
-    conv = sole_convolution(task, or_bytes=True)
+    conv = sole_convolution(task, general=True)
     return conv is not None and not conv.is_depthwise
 
 

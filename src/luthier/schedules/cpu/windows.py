@@ -8,7 +8,7 @@ from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.expressions import Expr, guarded
 from luthier.ir.extents import varies
-from luthier.ir.index import Index
+from luthier.ir.index import Index, Indices
 from luthier.schedules.convolution import Convolution, convolution_to_lower
 from luthier.schedules.dots import Dot, dot_of
 from luthier.schedules.halo import has_halo
@@ -50,21 +50,21 @@ class Windows:
     @property
     def steps(self) -> int:
         """The number of reduction steps for each tap."""
-        channels = self.whole.channels // self.whole.groups
+        channels = self.whole.group_channels
         return channels if self.along_rows else self.dot.steps(channels)
 
-    def left(self, source: Operand, image: Index, group: Index, step: Index, y: Index, x: Index) -> Expr:
-        channels, dot = self.whole.channels // self.whole.groups, self.dot
+    def left(self, source: Operand, image: Index, group: Index, step: Index, y: Indices, x: Index) -> Expr:
+        channels, dot = self.whole.group_channels, self.dot
         if self.along_rows:
-            return dot.left(source, lambda more: (image, group * channels + step, y, x + more), Index.of(0), dot.group)
-        return dot.left(source, lambda channel: (image, group * channels + channel, y, x), step, channels)
+            return dot.left(source, lambda more: (image, group * channels + step, *y, x + more), Index.of(0), dot.group)
+        return dot.left(source, lambda channel: (image, group * channels + channel, *y, x), step, channels)
 
-    def right(self, weight: Operand, filters: Index, step: Index, y: Index, x: Index) -> Expr:
+    def right(self, weight: Operand, filters: Index, step: Index, y: Indices, x: Index) -> Expr:
         taps, dot = self.whole.columns.taps, self.dot
         if not self.along_rows:
-            return dot.right(lambda channel: weight.load((filters, channel, y, x)), step, weight.view.shape[1])
+            return dot.right(lambda channel: weight.load((filters, channel, *y, x)), step, weight.view.shape[1])
         padded = dot.group * self.conv.columns.taps
-        return dot.right(lambda tap: guarded((taps - 1 - tap,), weight.load((filters, step, y, tap)), 0), x, padded)
+        return dot.right(lambda tap: guarded((taps - 1 - tap,), weight.load((filters, step, *y, tap)), 0), x, padded)
 
     def fitted(self, view: View) -> "Windows":
         return replace(self, along_rows=self.along_rows and has_halo(view, self.halo))

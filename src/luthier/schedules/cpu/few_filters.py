@@ -1,0 +1,151 @@
+"""Convolution with too few filters to fill a vector. Lanes hold input channels, and are added up at the end."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import gcd, prod
+
+from luthier.graph.operands import Operand
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.expressions import Expr
+from luthier.ir.index import Index, Indices, flatten, lane
+from luthier.ir.loops import Across, Buffer, Function, Load
+from luthier.ir.types import FLOAT32
+from luthier.schedules.convolution import Convolution, Needed, choose_layouts, convolution_to_lower, sole_convolution
+from luthier.schedules.cpu.depthwise import traffic_bytes
+from luthier.schedules.cpu.direct import load_at_edge, window_taps
+from luthier.schedules.cpu.tiles import Panels, Tile, TileShape
+from luthier.schedules.epilogue import Epilogue, tail_of
+from luthier.schedules.estimate import Work, cpu_schedule, crowding
+from luthier.schedules.kernel import Kernel
+from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.splitting import ceil_divide, divisors, pieces, tile_sizes, vectors_of
+from luthier.target.hardware import Target
+
+_FEW = 8  # there are fewer filters than this, and more channels
+_MOST_FILTERS, _MOST_PIXELS = 4, 12  # of a tile
+_TILES_PER_ITEM = 32  # so that threads can share a long row
+
+
+def _vector_width(target: Target, channels: int) -> int:
+    """Return a width that divides the channels. Lanes with zeros for weights would turn an infinity into NaN."""
+    if target.has_lane_masks:
+        return max(width for width in divisors(channels) if width <= target.lanes(4))
+    return gcd(channels, target.lanes(4))
+
+
+def _row_cycles(target: Target, conv: Convolution, pixels: int, filters: int, width: int, finish: float) -> float:
+    """Estimate the cycles for one row of the result, for so many of its filters."""
+    cycles = 0.0
+    for size, count in tile_sizes(conv.columns.result, pixels):
+        products, loads = size * filters * (1 if target.has_fma else 2), size + filters
+        step = max(products / 2, loads / 1.5, (products + loads + 3) / 3.5, 5)
+        sums = size * filters * width.bit_length() + filters * ceil_divide(size, target.lanes(4)) * finish
+        cycles += count * (conv.taps * (conv.channels // width * step + 3) + sums + 20)
+    return cycles
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    conv = sole_convolution(task, general=True)
+    assert conv
+    layouts = choose_layouts(choose, task, target, conv, conv, writes_plain=True)
+    even = {ceil_divide(conv.filters, passes) for passes in range(1, conv.filters + 1)}
+    filters = choose("filters", sorted(count for count in even if count <= _MOST_FILTERS))
+    room = min(_MOST_PIXELS, (target.registers - filters - 2) // filters, conv.columns.result)
+    pixels = choose("pixels", range(ceil_divide(room, 2), room + 1))
+    width, tail = _vector_width(target, conv.channels), tail_of(task)
+
+    rows, passes = prod(conv.lines), ceil_divide(conv.filters, filters)
+    work = Work(rows * ceil_divide(conv.columns.result, pixels * _TILES_PER_ITEM))
+    for count in (min(filters, conv.filters - first) for first in range(0, conv.filters, filters)):
+        work.cycles += rows * _row_cycles(target, conv, pixels, count, width, tail.cycles)
+    work.cycles *= crowding(pixels, 4 * conv.channels * conv.columns.stride)
+    traffic = traffic_bytes(task, layouts, conv, conv, tail)
+    work.read(target, traffic, traffic / target.threads)
+    row_bytes, window_rows = 4 * conv.channels * conv.columns.source, conv.taps // conv.columns.taps
+    work.read(target, rows * row_bytes * window_rows * passes, row_bytes * window_rows)
+    work.weight_bytes = 4 * conv.filters * conv.channels * conv.taps
+    work.notes = {"tile_rows": pixels, "accumulators": pixels * filters}
+
+    def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
+        conv = convolution_to_lower(task)
+        panels, pack = _pack(conv, operands[conv.weight], width)
+        tiles = _Tiles(conv, operands[conv.source], panels, Epilogue.of(task, operands), target.lanes(4))
+        builder = Builder("few_filters", *conv.lines, ceil_divide(conv.columns.result, pixels * _TILES_PER_ITEM))
+        *line, block = builder.item
+        numbers = block * _TILES_PER_ITEM, (block + 1) * _TILES_PER_ITEM
+        for _, start, needed in conv.columns.tiles(builder, pixels, tiles.padded, *numbers):
+            for first, count in pieces(builder, conv.filters, filters):
+                tiles.compute(builder, (line[0], first, *line[1:], start), count, needed)
+        return Kernel.packing(operands, pack, builder.finish(), task.inputs[conv.weight].constant)
+
+    return cpu_schedule("few filters", target, layouts, [work], lower)
+
+
+def _pack(conv: Convolution, weight: Operand, width: int) -> tuple[Panels, Function]:
+    """Pack the weights as [vector of channels][tap][filter][lane]."""
+    panels = Panels.of(1, conv.taps * conv.filters, conv.channels, TileShape(1, 1, width))
+
+    def element(_: Index, at: Indices, channels: Index) -> Expr:
+        return weight.load((at[-1], channels, *at[:-1]))
+
+    return panels, panels.pack((*conv.window, conv.filters), element)
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    conv: Convolution
+    source: Operand
+    panels: Panels
+    epilogue: Epilogue
+    lanes: int  # of the epilogue
+
+    @property
+    def padded(self) -> bool:
+        return self.conv.is_padded_in(self.source.view)
+
+    def compute(self, builder: Builder, at: Indices, filters: int, needed: Needed) -> None:
+        """Emit the tile whose first result is `at`."""
+        conv, (image, first, *row, start) = self.conv, at
+        pixels, width = len(needed[0]), self.panels.shape.lanes
+        tile = Tile(builder, pixels, filters * width, width)
+
+        def rows() -> Iterator[Indices]:
+            with conv.window_rows(builder, row, self.padded) as down:
+                yield down
+
+        def load(vector: Index, down: Indices, x: Index) -> Expr:
+            return self.source.load((image, vector * width + lane(width), *conv.source_row(row, down), x))
+
+        for down, across, wanted, is_edge in window_taps(builder, conv.columns, self.padded, rows, start, needed):
+            with builder.loop("vector", conv.channels // width) as vector:
+                lefts: list[Expr | None] = [None] * pixels
+                for pixel in (pixel for pixel in range(pixels) if wanted[pixel]):
+                    left, x = partial(load, vector, down), conv.columns.at(start + pixel, across)
+                    lefts[pixel] = load_at_edge(conv.columns, left, x, pixel, pixels) if is_edge else left(x)
+                position = flatten((*down, across), conv.window) * conv.filters + first
+                tile.add(
+                    lefts, self.panels.shape.load(self.panels.buffer, self.panels.offset(0, vector, position), filters)
+                )
+
+        # The sums meet in scratch, so that the epilogue has vectors of pixels.
+        sums = Buffer("sums", FLOAT32, filters * pixels, "scratch")
+        for pixel, totals in enumerate(tile.totals):
+            for number, total in enumerate(totals):
+                builder.store(sums, Index.of(number * pixels + pixel), Across("add", total))
+        with builder.loop("filter", filters) as own:
+            for along in vectors_of(pixels, self.lanes):
+                self.epilogue.store(
+                    builder, (image, first + own, *row, start + along), Load(sums, own * pixels + along)
+                )
+
+
+def _applies(task: Task) -> bool:
+    conv = sole_convolution(task, general=True)
+    if conv is None or task.tensors[conv.source].dtype != FLOAT32:
+        return False
+    return conv.groups == 1 and conv.filters < _FEW < conv.channels
+
+
+SPACE = Space("few_filters", 1, _applies, _make)
