@@ -76,7 +76,7 @@ def speech(form, is_twin=False, seed=0):
 
 
 def volumes(form, is_twin=False, seed=0):
-    """Products that no template runs: a 3-D Conv, a ConvTranspose in groups with uneven phases, and an Einsum."""
+    """Products that widen bytes early: a 3-D Conv, a ConvTranspose in groups with uneven phases, and an Einsum."""
     net = RangedNet(seed=seed, n=(1, 9))
     x = net.Conv(net.ranged(1, 8, 2, 3, "n"), weight(net, form, is_twin, 24, 8, 3, 3, 3, axis=0), pads=[1] * 6)
     filters = weight(net, form, is_twin, 24, 20, 3, 3, axis=1)

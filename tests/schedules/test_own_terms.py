@@ -81,7 +81,7 @@ def ignored_taps(x, w, random):
 
 
 def filters_of_all_sizes(x, w, random):
-    w *= 10.0 ** random.uniform(-4, 4, (len(w), 1, 1, 1))
+    w *= 10.0 ** random.uniform(-4, 4, (len(w), *[1] * (w.ndim - 1)))
     outliers(x, w, random)
 
 
@@ -111,7 +111,10 @@ def exact(task, x, w):
 
 def check(name, target, seed):
     random = np.random.default_rng(seed)
-    instance = random_instance(SPACES[name], target, random)
+    check_instance(random_instance(SPACES[name], target, random), target, random)
+
+
+def check_instance(instance, target, random):
     task, kernel = instance.task, lower(instance, preferred_views(instance))
     for kind in KINDS:
         x, w = (random.standard_normal(each.shape).astype(np.float32) for each in task.inputs)
@@ -130,6 +133,15 @@ def seeds(quick, slow):
 @pytest.mark.parametrize("seed", seeds(9, 60))
 def test_on_this_processor(seed):
     check("winograd", TARGETS[seed % len(TARGETS)], seed)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 2))
+def test_over_three_axes(seed):
+    random, t, target = np.random.default_rng(seed), Tracer(), TARGETS[-1 - seed % len(TARGETS)]
+    geometry = {"strides": (1, 1, 1), "pads": (1,) * 6, "dilations": (1, 1, 1), "groups": 1}
+    t.conv(t.input(1, 16, 3, 9, 14), t.constant(17, 16, 3, 3, 3), **geometry)
+    instance = instantiate(SPACES["winograd"], t.task(), target, {}, lambda _, options: pick(random, *options))
+    check_instance(instance, target, random)
 
 
 @pytest.mark.parametrize("seed", seeds(1, 5))

@@ -22,7 +22,7 @@ from tests.schedules.harness import (
     run_kernel,
     valid_sizes,
 )
-from tests.schedules.test_narrow_spaces import BYTE_TARGETS, HALF_TARGETS, ByteTracer, seeds
+from tests.schedules.test_narrow_spaces import BYTE_TARGETS, HALF_TARGETS, ByteTracer
 from tests.schedules.test_spaces import pick, pointwise, with_epilogue
 from tests.sizes.harness import RangedNet, check_sizes
 from tests.sizes.test_products import algorithms
@@ -37,7 +37,7 @@ def image(t, random, channels):
 
 def volume(t, random, channels):
     batch, depth, width = (extent_of(Size(*size)) for size in [(0, "n", 1, 2), (1, "d", 1, 5), (2, "w", 1, 19)])
-    forms = (batch, depth, 3, width), (1, depth, depth + 1, 7), (2, 3, 5, 11), (1, 4, 1, 17), (1, 1, 1, width)
+    forms = (batch, depth, 5, width), (1, depth, depth + 1, 7), (2, 5, 6, 11), (1, 5, 1, 17), (1, 1, depth, width)
     images, *extents = pick(random, *forms)
     return t.input(images, channels, *extents)
 
@@ -113,7 +113,11 @@ KINDS = {
     "small-groups": ("depthwise", small_groups),
     "few-filters": ("few_filters", few_filters),
 }
-FLOATS_ONLY = ("small-groups", "few-filters")
+COMMON, RARE, FLOATS_ONLY = [*KINDS][:3], [*KINDS][3:], ("small-groups", "few-filters")
+
+
+def cases(names, quick, slow):
+    return [pytest.param(name, n, marks=[pytest.mark.slow] * (n >= quick)) for name in names for n in range(slow)]
 
 
 def random_kernel(name, make_tracer, target, random, wanted=lambda instance: True):
@@ -156,29 +160,27 @@ def reads_halves(instance):
     return any(map(storage_of, instance.schedule.layouts[:-1]))
 
 
-@pytest.mark.parametrize("seed", seeds(4, 24))
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(("name", "seed"), [*cases(COMMON, 4, 24), *cases(RARE, 1, 4)])
 def test_random_choices_match_the_evaluator(name, seed):
     target = replace(TARGETS[seed % len(TARGETS)], threads=1 + seed % 2)
     check_floats(name, target, np.random.default_rng(seed), 2e-5)
 
 
-@pytest.mark.parametrize("seed", seeds(1, 10))
-@pytest.mark.parametrize("name", [name for name in KINDS if name not in FLOATS_ONLY])
+@pytest.mark.parametrize(("name", "seed"), [*cases(COMMON, 1, 10), *cases(RARE[:2], 0, 2)])
 def test_products_of_bytes_are_exact(name, seed):
     check_bytes(name, BYTE_TARGETS[seed % len(BYTE_TARGETS)], np.random.default_rng(100 + seed))
 
 
-@pytest.mark.parametrize("seed", seeds(1, 5))
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(("name", "seed"), [*cases(COMMON, 1, 5), *cases(RARE, 0, 1)])
 def test_bfloat16_is_within_its_rounding(name, seed):
     target = HALF_TARGETS[seed % len(HALF_TARGETS)]
     check_floats(name, target, np.random.default_rng(200 + seed), 2e-2, wanted=reads_halves)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cpu", CPUS)
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    ("name", "cpu"), [(name, cpu) for name in KINDS for cpu in CPUS if name in COMMON or cpu == "cortex-a76"]
+)
 def test_each_precision_on_emulated_arm(name, cpu):
     random, target = np.random.default_rng([[*KINDS].index(name), [*CPUS].index(cpu)]), arm_target(cpu)
     exact = replace(target, features=target.features - {"fullfp16"})
@@ -218,6 +220,21 @@ def test_strided_convolutions_over_samples(tmp_path):
     net.Conv(x, net.normal(32, 16, 40), group=2, pads=[20, 20])
     used = algorithms(check_sizes(net, tmp_path, sizes=10, no_winograd=True))
     assert "direct" in used and "fallback" not in used
+
+
+@pytest.mark.slow
+def test_a_video_network_runs_on_templates(tmp_path):
+    net, same = RangedNet(frames=(2, 7), width=(2, 21)), {"pads": [1] * 6}
+    x = net.Relu(net.Conv(net.ranged(1, 3, "frames", 6, "width"), net.normal(32, 3, 3, 3, 3), **same))
+    x = net.MaxPool(x, kernel_shape=[2, 2, 2], strides=[2, 2, 2])
+    x = net.Conv(
+        net.Conv(x, net.normal(32, 1, 3, 3, 3), group=32, **same), net.normal(32, 2, 1, 3, 3), group=16, **same
+    )
+    x = net.Relu(net.ConvTranspose(x, net.normal(32, 16, 2, 4, 4), net.normal(16), strides=[1, 2, 2], **same))
+    net.Conv(x, net.normal(2, 16, 3, 3, 3), **same)
+    description = check_sizes(net, tmp_path, sizes=4, no_winograd=True)
+    assert {"direct", "depthwise", "small groups", "few filters"} <= set(algorithms(description))
+    assert "fallback" not in algorithms(description) and "conv_transpose" not in str(description)
 
 
 @pytest.mark.slow

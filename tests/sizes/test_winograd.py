@@ -22,6 +22,7 @@ from tests.schedules.harness import (
 )
 from tests.schedules.test_own_terms import BOUND, KINDS, exact, seeds, whole_numbers
 from tests.schedules.test_spaces import pick, with_epilogue
+from tests.sizes.test_convolutions import convolution, volume
 
 SPACE = SPACES["winograd"]
 
@@ -67,6 +68,24 @@ def check_random_answers(target, seed, knob=None):
 @pytest.mark.parametrize("seed", seeds(1, 10))
 def test_random_answers_match_the_evaluator(seed):
     check_random_answers(replace(TARGETS[seed % len(TARGETS)], threads=(2, 1, 3)[seed // 2 % 3]), seed)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 3))
+def test_three_axes_match_the_evaluator(seed):
+    random, target, found = (
+        np.random.default_rng(seed),
+        replace(TARGETS[seed % len(TARGETS)], threads=1 + seed % 2),
+        None,
+    )
+    while not found:
+        t = Tracer()
+        value = convolution(t, random, volume(t, random, pick(random, 3, 16, 32, 80)), pick(random, 5, 32))
+        with_epilogue(t, value, random, 1)
+        found = random_ranged_kernel(SPACE, task := t.task(), target, random)
+    instance, kernel = found
+    assert not kernel.is_fallback
+    for sizes in valid_sizes(task, random, 3):
+        check_kernel(task, kernel, target, random, 1e-4, f"{task.signature} {instance.candidate}", sizes)
 
 
 @pytest.mark.slow

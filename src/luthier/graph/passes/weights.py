@@ -39,7 +39,7 @@ def widen_late(graph: Rewriter, node: Node) -> Value | None:
     if node.operator == "matmul" or (node.operator == "conv" and len(node.output.shape) == 4):
         widening = _widening(graph, node.inputs[1])
         return _narrow_product(graph, node, widening) if widening else None
-    if node.operator in PRODUCTS:  # those that the auto-scheduler runs
+    if node.operator in PRODUCTS:  # the others keep only 16-bit weights small
         return _halves_product(graph, node)
     if node.kind == "view" or node.operator == "gather":
         widening = _widening(graph, node.inputs[0])

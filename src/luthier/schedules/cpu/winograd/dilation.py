@@ -1,4 +1,8 @@
-"""A dilated convolution as an ordinary one over more images: each takes every d-th row and column of the true one."""
+"""A dilated or 3-D convolution as an ordinary one over more images.
+
+With dilation, each image takes every d-th row and column of the true one. With three axes, each plane of the result
+is an image, whose channels are those of all the planes in its window.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +26,21 @@ def separated(conv: Convolution) -> Convolution:
         return replace(axis, source=source, result=result, dilation=1, pad=axis.pad // axis.dilation)
 
     images = conv.images * conv.rows.dilation * conv.columns.dilation
-    return replace(conv, images=images, rows=thinned(conv.rows), columns=thinned(conv.columns))
+    flat = replace(conv, images=images, rows=thinned(conv.rows), columns=thinned(conv.columns), planes=None)
+    if planes := conv.planes:
+        return replace(flat, images=images * planes.result, channels=planes.taps * conv.channels)
+    return flat
+
+
+@dataclass(frozen=True)
+class StackedWeights(Operand):
+    """Weights over three axes, which load as those of the separated convolution."""
+
+    whole: Operand
+
+    def load(self, indices: Sequence[IndexLike]) -> Expr:
+        (filters, stacked, y, x), channels = indices, self.view.shape[1]
+        return self.whole.load((filters, Index.of(stacked) % channels, Index.of(stacked) // channels, y, x))
 
 
 @dataclass(frozen=True)
@@ -35,20 +53,26 @@ class Separated:
 
     @property
     def has_dense_rows(self) -> bool:
-        return self.source.view.strides[3] == self.conv.columns.dilation == 1
+        return self.source.view.strides[-1] == self.conv.columns.dilation == 1
 
     def _place(self, at: Sequence[IndexLike]) -> Indices:
         down, across = self.conv.rows.dilation, self.conv.columns.dilation
-        image, top, left = unflatten(at[0], (self.conv.images, down, across))
-        return image, Index.of(at[1]), top + at[2] * down, left + at[3] * across
+        image, *plane, top, left = unflatten(at[0], (*self.conv.lines[:-1], down, across))
+        return image, Index.of(at[1]), *plane, top + at[2] * down, left + at[3] * across
 
     def _inside(self, place: Indices, shape: Sequence[int]) -> list[Index]:
-        axes = zip(place[2:], shape[2:], (self.conv.rows.dilation, self.conv.columns.dilation), strict=True)
+        axes = zip(place[-2:], shape[-2:], (self.conv.rows.dilation, self.conv.columns.dilation), strict=True)
         return [extent - 1 - index for index, extent, dilation in axes if extent % dilation]
 
     def load(self, at: Sequence[IndexLike]) -> Expr:
         place = self._place(at)
-        return guarded(self._inside(place, self.conv.source_shape), self.source.load(place), 0)
+        inside = self._inside(place, self.conv.source_shape)
+        if planes := self.conv.planes:
+            image, stacked, plane, y, x = place
+            tap, channel = unflatten(stacked, (planes.taps, self.conv.channels))
+            place = image, channel, planes.at(plane, tap), y, x
+            inside += planes.inside(place[2]) if any(planes.margin) else ()
+        return guarded(inside, self.source.load(place), 0)
 
     def store(self, builder: Builder, at: Sequence[IndexLike], total: Expr) -> None:
         place = self._place(at)
