@@ -13,7 +13,7 @@ from tests.sizes.harness import RangedNet, check_sizes
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))])
 def test_a_quantised_transposed_convolution_matches_onnx_runtime(seed, tmp_path):
     net, pick = RangedNet(seed=seed, n=(3, 21)), Random(seed).choice
-    spatial, groups, byte = pick((1, 2)), 1 + (seed % 4 == 3), pick((np.uint8, np.int8))
+    spatial, groups, byte = max(pick((1, 2)), 3 * (seed % 5 == 4)), 1 + (seed % 4 == 3), pick((np.uint8, np.int8))
     stride, dilation = pick(((1, 1), (2, 1), (3, 1), (1, 2)))
     x, zero = net.ranged(1, 6, *(5,) * (spatial - 1), "n"), byte(pick((0, 100)))
     x = net.DequantizeLinear(net.QuantizeLinear(x, 1 / 32, zero), 1 / 32, zero)
