@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 
 from luthier.graph.actions import Action, Branching, Launch, Looping, Place, Placement, Storage, StorageKind
-from luthier.graph.aliasing import view_through
+from luthier.graph.aliasing import is_squeeze, squeezed, view_through
 from luthier.graph.control import result_values
 from luthier.graph.layouts import PLAIN, Halo, Layout, View
 from luthier.graph.nodes import STREAM, Graph, Node, State, Transposed, Value
@@ -200,8 +200,12 @@ def _place_within_consumers(steps: Sequence[_Operation], places: dict[Form, Plac
             ((value, layout),), result = step.inputs, places[step.output]
             if value.size == step.output[0].size and result.view.is_dense:
                 source = replace(View.dense(value.shape, layout), offset=result.view.offset)
-                if _is_known_in_time(source) and _is_viewed(step, Place(result.storage, source), result):
-                    places.setdefault((value, layout), Place(result.storage, source))
+            elif is_squeeze(step.scheduled.group.ranged):
+                source = squeezed(result.view, value.shape, layout)
+            else:
+                continue
+            if _is_known_in_time(source) and _is_viewed(step, Place(result.storage, source), result):
+                places.setdefault((value, layout), Place(result.storage, source))
 
 
 def _is_known_in_time(view: View) -> bool:

@@ -21,7 +21,20 @@ def reshape(x: Tensor, *, shape: Shape) -> Tensor:
         x.size - prod(shape),
     )
     needs = require(message, spare, -spare, *shape)
-    return compute("reshape", shape, lambda at: x[unflatten(flatten(at, shape), x.shape)]).requiring(needs)
+
+    def element(at: Indices) -> Expr:
+        if not differ_by_unit_axes(x.shape, shape):
+            return x[unflatten(flatten(at, shape), x.shape)]
+        # Index algebra cannot always cancel the divisions, if extents vary.
+        kept = (index for index, extent in zip(at, shape, strict=True) if extent != 1)
+        return x[[0 if extent == 1 else next(kept) for extent in x.shape]]
+
+    return compute("reshape", shape, element).requiring(needs)
+
+
+def differ_by_unit_axes(first: Shape, second: Shape) -> bool:
+    """Whether a reshape between the two only adds or drops axes of extent 1."""
+    return [extent for extent in first if extent != 1] == [extent for extent in second if extent != 1]
 
 
 def same_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:
