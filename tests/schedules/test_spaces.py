@@ -150,6 +150,17 @@ def normalisation(t, random):
     with_epilogue(t, value, random, len(x.shape) - 1)
 
 
+def group_norm(t, random):
+    groups, extents = pick(random, 1, 2, 3), pick(random, (2,), (67,), (5, 13), (3, 1, 4))
+    x = t.input(pick(random, 1, 2), groups * pick(random, 1, 3, 16, 23), *extents)
+    parameters = [t.constant(x.shape[1], *[1] * len(extents)) for _ in range(random.integers(3))]
+    if random.integers(3):
+        value = t.group_norm(x, *parameters, groups=groups, epsilon=1e-2)
+    else:
+        value = t.layer_norm(x, *parameters, axis=pick(random, 1, 2), epsilon=1e-2)
+    with_epilogue(t, pick(random, lambda: value, lambda: t.multiply(value, t.input(*extents)))(), random, 1)
+
+
 def automatic(t, random):
     x = image(t, random, pick(random, 1, 3, 16, 19, 32))
     axis = int(random.integers(4))
@@ -200,6 +211,7 @@ MAKERS = {
         nbit,
         attention,
         normalisation,
+        group_norm,
         automatic,
         placing,
     )

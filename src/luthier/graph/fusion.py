@@ -13,6 +13,7 @@ from luthier.graph.sensitivity import sensitive_values
 from luthier.graph.tasks import Group, Task
 from luthier.ir.extents import GivenSizes, at_sizes, most
 from luthier.ir.index import Size
+from luthier.ir.tensors import Shape
 
 # A larger expression gains nothing more from fusion, and takes longer to build.
 _MOST_NODES = 24
@@ -121,11 +122,13 @@ def _groups(graph: Graph, sensitive: set[Value]) -> list[Group]:
         if node.kind == "anchor":
             fused = _with_epilogue(node, consumers, results, members, position)
             members |= dict.fromkeys(fused, fused)
+    statistics = _pixel_statistics(graph)
     for node in reversed(graph.nodes):
         if node not in members:
             users = [members[user] for user in consumers[node.output]]
             alone = users and node.output not in results and all(user is users[0] for user in users)
-            members[node] = users[0] if alone and _may_join(node, users[0]) else []
+            joins = alone and (_may_join(node, users[0]) or _normalises_pixels(node, users[0], statistics))
+            members[node] = users[0] if joins else []
             members[node].insert(0, node)
     lasts = (node for node in graph.nodes if members[node][-1] is node and node.kind != "control")
     return [Group.of(members[node], sensitive, graph.usual) for node in lasts]
@@ -170,6 +173,30 @@ def _may_join(node: Node, group: Sequence[Node]) -> bool:
         return True
     # Views alone are free, and would stop being so.
     return kinds != {"view"} and most(node.output.size) >= most(group[-1].output.size)
+
+
+def _pixel_statistics(graph: Graph) -> dict[Value, Shape]:
+    """Return the sums over channels, and what is computed from them alone, each with the shape that was summed."""
+    found: dict[Value, Shape] = {}
+    for node in graph.nodes:
+        if node.sums_channels:
+            found[node.output] = node.inputs[0].shape
+        elif node.kind == "elementwise":
+            sources = (value for value in node.inputs if value in found and value.shape == node.output.shape)
+            if source := next(sources, None):
+                found[node.output] = found[source]
+    return found
+
+
+def _normalises_pixels(node: Node, group: Sequence[Node], statistics: Mapping[Value, Shape]) -> bool:
+    """Whether the node and the group are parts of a normalisation over channels, which needs one pixel at a time."""
+    shape, members = group[-1].output.shape, (node, *group)
+    if len(group) >= _MOST_NODES or not any(member.output in statistics for member in members):
+        return False
+    return group[-1].output not in statistics and all(
+        statistics.get(member.output) == shape or (member.kind == "elementwise" and member.output.shape == shape)
+        for member in members
+    )
 
 
 def _is_convolution(group: Group) -> bool:

@@ -71,6 +71,13 @@ class Node:
     def kind(self) -> Kind:
         return "control" if self.bodies or self.operator == "result" else OPERATORS[self.operator].kind
 
+    @property
+    def sums_channels(self) -> bool:
+        """Whether it gives a sum or a mean of floats for each of several pixels, as an image of one channel."""
+        is_sum = self.operator in ("reduce_sum", "reduce_mean") and self.inputs[0].dtype.is_float
+        is_by_pixel = is_sum and self.attributes["keep"] and self.attributes["axes"] == (1,)
+        return is_by_pixel and prod(self.output.shape[2:]) != 1
+
 
 @dataclass(frozen=True)
 class State:

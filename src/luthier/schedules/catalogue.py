@@ -12,6 +12,7 @@ from luthier.schedules.cpu import (
     depthwise,
     direct,
     few_filters,
+    group_norm,
     matmul,
     nbit,
     normalisation,
@@ -40,6 +41,7 @@ _TEMPLATES: tuple[Space, ...] = (
     nbit.SPACE,
     attention.SPACE,
     normalisation.SPACE,
+    group_norm.SPACE,
 )
 _GPU_TEMPLATES = (
     placing.SPACE,
@@ -80,7 +82,9 @@ def spaces_for(task: Task, target: Target, allow_winograd: bool = True) -> list[
         templates = _GPU_TEMPLATES if gpu_automatic.runs_on_gpu(task) else (placing.SPACE,)
     barred = barred_spaces(task, allow_winograd)
     spaces = [space for space in templates if space.name not in barred and space.applies(task)]
-    if not spaces or (spaces == [normalisation.SPACE] and normalisation.is_over_pixels(task)):
+    # The normalisations' templates each take some layouts only.
+    is_norm = all(space in (normalisation.SPACE, group_norm.SPACE) for space in spaces)
+    if not spaces or (is_norm and (normalisation.rows_of(task) is None or normalisation.is_over_pixels(task))):
         spaces.append(automatic_space(target))
     return spaces
 

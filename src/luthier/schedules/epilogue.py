@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from luthier.graph.layouts import PLAIN, Layout, arrangement_of, canonical, with_halves
+from luthier.graph.layouts import FEWEST_HALVED, PLAIN, Layout, arrangement_of, canonical, with_halves
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task, TaskInput
 from luthier.ir.builder import Builder
@@ -73,6 +73,14 @@ def layouts_like_result(task: Task, result: Layout, given: dict[int, Layout]) ->
         for number, operand in enumerate(task.inputs)
     )
     return (*inputs, result)
+
+
+def choose_like_layouts(choose: Choose, task: Task, target: Target, offered: Sequence[Layout]) -> tuple[Layout, ...]:
+    """Choose one of these layouts for all operands. Those as large as the result may be in 16 bits, as it may."""
+    half = target.half * (task.output.size >= FEWEST_HALVED)
+    source = choose("input_layout", with_halves(offered, half, task.output.dtype))
+    result = choose("output_layout", with_halves([arrangement_of(source)], half, task.output.dtype))
+    return (*layouts_like_result(task, source, {})[:-1], result)
 
 
 def choose_plain_layouts(choose: Choose, task: Task, target: Target) -> tuple[Layout, ...]:

@@ -147,7 +147,7 @@ def test_operators_that_onnx_runtime_has_only_for_gpus_match_their_spelt_out_for
             net.Mul(normalised, net.Sigmoid(normalised))
         ),
     }
-    assert "layer_norm" in operators(check_at(net, *pairs, reference=pairs.values()))
+    assert "group_norm" in operators(check_at(net, *pairs, reference=pairs.values()))
 
 
 @pytest.mark.parametrize("build", [activations, normalisations])

@@ -166,13 +166,40 @@ def layer_norm(
     squares = _over("squares", "add", x.shape, axes, square)
     factor = compute("factor", mean.shape, lambda at: 1 / Unary("sqrt", squares[at] / count + epsilon))
 
-    def element(at: Indices) -> Expr:
-        result = centred(at) * factor[at[:axis]]
-        if scale is not None:
-            result = result * scale[broadcast_indices(scale.shape, at)]
-        return result if bias is None else result + bias[broadcast_indices(bias.shape, at)]
+    return compute("layer_norm", x.shape, lambda at: _affine(centred(at) * factor[at[:axis]], scale, bias, at))
 
-    return compute("layer_norm", x.shape, element)
+
+def _affine(value: Expr, scale: Tensor | None, bias: Tensor | None, at: Indices) -> Expr:
+    if scale is not None:
+        value = value * scale[broadcast_indices(scale.shape, at)]
+    return value if bias is None else value + bias[broadcast_indices(bias.shape, at)]
+
+
+@operator("reduction")
+def group_norm(
+    x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, groups: int, epsilon: float
+) -> Tensor:
+    """Normalisation over the pixels of each group of channels. The scale and the bias broadcast to the input."""
+    members = x.shape[1] // groups
+    shape, extents = (x.shape[0], groups), (members, *x.shape[2:])
+
+    def member(at: Indices, over: Indices) -> Expr:
+        return x[at[0], at[1] * members + over[0], *over[1:]]
+
+    def square(at: Indices, over: Indices) -> Expr:
+        deviation = member(at, over) - mean[at]
+        return deviation * deviation
+
+    total = reduce("sum", "add", shape, extents, member)
+    mean = compute("mean", shape, lambda at: total[at] / prod(extents))
+    squares = reduce("squares", "add", shape, extents, square)
+    factor = compute("factor", shape, lambda at: 1 / Unary("sqrt", squares[at] / prod(extents) + epsilon))
+
+    def element(at: Indices) -> Expr:
+        group = (at[0], at[1] // members)
+        return _affine((x[at] - mean[group]) * factor[group], scale, bias, at)
+
+    return compute("group_norm", x.shape, element)
 
 
 @operator("reduction")

@@ -14,7 +14,8 @@ from luthier.graph.passes.batches import split_batch
 from luthier.graph.passes.caches import recognise_row_writes
 from luthier.graph.passes.duplicates import merge_duplicates
 from luthier.graph.passes.gelu import recognise_gelu
-from luthier.graph.passes.layer_norm import recognise_layer_norm
+from luthier.graph.passes.group_norm import recognise_group_norm, transpose_last
+from luthier.graph.passes.layer_norm import drop_expansions, recognise_layer_norm
 from luthier.graph.passes.narrowing import narrow
 from luthier.graph.passes.padding import fold_padding
 from luthier.graph.passes.quantisation import dequantise_apart, fuse_quantised
@@ -42,8 +43,11 @@ def simplify(graph: Graph, signed: bool = False) -> Graph:
     for rule in (
         recognise_gelu,
         recognise_layer_norm,
+        recognise_group_norm,
+        drop_expansions,
         recognise_softmax,
         recognise_attention,
+        transpose_last,
         fold_padding,
         keep_rows,
         merge_views,

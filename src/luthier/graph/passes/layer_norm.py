@@ -9,7 +9,7 @@ def recognise_layer_norm(graph: Rewriter, node: Node) -> Value | None:
         return None
     for first, second in operand_orders(node):
         if node.operator == "divide":
-            return _normalisation(graph, node, first, second)
+            return _normalisation(graph, node, first, second) or _scaled_first(graph, node, first, second)
         divisor = _inverted(graph, second) if node.operator == "multiply" else None
         if divisor and (found := _normalisation(graph, node, first, divisor)):
             return found
@@ -18,6 +18,33 @@ def recognise_layer_norm(graph: Rewriter, node: Node) -> Value | None:
         if norm and second.constant is not None and len(norm.inputs) == (1 if node.operator == "multiply" else 2):
             return graph.reapply(norm, *norm.inputs, second) if first.shape == node.output.shape else None
     return None
+
+
+def drop_expansions(graph: Rewriter, node: Node) -> Value | None:
+    """Divide by each pixel's norm itself. PyTorch first expands it over the channels, which would store it so."""
+    expansion = graph.producer(node.inputs[1], "expand") if node.operator == "divide" else None
+    shape = node.inputs[0].shape
+    if expansion is None or len(shape) < 3 or expansion.inputs[0].shape != (shape[0], 1, *shape[2:]):
+        return None
+    return graph.reapply(node, node.inputs[0], expansion.inputs[0])
+
+
+def _scaled_first(graph: Rewriter, node: Node, scaled: Value, deviation: Value) -> Value | None:
+    """Match scale * y / deviation, where the product comes first."""
+    product = graph.private_producer(scaled, "multiply")
+    for y, scale in operand_orders(product) if product else ():
+        is_scale = scale.constant is not None and y.shape == scaled.shape
+        if is_scale and (found := _normalisation(graph, node, y, deviation)):
+            return graph.reapply(graph.producers[found], *graph.producers[found].inputs, scale)
+    return None
+
+
+def _mean(graph: Rewriter, value: Value) -> tuple[Value, tuple[int, ...]]:
+    """Return what the value is the mean of, and over which axes. It may have been taken an axis at a time."""
+    axes: set[int] = set()
+    while (node := graph.producer(value, "reduce_mean")) and node.attributes["keep"]:
+        value, axes = node.inputs[0], axes | set(node.attributes["axes"])
+    return value, tuple(sorted(axes))
 
 
 def _inverted(graph: Rewriter, value: Value) -> Value | None:
@@ -32,15 +59,14 @@ def _normalisation(graph: Rewriter, node: Node, y: Value, deviation: Value) -> V
     if root is None or (addition := graph.producer(root.inputs[0], "add")) is None:
         return None
     for term, small in operand_orders(addition):
-        variance, epsilon = graph.producer(term, "reduce_mean"), scalar(small)
-        if variance is None or epsilon is None or not variance.attributes["keep"]:
+        (squares, axes), epsilon = _mean(graph, term), scalar(small)
+        if not axes or epsilon is None:
             continue
-        square, axis = graph.producer(variance.inputs[0], "multiply"), len(y.shape) - len(variance.attributes["axes"])
-        if square is None or square.inputs != (y, y) or variance.attributes["axes"] != tuple(range(axis, len(y.shape))):
+        square, axis = graph.producer(squares, "multiply"), len(y.shape) - len(axes)
+        if square is None or square.inputs != (y, y) or axes != tuple(range(axis, len(y.shape))):
             continue
         difference = graph.producer(y, "subtract")
-        mean = graph.producer(difference.inputs[1], "reduce_mean") if difference else None
-        if difference and mean and mean.inputs == difference.inputs[:1] and mean.attributes == variance.attributes:
-            return graph.apply("layer_norm", mean.inputs[0], name=node.name, axis=axis, epsilon=epsilon)
+        if difference and _mean(graph, difference.inputs[1]) == (difference.inputs[0], axes):
+            return graph.apply("layer_norm", difference.inputs[0], name=node.name, axis=axis, epsilon=epsilon)
         return graph.apply("layer_norm", y, name=node.name, axis=axis, epsilon=epsilon, centres=False)
     return None

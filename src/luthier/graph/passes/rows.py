@@ -7,10 +7,11 @@ from luthier.graph.passes.rewriting import Rewriter
 def keep_rows(graph: Rewriter, node: Node) -> Value | None:
     """Move the reshape from [N, C, 1, W] to [N, C, W] to after the node."""
     shape = node.output.shape
-    if node.kind != "elementwise" or len(shape) != 3:
+    if not (node.kind == "elementwise" or node.sums_channels) or len(shape) != 3:
         return None
     reshapes = [graph.producer(value, "reshape") for value in node.inputs]
-    if not any(reshape and reshape.inputs[0].shape == (*shape[:2], 1, shape[2]) for reshape in reshapes):
+    whole = node.inputs[0].shape if node.sums_channels else shape
+    if not any(reshape and reshape.inputs[0].shape == (*whole[:2], 1, whole[2]) for reshape in reshapes):
         return None
     # Work that waits for the convolution's own mean cannot join it, and must stay recognisable as a normalisation.
     if any((mean := graph.producer(value, "reduce_mean")) and mean.inputs[0] in node.inputs for value in node.inputs):
