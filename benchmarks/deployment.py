@@ -1,14 +1,17 @@
-"""What deployment costs: several variants in one library, denormal weights, lost or shared cores, and long use."""
+"""What deployment costs: variants in one library, denormal weights, lost or shared cores, long use, and Python."""
 
 import argparse
+import ctypes
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import timeit
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
 
@@ -24,12 +27,14 @@ from benchmarks.options import positive
 from benchmarks.results import TOLERANCE, Ratio, milliseconds
 from benchmarks.table import markdown, threads_title
 from benchmarks.worker import Worker
+from luthier.library import abi
 from luthier.toolchain.sources import INCLUDE_FOLDER
 
 LARGE_MODEL = "resnet50"
 BRISK_MODEL = "mobilenetv2"  # its short kernels make threads meet often
 THREADS = (1, 2)
 REPETITIONS = {"runs": 100_000, "opens": 1_000, "loads": 1_000}
+CALLS = 500  # of a tiny model, in one sample
 
 Groups = Mapping[str, Sequence[Worker]]  # the workers of a group run at the same time
 Times = Mapping[str, Sequence[float]]
@@ -146,7 +151,47 @@ def memory(folder: Path, options: argparse.Namespace) -> Iterator[str]:
     yield f"\n{markdown(header, lines)}"
 
 
-PARTS = {part.__name__: part for part in (variants, denormals, cores, memory)}
+def tiny(inputs: int, outputs: int) -> onnx.ModelProto:
+    """Each output is an element-wise function of the first input and the last."""
+    fed, made = (
+        [helper.make_tensor_value_info(f"{letter}{number}", onnx.TensorProto.FLOAT, (1, 8)) for number in range(count)]
+        for letter, count in (("x", inputs), ("y", outputs))
+    )
+    nodes = [
+        helper.make_node(operator, [fed[0].name, fed[-1].name], [result.name])
+        for operator, result in zip(("Add", "Mul"), made, strict=False)
+    ]
+    return helper.make_model(helper.make_graph(nodes, "tiny", fed, made), opset_imports=[helper.make_opsetid("", 13)])
+
+
+def calls(folder: Path, options: argparse.Namespace) -> Iterator[str]:
+    """Python and a loop in C take turns in one process. Each gives its fastest sample, since noise only adds."""
+    source, repeater, lines = Path(__file__).with_name("c") / "repeat.c", folder / "repeat.so", []
+    _output_of(
+        ["cc", "-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-I", INCLUDE_FOLDER, source, "-o", repeater]
+    )
+    repeat = ctypes.CDLL(str(repeater)).repeat
+    for inputs, outputs in ((1, 1), (2, 1), (2, 2)):
+        library = folder / f"tiny{inputs}{outputs}.so"
+        luthier.compile(tiny(inputs, outputs), library, threads=1)
+        table = abi.CTable.in_dll(ctypes.CDLL(str(library)), abi.TABLE_SYMBOL)
+        context = ctypes.c_void_p()
+        if table.open(abi.COptions(ctypes.sizeof(abi.COptions), 1), context, None):
+            raise Unavailable(f"{library} does not open")
+        in_c = partial(repeat, ctypes.byref(table), context, CALLS)
+        if in_c():
+            raise Unavailable(f"{library} does not run")
+        with luthier.load(library, threads=1) as model:
+            arrays = {tensor.name: np.ones(tensor.shape, tensor.dtype) for tensor in model.inputs}
+            in_python = timeit.Timer("model.run(arrays)", globals={"model": model, "arrays": arrays})
+            samples = [(in_python.timeit(CALLS), timeit.timeit(in_c, number=1)) for _ in range(10 * options.rounds)]
+        table.close(context)
+        python, plain = (1e6 * min(seconds) / CALLS for seconds in zip(*samples, strict=True))
+        lines.append([f"{inputs} in, {outputs} out", *(f"{time:.2f}" for time in (python, plain, python - plain))])
+    yield f"\n{markdown(['Tensors of 8 floats', 'Python (us)', 'C (us)', 'Difference (us)'], lines)}"
+
+
+PARTS = {part.__name__: part for part in (variants, denormals, cores, memory, calls)}
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -43,6 +43,16 @@ def test_denormals_and_cores_are_reported(capsys):
     assert len(re.findall(RATIO, capsys.readouterr().out)) == 3
 
 
+@pytest.mark.slow
+def test_the_cost_of_a_call_is_reported(capsys):
+    program("cc")
+    assert deployment.main(["--rounds", "1", "--parts", "calls"]) == 0
+    rows = re.findall(r"out +\| +(\S+) +\| +(\S+) +\| +(\S+)", capsys.readouterr().out)
+    assert len(rows) == 3
+    for python, plain, difference in rows:
+        assert float(python) - float(plain) == pytest.approx(float(difference), abs=0.02)
+
+
 def test_missing_records_are_named(tmp_path, capsys):
     assert deployment.main(["--parts", "variants", "--records", str(tmp_path / "absent.jsonl")]) == 2
     assert "absent.jsonl" in capsys.readouterr().err

@@ -29,7 +29,7 @@ def path(tmp_path_factory):
 def test_results_outlast_runs_of_other_sizes_questions_and_refusals(path):
     random, kept = np.random.default_rng(0), []
     with luthier.load(path) as model:
-        for size in random.choice([1, 7, 1024, 1025, 20_000, MOST], 60):
+        for size in random.choice([1, 7, 4096, 4097, 20_000, MOST], 60):
             x = random.standard_normal(size, np.float32)
             kept.append((x, model.run({"x": x})["y"]))
             assert model.output_shapes({"x": (3,)}) == {"y": (3,)}
@@ -40,6 +40,29 @@ def test_results_outlast_runs_of_other_sizes_questions_and_refusals(path):
         np.testing.assert_array_equal(y, -x, strict=True)
         assert y.flags.writeable
         assert y.size < 20_000 or y.ctypes.data % 64 == 0
+
+
+def test_a_run_at_the_last_shapes_keeps_every_check(path):
+    x = np.arange(8, dtype=np.float32)
+    with luthier.load(path) as model:
+        first = model.run({"x": x[:4]})["y"]
+        for given in (x[4:], x[::-2], np.broadcast_to(x[3], 4), x[:3], x[1:5]):
+            np.testing.assert_array_equal(model.run({"x": given})["y"], -given, strict=True)
+        np.testing.assert_array_equal(first, -x[:4])
+        for wrong, message in [
+            ({"x": x[:4].view(np.int32)}, "expected dtype"),
+            ({"x": x[:4].astype(">f4")}, "expected dtype"),
+            ({"x": x[:4].reshape(2, 2)}, '"x"'),
+            ({"z": x[:4]}, "unknown input"),
+            ({"x": x[:4], "z": x[:4]}, "unknown input"),
+            ([x[:4]], "expected a dict"),
+        ]:
+            model.run({"x": x[:4]})
+            with pytest.raises(UsageError, match=message):
+                model.run(wrong)
+    for _ in range(2):
+        with pytest.raises(UsageError, match="closed"):
+            model.run({"x": x[:4]})
 
 
 def test_only_a_library_with_bfloat16_tensors_imports_ml_dtypes(path, tmp_path):

@@ -112,10 +112,11 @@ def test_ctrl_c_ends_a_run_and_leaves_the_model_usable(library):
     with luthier.load(library) as model, ThreadPoolExecutor(1) as other_thread:
         for run in (model.run, model.profile):
             other_thread.submit(assert_right, model).result()
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-            with pytest.raises(KeyboardInterrupt):
-                run(ENDLESS)
-            assert_right(model)
+            for _ in range(2):  # a thread's later runs take a shorter way
+                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                with pytest.raises(KeyboardInterrupt):
+                    run(ENDLESS)
+                assert_right(model)
 
 
 def test_handlers_run_in_the_callers_float_mode_and_only_an_exception_ends_the_run(library):

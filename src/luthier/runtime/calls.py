@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 from luthier.library import abi
 from luthier.runtime.tensors import Tensor
 
-_MOST_STAGED = 4096  # bytes of a tensor that Python copies sooner than it finds its address
+_MOST_STAGED = 1 << 14  # bytes of a tensor that Python copies sooner than it finds its address
 _FEWEST_ALIGNED = 1 << 16  # bytes of an output that repay the microsecond which aligning it takes
 _LINE = 64  # bytes
+
+# Each input's name, type, shape and stage, and each output's name with what copies its stage.
+Staging = tuple[list[tuple[str, np.dtype[Any], tuple[int, ...], memoryview]], list[tuple[str, Callable[[], Any]]]]
 
 
 class Slot:
@@ -34,6 +37,9 @@ class Slot:
         entry.shape[: len(shape)] = shape[: abi.MOST_AXES]  # the model refuses more
         self.stage = np.ndarray(shape, self.dtype, self._room) if 0 < size <= _MOST_STAGED else None
         self.shape = shape
+
+    def staged_bytes(self) -> memoryview:
+        return self._room.data[: self.entry.bytes]
 
     def reported_shape(self) -> tuple[int, ...]:
         """Return the shape that the library last wrote for this output."""
@@ -67,6 +73,19 @@ class Call:
             *(ctypes.c_void_p(ctypes.addressof(given)), ctypes.c_size_t(len(inputs))),
             *(ctypes.c_void_p(ctypes.addressof(made)), ctypes.c_size_t(len(outputs))),
         )
+
+    def staging(self) -> Staging | None:
+        """Return what a run at the present shapes needs, if all tensors are staged."""
+        if any(slot.stage is None for slot in self.inputs + self.outputs):
+            return None
+        inputs = [(slot.name, slot.dtype, slot.shape, slot.staged_bytes()) for slot in self.inputs]
+        return inputs, [(slot.name, slot.stage.copy) for slot in self.outputs if slot.stage is not None]
+
+
+def prepared(function: Any, arguments: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
+    """Return a C function and its arguments in forms that ctypes need not check or convert at each call."""
+    converted = tuple(type(argument).from_param(argument.value) for argument in arguments)
+    return ctypes.cast(function, ctypes.CFUNCTYPE(ctypes.c_int)), converted
 
 
 def _aligned_bytes(size: int) -> NDArray[np.uint8]:

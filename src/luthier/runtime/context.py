@@ -15,6 +15,9 @@ from luthier.runtime.signals import SignalWatch
 _FALLBACK = "a library that is also built with --target host falls back to the processor"
 
 
+_contexts: "weakref.WeakSet[Context]" = weakref.WeakSet()
+
+
 class Context:
     """Owns the library, which `release` unloads. `error` points to where the library's functions explain a failure."""
 
@@ -24,8 +27,9 @@ class Context:
         self.error = ctypes.c_void_p(ctypes.addressof(self._error))
         self.release = weakref.finalize(self, _release, library, self.handle)
         self.release.atexit = False  # a daemon thread may still be in a run
-        self._lock, self._process = threading.Lock(), os.getpid()
-        self._signals, self._thread = SignalWatch(), 0
+        self.signals = SignalWatch()
+        self.forget_threads()
+        _contexts.add(self)
 
     def open(
         self, options: abi.COptions, variant: str | None, weights: Weights | None, description: dict[str, Any]
@@ -49,11 +53,14 @@ class Context:
     def message(self) -> str:
         return str(self._error.message.decode(errors="replace"))
 
-    def turn(self) -> threading.Lock:
-        # A fork may have left the lock's holder behind.
-        if self._process != os.getpid():
-            self._lock, self._process, self._thread = threading.Lock(), os.getpid(), 0
-        return self._lock
+    def forget_threads(self) -> None:
+        self.turn = threading.Lock()
+        self.thread = 0  # that the context is ready to run on. None is, once it is closed
+
+    def close(self) -> None:
+        with self.turn:
+            self.thread = 0
+            self.release()
 
     def require_open(self) -> None:
         if not self.handle:
@@ -61,25 +68,37 @@ class Context:
 
     def execute(self, function: Any, arguments: tuple[Any, ...]) -> None:
         """Call `run` or `profile`. `arguments` begin with the handle and end with `error`."""
-        if not self.handle or self._thread != threading.get_ident():
+        if self.thread != threading.get_ident():
             self.require_open()
             self._change_thread()
         try:
             status = function(*arguments)
         finally:  # a second Ctrl-C must not leave the first to stop the next run
-            if self._signals.raised:
-                raise self._signals.raised.pop()
+            if self.signals.raised:
+                raise self.signals.raised.pop()
         if status:
-            if status in (abi.NO_RESOURCES, abi.NO_GPU, abi.GPU_FAILED):
-                raise DeviceError(self.message(), "load the model again, or run a variant for the processor")
-            raise UsageError(self.message(), "check the values of the inputs")
+            raise self.run_error(status)
+
+    def run_error(self, status: int) -> LuthierError:
+        if status in (abi.NO_RESOURCES, abi.NO_GPU, abi.GPU_FAILED):
+            return DeviceError(self.message(), "load the model again, or run a variant for the processor")
+        return UsageError(self.message(), "check the values of the inputs")
 
     def _change_thread(self) -> None:
         """Watch for signals if this is the main thread. No other runs their handlers."""
         if self.table.watch:
             is_main = threading.current_thread() is threading.main_thread()
-            self.table.watch(self.handle, self._signals.callback if is_main else None)
-        self._thread = threading.get_ident()
+            self.table.watch(self.handle, self.signals.callback if is_main else None)
+        self.thread = threading.get_ident()
+
+
+def _after_fork() -> None:
+    """The holder of a lock may have been left behind, and the thread that forked is now the main one."""
+    for context in _contexts:
+        context.forget_threads()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _open_error(status: int, message: str) -> LuthierError:

@@ -6,16 +6,18 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from threading import get_ident
 from typing import Any, Self
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import ArrayLike, NDArray
 
 from luthier.errors import LuthierError, UsageError, quoted
 from luthier.library import abi
 from luthier.library.reading import library_file
 from luthier.library.sizes import switch_of
-from luthier.runtime.calls import Call
+from luthier.runtime.calls import Call, Staging, prepared
 from luthier.runtime.context import Context
 from luthier.runtime.inputs import Shapes, check_names, listing, shape_error
 from luthier.runtime.library import Library, is_native
@@ -135,29 +137,41 @@ class Model:
         self._names = frozenset(tensor.name for tensor in self.inputs)
         self._call = Call(self.inputs, self.outputs)
         self._arguments = (context.handle, *self._call.arguments, context.error)
+        self._run, self._run_arguments = prepared(context.table.run, self._arguments)
         self._plan: Any = None  # the description of the plan that the call's outputs are shaped for, if they are
         self._varying: list[int] = []  # the outputs whose extents data decides, in that plan
+        self._staging: Staging | None = None  # if the inputs' shapes alone decide that plan and its outputs' shapes
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Run one inference, and return new arrays by name, in order. Ctrl-C ends it between kernels."""
         context = self._context
-        results: dict[str, Any] = {}
-        with context.turn():
-            lent = self._bind(inputs, results)
-            context.execute(context.table.run, self._arguments)
-            del lent
-            for slot in self._call.outputs:
-                if slot.stage is not None:
-                    results[slot.name] = slot.stage.copy()
-            for number in self._varying:
-                slot = self._call.outputs[number]
-                shape = slot.reported_shape()
-                results[slot.name] = results[slot.name].reshape(-1)[: math.prod(shape)].reshape(shape).copy()
-        return results
+        with context.turn:
+            if self._staging is None or type(inputs) is not dict or context.thread != get_ident():
+                return self._bind_and_run(inputs)
+            # Small arrays like the last ones need only be copied. Every call here would show in a tiny model's time.
+            fed, made = self._staging
+            if len(inputs) != len(fed):
+                return self._bind_and_run(inputs)
+            for name, dtype, shape, stage in fed:
+                array = inputs.get(name)
+                if type(array) is not ndarray or array.dtype is not dtype or array.shape != shape:
+                    return self._bind_and_run(inputs)
+                stage[:] = array.tobytes()
+            try:  # as `execute` does
+                status = self._run(*self._run_arguments)
+            finally:
+                if context.signals.raised:
+                    raise context.signals.raised.pop()
+            if status:
+                raise context.run_error(status)
+            results = {}
+            for name, copy in made:
+                results[name] = copy()
+            return results
 
     def reset(self) -> None:
         """Empty the caches that the model keeps from run to run, and make its other state zero."""
-        with self._context.turn():
+        with self._context.turn:
             self._context.require_open()
             if self.state:
                 self._context.table.reset(self._context.handle)
@@ -177,7 +191,7 @@ class Model:
                     slot.stage[...] = value.any()
                 else:
                     slot.entry.data = None
-        with self._context.turn():
+        with self._context.turn:
             self._shape_outputs(call)
         return {slot.name: slot.shape for slot in call.outputs}
 
@@ -185,7 +199,7 @@ class Model:
         """Run one inference, and return the seconds in each of the plan's kernels, in the order of `description`."""
         context = self._context
         results: dict[str, Any] = {}
-        with context.turn():
+        with context.turn:
             lent = self._bind(inputs, results)
             seconds = (ctypes.c_double * len(self._plan["kernels"]))()
             context.execute(context.table.profile, (*self._arguments[:-1], seconds, len(seconds), context.error))
@@ -194,14 +208,27 @@ class Model:
 
     def close(self) -> None:
         """Stop the threads and free the memory, once any run under way has ended."""
-        with self._context.turn():
-            self._context.release()
+        self._context.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _bind_and_run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        results: dict[str, Any] = {}
+        lent = self._bind(inputs, results)
+        self._context.execute(self._run, self._run_arguments)
+        del lent
+        for slot in self._call.outputs:
+            if slot.stage is not None:
+                results[slot.name] = slot.stage.copy()
+        for number in self._varying:
+            slot = self._call.outputs[number]
+            shape = slot.reported_shape()
+            results[slot.name] = results[slot.name].reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+        return results
 
     def _bind(self, inputs: Mapping[str, ArrayLike], results: dict[str, Any]) -> list[NDArray[Any]]:
         """Fill the call, and enter each output in `results`, as None if staged. Return the inputs that it points to.
@@ -213,10 +240,10 @@ class Model:
         call, lent = self._call, []
         for slot in call.inputs:
             array = inputs[slot.name]
-            if type(array) is not np.ndarray or array.dtype is not slot.dtype:
+            if type(array) is not ndarray or array.dtype is not slot.dtype:
                 array = as_array(array, slot.tensor)
             if array.shape != slot.shape:
-                self._plan = None
+                self._staging = self._plan = None
                 slot.resize(array.shape)
             if slot.stage is None:
                 lent.append(slot.lend(array))
@@ -226,6 +253,8 @@ class Model:
             plan = self._shape_outputs(call)
             self._varying = [number for number, output in enumerate(plan["outputs"]) if output.get("varying")]
             self._plan = plan
+            if not (self._asks_always or self._varying):
+                self._staging = call.staging()
         for slot in call.outputs:
             results[slot.name] = slot.allocate() if slot.stage is None else None
         return lent
