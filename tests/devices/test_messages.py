@@ -23,11 +23,11 @@ def test_a_message_is_its_fields_in_order_and_cannot_be_cut_short(seed):
 
 
 def timing(*samples):
-    return listed(samples, reals) + 2 * listed([0.0], reals) + reals(0)
+    return listed(samples, reals) + 2 * listed([0.0], reals) + reals(0) + listed([3.0], reals)
 
 
 def test_a_sample_of_no_time_can_be_divided_by():
-    assert Reader(timing(0.0, 2.0)).read(ModelTiming) == ModelTiming((1e-15, 2.0), (0.0,), (0.0,), 0.0)
+    assert Reader(timing(0.0, 2.0)).read(ModelTiming) == ModelTiming((1e-15, 2.0), (0.0,), (0.0,), 0.0, (3.0,))
 
 
 @pytest.mark.parametrize(

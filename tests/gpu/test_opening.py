@@ -175,7 +175,7 @@ def test_the_commands(tmp_path):
     assert "--gpu is -1" in refusal("run", path, "--gpu", -1)
     profile = as_json("bench", path, "--profile", "--repeat", 2)
     assert (profile["variant"], profile["peak_gflops"]) == ("opencl", None)
-    assert all(kernel["ms"] > 0 for kernel in profile["kernels"])
+    assert all(kernel["ms"] > 0 and kernel["turns"] == 1 for kernel in profile["kernels"])
     with pytest.raises(UsageError, match="--gpu is 'first'"):
         luthier.load(path, gpu="first")
 

@@ -30,7 +30,7 @@ FLAGS = {
     "--variant --calibrate": "run bench",
     "--device --tracker --credentials": "tune run bench serve devices",
     "--output": "run",
-    "--profile": "bench",
+    "--profile --all": "bench",
     "--for -o": "weights",
     "-o": "report records.best records.merge records.import",
     "--listen --port --credentials": "tracker",

@@ -1,7 +1,7 @@
 """`luthier bench`."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,23 +12,26 @@ from typing import Annotated, Any
 from typer import Option
 
 from luthier.cli import flags
-from luthier.cli.output import counted, note, print_json, printable, show, show_table, time_text
+from luthier.cli.output import counted, note, page_width, print_json, printable, show, time_text
+from luthier.cli.reporting.profile import TOP_ROWS, kernel_profile, show_profile
 from luthier.errors import DeviceError, RunTimeout, UsageError
 from luthier.library.sizes import kernels_at, plan_for, switch_of
 from luthier.options.paths import as_path
 from luthier.options.running import RunOptions
 from luthier.options.values import as_seconds
-from luthier.target.extensions import BYTES, peak_gain
 
 _SECONDS = 2.0
 _PROFILE_SECONDS = 1.0
 
 
-@flags.with_flags(RunOptions, first=("profile",), without=("seed",))
+@flags.with_flags(RunOptions, first=("profile", "shows_all"), without=("seed",))
 def bench(
     library: flags.LibraryPath,
     profile: Annotated[
-        bool, Option("--profile", help="Add each kernel's time, GFLOP/s and share of the device's peak.")
+        bool, Option("--profile", help="Add the slowest kernels' times, GFLOP/s and shares of the device's peak.")
+    ] = False,
+    shows_all: Annotated[
+        bool, Option("--all", help=f"Profile, and show every row rather than the first {TOP_ROWS}.")
     ] = False,
     number: flags.Number = None,
     repeat: flags.Repeat = None,
@@ -63,6 +66,7 @@ def bench(
     if cache not in ("auto", "warm", "flush"):
         raise UsageError(f"--cache is {cache!r}", "use auto, warm or flush")
     conditions = Conditions(_limit(build_timeout, "--build-timeout"), _limit(timeout, "--timeout"), cache == "flush")
+    profile = profile or shows_all
     path, options = as_path(library, "the library"), RunOptions(**keywords)
     with open_for(path, options) as device, _naming_limits(is_seeded=options.input is None):
         with load_on(device, path, options) as model:
@@ -92,8 +96,9 @@ def bench(
             peak = None if chosen["gpu"] else device.peak(model.threads)[0]
             plan = plan_for(chosen, arrays)
             assert plan
-            times = zip(kernels_at(plan, shapes), timing.kernel_seconds, strict=True)
-            kernels = [_kernel(*timing, peak, set(chosen["features"])) for timing in times]
+            turns = timing.kernel_turns or [None] * len(timing.kernel_seconds)
+            times = zip(kernels_at(plan, shapes), timing.kernel_seconds, turns, strict=True)
+            kernels = [kernel_profile(*timing, peak, set(chosen["features"])) for timing in times]
             result |= {"peak_gflops": peak and peak / 1e9, "kernels": kernels}
     if result["emulated"]:
         note("the device is emulated: these times say nothing about real hardware")
@@ -101,12 +106,13 @@ def bench(
         print_json(result)
         return
     if profile:
-        _show_kernels(result["kernels"], result["peak_gflops"])
+        show_profile(result["kernels"], result["peak_gflops"], shows_all)
     middle, low, high, fastest = (time_text(result[f"{key}_ms"] / 1e3) for key in ("median", "p10", "p90", "min"))
     where = f"device {options.gpu or 0}" if chosen["gpu"] else counted(model.threads, "thread")
     if "dims" in model.description:
         texts = {name: f"{printable(name)} {list(shape)}" for name, shape in shapes.items()}
-        show(f"inputs {', '.join(text for name, text in texts.items() if name not in state)}")
+        fed = ", ".join(text for name, text in texts.items() if name not in state)
+        show(textwrap.fill(f"inputs {fed}", page_width(), subsequent_indent="  "))
         if state:
             show(f"state {texts[state[0]]}" + f" and {len(state) - 1} more" * (len(state) > 1))
     if switch := switch_of(chosen):
@@ -140,34 +146,3 @@ def _spread(samples: Sequence[float]) -> dict[str, float]:
     deciles = quantiles(samples, n=10, method="inclusive") if len(samples) > 1 else samples
     seconds = {"median": median(samples), "min": min(samples), "p10": deciles[0], "p90": deciles[-1]}
     return {**{f"{name}_ms": 1e3 * value for name, value in seconds.items()}, "samples": len(samples)}
-
-
-def _kernel(kernel: Mapping[str, Any], seconds: float, peak: float | None, features: set[str]) -> dict[str, Any]:
-    """Return a kernel's profile. `peak` is for float32, and is scaled for a kernel that multiplies narrower numbers."""
-    words = re.findall(r"\w+", kernel["algorithm"])
-    gain = max((peak_gain(features, BYTES if word == "int8" else word) for word in words), default=1)
-    rate = kernel["flops"] / seconds if seconds else 0.0
-    return {**kernel, "ms": 1e3 * seconds, "gflops": rate / 1e9, "share_of_peak": peak and rate / (gain * peak)}
-
-
-def _show_kernels(kernels: Sequence[Mapping[str, Any]], peak_gflops: float | None) -> None:
-    total = sum(kernel["ms"] for kernel in kernels)
-    rows = [
-        (
-            kernel["name"],
-            kernel["summary"],
-            kernel["algorithm"],
-            time_text(kernel["ms"] / 1e3),
-            f"{kernel['ms'] / (total or 1):.1%}",
-            f"{kernel['gflops']:.1f}" if kernel["flops"] else "-",
-            f"{kernel['share_of_peak']:.0%}" if kernel["flops"] and peak_gflops else "-",
-        )
-        for kernel in kernels
-    ]
-    show_table(("<layer", "kernel", "algorithm", ">time", ">share", ">GFLOP/s", ">of peak"), rows, may_cut=True)
-    remark = f"; the peak is {peak_gflops:.0f} GFLOP/s" if peak_gflops else ", without transfers to and from the GPU"
-    show(f"\n{counted(len(kernels), 'kernel')} take {time_text(total / 1e3)}{remark}")
-    if peak_gflops and any(re.search(r"\b(int8|b?f16)\b", kernel["algorithm"]) for kernel in kernels):
-        show("that is for float32: a kernel on int8 or 16-bit floats is held against the higher peak of its type")
-    if any(kernel["algorithm"].startswith("winograd") for kernel in kernels):
-        show("GFLOP/s counts the operations of plain arithmetic, so Winograd can pass the peak")

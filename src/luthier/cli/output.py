@@ -16,7 +16,8 @@ from luthier.target import Target, host_cpu_name
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 
-_GAP = "  "
+GAP = "  "  # between columns
+_PAGE = 100  # columns, where no terminal says how many
 _NARROWEST = 12  # that a column is cut to
 
 
@@ -45,6 +46,28 @@ def print_json(fields: Mapping[str, Any]) -> None:
     print(json.dumps(fields, indent=2, default=os.fspath, allow_nan=False))
 
 
+def page_width() -> int:
+    return (os.get_terminal_size(sys.stdout.fileno()).columns if sys.stdout.isatty() else 0) or _PAGE
+
+
+def cut(text: str, size: int, at_start: bool = False) -> str:
+    step = -1 if at_start else 1
+    return text if cell_len(text) <= size else (set_cell_size(text[::step], size - 2) + "..")[::step]
+
+
+def shortened_summary(summary: str, room: int, least: int) -> str:
+    """Cut a task's operators to fit, since it is the shapes after them that tell most tasks apart.
+
+    Where fewer than `least` of their characters would be left, the input's shape makes way.
+    """
+    operators, _, shapes = summary.partition(" ")
+    for tail in (shapes, shapes[shapes.find("->") :]):
+        size = room - len(tail) - 1
+        if size >= min(len(operators), least):
+            return f"{cut(operators, size)} {tail}"
+    return summary
+
+
 def table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None) -> list[str]:
     """Return a table's lines. To fit `width`, the widest columns of text are cut.
 
@@ -53,20 +76,18 @@ def table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]], width
     right = [heading.startswith(">") for heading in headings]
     cells = [[heading.lstrip("<>") for heading in headings], *([*map(printable, row)] for row in rows)]
     sizes = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    while width and sum(sizes) + len(_GAP) * (len(sizes) - 1) > width:
+    while width and sum(sizes) + len(GAP) * (len(sizes) - 1) > width:
         size, widest = max((0 if right[number] else size, number) for number, size in enumerate(sizes))
         if size <= _NARROWEST:
             break
         sizes[widest] -= 1
 
     def fit(text: str, size: int, heading: str) -> str:
-        if cell_len(text) > size:
-            step = -1 if heading.startswith("<") else 1
-            return (set_cell_size(text[::step], size - 2) + "..")[::step]
+        text = cut(text, size, heading.startswith("<"))
         padding = " " * (size - cell_len(text))
         return padding + text if heading.startswith(">") else text + padding
 
-    return [_GAP.join(map(fit, row, sizes, headings)).rstrip() for row in cells]
+    return [GAP.join(map(fit, row, sizes, headings)).rstrip() for row in cells]
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], may_cut: bool = False) -> None:

@@ -12,7 +12,16 @@ from rich.live import Live
 from rich.segment import ControlType
 from rich.text import Text
 
-from luthier.cli.output import counted, counts_text, note, printable_lines, table_lines, tell, time_text
+from luthier.cli.output import (
+    counted,
+    counts_text,
+    note,
+    printable_lines,
+    shortened_summary,
+    table_lines,
+    tell,
+    time_text,
+)
 from luthier.tuning.progress import Observer, Progress, TaskProgress
 
 _PHASES = {
@@ -173,18 +182,5 @@ def _table(tasks: list[TaskProgress], width: int) -> list[str]:
     kept = {name: cells for name, cells in columns.items() if name not in omitted and set(cells) != {""}}
     excess = max(map(cell_len, table_lines(list(kept), zip(*kept.values(), strict=True)))) - width
     room = max(len(task.summary) for task in tasks) - excess
-    kept["task"] = [_shortened(task.summary, room) for task in tasks]
+    kept["task"] = [shortened_summary(task.summary, room, _SHORTEST_OPERATORS) for task in tasks]
     return table_lines(list(kept), zip(*kept.values(), strict=True), width)
-
-
-def _shortened(summary: str, room: int) -> str:
-    """Cut a summary's operators to fit, since it is the shapes after them that tell most tasks apart."""
-    if len(summary) > room:
-        operators, _, shapes = summary.partition(" ")
-        for tail in (shapes, shapes[shapes.find("->") :]):
-            size = room - len(tail) - 1
-            if size >= len(operators):
-                return f"{operators} {tail}"
-            if size >= _SHORTEST_OPERATORS:
-                return f"{operators[: size - 2]}.. {tail}"
-    return summary

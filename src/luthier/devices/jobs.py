@@ -121,6 +121,7 @@ class ModelTiming:
     kernel_seconds: tuple[float, ...] = ()  # median per kernel of the plan, when profiled
     quiet_kernel_seconds: tuple[float, ...] = ()  # the lower quartiles, which disturbances seldom reach
     deviation: float = 0.0  # of its floating outputs from the first variant's, over each one's largest magnitude
+    kernel_turns: tuple[float, ...] = ()  # how often each kernel ran, as a median; empty if the library cannot count
 
     @property
     def quiet_seconds(self) -> float:

@@ -93,8 +93,10 @@ class ModelRequests:
     def read_timings(self, answer: Reader) -> list[ModelTiming]:
         _check_status(answer.read(messages.Status))
         timings = [answer.read(ModelTiming) for _ in self._variants]
-        if any(len(timing.kernel_seconds) != len(timing.quiet_kernel_seconds) for timing in timings):
-            raise Garbled("its two profiles are of different lengths")
+        for timing in timings:
+            count = len(timing.kernel_seconds)
+            if len(timing.quiet_kernel_seconds) != count or len(timing.kernel_turns) not in (0, count):
+                raise Garbled("its profiles are of different lengths")
         return timings
 
     def run_request(self, seed: int = 0) -> messages.RunRequest:

@@ -110,14 +110,15 @@ class Task:
 
     @cached_property
     def summary(self) -> str:
-        """A short description, such as "conv3x3/2+add+relu 1x64x56x56 -> 1x128x28x28"."""
+        """A short description, such as "conv3x3/2+add+relu 1x64x56x56 -> 1x128x28x28".
+
+        After a convolution's window, "/2" is its stride, "d2" its dilation and "g2" its groups.
+        """
         names = []
         for step in self.steps:
             name = step.operator
-            if name == "conv":
-                weight, strides = self.tensors[step.inputs[1]].shape, step.attributes["strides"]
-                name = "depthwise" if weight[1] == 1 < step.attributes["groups"] else name
-                name += _text(weight[2:]) + (f"/{max(strides)}" if max(strides) > 1 else "")
+            if name in ("conv", "conv_transpose"):
+                name = _convolution_text(step, self.tensors[step.inputs[1]].shape)
             names.append(name)
         shown = "+".join(names if len(names) <= 9 else [*names[:7], "...", names[-1]])
         return f"{shown} {_text(self.source_shape)} -> {_text(self.output.shape)}"
@@ -149,6 +150,16 @@ def _spelt(extent: Varying) -> list[Any]:
 
 def _text(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def _convolution_text(step: Step, weight: Shape) -> str:
+    attributes = step.attributes
+    marks = {"/": max(attributes["strides"]), "d": max(attributes["dilations"]), "g": attributes["groups"]}
+    name = step.operator
+    if name == "conv" and weight[1] == 1 < attributes["groups"]:
+        name = "depthwise"
+        del marks["g"]
+    return name + _text(weight[2:]) + "".join(f"{mark}{number}" for mark, number in marks.items() if number > 1)
 
 
 def conversion_task(shape: Shape, dtype: DType) -> Task:

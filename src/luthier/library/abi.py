@@ -108,4 +108,5 @@ class CTable(ctypes.Structure):
         ("reset", CFUNCTYPE(None, c_void_p)),
         ("state_count", CFUNCTYPE(c_size_t)),
         ("hold", CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)),
+        ("count_turns", CFUNCTYPE(None, c_void_p, c_void_p)),
     )

@@ -69,6 +69,7 @@ class _Kernel(Struct, omit_defaults=True):
     task: Annotated[int, Meta(ge=-1, le=2**63 - 1)]
     on_host: bool
     formulas: KernelFormulas | None = None
+    streamed_bytes: _Count = 0
 
 
 class _PlanSummary(Struct, omit_defaults=True):

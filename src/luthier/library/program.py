@@ -193,6 +193,7 @@ class KernelInfo:
     task: int = -1  # number of the task; -1 for a layout conversion or a copy
     on_host: bool = True  # some of it, at least
     formulas: KernelFormulas | None = None
+    streamed_bytes: int = 0  # of weights, as they are packed, if reading them is what its time goes on
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The page that `luthier report` writes: its figures, its plots and its HTML."""
+"""Reports: the page that `luthier report` writes, with its figures and plots, and the table of `bench --profile`."""

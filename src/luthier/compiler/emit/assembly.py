@@ -65,7 +65,10 @@ def describe_kernel(
     formulas = None if launch.ranged == task else _formulas(launch.ranged, launch.group is None)
     if launch.group is None:
         return KernelInfo(launch.name, task.summary, "copy", layouts, 0, -1, on_host, formulas)
-    return KernelInfo(launch.name, task.summary, algorithm, layouts, task.flops, numbers[task], on_host, formulas)
+    streamed = sum(buffer.bytes for buffer in built.outline.packed) if built.outline.streams_weights else 0
+    return KernelInfo(
+        launch.name, task.summary, algorithm, layouts, task.flops, numbers[task], on_host, formulas, streamed
+    )
 
 
 @lru_cache(maxsize=256)  # layers repeat

@@ -16,17 +16,19 @@ typedef struct {
     int status;
     luthier_error error;
     size_t sample_count;
+    bool counts_turns; /* an older library cannot */
 } report;
 
 typedef struct {
     const char *name; /* empty for the default */
     size_t kernel_count;
     double *samples;        /* shared */
-    double *kernel_medians; /* shared; the lower quartiles follow */
+    double *kernel_medians; /* shared; the lower quartiles follow, and then the medians of the turns */
     double *deviation;      /* shared; of its outputs from the first variant's */
     luthier_context *context;
-    double *kernel_samples; /* by kernel, then by sample */
+    double *kernel_samples; /* by kernel, then by sample: all the seconds, and then all the turns */
     double *latest;         /* of the last run, by kernel */
+    int64_t *turns;         /* likewise */
 } contender;
 
 typedef struct {
@@ -66,13 +68,20 @@ static double flush(const contest *all) {
     return now() - start;
 }
 
+/* A kernel's turns in each sample, over all of the sample's runs. */
+static double *turns_of(const contest *all, const contender *variant, size_t kernel) {
+    return variant->kernel_samples + (variant->kernel_count + kernel) * all->capacity;
+}
+
 static bool take_sample(const contest *all, contender *variant, size_t sample) {
     double start = now(), number = (double)all->number;
     for (int64_t call = 0; call < all->number; call++) {
         start += flush(all);
         if (!run(all, variant)) return false;
-        for (size_t index = 0; index < variant->kernel_count; index++)
+        for (size_t index = 0; index < variant->kernel_count; index++) {
             variant->kernel_samples[index * all->capacity + sample] += variant->latest[index] / number;
+            turns_of(all, variant, index)[sample] += (double)variant->turns[index];
+        }
     }
     variant->samples[sample] = (now() - start) / number;
     return true;
@@ -115,7 +124,9 @@ static double open_variants(contest *all) {
         all->report->status = subject_open(&all->model, variant->name, &variant->context, &all->report->error);
         if (all->report->status != LUTHIER_OK) return -1;
         variant->latest = child_allocate(variant->kernel_count * sizeof(double));
-        variant->kernel_samples = calloc(variant->kernel_count + 1, all->capacity * sizeof(double));
+        variant->turns = child_allocate(variant->kernel_count * sizeof(int64_t));
+        if (all->report->counts_turns) all->model.table->count_turns(variant->context, variant->turns);
+        variant->kernel_samples = calloc(2 * variant->kernel_count + 1, all->capacity * sizeof(double));
         if (!variant->kernel_samples) child_fails("there is no memory for the profile");
         double seconds = run_for(all, variant, 0);
         /* After one run each, so that all have drawn the same random numbers. */
@@ -130,6 +141,7 @@ static double open_variants(contest *all) {
 static void hold_contest(void *argument) {
     contest *all = argument;
     subject_load(&all->model);
+    all->report->counts_turns = all->model.table->size > offsetof(luthier_table, count_turns);
     double round_seconds = open_variants(all);
     if (round_seconds < 0) return;
     round_seconds += flush(all) * (double)all->variant_count;
@@ -159,6 +171,8 @@ static void hold_contest(void *argument) {
             double *samples = variant->kernel_samples + index * all->capacity;
             variant->kernel_medians[index] = median(samples, count);
             variant->kernel_medians[variant->kernel_count + index] = samples[(count - 1) / 4];
+            double turns = median(turns_of(all, variant, index), count);
+            variant->kernel_medians[2 * variant->kernel_count + index] = turns / (double)all->number;
         }
     all->report->sample_count = count;
 }
@@ -188,7 +202,7 @@ void answer_model(request *incoming) {
     if (!request_complete(incoming)) return;
     size_t reals = 0;
     for (size_t index = 0; index < all.variant_count; index++)
-        reals += 1 + all.capacity + 2 * all.variants[index].kernel_count;
+        reals += 1 + all.capacity + 3 * all.variants[index].kernel_count;
     all.report = request_share(incoming, sizeof(report) + reals * sizeof(double), "for the samples");
     if (!all.report) return;
     double *next = (double *)(all.report + 1);
@@ -196,7 +210,7 @@ void answer_model(request *incoming) {
         variant->deviation = next++;
         variant->samples = next;
         variant->kernel_medians = next + all.capacity;
-        next += all.capacity + 2 * variant->kernel_count;
+        next += all.capacity + 3 * variant->kernel_count;
     }
 
     ending end = run_in_child(hold_contest, &all);
@@ -214,6 +228,8 @@ void answer_model(request *incoming) {
             write_reals(variant->kernel_medians, variant->kernel_count);
             write_reals(variant->kernel_medians + variant->kernel_count, variant->kernel_count);
             write_real(*variant->deviation);
+            size_t counted = all.report->counts_turns ? variant->kernel_count : 0;
+            write_reals(variant->kernel_medians + 2 * variant->kernel_count, counted);
         }
         send_frame(FRAME_ANSWER);
     }

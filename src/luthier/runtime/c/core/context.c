@@ -81,6 +81,7 @@ int luthier_run_context(luthier_context *context, const luthier_request *request
     const luthier_plan *plan = luthier_bind(context, request, true, error);
     if (!plan) return LUTHIER_BAD_ARGUMENT;
     for (size_t i = 0; i < capacity; i++) seconds[i] = 0;
+    for (size_t i = 0; context->machine.turns && i < capacity; i++) context->machine.turns[i] = 0;
     int status = luthier_begin_state(context, error);
     if (status == LUTHIER_OK) status = luthier_execute(&context->machine, &plan->routine, seconds, capacity, error);
     if (status != LUTHIER_OK) return status;

@@ -71,6 +71,10 @@ static void watch(luthier_context *context, int (*should_stop)(void)) {
     if (context) context->machine.should_stop = should_stop;
 }
 
+static void count_turns(luthier_context *context, int64_t *turns) {
+    if (context) context->machine.turns = turns;
+}
+
 static const char *selected_name(void) {
     luthier_options options;
     luthier_setting setting;
@@ -102,4 +106,5 @@ const luthier_table luthier_function_table = {
     .reset = luthier_reset_state,
     .state_count = state_count,
     .hold = luthier_hold_state,
+    .count_turns = count_turns,
 };

@@ -59,6 +59,13 @@ static bool is_stopped(const luthier_machine *machine, stopwatch *watch) {
     return stops;
 }
 
+/* A kernel may be several steps in a row, so only a step that does not go on from the `last` begins a turn. */
+static void count_turn(int64_t *turns, const luthier_step *step, const luthier_step **last) {
+    if (step->operation != LUTHIER_CALL && step->operation != LUTHIER_DISPATCH) return;
+    if (!*last || (*last)->kernel != step->kernel || *last >= step) turns[step->kernel]++;
+    *last = step;
+}
+
 /* Puts back the state that the first `count` steps have overwritten. The run's own error is the one to report. */
 static void undo(const luthier_machine *machine, const luthier_routine *routine, size_t count) {
     const luthier_engine *engine = machine->engine;
@@ -86,6 +93,7 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
     resolve_addresses(machine, routine);
     stopwatch watch = {.stride = 1};
     bool is_odd_turn = false; /* of the loop that was tested last */
+    const luthier_step *counted = NULL;
     size_t next = 0;
     while (next < routine->step_count && status == LUTHIER_OK) {
         /* Before anything can end the run, since the step that this undoes has run. */
@@ -109,6 +117,8 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
             step = &sized;
             if (step->amount <= 0 && step->operation != LUTHIER_CHECK) continue;
         }
+        if ((size_t)step->kernel < capacity && machine->turns)
+            count_turn(machine->turns, &routine->steps[next - 1], &counted);
         void *const *operands = machine->pointers + step->first_address;
         size_t amount = (size_t)step->amount;
         switch (step->operation) {

@@ -57,6 +57,9 @@ typedef struct {
     /* For timing: until `reset`, runs do all their work but do not advance the state. Unless `state` is NULL, it has a
      * tensor for each pair, in the description's order, which the state first becomes. */
     int (*hold)(luthier_context *context, const luthier_tensor *state, luthier_error *error);
+    /* From now on `profile` also sets `turns[k]`, for k below its `capacity`, to how often the k-th kernel ran: many
+     * times in a loop, and never in a branch that was not taken. NULL turns this off. */
+    void (*count_turns)(luthier_context *context, int64_t *turns);
 } luthier_table;
 
 #endif

@@ -28,6 +28,7 @@ typedef struct {
     bool may_release; /* the pages of the weights come back from a file if they are dropped */
     int64_t deadline; /* if not 0, no step starts once system_nanoseconds has passed it */
     int (*should_stop)(void); /* see `watch` in luthier.h */
+    int64_t *turns;           /* see `count_turns` there */
     const struct luthier_engine *engine; /* both NULL without a GPU */
     luthier_session *session;
 } luthier_machine;
