@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -9,25 +10,28 @@ import pytest
 from luthier.codegen import compile_functions
 from luthier.errors import LuthierError
 from luthier.ir.builder import Builder
-from luthier.ir.elementary import ELEMENTARY, REACHES, exp_of_negative, expand_elementary
+from luthier.ir.elementary import EXPANSIONS, expand_elementary
+from luthier.ir.elementary.exponential import exp_of_negative
 from luthier.ir.evaluate import evaluate
 from luthier.ir.expressions import Binary, Const, MultiplyAdd, Select, Unary, rewrite
 from luthier.ir.index import lane
 from luthier.ir.loops import Buffer, Load
 from luthier.ir.tensors import compute, placeholder
-from luthier.ir.types import FLOAT32, FLOAT64
+from luthier.ir.types import FLOAT16, FLOAT32
 from luthier.target import host_features, x86
 from luthier.toolchain import link_objects
 
 INF, NAN = math.inf, math.nan
+HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459") / 2
 LARGEST, LEAST_NORMAL = float(np.finfo(np.float32).max), 2.0**-126
 REFERENCES = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
 DOMAINS = {"exp": (-86.98, 88.72283), "log": (LEAST_NORMAL, LARGEST), "tanh": (-LARGEST, LARGEST)}
 DOMAINS["erf"] = DOMAINS["tanh"]
 REFERENCES |= {"sin": np.sin, "cos": np.cos, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan}
 DOMAINS |= {"asin": (-1, 1), "acos": (-1, 1), "atan": (-1e37, 1e37)}
-DOMAINS |= {operation: (-reach, reach) for operation, reach in REACHES.items()}
-UNARY = sorted(ELEMENTARY - {"power"})
+SINES, BINARY = ("sin", "cos"), ("power", "remainder")
+DOMAINS |= dict.fromkeys(SINES, (-LARGEST, LARGEST))
+UNARY = sorted(EXPANSIONS[FLOAT32].keys() - BINARY)
 ULPS = {"exp": 3, "log": 2, "tanh": 3, "sin": 3, "cos": 3, "asin": 3, "acos": 2, "atan": 3}
 SATURATING = [(sign * x, sign * 1.0) for sign in (1, -1) for x in (9.5, 10, 11, 100, 1e10, 1e20, LARGEST, INF)]
 EXACT = {
@@ -68,25 +72,25 @@ def evaluated(change):
     return run
 
 
-def kernel(operation, lanes):
+def kernel(operation, lanes, dtype=FLOAT32):
     """A vector for each work item. The buffers have room for any count of items that the caller asks for."""
-    x, y, z = (Buffer(name, FLOAT32, lanes << 24) for name in "xyz")
+    x, y, z = (Buffer(name, dtype, lanes << 24) for name in "xyz")
     builder = Builder(operation, 1 << 24)
     offset = builder.item[0] * lanes + lane(lanes)
     first, second = Load(x, offset), Load(z, offset)
-    builder.store(y, offset, Binary(operation, first, second) if operation == "power" else Unary(operation, first))
+    builder.store(y, offset, Binary(operation, first, second) if operation in BINARY else Unary(operation, first))
     return builder.finish()
 
 
-def compiled(target, lanes, folder, operations=ELEMENTARY):
-    functions = {f"run_{operation}": kernel(operation, lanes) for operation in sorted(operations)}
+def compiled(target, lanes, folder, operations=(), dtype=FLOAT32):
+    functions = {f"run_{operation}": kernel(operation, lanes, dtype) for operation in operations or EXPANSIONS[dtype]}
     path = folder / "elementary.so"
     path.write_bytes(link_objects([compile_functions(functions, target)], target.platform))
     library = ctypes.CDLL(str(path))
 
-    def run(operation, values, exponents=()):
+    def run(operation, values, exponents=0):
         symbol, padded = f"run_{operation}", np.pad(values, (0, -values.size % lanes))
-        arrays = {"x": padded, "y": np.full_like(padded, 12345), "z": np.resize(np.float32(exponents), padded.size)}
+        arrays = {"x": padded, "y": np.full_like(padded, 12345), "z": np.resize(exponents, padded.size)}
         pointers = (ctypes.c_void_p * 3)(*(arrays[buffer.name].ctypes.data for buffer in functions[symbol].parameters))
         assert library[symbol](pointers, ctypes.c_int64(0), ctypes.c_int64(padded.size // lanes), None) == 0
         return arrays["y"][: values.size]
@@ -119,7 +123,7 @@ def samples(operation):
     steps = np.concatenate([np.arange(-504, 513) * math.log(2) / 4, [0.5**0.5, 1, 2**0.5]])
     near_steps = np.outer(steps, 1 + np.arange(-8, 9) * 2.0**-23).ravel()
     quarter_turns = np.outer(np.arange(15300) * math.pi / 4, 1 + np.arange(-1, 2) * 2.0**-23).ravel()
-    spans += [quarter_turns, random.uniform(0, 12000, 40_000)] if operation in REACHES else []
+    spans += [quarter_turns, random.uniform(0, 12000, 40_000)] if operation in SINES else []
     values = np.concatenate([binades, -binades, *spans, near_steps, DOMAINS[operation]]).astype(np.float32)
     low, high = DOMAINS[operation]
     return values[(values >= low) & (values <= high)]
@@ -156,11 +160,38 @@ def test_any_nan_stays_nan(run, operation):
 
 @pytest.mark.parametrize("lanes", [1, 2, 3, 13, 16])
 def test_angles_of_any_size_are_right_beside_small_ones(lanes, tmp_path):
-    run = compiled(x86.LEVELS[0], lanes, tmp_path, REACHES)
+    run = compiled(x86.LEVELS[0], lanes, tmp_path, SINES)
     random = np.random.default_rng(1)
-    values = np.float32(random.choice([-1, 1], 20_000) * 10 ** random.uniform(-1, random.choice([5, 38], 20_000)))
-    for operation in REACHES:
+    values = np.float32(random.choice([-1, 1], 20_000) * 10 ** random.uniform(-1, random.choice([5, 10, 38], 20_000)))
+    for operation in SINES:
         assert ulps(run(operation, values), REFERENCES[operation](np.float64(values))) <= ULPS[operation]
+
+
+@pytest.mark.parametrize("operation", SINES)
+def test_large_angles_nearest_to_a_quarter_turn_keep_their_bound(run, operation):
+    """A convergent of 2^e / (pi / 2) has a denominator m for which m 2^e is all but a whole count of quarter turns."""
+    angles = []
+    for exponent in range(-10, 105):
+        fraction = (Fraction(2) ** exponent / HALF_PI).limit_denominator(2**24)
+        angles.append(math.ldexp(fraction.denominator, exponent))
+    values = np.float32([angle for angle in angles if angle <= LARGEST])
+    expected = REFERENCES[operation](np.float64(values))
+    assert np.abs(expected).min() < 1e-8
+    assert ulps(run(operation, values), expected) <= ULPS[operation]
+
+
+def test_remainders_are_exact(run):
+    random = np.random.default_rng(3)
+    sizes = [0.0, 0.1, 0.5, 1, 3, 6, 2**28, 3 * 2**28, 1e30, 1e-30, LARGEST, INF, NAN]
+    grids = np.meshgrid(*[[*sizes, *np.negative(sizes)]] * 2)
+    divisors = 2 ** random.uniform(-90, 90, 9000)
+    dividends = [divisors[:6000] * 2 ** random.uniform(-2, 31, 6000), -(2 ** random.uniform(-90, 127.9, 3000))]
+    x, y = np.float32([*grids[0].flat, *np.concatenate(dividends)]), np.float32([*grids[1].flat, *divisors])
+    with np.errstate(all="ignore"):
+        expected = np.fmod(x, y)
+    actual, is_number = run("remainder", x, y), ~np.isnan(expected)
+    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(np.signbit(actual[is_number]), np.signbit(expected[is_number]))
 
 
 def test_power_is_almost_correctly_rounded(run):
@@ -207,7 +238,7 @@ def test_denormals_are_as_good_as_zero(run):
         assert np.all(np.abs(run(operation, values)) < LEAST_NORMAL)
 
 
-@pytest.mark.parametrize(("operation", "dtype"), [("sqrt", FLOAT32), ("exp", FLOAT64)])
+@pytest.mark.parametrize(("operation", "dtype"), [("sqrt", FLOAT32), ("exp", FLOAT16)])
 def test_other_operations_and_types_are_refused(operation, dtype):
     with pytest.raises(LuthierError, match=f"{operation} on {dtype}"):
         expand_elementary(operation, Const(1.0, dtype))

@@ -156,7 +156,7 @@ def test_function_is_right_at_every_magnitude(operator):
     with np.errstate(all="ignore"):
         expected = np.float32([*function(x.astype(np.float64)), lowest, highest, np.nan])
     actual = evaluated(single(operator, fed([*x, -np.inf, np.inf, np.nan], "f"), opset=29))
-    np.testing.assert_allclose(actual, expected, rtol=2e-6, atol=2e-7 if operator in ("Elu", "Gelu") else 1e-36)
+    np.testing.assert_allclose(actual, expected, rtol=2e-6, atol=2e-7 if operator == "Gelu" else 1e-36)
 
 
 def test_gemm_takes_a_batch_in_the_newest_opset():

@@ -6,7 +6,7 @@ import pytest
 
 from luthier.errors import LuthierError
 from luthier.ir import expressions as ex
-from luthier.ir.elementary import ELEMENTARY, expand_elementary
+from luthier.ir.elementary import EXPANSIONS, expand_elementary
 from luthier.ir.index import Index, Var, lane, within
 from luthier.ir.loops import Across, Assign, Buffer, For, Function, If, Load, Narrow, Prefetch, Register, Store
 from luthier.ir.tensors import compute, placeholder, reduce
@@ -31,8 +31,8 @@ def test_sound_programs_pass():
     verify_tensor(examples.gather()[0])
     verify_function(examples.row_norms()[0])
     verify_function(examples.reversed_tiles()[0])
-    for operation in ELEMENTARY:
-        operands = [Load(DATA, lane(8))] * (2 if operation == "power" else 1)
+    for operation in EXPANSIONS[FLOAT32]:
+        operands = [Load(DATA, lane(8))] * (2 if operation in ("power", "remainder") else 1)
         verify_function(function(Store(DATA, lane(8), expand_elementary(operation, *operands))))
 
 

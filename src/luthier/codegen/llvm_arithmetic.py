@@ -1,5 +1,7 @@
 """One LLVM instruction or two for each operation, on operands that have the same number of lanes."""
 
+from collections.abc import Callable
+
 from luthier.codegen.llvm_text import Text, constant, lane_mask, mangled, register_lanes, scalar_type, value_type
 from luthier.ir.types import DType
 
@@ -38,8 +40,6 @@ class Arithmetic:
 
     def unary(self, operation: str, value: str) -> str:
         if self._dtype.is_float:
-            if operation == "erf":
-                return self._each_lane("erf", value)
             if operation == "negate":
                 return self._text.compute(f"fneg {self._type} {value}")
             return self.intrinsic(operation, value)
@@ -52,47 +52,23 @@ class Arithmetic:
         assert operation in ("floor", "ceil", "round"), f"{operation} needs a float"
         return value
 
-    def _each_lane(self, function: str, value: str) -> str:
-        """Call a C library function on each lane, for an operation that LLVM has no intrinsic for."""
-        element = scalar_type(self._dtype)
-        if self._lanes == 1:
-            return self._text.call(element, function, (element, value))
-        parts = [
-            self._text.compute(f"extractelement {self._type} {value}, i64 {number}") for number in range(self._lanes)
-        ]
-        return self._text.gather([self._text.call(element, function, (element, part)) for part in parts], element)
-
-    def redo_beyond(self, reach: float, function: str, argument: str, result: str) -> str:
-        """Return `result`, with the C library's value in each lane whose argument is beyond the reach.
-
-        That is rare, so it is a loop over those lanes, off the usual path.
-        """
-        text, width, element = self._text, register_lanes(self._lanes), scalar_type(self._dtype)
-        bits, vector = f"i{width}", f"<{width} x {element}>"
-        is_far = self.compare("<", self._number(reach), self.intrinsic("abs", argument))
+    def select_rarely(self, condition: str, then: Callable[[], str], otherwise: str) -> str:
+        """Emit a selection that skips its first side, which `then` emits, unless some lane takes it."""
+        text, width, is_any = self._text, register_lanes(self._lanes), condition
         if self._lanes < width:
-            is_far = text.compute(f"and <{width} x i1> {is_far}, {lane_mask(self._lanes)}")
-        far = text.compute(f"bitcast <{width} x i1> {is_far} to {bits}") if width > 1 else is_far
-        arguments, first = (text.compute(f"bitcast {self._type} {value} to {vector}") for value in (argument, result))
-        before, loop, after, left, rest, so_far, mended = (text.name() for _ in range(7))
-
-        def repeat_if_any(lanes: str) -> None:
-            is_any = text.compute(f"icmp ne {bits} {lanes}, 0")
-            text.line(f'br i1 {is_any}, label {loop}, label {after}, !prof !{{!"branch_weights", i32 1, i32 2000}}')
-
-        text.label(before)
-        repeat_if_any(far)
-        text.line(f"{loop[1:]}:", f"{left} = phi {bits} [{far}, {before}], [{rest}, {loop}]")
-        text.line(f"{so_far} = phi {vector} [{first}, {before}], [{mended}, {loop}]")
-        lane = text.call(bits, f"llvm.cttz.{bits}", (bits, left), ("i1", "true"))
-        scalar = text.compute(f"extractelement {vector} {arguments}, {bits} {lane}")
-        exact = Arithmetic(text, self._dtype, 1).intrinsic(function, scalar)
-        text.line(f"{mended} = insertelement {vector} {so_far}, {element} {exact}, {bits} {lane}")
-        text.line(f"{rest} = and {bits} {left}, {text.compute(f'sub {bits} {left}, 1')}")
-        repeat_if_any(rest)
-        text.line(f"{after[1:]}:")
-        last = text.compute(f"phi {vector} [{first}, {before}], [{mended}, {loop}]")
-        return text.compute(f"bitcast {vector} {last} to {self._type}")
+            is_any = text.compute(f"and <{width} x i1> {is_any}, {lane_mask(self._lanes)}")
+        if width > 1:
+            bits = text.compute(f"bitcast <{width} x i1> {is_any} to i{width}")
+            is_any = text.compute(f"icmp ne i{width} {bits}, 0")
+        before, start, end, after = (text.name() for _ in range(4))
+        with text.scope():
+            text.label(before)
+            text.line(f'br i1 {is_any}, label {start}, label {after}, !prof !{{!"branch_weights", i32 1, i32 2000}}')
+            text.line(f"{start[1:]}:")
+            mended = self.select(condition, then(), otherwise)
+            text.label(end)
+            text.label(after)
+        return text.compute(f"phi {self._type} [{otherwise}, {before}], [{mended}, {end}]")
 
     def binary(self, operation: str, first: str, second: str) -> str:
         if operation in ("min", "max"):

@@ -20,7 +20,9 @@ from luthier.codegen.llvm_text import (
 )
 from luthier.ir import expressions as ex
 from luthier.ir import loops
-from luthier.ir.elementary import ELEMENTARY, REACHES, expand_elementary, widen_float16
+from luthier.ir.elementary import expand_elementary, has_expansion
+from luthier.ir.elementary.floats import widen_float16
+from luthier.ir.elementary.rare import Rarely
 from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, Var
 from luthier.ir.tensors import identity
@@ -177,12 +179,12 @@ class _LlvmEmitter:
                 return Arithmetic(text, INT32, lanes).cast(nearest, expr.dtype)
             case ex.Cast(operands=(half,)) if half.dtype == FLOAT16 and not self._target.converts_float16:
                 return self._value(ex.cast(widen_float16(half), expr.dtype), lanes, values)
-            case ex.Unary() | ex.Binary() if expr.operation in ELEMENTARY and expr.dtype == FLOAT32:
-                result = self._value(expand_elementary(expr.operation, *expr.operands), lanes, values)
-                if reach := REACHES.get(expr.operation):
-                    argument = self._value(expr.operands[0], lanes, values)
-                    return Arithmetic(text, FLOAT32, lanes).redo_beyond(reach, expr.operation, argument, result)
-                return result
+            case ex.Unary() | ex.Binary() if has_expansion(expr):
+                return self._value(expand_elementary(expr.operation, *expr.operands), lanes, values)
+            case Rarely(operands=(condition, rare, usual)):
+                holds, otherwise = self._value(condition, lanes, values), self._value(usual, lanes, values)
+                arithmetic = Arithmetic(text, expr.dtype, lanes)
+                return arithmetic.select_rarely(holds, lambda: self._value(rare, lanes, dict(values)), otherwise)
         operands = [self._value(operand, lanes, values) for operand in expr.operands]
         arithmetic = Arithmetic(text, expr.operands[-1].dtype, lanes)
         match expr:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from luthier.codegen.llvm_arithmetic import Arithmetic
 from luthier.codegen.llvm_text import Text, constant, value_type
-from luthier.ir.elementary import ROUNDER
+from luthier.ir.elementary.floats import ROUNDERS
 from luthier.ir.expressions import Binary, Cast, Const, Expr, Unary
 from luthier.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from luthier.target.hardware import Target
@@ -46,7 +46,7 @@ class Narrowing:
         value = self._value(inner)
         for operation, bound in bounds:
             value = floats.intrinsic(f"{operation}num", value, constant(bound, FLOAT32, self._lanes))
-        return floats.binary("add", value, constant(ROUNDER, FLOAT32, self._lanes))
+        return floats.binary("add", value, constant(ROUNDERS[FLOAT32], FLOAT32, self._lanes))
 
     def _to_bytes(self, real: Expr, dtype: DType) -> str:
         floats, words = (value_type(kind, self._lanes) for kind in (FLOAT32, INT32))
@@ -61,7 +61,7 @@ class Narrowing:
             ):
                 if "fp-armv8" not in self._features and max(abs(low.value), abs(high.value)) < 2**22:
                     floats, clamped = Arithmetic(self._text, FLOAT32, self._lanes), self._value(real)
-                    rounder = constant(ROUNDER, FLOAT32, self._lanes)
+                    rounder = constant(ROUNDERS[FLOAT32], FLOAT32, self._lanes)
                     whole = floats.binary("subtract", floats.binary("add", clamped, rounder), rounder)
                     return floats.intrinsic("copysign", whole, clamped)
         return None

@@ -4,7 +4,7 @@ from math import pi, sqrt
 
 import numpy as np
 
-from luthier.graph.operators.arithmetic import elementwise, log_one_plus
+from luthier.graph.operators.arithmetic import elementwise, exp_minus_one, log_one_plus
 from luthier.ir.expressions import Expr, Select, Unary, maximum, minimum
 
 GELU_CUBIC = 0.044715
@@ -55,7 +55,7 @@ def shrink(x: Expr, *, bias: float, lambd: float) -> Expr:
 
 @elementwise
 def elu(x: Expr, *, alpha: float) -> Expr:
-    return Select(x < 0, (Unary("exp", x) - 1) * alpha, x)
+    return Select(x < 0, exp_minus_one(x) * alpha, x)
 
 
 @elementwise
@@ -65,7 +65,7 @@ def selu(x: Expr, *, alpha: float, gamma: float) -> Expr:
 
 @elementwise
 def celu(x: Expr, *, alpha: float) -> Expr:
-    return Select(x < 0, (Unary("exp", x / alpha) - 1) * alpha, x)
+    return Select(x < 0, exp_minus_one(x / alpha) * alpha, x)
 
 
 @elementwise

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import inf, log
+from math import factorial, inf, log
 from typing import get_args
 
 from luthier.graph.operators.broadcasting import pointwise
 from luthier.graph.operators.registry import operator
 from luthier.ir import expressions as ex
+from luthier.ir.elementary.series import polynomial
 from luthier.ir.expressions import Binary, Compare, Expr, Select, Unary
 from luthier.ir.tensors import Tensor, combined
-from luthier.ir.types import BY_NAME
+from luthier.ir.types import BY_NAME, FLOAT64
 
 ElementFunction = Callable[..., Expr]
 
@@ -110,8 +111,9 @@ def sinh(x: Expr) -> Expr:
 
 @elementwise
 def exp_minus_one(x: Expr) -> Expr:
-    power = Unary("exp", x)
-    return Select(Unary("abs", x) < 1, Unary("tanh", x * 0.5) * (power + 1), power - 1)
+    """exp(x) - 1. Near 0, where the difference would cancel, it is the Taylor series."""
+    terms = [1 / factorial(power) for power in range(2, 16 if x.dtype == FLOAT64 else 9)]
+    return Select(Unary("abs", x) < 0.5, (x * polynomial(x, terms) + 1) * x, Unary("exp", x) - 1)
 
 
 @elementwise

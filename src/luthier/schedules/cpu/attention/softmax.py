@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from luthier.ir.builder import Builder
-from luthier.ir.elementary import exp_of_negative
+from luthier.ir.elementary.exponential import exp_of_negative
 from luthier.ir.expressions import Const, Expr, MultiplyAdd, maximum
 from luthier.ir.loops import Buffer, Load
 from luthier.ir.types import FLOAT32
