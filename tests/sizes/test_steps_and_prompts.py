@@ -37,7 +37,7 @@ def layer(kind, rows):
     [
         ("float32", "x86-64-v4"),
         pytest.param("float16", "x86-64-v3", marks=pytest.mark.slow),
-        pytest.param("uint8", "aarch64", marks=pytest.mark.slow),
+        pytest.param("uint8", "aarch64-linux", marks=pytest.mark.slow),
     ],
 )
 def test_any_schedules_that_tuning_finds_share_one_packing(kind, name):
