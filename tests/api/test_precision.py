@@ -232,7 +232,7 @@ def test_a_fleet_has_plans_with_the_extensions_of_its_devices(tmp_path):
 def test_narrow_kernels_are_held_against_their_own_peak():
     from types import SimpleNamespace
 
-    from luthier.cli.bench import _kernel
+    from luthier.cli.reporting.profile import kernel_profile
     from luthier.tuning.search.scheduler import Roofline
 
     def shares(quantised, algorithm, features):
@@ -241,7 +241,7 @@ def test_narrow_kernels_are_held_against_their_own_peak():
         best = SimpleNamespace(score=SimpleNamespace(seconds=1.0))
         history = SimpleNamespace(task=task, spaces=(), best=lambda: best)
         roofline = Roofline.of((task.flops, 1.0), False, [history], frozenset(features))
-        profiled = _kernel({"algorithm": algorithm, "flops": task.flops}, 1.0, task.flops, set(features))
+        profiled = kernel_profile({"algorithm": algorithm, "flops": task.flops}, 1.0, 1.0, task.flops, set(features))
         return {roofline.share(history), profiled["share_of_peak"]}
 
     assert shares(False, "direct", []) == {1}

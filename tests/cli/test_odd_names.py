@@ -152,7 +152,8 @@ def test_no_command_lets_a_name_act_on_the_terminal(odd):
     ]:
         ending = command(*words)
         text = ending.out + ending.err
-        assert ending.status == status and is_inert(text) and "[/red] ??/ </script>" in text, (words, text)
+        shown = "<script> $x$" if "--profile" in words else "[/red] ??/ </script>"  # a profile keeps a name's end
+        assert ending.status == status and is_inert(text) and shown in text, (words, text)
 
 
 def test_an_error_in_python_is_safe_to_print(odd):

@@ -164,6 +164,7 @@ add("MatMul-int32", between(-9, 9, 3, 5, dtype=np.int32), between(-9, 9, 5, 2, d
 add("MatMul-float64", data(3, 5, dtype=np.float64), weights(5, 2, dtype=np.float64))
 add("Attention", data(2, 4, 3, 8), data(2, 2, 5, 8), data(2, 2, 5, 6), data(3, 5), opset=23)
 add("Attention-causal", *(data(1, 5, 12) for _ in "qkv"), q_num_heads=3, kv_num_heads=3, is_causal=1, opset=23)
+add("RotaryEmbedding", data(2, 3, 5, 8), data(2, 5, 4), data(2, 5, 4), opset=23)
 
 _statistics = [weights(5), weights(5), weights(5), np.abs(weights(5))]
 add("BatchNormalization", data(2, 5, 3, 4), *_statistics, epsilon=0.01)

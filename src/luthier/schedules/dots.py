@@ -50,7 +50,7 @@ class Dot:
     @property
     def size(self) -> int:
         """Bytes of an element of the left side."""
-        return BY_NAME[self.element].bytes
+        return 1 if self.total == INT32 else BY_NAME[self.element].bytes
 
     def lanes(self, target: Target) -> int:
         return target.lanes(self.running.bytes)
