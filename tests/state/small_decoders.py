@@ -165,7 +165,8 @@ class Decoder:
             state = dict(zip(self.state, present, strict=True))
             actual = library.run(given)[self.result]
             for sequence, length in enumerate(lengths):  # later rows are padding
-                np.testing.assert_allclose(actual[sequence, :length], expected[sequence, :length], atol=2e-4)
+                right = expected[sequence, :length]  # many layers make its values large, and its rounding too
+                np.testing.assert_allclose(actual[sequence, :length], right, atol=2e-5 * np.abs(right).max(initial=10))
             yield
 
 

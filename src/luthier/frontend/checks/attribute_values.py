@@ -25,8 +25,9 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorPro
 _FLAGS = (
     "across_channels", "align_corners", "allowzero", "antialias", "ceil_mode", "center_point_box", "count_include_pad",
     "detect_negative", "detect_positive", "exclude_outside", "exclusive", "fmod", "input_forget", "inverse",
-    "is_causal", "keepdims", "largest", "layout", "new_axis", "noop_with_empty_axes", "normalize_variance", "onesided",
-    "periodic", "reverse", "select_last_index", "sorted", "spatial", "storage_order", "training_mode", "upper",
+    "interleaved", "is_causal", "keepdims", "largest", "layout", "new_axis", "noop_with_empty_axes",
+    "normalize_variance", "onesided", "periodic", "reverse", "rotary_interleaved", "select_last_index", "sorted",
+    "spatial", "storage_order", "training_mode", "upper",
 )  # fmt: skip
 # By attribute, or by operator and attribute, which goes first.
 _RULES: Mapping[str, Rule] = {
