@@ -7,7 +7,7 @@ import pytest
 
 from luthier.devices import Input, Invocation, Job, Problem, open_device
 from luthier.errors import DeviceError, UsageError
-from tests.devices.batches import DEPTH, ROWS, batch, failures, job, problem
+from tests.devices.batches import DEPTH, FLOAT, ROWS, batch, failures, job, problem
 
 PACKED = Job(
     sizes=(4 * ROWS * DEPTH, 4 * ROWS, 4 * ROWS),
@@ -181,6 +181,16 @@ def test_inputs_are_uniform_in_their_range(device, diary, dtype):
     values, counts = np.unique(np.floor(np.fromfile(diary, kind).astype(float)), return_counts=True)
     assert list(values) == list(range(low, high))
     assert counts.min() > 0.8 * counts.max()
+
+
+def test_a_rectified_input_has_zeros_for_its_negative_values(device, diary):
+    nothing = Job((), 0, (), (), (), (), (), 0)
+    task = Problem("inputs", (Input(FLOAT, 5000, -1, 3, rectified=True),), nothing, FLOAT, 5000, 0)
+    dump = replace(nothing, timed=(Invocation("dump", 4 * 5000, (0,)),))
+    assert failures(device.measure(batch(dump, task=task, threads=1, repeat=1))) == [None]
+    values = np.fromfile(diary, np.float32)
+    assert values.min() == 0
+    assert np.mean(values == 0) == pytest.approx(0.25, abs=0.03)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ class Tracer:
     """Builds one task from calls such as `tracer.conv(x, w, ...)`."""
 
     def __init__(self):
-        self.builder = GraphBuilder()
+        self.builder, self._rectified = GraphBuilder(), set()
 
     def input(self, *shape, dtype="float32"):
         return Value("input", shape, BY_NAME[dtype])
@@ -68,11 +68,16 @@ class Tracer:
     def constant(self, *shape, dtype="float32"):
         return Value("constant", shape, BY_NAME[dtype], np.zeros(shape, dtype))
 
+    def rectified(self, value):
+        """The input, as if a ReLU had made it."""
+        self._rectified.add(value)
+        return value
+
     def __getattr__(self, operator):
         return lambda *values, **attributes: self.builder.apply(operator, *values, name=operator, **attributes)
 
     def task(self):
-        return Group.of(list(self.builder.producers.values())).task
+        return Group.of(list(self.builder.producers.values()), rectified=self._rectified).task
 
 
 def fenced(count, dtype, at_start):
@@ -245,6 +250,8 @@ def random_array(shape, dtype, random):
 def check_kernel(task, kernel, target, random, tolerance=1e-5, note="", sizes=None):
     task = task.at(sizes)
     inputs = [random_array(operand.shape, operand.dtype.numpy, random) for operand in task.inputs]
+    for array in (array for array, operand in zip(inputs, task.inputs, strict=True) if operand.rectified):
+        array *= random.random(array.shape) < random.choice([0.05, 0.6, 1])
     views = [operand.view for operand in kernel.operands]
     inputs = [as_float32(as_stored(array, view), view) for array, view in zip(inputs, views, strict=False)]
     expected = evaluate(task.output, dict(zip(task.tensors, inputs, strict=False)), precise=True)

@@ -119,6 +119,20 @@ def matmul(t, random):
     with_epilogue(t, value, random, len(value.shape) - 1)
 
 
+def sparse(t, random):
+    channels, columns = pick(random, 32, 40, 64, 96, 168), pick(random, 40, 43, 64, 100, 131)
+    if random.integers(3):
+        value = convolution(t, random, t.rectified(image(t, random, channels)), columns, taps=(1, 1, 1, 2, 3))
+        with_epilogue(t, value, random, 1)
+        return
+    rows, transposed = pick(random, (16,), (67,), (2, 3, 7)), pick(random, False, True)
+    right = t.constant(
+        *pick(random, (), (1,), (1, 1, 1)), *((columns, channels) if transposed else (channels, columns))
+    )
+    value = t.matmul(t.rectified(t.input(*rows, channels)), right, transposed=transposed)
+    with_epilogue(t, value, random, len(value.shape) - 1)
+
+
 def nbit(t, random, rows=None):
     rows = rows or pick(random, (), (1,), (2,), (7,), (2, 3), (37,))
     bits, block = pick(random, 2, 4, 4, 8), pick(random, 16, 32, 32, 48, 128)
@@ -208,6 +222,7 @@ MAKERS = {
         depthwise,
         bands,
         matmul,
+        sparse,
         nbit,
         attention,
         normalisation,

@@ -91,6 +91,15 @@ def few_filters(t, random):
     with_epilogue(t, convolution(t, random, x, pick(random, 1, 3, 5)), random, 1)
 
 
+def sparse(t, random):
+    channels, columns = pick(random, 32, 80), pick(random, 43, 64, 104)
+    x = t.rectified(anything(t, random, channels))
+    if random.integers(3):
+        with_epilogue(t, convolution(t, random, x, columns), random, 1)
+    else:
+        t.matmul(t.rectified(t.input(*x.shape[2:], channels)), t.constant(channels, columns), transposed=False)
+
+
 def bands(t, random):
     expand, project = pick(random, (True, True), (True, False), (False, True))
     channels = pick(random, 5, 16, 19)
@@ -112,8 +121,9 @@ KINDS = {
     "depthwise-3d": ("depthwise", partial(depthwise, source=volume)),
     "small-groups": ("depthwise", small_groups),
     "few-filters": ("few_filters", few_filters),
+    "sparse": ("sparse", sparse),
 }
-COMMON, RARE, FLOATS_ONLY = [*KINDS][:3], [*KINDS][3:], ("small-groups", "few-filters")
+COMMON, RARE, FLOATS_ONLY = [*KINDS][:3], [*KINDS][3:], ("small-groups", "few-filters", "sparse")
 
 
 def cases(names, quick, slow):
@@ -160,7 +170,7 @@ def reads_halves(instance):
     return any(map(storage_of, instance.schedule.layouts[:-1]))
 
 
-@pytest.mark.parametrize(("name", "seed"), [*cases(COMMON, 4, 24), *cases(RARE, 1, 4)])
+@pytest.mark.parametrize(("name", "seed"), [*cases(COMMON, 4, 24), *cases(RARE, 1, 8)])
 def test_random_choices_match_the_evaluator(name, seed):
     target = replace(TARGETS[seed % len(TARGETS)], threads=1 + seed % 2)
     check_floats(name, target, np.random.default_rng(seed), 2e-5)

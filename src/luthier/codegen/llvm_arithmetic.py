@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from luthier.codegen.llvm_text import Text, constant, lane_mask, mangled, register_lanes, scalar_type, value_type
+from luthier.codegen.llvm_text import Text, constant, mangled, scalar_type, value_type
 from luthier.ir.types import DType
 
 # Kernels round to nearest, and `roundeven` is too new for the C library where there is no instruction.
@@ -54,12 +54,8 @@ class Arithmetic:
 
     def select_rarely(self, condition: str, then: Callable[[], str], otherwise: str) -> str:
         """Emit a selection that skips its first side, which `then` emits, unless some lane takes it."""
-        text, width, is_any = self._text, register_lanes(self._lanes), condition
-        if self._lanes < width:
-            is_any = text.compute(f"and <{width} x i1> {is_any}, {lane_mask(self._lanes)}")
-        if width > 1:
-            bits = text.compute(f"bitcast <{width} x i1> {is_any} to i{width}")
-            is_any = text.compute(f"icmp ne i{width} {bits}, 0")
+        text = self._text
+        is_any = text.compute(f"icmp ne i64 {text.lane_bits(condition, self._lanes)}, 0")
         before, start, end, after = (text.name() for _ in range(4))
         with text.scope():
             text.label(before)

@@ -6,7 +6,7 @@ from luthier.codegen.indices import TooWide, each_lane, guards_by_lane
 from luthier.codegen.llvm_addresses import Addresses
 from luthier.codegen.llvm_arithmetic import Arithmetic
 from luthier.codegen.llvm_dots import Dots
-from luthier.codegen.llvm_loops import counted_loop
+from luthier.codegen.llvm_loops import bit_loop, counted_loop
 from luthier.codegen.llvm_narrowing import Narrowing
 from luthier.codegen.llvm_text import (
     Text,
@@ -67,13 +67,10 @@ class _LlvmEmitter:
             self._addresses.buffers[buffer] = text.compute(f"load ptr, ptr {slot}")
         for buffer, offset in zip(function.scratch, function.scratch_offsets, strict=False):
             self._addresses.buffers[buffer] = text.compute(f"getelementptr i8, ptr %scratch, i64 {offset}")
-        begin, end, self._done = map(self._as_index, ("%begin", "%end", "%done"))
+        begin, end, self._done = map(text.as_index, ("%begin", "%end", "%done"))
         self._loop(function.item, begin, end, function.body, (0, most(function.items)))
         text.line(f"ret i32 {text.compute('load i32, ptr %status')}")
         return text.scopes[0].lines
-
-    def _as_index(self, wide: str) -> str:
-        return wide if self._text.index == "i64" else self._text.compute(f"trunc i64 {wide} to {self._text.index}")
 
     def _as_int64(self, index: str) -> str:
         return index if self._text.index == "i64" else self._text.compute(f"sext {self._text.index} {index} to i64")
@@ -101,6 +98,9 @@ class _LlvmEmitter:
                 case loops.Prefetch(buffer, offset, level):
                     hints = (("i32", str(number)) for number in (0, 4 - level, 1))  # read, locality, data
                     text.call("void", "llvm.prefetch.p0", ("ptr", addresses.pointer(buffer, offset)), *hints)
+                case loops.For(variable, body=body, mask=mask) if mask is not None:
+                    with bit_loop(text, self._value(mask, 1, {})) as addresses.variables[variable]:
+                        self._block(body)
                 case loops.For(variable, begin, end, body):
                     trips = ((end - begin).low, (end - begin).high)
                     self._loop(variable, addresses.index(begin), addresses.index(end), body, trips)
@@ -124,12 +124,12 @@ class _LlvmEmitter:
         """Emit a bounds check. An index out of range sets the status and becomes 0."""
         text, value = self._text, self._value(index.value, 1, {})
         if not index.message:
-            return self._as_index(value)
+            return text.as_index(value)
         extent = self._as_int64(self._addresses.index(Index.of(index.extent))) if varies(index.extent) else index.extent
         fits, so_far = text.compute(f"icmp ult i64 {value}, {extent}"), text.compute("load i32, ptr %status")
         status = text.compute(f"select i1 {fits}, i32 {so_far}, i32 {self._function.errors.index(index.message) + 1}")
         text.line(f"store i32 {status}, ptr %status")
-        return self._as_index(text.compute(f"select i1 {fits}, i64 {value}, i64 0"))
+        return text.as_index(text.compute(f"select i1 {fits}, i64 {value}, i64 0"))
 
     def _value(self, expr: ex.Expr, lanes: int, values: _Values) -> str:
         if isinstance(expr, ex.Const):
@@ -165,6 +165,8 @@ class _LlvmEmitter:
                 width = register_lanes(lanes)
                 order = (expr.source(number) % width for number in range(width))
                 return text.shuffle(self._value(vector, lanes, values), scalar_type(expr.dtype), width, order)
+            case loops.LaneBits(operands=(condition,)):
+                return text.lane_bits(self._value(condition, condition.lanes, values), condition.lanes)
             case loops.Narrow() | loops.Across():
                 return self._fewer_lanes(expr, self._value(expr.operands[0], expr.operands[0].lanes, values))
             case loops.Word(operands=(loops.Load() as parts,)) if self._is_loaded_whole(parts):

@@ -68,6 +68,21 @@ class CountedLoop:
 
 
 @contextmanager
+def bit_loop(text: Text, mask: str) -> Iterator[LoopVariable]:
+    """Emit a loop over the numbers of an i64's set bits, from the lowest."""
+    with text.scope():
+        before, head, latch, after, left, rest = (text.name() for _ in range(6))
+        text.label(before)
+        text.line(f"br i1 {text.compute(f'icmp ne i64 {mask}, 0')}, label {head}, label {after}", f"{head[1:]}:")
+        text.line(f"{left} = phi i64 [{mask}, {before}], [{rest}, {latch}]")
+        number = text.call("i64", "llvm.cttz.i64", ("i64", left), ("i1", "true"))
+        yield LoopVariable(text.as_index(number), text.depth)
+        text.label(latch)
+        text.line(f"{rest} = and i64 {left}, {text.compute(f'add i64 {left}, -1')}")
+        _branch_back(text, text.compute(f"icmp ne i64 {rest}, 0"), head, after, (0, 64))
+
+
+@contextmanager
 def counted_loop(text: Text, begin: str, end: str, trips: tuple[int, int], is_innermost: bool) -> Iterator[CountedLoop]:
     """Emit a loop from `begin` up to `end` around the block. `trips` is the fewest and the most iterations."""
     with text.scope():
@@ -85,7 +100,11 @@ def counted_loop(text: Text, begin: str, end: str, trips: tuple[int, int], is_in
         text.label(loop.latch)
         goes_on = loop.step()
         lines[top:top] = loop.phis + loop.derived
-        # Left to guess, LLVM takes the deepest nest for the hottest, and may spill a tile's sums in its favour.
-        again = min(_MOST_WEIGHT, max(1, (max(trips[0], 0) + trips[1]) // 2 - 1))
-        weights = f'!prof !{{!"branch_weights", i32 {again}, i32 1}}'
-        text.line(f"br i1 {goes_on}, label {loop.head}, label {loop.after}, {weights}", f"{loop.after[1:]}:")
+        _branch_back(text, goes_on, loop.head, loop.after, trips)
+
+
+def _branch_back(text: Text, goes_on: str, head: str, after: str, trips: tuple[int, int]) -> None:
+    # Left to guess, LLVM takes the deepest nest for the hottest, and may spill a tile's sums in its favour.
+    again = min(_MOST_WEIGHT, max(1, (max(trips[0], 0) + trips[1]) // 2 - 1))
+    weights = f'!prof !{{!"branch_weights", i32 {again}, i32 1}}'
+    text.line(f"br i1 {goes_on}, label {head}, label {after}, {weights}", f"{after[1:]}:")

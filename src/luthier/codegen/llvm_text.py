@@ -122,6 +122,17 @@ class Text:
         self.line(instruction)
         return ""
 
+    def as_index(self, wide: str) -> str:
+        return wide if self.index == "i64" else self.compute(f"trunc i64 {wide} to {self.index}")
+
+    def lane_bits(self, condition: str, lanes: int) -> str:
+        """Return an i64 with a bit for each lane of a condition."""
+        width = register_lanes(lanes)
+        if lanes < width:
+            condition = self.compute(f"and <{width} x i1> {condition}, {lane_mask(lanes)}")
+        bits = self.compute(f"bitcast {vector_of('i1', lanes)} {condition} to i{width}")
+        return bits if width == 64 else self.compute(f"zext i{width} {bits} to i64")
+
     def splat(self, value: str, element: str, lanes: int) -> str:
         vector = vector_of(element, lanes)
         first = self.once(f"insertelement {vector} poison, {element} {value}, i64 0")

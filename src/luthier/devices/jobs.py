@@ -28,6 +28,7 @@ class Input:
     count: int
     low: float
     high: float
+    rectified: bool = False  # negative values become zeros
 
 
 @dataclass(frozen=True)

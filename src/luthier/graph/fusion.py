@@ -10,6 +10,7 @@ from functools import cached_property
 from luthier.graph.actions import Placement
 from luthier.graph.nodes import Graph, Node, Value
 from luthier.graph.sensitivity import sensitive_values
+from luthier.graph.sparsity import rectified_values
 from luthier.graph.tasks import Group, Task
 from luthier.ir.extents import GivenSizes, at_sizes, most
 from luthier.ir.index import Size
@@ -131,7 +132,8 @@ def _groups(graph: Graph, sensitive: set[Value]) -> list[Group]:
             members[node] = users[0] if joins else []
             members[node].insert(0, node)
     lasts = (node for node in graph.nodes if members[node][-1] is node and node.kind != "control")
-    return [Group.of(members[node], sensitive, graph.usual) for node in lasts]
+    rectified = rectified_values(graph)
+    return [Group.of(members[node], sensitive, graph.usual, rectified) for node in lasts]
 
 
 def _with_epilogue(
@@ -257,5 +259,9 @@ def _blocks(groups: Sequence[Group], results: set[Value], usual: Mapping[Size, i
         if 1 < len(parts) == len({part.nodes[0].inputs[1] for part in parts}) and all(
             _is_float_or_byte(part.inputs[0]) for part in parts
         ):
-            blocks.append(Block(Group.of([node for part in parts for node in part.nodes], usual=usual), tuple(parts)))
+            rectified = {
+                x for part in parts for x, own in zip(part.inputs, part.task.inputs, strict=True) if own.rectified
+            }
+            whole = Group.of([node for part in parts for node in part.nodes], (), usual, rectified)
+            blocks.append(Block(whole, tuple(parts)))
     return tuple(blocks)

@@ -21,6 +21,7 @@ class TaskInput:
     shape: Shape
     dtype: DType
     constant: bool = False
+    rectified: bool = False  # see graph/sparsity.py. Records omit it
 
 
 @dataclass(frozen=True)
@@ -51,17 +52,21 @@ class Task:
         return json.dumps({"inputs": inputs, "steps": steps}, sort_keys=True, separators=(",", ":"), default=_spelt)
 
     @staticmethod
-    def from_signature(signature: str, is_sensitive: bool = False) -> "Task":
+    def from_signature(signature: str) -> "Task":
         parsed = json.loads(signature)
         inputs = (TaskInput(tuple(shape), BY_NAME[dtype], constant) for dtype, shape, constant in parsed["inputs"])
         steps = (
             Step(name, tuple(sources), {key: _tuples(value) for key, value in attributes.items()})
             for name, sources, attributes in parsed["steps"]
         )
-        return Task(tuple(inputs), tuple(steps), is_sensitive)
+        return Task(tuple(inputs), tuple(steps))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Task) and (self.signature, self.is_sensitive) == (other.signature, other.is_sensitive)
+        return isinstance(other, Task) and self._identity == other._identity
+
+    @cached_property
+    def _identity(self) -> tuple[object, ...]:
+        return self.signature, self.is_sensitive, *(operand.rectified for operand in self.inputs)
 
     def __hash__(self) -> int:
         return hash(self.signature)
@@ -185,12 +190,21 @@ class Group:
         return self.nodes[-1].output
 
     @staticmethod
-    def of(nodes: Sequence[Node], sensitive: Container[Value] = (), usual: Mapping[Size, int] | None = None) -> "Group":
+    def of(
+        nodes: Sequence[Node],
+        sensitive: Container[Value] = (),
+        usual: Mapping[Size, int] | None = None,
+        rectified: Container[Value] = (),
+    ) -> "Group":
         results = [node.output for node in nodes]
         inputs = tuple(dict.fromkeys(value for node in nodes for value in node.inputs if value not in results))
         numbers = {value: number for number, value in enumerate((*inputs, *results))}
         steps = (Step(node.operator, tuple(numbers[value] for value in node.inputs), node.attributes) for node in nodes)
-        described = (TaskInput(value.shape, value.dtype, value.is_fixed) for value in inputs)
+        # Elsewhere zeros change nothing, so they should not tell tasks apart.
+        counted = {
+            node.inputs[node.operator == "clip"] for node in nodes if node.operator in ("conv", "matmul", "clip")
+        }
+        described = (TaskInput(x.shape, x.dtype, x.is_fixed, x in counted and x in rectified) for x in inputs)
         is_sensitive = nodes[0].operator == "conv" and nodes[0].output in sensitive
         ranged = Task(tuple(described), tuple(steps), is_sensitive)
         return Group(tuple(nodes), ranged.at(usual or {}), inputs, ranged)

@@ -65,6 +65,15 @@ class Builder:
             self._blocks[-1].append(For(variable, first, last, body))
 
     @contextmanager
+    def set_bits(self, name: str, mask: Expr, end: int) -> Iterator[Index]:
+        """Open a loop over the numbers of the mask's set bits, which must be below `end`."""
+        variable = Var(self._fresh(name), end)
+        self._blocks.append([])
+        yield variable.index
+        body = tuple(self._blocks.pop())
+        self._blocks[-1].append(For(variable, Index.of(0), Index.of(end), body, mask))
+
+    @contextmanager
     def named(self, name: str, index: Index, end: IndexLike) -> Iterator[Index]:
         """Yield a variable that holds the index, which is below `end`. What is computed from it then stays small."""
         variable = Var(self._fresh(name), Index.of(end).high, end=Index.of(end))

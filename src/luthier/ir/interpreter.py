@@ -59,18 +59,19 @@ class _WorkItem:
                 case loops.Store(buffer, offset, value):
                     at = evaluator.checked(evaluator.index(offset), buffer.size, _outside(buffer, "written"))
                     self._memory[buffer][at] = evaluator.value(value)
-                case loops.For():
-                    self._loop(statement, range(evaluator.index(statement.begin), evaluator.index(statement.end)))
+                case loops.For(begin=begin, end=end, mask=mask):
+                    turns = -1 if mask is None else int(evaluator.value(mask))
+                    self._loop(statement, range(evaluator.index(begin), evaluator.index(end)), turns)
                 case loops.If(conditions, body):
                     if all(evaluator.index(condition) >= 0 for condition in conditions):
                         self.run(body)
 
-    def _loop(self, loop: loops.For, steps: range) -> None:
+    def _loop(self, loop: loops.For, steps: range, turns: int) -> None:
         variable = loop.variable
         # Indices were simplified on the promise of this range.
         if steps and (steps.start < 0 or steps.stop > variable.extent):
             raise IndexError(f"loop {variable.name!r} runs over {steps}, outside [0, {variable.extent})")
-        for step in steps:
+        for step in (step for step in steps if turns >> step & 1):
             self._positions[variable] = np.int64(step)
             self.run(loop.body)
         self._positions.pop(variable, None)
@@ -89,6 +90,9 @@ class _WorkItem:
                 return self._whole_vector(evaluator, expr.operands[0])[expr.number]
             case loops.Rotate():
                 return self._whole_vector(evaluator, expr.operands[0])[[*map(expr.source, range(expr.lanes))]]
+            case loops.LaneBits():
+                holding = np.flatnonzero(self._whole_vector(evaluator, expr.operands[0]))
+                return np.uint64(sum(1 << int(number) for number in holding))
             case loops.Across():
                 return REDUCERS[expr.reducer].reduce(self._whole_vector(evaluator, expr.operands[0]))
         raise LuthierError(f"a {type(expr).__name__} has no value at this point of a loop function")

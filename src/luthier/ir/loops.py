@@ -10,7 +10,7 @@ from luthier.ir.expressions import Expr
 from luthier.ir.extents import most
 from luthier.ir.index import Index, Indices, Var
 from luthier.ir.tensors import Reducer
-from luthier.ir.types import INT64, UINT16, UINT32, DType
+from luthier.ir.types import INT64, UINT16, UINT32, UINT64, DType
 
 TEXEL = 4  # floats
 
@@ -125,6 +125,14 @@ class Word(Expr):
         self.lanes = max(1, value.lanes * value.dtype.bytes // 4)
 
 
+class LaneBits(Expr):
+    """A uint64 with a bit for each lane of a condition. The first lane's is lowest."""
+
+    def __init__(self, condition: Expr) -> None:
+        super().__init__(UINT64, (condition,))
+        self.lanes = 1
+
+
 class Halve(Expr):
     """The bits of the bfloat16 that is nearest to a float32."""
 
@@ -192,6 +200,7 @@ class For:
     begin: Index
     end: Index
     body: Block
+    mask: Expr | None = None  # a uint64. If there is one, the loop takes only the turns whose bits are set
 
 
 @dataclass(frozen=True, eq=False)
@@ -266,7 +275,7 @@ def parts_of(statement: Statement) -> tuple[tuple[Expr, ...], Indices]:
         case Prefetch():
             return (), (statement.offset,)
         case For():
-            return (), (statement.begin, statement.end)
+            return () if statement.mask is None else (statement.mask,), (statement.begin, statement.end)
         case If():
             return (), statement.conditions
         case Barrier():

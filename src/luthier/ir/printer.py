@@ -97,6 +97,8 @@ class _Printer:
                 return f"{self.name(buffer)}[{self._index(offset)}] = {self._value(value)}"
             case loops.Prefetch(buffer, offset, level):
                 return f"prefetch {self.name(buffer)}[{self._index(offset)}] to level {level}"
+            case loops.For(variable, mask=mask) if mask is not None:
+                return f"for {self.name(variable)} in bits of {self._value(mask)}:"
             case loops.For(variable, begin, end):
                 return f"for {self.name(variable)} in [{self._index(begin)}, {self._index(end)}):"
             case loops.If(conditions):

@@ -100,7 +100,7 @@ def _loop_scope(loop: loops.For, scope: _Scope) -> _Scope:
     if _reach(loop.begin, scope)[0] < 0 or _reach(loop.end, scope)[1] > variable.extent:
         raise _FaultError(f"loop {variable.name!r} from {loop.begin} to {loop.end} leaves [0, {variable.extent})")
     inner = replace(scope, variables=scope.variables | {variable})
-    if loop.begin == Index.of(0) and loop.end == Index.of(variable.extent):
+    if loop.mask is None and loop.begin == Index.of(0) and loop.end == Index.of(variable.extent):
         return replace(inner, sweeping=scope.sweeping | {variable})
     return inner.restricted((loop.begin, loop.end))
 

@@ -16,6 +16,7 @@ from luthier.schedules.cpu import (
     matmul,
     nbit,
     normalisation,
+    sparse,
     winograd,
 )
 from luthier.schedules.cpu.winograd import rows as winograd_rows
@@ -38,6 +39,7 @@ _TEMPLATES: tuple[Space, ...] = (
     depthwise.SPACE,
     bands.SPACE,
     matmul.SPACE,
+    sparse.SPACE,
     nbit.SPACE,
     attention.SPACE,
     normalisation.SPACE,
@@ -92,7 +94,8 @@ def spaces_for(task: Task, target: Target, allow_winograd: bool = True) -> list[
 def barred_spaces(task: Task, allow_winograd: bool = True) -> set[str]:
     """Return the names of the spaces that must not run this task, even if a record names them."""
     fast = {name for name, space in SPACES.items() if space.rounds_more}
-    return _RETIRED | fast if task.is_sensitive or not allow_winograd else _RETIRED
+    barred = _RETIRED | fast if task.is_sensitive or not allow_winograd else _RETIRED
+    return barred if sparse.has_zeros_to_skip(task) else barred | {sparse.SPACE.name}
 
 
 def is_tunable(task: Task) -> bool:

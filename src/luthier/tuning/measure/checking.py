@@ -6,6 +6,7 @@ from math import prod, sqrt
 
 from luthier.compiler.select.narrow import multiplies_bytes, rounds_to_bytes
 from luthier.devices import Input
+from luthier.graph.sparsity import DENSITY
 from luthier.graph.tasks import Task
 from luthier.ir.expressions import Binary, Cast, Const, Expr, Unary, data_indices, walk
 from luthier.ir.tensors import Read, Tensor, reads, stages
@@ -44,7 +45,8 @@ def seeded_inputs(task: Task) -> tuple[Input, ...]:
     """Return inputs for which the result is finite, of about unit size, and mostly within an activation's limits."""
     tensors = task.input_tensors
     constants = {tensor for tensor, operand in zip(tensors, task.inputs, strict=True) if operand.constant}
-    ranges = {tensor: _usual_range(tensor) for tensor in tensors}
+    rectified = {x for x, operand in zip(tensors, task.inputs, strict=True) if operand.rectified and x.dtype.is_float}
+    ranges = {tensor: (1 - 1 / DENSITY, 1.0) if tensor in rectified else _usual_range(tensor) for tensor in tensors}
     every = stages(task.output)
     parts = [part for stage in every if stage.body is not None for part in walk(stage.body)]
     # Later rules override earlier ones.
@@ -68,7 +70,7 @@ def seeded_inputs(task: Task) -> tuple[Input, ...]:
     for tensor, extent in _index_limits(task).items():
         if not tensor.dtype.is_float:
             ranges[tensor] = (0, min(extent, tensor.dtype.limits[1]))
-    return tuple(Input(tensor.dtype.onnx, tensor.size, *ranges[tensor]) for tensor in tensors)
+    return tuple(Input(tensor.dtype.onnx, tensor.size, *ranges[tensor], tensor in rectified) for tensor in tensors)
 
 
 def narrowings(task: Task) -> list[tuple[Input, ...]]:

@@ -123,7 +123,7 @@ class KernelRunner:
     def _problem(self, task: Task, reference: Job) -> Problem:
         if task not in self._inputs:
             self._inputs[task] = narrowings(task)
-        key = f"{self._target.name} {task.signature}"
+        key = f"{self._target.name} {task.signature} {[operand.rectified for operand in task.inputs]}"
         allowed = tolerance(task, self._target.half)
         return Problem(key, self._inputs[task][0], reference, task.output.dtype.onnx, task.output.size, allowed)
 

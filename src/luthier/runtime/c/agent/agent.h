@@ -104,7 +104,7 @@ void *child_load(const span *parts, size_t count);
 
 size_t element_size(int dtype);
 bool is_floating(int dtype);
-void fill_uniform(void *data, int dtype, size_t count, double low, double high, uint64_t seed);
+void fill_uniform(void *data, int dtype, size_t count, double low, double high, bool rectified, uint64_t seed);
 double largest_magnitude(const void *data, int dtype, size_t count);
 double relative_difference(const void *actual, const void *expected, int dtype, size_t count);
 void compare_values(const void *actual, const void *expected, int dtype, size_t count, double magnitude,

@@ -45,6 +45,7 @@ typedef struct {
     int dtype;
     size_t count;
     double low, high;
+    bool rectified;
 } input;
 
 typedef struct {

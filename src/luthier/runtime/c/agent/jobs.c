@@ -105,6 +105,7 @@ static void read_problem(request *incoming, problem *task) {
         source->count = read_element_count(incoming);
         source->low = read_real(incoming, -DBL_MAX);
         source->high = read_real(incoming, source->low);
+        source->rectified = read_integer(incoming, 0, 1);
     }
     task->result_dtype = read_dtype(incoming);
     task->result_count = read_element_count(incoming);

@@ -42,7 +42,7 @@ static bool create_inputs(const problem *task, solution *known) {
         const input *source = &task->inputs[index];
         buffer *memory = &known->inputs[index];
         if (!buffer_create(memory, source->count * element_size(source->dtype))) return false;
-        fill_uniform(memory->data, source->dtype, source->count, source->low, source->high, index);
+        fill_uniform(memory->data, source->dtype, source->count, source->low, source->high, source->rectified, index);
         buffer_freeze(memory);
         known->bytes += memory->pages_size;
     }

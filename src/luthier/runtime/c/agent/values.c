@@ -79,12 +79,13 @@ static void store(void *data, int dtype, size_t index, double value) {
     }
 }
 
-void fill_uniform(void *data, int dtype, size_t count, double low, double high, uint64_t seed) {
+void fill_uniform(void *data, int dtype, size_t count, double low, double high, bool rectified, uint64_t seed) {
     /* SplitMix64. 24 bits of each draw, so that rounding to float32 does not reach `high`. */
     uint64_t state = seed << 40;
     for (size_t index = 0; index < count; index++) {
         uint64_t mixed = luthier_scramble(state += 0x9E3779B97F4A7C15u);
-        store(data, dtype, index, low + (high - low) * 0x1p-24 * (double)(int32_t)(mixed >> 40));
+        double value = low + (high - low) * 0x1p-24 * (double)(int32_t)(mixed >> 40);
+        store(data, dtype, index, rectified && value < 0 ? 0 : value);
     }
 }
 

@@ -1,0 +1,82 @@
+"""Skipping zeros is offered only after a ReLU, and changes no result."""
+
+import numpy as np
+import pytest
+
+from luthier.compiler.pipeline import read_model
+from luthier.ir.evaluate import evaluate
+from luthier.schedules.catalogue import SPACES, spaces_for
+from luthier.schedules.defaults import default_schedules
+from luthier.schedules.lowering import lower, preferred_views
+from luthier.schedules.space import adapt
+from luthier.target import parse_target
+from luthier.tuning.measure.checking import seeded_inputs
+from tests.schedules.harness import TARGETS, Tracer, run_kernel
+from tests.schedules.test_spaces import pointwise
+from tests.sizes.harness import RangedNet
+
+
+def layer(rectified=True):
+    t = Tracer()
+    x = t.input(1, 128, 7, 7)
+    pointwise(t, t.rectified(x) if rectified else x, 96)
+    return t.task()
+
+
+def run(space, x, weights, target):
+    instance = adapt(SPACES[space], layer(), target, {})
+    return run_kernel(lower(instance, preferred_views(instance)), target, [x, weights], np.random.default_rng(0))
+
+
+@pytest.fixture
+def operands():
+    random = np.random.default_rng(0)
+    x, weights = (random.standard_normal(operand.shape, np.float32) for operand in layer().inputs)
+    return np.maximum(x, 0), weights
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_the_bits_are_those_of_plain_sums(operands, target):
+    operands[0][0, :, 3] = 0
+    assert run("sparse", *operands, target).tobytes() == run("direct", *operands, target).tobytes()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("side", [0, 1])
+def test_what_is_not_finite_spreads_as_in_plain_sums(operands, side, value):
+    operands[side][0, 77, 0, 0] = value  # zero times such a weight is NaN, so it must not be skipped
+    with np.errstate(invalid="ignore"):
+        expected = evaluate(layer().output, dict(zip(layer().tensors, operands, strict=False)))
+    assert not np.isfinite(expected).all()
+    np.testing.assert_allclose(run("sparse", *operands, TARGETS[-1]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("activate", "has_zeros"),
+    [
+        (lambda net, x: net.Relu(x), True),
+        (lambda net, x: net.Clip(x, np.float32(0), np.float32(6)), True),
+        (lambda net, x: net.Clip(x, np.float32(-1), np.float32(6)), False),
+        (lambda net, x: net.Concat(net.Relu(x), net.Relu(net.Neg(x)), axis=2), True),
+        (lambda net, x: net.Concat(net.Relu(x), x, axis=2), False),
+        (lambda net, x: net.MaxPool(net.Relu(x), kernel_shape=[2, 2]), False),
+        (lambda net, x: net.Sigmoid(x), False),
+    ],
+)
+def test_it_is_offered_where_a_relu_has_left_zeros(activate, has_zeros):
+    net = RangedNet()
+    net.Conv(activate(net, net.input(1, 64, 8, 8)), net.normal(64, 64, 1, 1))
+    (task,) = (task for task in read_model(net.case().model).tasks if task.steps[0].operator == "conv")
+    assert (SPACES["sparse"] in spaces_for(task, TARGETS[0])) == has_zeros
+    assert seeded_inputs(task)[0].rectified == has_zeros
+
+
+def test_records_do_not_tell_a_rectified_task_from_its_twin():
+    assert layer() != layer(rectified=False)
+    assert layer().signature == layer(rectified=False).signature
+
+
+@pytest.mark.parametrize(("name", "is_default"), [("x86-64-v3", True), ("x86-64-v4", False), ("aarch64-linux", False)])
+def test_it_is_a_default_only_where_its_estimate_was_checked(name, is_default):
+    defaults = default_schedules(layer(), parse_target(name, 1)).values()
+    assert any(instance.candidate.space == "sparse" for instance in defaults) == is_default
