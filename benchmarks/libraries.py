@@ -1,14 +1,15 @@
 """Builds Luthier's libraries for the benchmark, each in a fresh process so that its time includes the imports."""
 
 import json
-import multiprocessing
+import os
+import subprocess
+import sys
 import time
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.models import Unavailable, input_shapes, model_path
+from benchmarks.models import CHECKOUT, Unavailable, input_shapes, model_path
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,16 @@ class Library:
 
 
 def build_library(
-    model: str, folder: Path, threads: int, target: str, tuning: float, reuse: bool = False, precision: str = "f32"
+    model: str,
+    folder: Path,
+    threads: int,
+    target: str,
+    tuning: float,
+    reuse: bool = False,
+    precision: str = "f32",
+    checkout: Path = CHECKOUT,
 ) -> Library:
-    """Tunes for `tuning` seconds from no records, or compiles if that is 0."""
+    """Tune for `tuning` seconds from no records, or compile if that is 0, with the Luthier in `checkout`."""
     name = model if precision == "f32" else f"{model}-{precision}"
     path = folder / f"{name}-{target}-{threads}-{f'tuned{tuning:g}s' if tuning else 'untuned'}.so"
     note = path.with_suffix(".build.json")
@@ -35,29 +43,28 @@ def build_library(
         # Records of an earlier run would be resumed from, and the time would no longer be the whole budget.
         for stale in (note, *folder.glob(f"{path.stem}.*records.jsonl")):
             stale.unlink(missing_ok=True)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            try:
-                seconds = pool.submit(
-                    _build, model, model_path(model), path, threads, target, tuning, precision
-                ).result()
-            except BrokenExecutor as error:
-                raise Unavailable("the process that was building it died") from error
-        note.write_text(json.dumps({"seconds": seconds}))
+        options = {"shapes": input_shapes(model), "threads": threads, "targets": [target], "precision": precision}
+        request = json.dumps([str(model_path(model)), str(path.resolve()), tuning, options])
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (checkout / "src", CHECKOUT)))}
+        done = subprocess.run(
+            [sys.executable, "-m", __name__, request], env=environment, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise Unavailable(f"building it ended with status {done.returncode}: {done.stderr[-300:]}")
+        note.write_text(done.stdout)
     return Library(path, json.loads(note.read_text())["seconds"])
 
 
-def _build(model: str, source: Path, path: Path, threads: int, target: str, tuning: float, precision: str) -> float:
+def _build(source: str, path: str, tuning: float, options: dict[str, Any]) -> float:
     start = time.perf_counter()
     import luthier
 
-    options: dict[str, Any] = {"shapes": input_shapes(model), "threads": threads, "targets": [target]}
-    if precision != "f32":
-        options["precision"] = precision
-    try:
-        if tuning:
-            luthier.tune(source, path, time=tuning, **options)
-        else:
-            luthier.compile(source, path, **options)
-    except Exception as error:
-        raise Unavailable(f"{type(error).__name__}: {error}") from error
+    if tuning:
+        luthier.tune(source, path, time=tuning, **options)
+    else:
+        luthier.compile(source, path, **options)
     return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    print(json.dumps({"seconds": _build(*json.loads(sys.argv[1]))}))
