@@ -1,9 +1,12 @@
 """Skipping zeros is offered only after a ReLU, and changes no result."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from luthier.compiler.pipeline import read_model
+from luthier.compiler.select.selection import Selection
 from luthier.ir.evaluate import evaluate
 from luthier.schedules.catalogue import SPACES, spaces_for
 from luthier.schedules.defaults import default_schedules
@@ -11,6 +14,7 @@ from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import adapt
 from luthier.target import parse_target
 from luthier.tuning.measure.checking import seeded_inputs
+from luthier.tuning.search.alternatives import runners_up
 from tests.schedules.harness import TARGETS, Tracer, run_kernel
 from tests.schedules.test_spaces import pointwise
 from tests.sizes.harness import RangedNet
@@ -80,3 +84,20 @@ def test_records_do_not_tell_a_rectified_task_from_its_twin():
 def test_it_is_a_default_only_where_its_estimate_was_checked(name, is_default):
     defaults = default_schedules(layer(), parse_target(name, 1)).values()
     assert any(instance.candidate.space == "sparse" for instance in defaults) == is_default
+
+
+@pytest.mark.parametrize(
+    ("spaces", "is_tried"), [(("direct", "sparse"), True), (("sparse", "direct"), True), (("direct", "direct"), False)]
+)
+def test_the_whole_model_tries_a_slower_rival_if_its_data_may_turn_the_order(spaces, is_tried):
+    best, rival = (
+        adapt(SPACES[space], layer(), TARGETS[0], {"prefetch_results": fetches})
+        for space, fetches in zip(spaces, (False, True), strict=True)
+    )
+    ranked = [
+        SimpleNamespace(instance=best, score=SimpleNamespace(seconds=1)),
+        SimpleNamespace(instance=rival, score=SimpleNamespace(seconds=1.5)),
+    ]
+    histories = {layer(): SimpleNamespace(in_layouts=lambda _: ranked)}
+    plan = runners_up(Selection(TARGETS[0], {"group": best}), histories, 0)
+    assert plan.instances == {"group": rival if is_tried else best}

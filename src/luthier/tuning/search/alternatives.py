@@ -15,6 +15,7 @@ from luthier.tuning.search.history import TaskHistory
 _UNIFORM_LAYOUTS = (CHANNELS_LAST, blocked(16))
 _PENALTY = 2.0
 _CLOSE = 1.15  # a runner-up slower than this in isolation will not win in the model
+_CLOSE_WITH_ZEROS = 1.8  # unless one of the two skips zeros, of which the model's own data may have far more or fewer
 
 
 class _BiasedCosts(Costs):
@@ -55,14 +56,23 @@ def with_other_blocks(partition: Partition, current: Selection, costs: Costs) ->
     return select(_with_blocks(partition, wholes), costs)
 
 
+def _closeness(first: Instance, second: Instance) -> float:
+    skipping = {"density" in instance.schedule.features for instance in (first, second)}
+    return _CLOSE if len(skipping) == 1 else _CLOSE_WITH_ZEROS
+
+
 def runners_up(best: Selection, histories: Mapping[Task, TaskHistory], place: int) -> Selection:
-    """Return the selection with each task's runner-up at `place`. The first is from another space if possible."""
+    """Return the selection with each task's runner-up at `place`. The first is of another algorithm if possible."""
 
     def rival(instance: Instance) -> Instance:
         ranked = histories[instance.task].in_layouts(instance.schedule.layouts) if instance.task in histories else []
-        close = [entry.instance for entry in ranked if entry.score.seconds < _CLOSE * ranked[0].score.seconds]
+        close = [
+            entry.instance
+            for entry in ranked
+            if entry.score.seconds < _closeness(instance, entry.instance) * ranked[0].score.seconds
+        ]
         others = [other for other in close if other.candidate != instance.candidate]
-        foreign = [other for other in others if other.candidate.space != instance.candidate.space][:1]
+        foreign = [other for other in others if other.schedule.algorithm != instance.schedule.algorithm][:1]
         listed = list(dict.fromkeys(foreign + others))
         return listed[place] if place < len(listed) else instance
 

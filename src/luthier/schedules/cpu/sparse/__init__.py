@@ -143,7 +143,7 @@ def _work(task: Task, target: Target, product: Product) -> Work:
     elif target.threads > 1:
         work.weight_bytes *= 1.5  # threads that share their weights each wait for all of them
     work.notes |= {"block_in_l2": kept / target.l2_bytes, "panel_in_l1": 4 * run * tile.width / target.l1_bytes}
-    work.notes |= {"tiles_per_block": block_rows, "depth": run}
+    work.notes |= {"tiles_per_block": block_rows, "depth": run, "density": DENSITY}
     return work
 
 
