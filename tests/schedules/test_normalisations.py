@@ -52,3 +52,12 @@ def test_a_large_mean_and_an_outlier_do_not_spoil_a_groups_variance():
     (instance,) = space_defaults(SPACES["group_norm"], task := t.task(), TARGETS[-1])
     actual = run_kernel(lower(instance, preferred_views(instance)), TARGETS[-1], [x], random)
     np.testing.assert_allclose(actual, evaluate(task.output, {task.tensors[0]: x}, precise=True), rtol=1e-4, atol=1e-3)
+
+
+def test_the_mean_of_a_large_and_nearly_flat_image_is_within_a_few_roundings():
+    random, t = np.random.default_rng(0), Tracer()
+    t.group_norm(t.input(1, 8, 200_000), groups=8, epsilon=1e-5)
+    x = (10.3 + 1e-3 * random.standard_normal((1, 8, 200_000))).astype(np.float32)
+    (instance,) = space_defaults(SPACES["group_norm"], t.task(), TARGETS[-1])
+    actual = run_kernel(lower(instance, preferred_views(instance)), TARGETS[-1], [x], random)
+    assert np.abs(actual.mean(2, np.float64)).max() < 1e-3  # which is 3 ulp of the input's mean

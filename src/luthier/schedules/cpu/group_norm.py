@@ -154,9 +154,12 @@ class _Loops:
         image = builder.item[0]
         for channel in vector_loop(builder, channels, self.lanes):
             total, squares = (builder.variable(self.zero, channel.lanes) for _ in range(2))
+            # A sum of the means themselves would round the same way at each step, if they were nearly equal.
+            first = builder.let(self.chunk_means.load((image, 0, channel)))
             with builder.loop("chunk", chunks) as chunk:
-                builder.assign(total, total + self.chunk_means.load((image, chunk, channel)) * self._weight(chunk))
-            mean = builder.let(total / self.pixels)
+                shift = self.chunk_means.load((image, chunk, channel)) - first
+                builder.assign(total, total + shift * self._weight(chunk))
+            mean = builder.let(first + total / self.pixels)
             with builder.loop("chunk", chunks) as chunk:
                 shift = self.chunk_means.load((image, chunk, channel)) - mean
                 spread = self.chunk_squares.load((image, chunk, channel)) + shift * shift * self._weight(chunk)
