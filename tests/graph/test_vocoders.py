@@ -37,6 +37,23 @@ def test_phases_with_fewer_taps_are_not_filled_with_float_zeros():
 
 
 @pytest.mark.parametrize("seed", range(8))
+def test_phases_of_two_lengths_become_two_convolutions_if_the_filters_are_few(seed):
+    net, rows = Net(seed=seed), [3] * (seed % 2)
+    stride = int(net.random.integers(3, 9))
+    taps = stride * int(net.random.integers(1, 4)) + int(net.random.integers(1, stride))
+    x = net.normal(2, 3, *rows, 12)
+    x[0, ..., 6] = np.inf  # which a tap of zero would turn into NaN
+    weight = np.abs(net.normal(3, 2, *rows, taps))
+    geometry = {
+        "strides": [*[1] * len(rows), stride],
+        "pads": [pad for _ in "ab" for pad in (*[1] * len(rows), int(net.random.integers(taps + 1)))],
+        "output_padding": [*[0] * len(rows), int(net.random.integers(stride))],
+    }
+    net.ConvTranspose(net.feed(x), weight, net.normal(2), **geometry)
+    assert operators(check(net.case())).count("conv") == 2
+
+
+@pytest.mark.parametrize("seed", range(8))
 def test_a_quantised_transposed_convolution_multiplies_bytes(seed):
     net, spatial = Net(seed=seed), 1 + seed % 2
     (window, geometry), random = random_geometry(net.random, spatial, whole_phases=False), net.random

@@ -24,18 +24,36 @@ def split_phases(graph: Rewriter, node: Node) -> Value | None:
     starts, sources, window = (*(0,) * len(row), *node.attributes["starts"]), row + x.shape[2:], row + weight.shape[2:]
     if varies(*weight.shape) or any(1 not in pair for pair in zip(strides, dilations, strict=True)):
         return None
+    # Phases with fewer taps are filled up with zeros. Among floats, those would turn an infinity into NaN.
+    is_ragged = any(taps % stride for taps, stride in zip(window, strides, strict=True))
+    drops_zeros = is_ragged and not all(graph.producer(value, "dequantise") for value in node.inputs)
+    # Dropping them costs a second convolution, which pays if there are too few filters to fill vectors otherwise.
+    if drops_zeros and not weight.shape[1] < prod(strides) == strides[-1] < window[-1]:
+        return None
     if (filters := _phase_filters(graph, node, window, strides)) is None:
         return None
     before, after, kept = [], [], []
     for axis, stride in enumerate(strides):
         reach = (filters.shape[2 + axis] - 1) * dilations[axis]
-        skipped = smaller(starts[axis] // stride, reach)
+        skipped = smaller(starts[axis] // stride, reach - (drops_zeros and stride > 1))
         before.append(reach - skipped)
         after.append(larger((starts[axis] + extents[axis] - 1) // stride + 1 - sources[axis], 0))
         kept.append(starts[axis] - skipped * stride)
     x = _reshaped(graph, x, (*x.shape[:2], *sources))
-    ones = (1,) * len(strides)
-    phases = apply("conv", x, filters, strides=ones, pads=(*before, *after), dilations=dilations, groups=1)
+
+    def convolved(first: int, end: int, zeros: int) -> Value:
+        """Convolve with a run of the filters, less so many taps at the start of each row."""
+        own, rank = filters, len(filters.shape)
+        if (shape := (end - first, *own.shape[1:-1], own.shape[-1] - zeros)) != own.shape:
+            own = apply("slice", own, starts=(first, *(0,) * (rank - 2), zeros), steps=(1,) * rank, shape=shape)
+        pads = (*before[:-1], before[-1] - zeros, *after)
+        return apply("conv", x, own, strides=(1,) * len(strides), pads=pads, dilations=dilations, groups=1)
+
+    if drops_zeros:
+        longer = window[-1] % strides[-1] * weight.shape[1]
+        phases = apply("concat", convolved(0, longer, 0), convolved(longer, filters.shape[0], 1), axis=1)
+    else:
+        phases = convolved(0, filters.shape[0], 0)
     result = apply("interleave", phases, strides=strides, starts=tuple(kept), extents=extents)
     return _reshaped(graph, result, node.output.shape)
 
@@ -51,13 +69,13 @@ def _phase_filters(graph: Rewriter, node: Node, window: Shape, strides: Shape) -
     stored = apply("reshape", stored, shape=(channels, filters, *window))
     for axis, stride in enumerate(strides, 2):
         if missing := -stored.shape[axis] % stride:
-            # Phases with fewer taps are filled up with zeros. Among floats, those would turn an infinity into NaN.
-            if not (parameters and graph.producer(x, "dequantise")):
-                return None
-            zero = apply("reshape", parameters[0], shape=(parameters[0].size, *(1,) * len(strides)))
             shape = (*stored.shape[:axis], missing, *stored.shape[axis + 1 :])
-            zeros = apply("expand", apply("cast", zero, to=stored.dtype.name), shape=shape)
-            stored = apply("concat", stored, zeros, axis=axis)
+            if parameters:
+                zero = apply("reshape", parameters[0], shape=(parameters[0].size, *(1,) * len(strides)))
+                filling = apply("expand", apply("cast", zero, to=stored.dtype.name), shape=shape)
+            else:  # it will be dropped, and a part of the weights has whatever type they are stored in
+                filling = apply("slice", stored, starts=(0,) * len(shape), steps=(1,) * len(shape), shape=shape)
+            stored = apply("concat", stored, filling, axis=axis)
     split = apply("reshape", stored, shape=(channels, filters, *chain(*zip(taps, strides, strict=True))))
     order = (*range(3, len(split.shape), 2), 1, 0, *range(2, len(split.shape), 2))
     shape = (prod(strides) * filters, channels, *taps)
