@@ -29,9 +29,11 @@ from luthier.ir.expressions import (
 from luthier.ir.extents import most
 from luthier.ir.index import Greatest, Index, Indices, Least, Quotient, Remainder, Var, size_of, undecided, within
 from luthier.ir.tensors import Read, Tensor, identity, inlined, reads_of
-from luthier.ir.types import BFLOAT16, FLOAT16, FLOAT32
+from luthier.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from luthier.schedules.dots import DOUBLES, FLOATS
 from luthier.schedules.splitting import ceil_divide
 
+DOTS = {FLOAT32: FLOATS, FLOAT64: DOUBLES}  # for the types that are tiled
 _MOST_POSITIONS_TRIED = 1 << 21
 _MOST_GROWTH = 16  # of a tensor by its margins
 
@@ -70,7 +72,7 @@ def inside(read: Read) -> Indices:
 def find_contraction(reduction: Tensor, stored: Sequence[Tensor], constants: Sequence[Tensor]) -> Contraction | None:
     """Return the reduction in tileable form, or None if tiling gains nothing. Stages not in `stored` are inlined."""
     assert reduction.reducer
-    if reduction.dtype != FLOAT32 or most(reduction.size) < 2 or most(prod(reduction.reduction_shape)) < 2:
+    if reduction.dtype not in DOTS or most(reduction.size) < 2 or most(prod(reduction.reduction_shape)) < 2:
         return None
     term = inlined(reduction, stored)
     indices = [index for part in walk(term) for index in part.indices]

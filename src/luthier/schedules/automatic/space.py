@@ -138,7 +138,9 @@ def _options(task: Task, target: Target, layouts: tuple[Layout, ...], parts: int
         directions = ranked_directions(phase, loads_of(places), places[phase.result], lanes)[:_MOST_DIRECTIONS]
         found = [(direction.name, _CostedMethod(cycles, direction)) for cycles, direction in directions]
         if contraction:
-            costs = tiling_costs(contraction, phase, places, _constants(task), target.lanes(4))
+            costs = tiling_costs(
+                contraction, phase, places, _constants(task), target.lanes(contraction.reduction.dtype.bytes)
+            )
             tilings = [(cost.tiling.name, _CostedMethod(cost.rough_cycles(target), cost)) for cost in costs]
             found += sorted(tilings, key=lambda pair: pair[1].cycles)[:_MOST_TILINGS]
         found.sort(key=lambda pair: pair[1].cycles)

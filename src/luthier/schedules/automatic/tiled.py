@@ -118,7 +118,8 @@ class _TiledNest:
         for row in range(count) if self.product.prefetch_results else ():
             for column in range(0, most(item.columns), LINE):
                 builder.prefetch(result.buffer, result.address(place(Index.of(row), Index.of(column))[0]), level=1)
-        tile = Tile(builder, count, most(item.columns), self.product.tile.lanes, padded=self._has_whole_vectors)
+        shape = self.product.tile
+        tile = Tile(builder, count, most(item.columns), shape.lanes, self._has_whole_vectors, shape.dot)
         assert contraction.reduction.reducer
         if (initial := identity(contraction.reduction.reducer, contraction.reduction.dtype)).value:
             for total in (total for totals in tile.totals for total in totals):

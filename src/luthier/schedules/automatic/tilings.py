@@ -11,8 +11,7 @@ from luthier.ir.expressions import Binary, Const, Expr, variables_of, walk
 from luthier.ir.extents import most
 from luthier.ir.index import Index, Indices, Var, lane, size_of, spread
 from luthier.ir.tensors import Tensor, reads_of
-from luthier.ir.types import FLOAT32
-from luthier.schedules.automatic.contractions import Contraction, regrouped, share_holding, source_variables
+from luthier.schedules.automatic.contractions import DOTS, Contraction, regrouped, share_holding, source_variables
 from luthier.schedules.automatic.directions import access_cycles, value_cycles
 from luthier.schedules.cpu.products import Extents, Product
 from luthier.schedules.cpu.tiles import LINE
@@ -66,7 +65,8 @@ class Tiling:
     @cached_property
     def extents(self) -> Extents:
         batches, lines, rows, over, taps = map(size_of, (self.batch, self.lines, self.rows, self.over, self.taps))
-        return Extents(batches, lines, rows, size_of((self.column,)), over, taps)
+        dot = DOTS[self.contraction.reduction.dtype]
+        return Extents(batches, lines, rows, size_of((self.column,)), over, taps, dot=dot, result_size=dot.size)
 
     @cached_property
     def margins(self) -> Mapping[Tensor, Halo]:
@@ -122,7 +122,7 @@ class TilingCost:
 
     def rough_cycles(self, target: Target) -> float:
         """Estimate the cycles with a typical register tile, before the real one is chosen."""
-        extents, lanes = self.tiling.extents, target.lanes(4)
+        extents, lanes = self.tiling.extents, self.tiling.extents.dot.lanes(target)
         needed = ceil_divide(extents.columns, lanes)
         vectors = min(needed, 4)
         rows = min(extents.length, 14, target.registers * 7 // 8 // vectors)
@@ -135,7 +135,7 @@ class TilingCost:
         taken = replace(product, extents=replace(product.extents, depth=self.depth))
         work = taken.work(target, self.tail, self.source_bytes, bool(tiling.packed) and tiling.constant)
         # Batches may share their weights.
-        weights = 4 * sum(size_of(list(tiling.uses[leaf])) for leaf in tiling.packed)
+        weights = tile.dot.size * sum(size_of(list(tiling.uses[leaf])) for leaf in tiling.packed)
         work.weight_bytes = min(work.weight_bytes, 1.5 * weights)
         work.cycles += self._extra(tile.rows, tile.vectors, tile.lanes)
         return [work, Work(4 * target.threads, self.copying_cycles)] if self.copying_cycles else [work]
@@ -225,7 +225,8 @@ def _packings(tiling: Tiling, constants: Sequence[Tensor]) -> Iterator[Tiling]:
     fitting = [
         leaf
         for leaf in tiling.leaves
-        if leaf.dtype == FLOAT32 and tiling.column in tiling.uses[leaf] and not tiling.used_by(leaf, tiling.rows)
+        if leaf.dtype == tiling.contraction.reduction.dtype
+        if tiling.column in tiling.uses[leaf] and not tiling.used_by(leaf, tiling.rows)
         if most(size_of(list(tiling.uses[leaf])))
         <= max([_MOST_PACKED, *(2 * most(read.tensor.size) for read in reads_of(leaf))])
     ]
@@ -305,7 +306,7 @@ def _cost(tiling: Tiling, phase: Phase, operands: Operands, lanes: int) -> Tilin
     copying += sum(tensor.size / lanes * 2 for tensor in tiling.margins)
 
     at = tuple(index.substitute(values) for index in contraction.at)
-    finished = phase.element(at, loads_of(operands), Const(0, FLOAT32))
+    finished = phase.element(at, loads_of(operands), Const(0, contraction.reduction.dtype))
     storing = access_cycles(operands[phase.result].address(at), step)
     finishing = value_cycles(finished, step) - instruction_count(finished) / 2.5 + 2 * (storing - 0.5)
     sources = {read.tensor for leaf in tiling.leaves if tiling.used_by(leaf, tiling.rows) for read in reads_of(leaf)}
