@@ -94,3 +94,10 @@ def test_by_default_a_transposed_convolution_fills_the_registers_from_packed_wei
     assert [buffer.size for buffer in kernel.packed] == [64 * 64 * 4 * 4]
     assigned = {each.register for each in statements(kernel.phases[-1].body) if isinstance(each, Assign)}
     assert sum(register.mutable for register in assigned) >= target.registers // 2
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_a_transposed_convolution_counts_only_the_taps_that_it_has(dilation):
+    t, geometry = Tracer(), {"strides": (2,), "starts": (0,), "extents": (19 + 2 * dilation,), "groups": 2}
+    t.conv_transpose(t.input(1, 6, 10), t.constant(6, 5, 3), dilations=(dilation,), **geometry)
+    assert t.task().flops == 2 * 6 * 10 * 5 * 3

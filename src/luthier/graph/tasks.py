@@ -109,6 +109,9 @@ class Task:
     @cached_property
     def flops(self) -> int:
         """The operation count: two for each term of a sum, or without a sum one for each term or element."""
+        if (first := self.steps[0]).operator == "conv_transpose":  # its sum also has terms that fall between taps
+            source, weight = (self.tensors[number] for number in first.inputs[:2])
+            return 2 * source.size * prod(weight.shape[1:])
         every = stages(self.output)
         sums = sum(2 * stage.size * prod(stage.reduction_shape) for stage in every if stage.reducer == "add")
         return sums or reduce(larger, (stage.size * prod(stage.reduction_shape) for stage in every), 0)
