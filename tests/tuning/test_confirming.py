@@ -56,6 +56,7 @@ def test_a_kernel_ships_only_if_it_is_faster_in_the_model(monkeypatch, tmp_path,
     bench = Bench(partition, dict(zip(rivals.values(), (first * 1e-3, second * 1e-3), strict=True)))
     session = Session(TuneOptions(), [tmp_path / "records"], None, 0)
     confirmer = confirming.Confirmer(bench, bench, session, untuned)
+    confirmer.build_untuned()
     confirmer.time_untuned()
     tuned = replace(untuned, selection=replace(untuned.selection, instances=rivals))
     verdict = confirmer.confirm([tuned], untuned, time.monotonic() + 1e6)

@@ -85,7 +85,7 @@ def test_a_deadline_that_has_passed_still_gives_a_library_and_the_way_to_resume(
 def test_ctrl_c_keeps_the_records_and_builds_from_them(device, tmp_path):
     class Impatient(Observer):
         def progress(self, progress):
-            if progress.phase == "searching" and progress.trials > 2:
+            if progress.phase == "searching" and all(task.trials for task in progress.tasks):
                 raise KeyboardInterrupt
 
     outcome = tune(CASE, device, tmp_path, Impatient())

@@ -25,7 +25,7 @@ from luthier.cli.output import (
 from luthier.tuning.progress import Observer, Progress, TaskProgress
 
 _PHASES = {
-    "preparing": "timing the untuned model",
+    "preparing": "preparing the untuned model",
     "searching": "searching",
     "confirming": "comparing whole models",
     "comparing": "timing the fleet's plans",

@@ -14,20 +14,23 @@ _AMPLIFY_ANY_INPUT = {
 _PASS_ERRORS_ON = ("elementwise", "view", "movement", "concat", "control")
 
 
-def sensitive_values(graph: Graph, outputs_are: bool = False) -> set[Value]:
-    """Return the values, in the graph and its bodies, that reach such an operator by element-wise work and moves."""
+def sensitive_values(graph: Graph, outputs_are: bool = False, by_any_path: bool = False) -> set[Value]:
+    """Return the values, in the graph and its bodies, that reach such an operator by element-wise work and moves.
+
+    With `by_any_path`, sums may lie between them too.
+    """
     found = set(graph.outputs.values()) if outputs_are else set()
     for node in reversed(graph.nodes):
         found.update(_amplified(node))
         is_sensitive = node.output in found
         for body in node.bodies:
-            within = sensitive_values(body, is_sensitive)
+            within = sensitive_values(body, is_sensitive, by_any_path)
             if any(value.dtype.is_float and value in within for value in body.inputs):
                 found.update(node.inputs)
                 if node.operator == "loop":  # whose results are its next inputs
-                    within = sensitive_values(body, True)
+                    within = sensitive_values(body, True, by_any_path)
             found |= within
-        if is_sensitive and node.kind in _PASS_ERRORS_ON and not node.bodies:
+        if is_sensitive and (by_any_path or (node.kind in _PASS_ERRORS_ON and not node.bodies)):
             found.update(node.inputs)
     return found
 

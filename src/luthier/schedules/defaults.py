@@ -1,6 +1,6 @@
 """Finds the schedules with the lowest analytic estimate, without building or measuring anything."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from luthier.graph.tasks import Task
@@ -11,12 +11,16 @@ from luthier.target.hardware import Target
 
 def default_schedules(task: Task, target: Target, allow_winograd: bool = True) -> dict[Layouts, Instance]:
     """Return the schedule with the lowest estimate for each combination of layouts."""
+    spaces = spaces_for(task, target, allow_winograd)
+    return best_by_layouts(found for space in spaces for found in space_defaults(space, task, target))
+
+
+def best_by_layouts(instances: Iterable[Instance]) -> dict[Layouts, Instance]:
     best: dict[Layouts, Instance] = {}
-    for space in spaces_for(task, target, allow_winograd):
-        for found in space_defaults(space, task, target):
-            rival = best.get(found.schedule.layouts)
-            if rival is None or _rank(found) < _rank(rival):
-                best[found.schedule.layouts] = found
+    for found in instances:
+        rival = best.get(found.schedule.layouts)
+        if rival is None or _rank(found) < _rank(rival):
+            best[found.schedule.layouts] = found
     return best
 
 

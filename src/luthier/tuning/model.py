@@ -165,7 +165,9 @@ class ModelTuner:
         return flags | ({"--trials": trials} if limit is not None and trials > limit else {})
 
     def _shortfall_notes(self, resume: str) -> Iterator[str]:
-        if count := len(self.unmeasured):
+        if self._session.trials and any(tuner.is_rushed for tuner in self._tuners):
+            yield f"there was no time to compare whole models, so the untuned plan is kept\nto resume: {resume}"
+        elif count := len(self.unmeasured):
             yield f"tuning ended with {count} task{'s' * (count > 1)} unmeasured\nto resume: {resume}"
         elif not (self._session.trials or self._session.options.trials == 0 or self.interrupted) and any(
             tuner.search and tuner.search.neglected_seconds for tuner in self._tuners

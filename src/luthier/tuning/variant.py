@@ -1,11 +1,13 @@
-"""Tuning one target on one device: search, and then confirm on the whole model."""
+"""Tuning one target on one device: first trials, the untuned model, the search, and then whole plans."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from luthier.compiler.lookup import look_up
 from luthier.compiler.pipeline import choose
 from luthier.compiler.select.choice import Choice
 from luthier.compiler.select.costs import Costs
+from luthier.compiler.select.deviation import cautious_plan
 from luthier.compiler.select.packings import share_packings
 from luthier.compiler.select.plans import schedules_of
 from luthier.devices import Device
@@ -22,8 +24,10 @@ from luthier.tuning.search.model_search import Budget, Search
 from luthier.tuning.session import Session
 
 # The most that these steps take of a variant's time.
+_OPENING_SHARE = 0.25  # with choosing the defaults
 _CONFIRMING_SHARE = 0.13
 _FINALISTS_SHARE = 0.05
+_GRACE = 0.05  # the overrun that confirming is worth
 _RETIMING_SECONDS, _GPU_RETIMING_SECONDS = 0.15, 5.0  # for a task's finalists, apart from their calls
 _PLAIN_SLOWDOWN = 100
 
@@ -35,6 +39,7 @@ class VariantTuner:
         self._machine = Machine.of(defaults.target, device.identity_for(defaults.target))
         self.search: Search | None = None
         self.verdict: Verdict | None = None
+        self.is_rushed = False  # there was no time to confirm a plan, so the untuned one ships
         self._overhead = 0.0
 
     def tune(self, builder: KernelBuilder, deadline: float, share: float, trials: float, other_variants: int) -> None:
@@ -48,38 +53,49 @@ class VariantTuner:
             session.note(note)
         untuned = choose(partition, defaults)
         confirmer = Confirmer(self._assembler, device, session, untuned)
-        preparation = session.now() - start
-        run_untuned(confirmer.time_untuned, session)
+        batches = Batches(partition, target, identity, KernelRunner(device, builder, target), session)
+        self.search = search = Search(partition, defaults, known.costs, batches, session, options.only)
+        choosing = session.now() - start
+        with self._searching(search):
+            search.open(Budget(session.now(), start + _OPENING_SHARE * share * (deadline - start), trials))
 
+        # The search may use only what is left after the steps that follow it, and this shows how long they take.
+        session.report("preparing", target.name)
+        building = session.now()
+        confirmer.build_untuned()
+        run_untuned(confirmer.time_untuned, session)
+        preparation = choosing + confirmer.kernel_seconds
         final_build = 1.2 * confirmer.write_seconds + 0.1 * preparation + other_variants * preparation
         window = share * max(0.0, deadline - final_build - start)
-        confirming = max(confirmer.least_seconds, min(confirmer.most_seconds, _CONFIRMING_SHARE * window))
-        finalists_end = start + window - confirming
-
-        batches = Batches(partition, target, identity, KernelRunner(device, builder, target), session)
-        searching = session.now()
+        searching, end = session.now(), start + window
         # Trials build each task's kernels again, and run its plain loops.
         first_looks = 2 * preparation + _PLAIN_SLOWDOWN * confirmer.untuned_seconds
-        self._overhead = searching - start + first_looks + confirmer.least_seconds + final_build
-        try:
-            self.search = search = Search(partition, defaults, known.costs, batches, session, options.only)
-            session.report("searching", target.name, search.progress())
-            retiming = (_GPU_RETIMING_SECONDS if target.gpu else _RETIMING_SECONDS) * len(partition.tasks)
-            finalists = min(_FINALISTS_SHARE * window, retiming + 100 * confirmer.untuned_seconds)
+        self._overhead = choosing + searching - building + first_looks + confirmer.least_seconds + final_build
+
+        # A plan from the records must be confirmed again at any cost, or it would be lost.
+        is_new = schedules_of(partition, known.choice) == schedules_of(partition, untuned)
+        self.is_rushed = is_new and confirmer.runs and searching + confirmer.least_seconds > end + _GRACE * window
+        confirming = max(confirmer.least_seconds, min(confirmer.most_seconds, _CONFIRMING_SHARE * window))
+        finalists_end = end if self.is_rushed else end - confirming
+        retiming = (_GPU_RETIMING_SECONDS if target.gpu else _RETIMING_SECONDS) * len(partition.tasks)
+        finalists = min(_FINALISTS_SHARE * window, retiming + 100 * confirmer.untuned_seconds)
+        with self._searching(search):
             search.run(Budget(searching, finalists_end - finalists, trials))
             search.retime_finalists(finalists_end)
-        finally:
-            session.search_seconds += session.now() - searching
 
         if not session.runs_whole:
             return
         session.report("confirming", target.name, search.progress())
         try:
-            self.verdict = confirmer.confirm(self._plans(search, known.choice), search.plain_plan(), start + window)
+            if self.is_rushed:
+                self.verdict = confirmer.unopposed
+            else:
+                plain = search.plain_plan()
+                self.verdict = confirmer.confirm(self._plans(search, known.choice, plain), plain, end)
         except RunTimeout as error:
             # Other rounding may keep a loop from ending.
             session.note(f"the untuned plan is kept, because with a tuned one {error.message}")
-            self.verdict = Verdict(untuned, confirmer.untuned_seconds, confirmer.untuned_seconds)
+            self.verdict = confirmer.unopposed
         if self.verdict.refused:
             session.note(
                 f"a plan with Winograd or a user's template moved the outputs by {self.verdict.refused:.1g} of their "
@@ -92,7 +108,16 @@ class VariantTuner:
         """Roughly the time for another run to give a batch to each task that this one did not reach."""
         return self._overhead + (self.search.neglected_seconds if self.search else 0.0)
 
-    def _plans(self, search: Search, previous: Choice) -> Iterator[Choice]:
+    @contextmanager
+    def _searching(self, search: Search) -> Iterator[None]:
+        session, start = self._session, self._session.now()
+        try:
+            session.report("searching", self._defaults.target.name, search.progress())
+            yield
+        finally:
+            session.search_seconds += session.now() - start
+
+    def _plans(self, search: Search, previous: Choice, plain: Choice) -> Iterator[Choice]:
         """Yield the plans to confirm, the most promising first. The records' earlier plan is one, so none is lost."""
         if not any(history.measured for history in search.histories.values()):
             yield previous  # any other would be a guess, and its lead the luck of a few runs
@@ -101,8 +126,8 @@ class VariantTuner:
         rivals = [runners_up(plans.best, search.histories, place) for place in range(2)]
         uniform = sorted(plans.uniform, key=lambda selection: selection.seconds)
         close = [selection for selection in uniform if selection.seconds < 1.15 * plans.best.seconds]
-        yield Choice(previous.name, share_packings(plans.best, plans.costs), plans.costs)
-        yield previous
+        best = Choice(previous.name, share_packings(plans.best, plans.costs), plans.costs)
+        yield from filter(None, (cautious_plan(self._partition, best, plain), best, previous))
         for selection in (*close[:1], plans.other_blocks, rivals[0], *close[1:], rivals[1]):
             yield Choice(previous.name, share_packings(selection, plans.costs), plans.costs)
 

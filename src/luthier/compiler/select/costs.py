@@ -8,9 +8,9 @@ from statistics import median
 from luthier.graph.layouts import Layout, canonical
 from luthier.graph.nodes import Value
 from luthier.graph.tasks import Task, conversion_task
-from luthier.schedules.catalogue import automatic_space
-from luthier.schedules.defaults import default_schedules, descend
-from luthier.schedules.space import Instance, Layouts
+from luthier.schedules.catalogue import automatic_space, spaces_for
+from luthier.schedules.defaults import best_by_layouts, descend, space_defaults
+from luthier.schedules.space import Instance, Layouts, Space
 from luthier.target.hardware import Target
 
 # What was measured is kept over what was only estimated, unless the estimate saves a conversion.
@@ -31,6 +31,7 @@ class Costs:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._defaults: dict[Task, dict[Layouts, Instance]] = {}
+        self._space_defaults: dict[tuple[Task, str], list[Instance]] = {}
         self._replaced: Mapping[Task, Mapping[Layouts, Instance]] = {}
         self._conversions: dict[tuple[Task, Layouts], Instance] = {}
         self._measured: dict[Task, dict[Layouts, Option]] = {}
@@ -61,8 +62,15 @@ class Costs:
 
     def defaults(self, task: Task) -> Mapping[Layouts, Instance]:
         if task not in self._defaults:
-            self._defaults[task] = default_schedules(task, self.target)
+            self._defaults[task] = self.defaults_among(task, spaces_for(task, self.target))
         return self._replaced.get(task) or self._defaults[task]
+
+    def defaults_among(self, task: Task, spaces: Sequence[Space]) -> dict[Layouts, Instance]:
+        """Return the schedule of these spaces that has the lowest estimate, for each combination of layouts."""
+        for space in spaces:
+            if (task, space.name) not in self._space_defaults:
+                self._space_defaults[task, space.name] = list(space_defaults(space, task, self.target))
+        return best_by_layouts(found for space in spaces for found in self._space_defaults[task, space.name])
 
     def is_measured(self, task: Task) -> bool:
         return task in self._measured

@@ -1,9 +1,12 @@
 """How far a plan's outputs may lie from those of plain sums."""
 
+from dataclasses import replace
 from math import inf
 
 from luthier.compiler.select.choice import Choice
 from luthier.compiler.select.narrow import rounds_to_bytes
+from luthier.graph.fusion import Partition
+from luthier.graph.sensitivity import sensitive_values
 from luthier.schedules.catalogue import SPACES, USERS
 
 # Checks of single kernels use random weights, and miss a model that enlarges rounding errors.
@@ -23,3 +26,21 @@ def deviation_allowed(choice: Choice) -> float:
     steps = (step for instance in choice.selection.instances.values() for step in instance.task.steps)
     ranks = any(step.operator in ("top_positions", "suppress") for step in steps)
     return max(coarse, _WINOGRAD_DEVIATION) if any(space.rounds_more for space in spaces) and not ranks else inf
+
+
+def cautious_plan(partition: Partition, fast: Choice, plain: Choice) -> Choice | None:
+    """Return `fast` with the kernels of `plain` wherever a later operator may enlarge their rounding errors.
+
+    One phase that wraps round is enough to refuse `fast`, and this plan keeps the speed of all the layers after it.
+    Returns None if it would round like one of the two.
+    """
+    feeding = {value for graph in partition.graphs for value in sensitive_values(graph, by_any_path=True)}
+    early = {group for group in plain.selection.instances if any(node.output in feeding for node in group.nodes)}
+    instances = {
+        group: instance if group in early else fast.selection.instances.get(group, instance)
+        for group, instance in plain.selection.instances.items()
+    }
+    cautious = replace(fast, selection=replace(fast.selection, instances=instances))
+    kept = {group: instance.candidate for group, instance in fast.selection.instances.items()}
+    differs = any(instances[group].candidate != kept.get(group) for group in early)
+    return cautious if differs and deviation_allowed(cautious) < inf else None

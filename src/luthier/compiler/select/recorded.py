@@ -10,7 +10,6 @@ from luthier.graph.tasks import Task
 from luthier.records import Setting, Trial
 from luthier.records.ranking import BARRING_FAILURES, Score
 from luthier.schedules.catalogue import SPACES, resolve, spaces_for
-from luthier.schedules.defaults import default_schedules
 from luthier.schedules.space import Candidate, Instance, Layouts, Rejected, is_layout_question
 from luthier.target.hardware import Target
 
@@ -118,7 +117,8 @@ def plain_costs(partition: Partition, base: Costs, measured: Mapping[Task, Seque
     """Return costs whose defaults keep to plain sums, for a plan that others are checked against."""
     target = base.target
     fast = (task for task in partition.tasks if any(space.rounds_more for space in spaces_for(task, target)))
-    return base.derived(measured, {task: default_schedules(task, target, allow_winograd=False) for task in fast})
+    plain = {task: base.defaults_among(task, spaces_for(task, target, allow_winograd=False)) for task in fast}
+    return base.derived(measured, plain)
 
 
 def model_coldness(partition: Partition, target: Target) -> Literal["warm", "shared", "flush"]:

@@ -48,11 +48,14 @@ class Confirmer:
         self._note, self._on_gpu = session.note, untuned.selection.target.gpu is not None
         self._failure: DeviceError | None = None  # of the untuned model
         self._untuned, self._reference, self._refused = untuned, untuned, 0.0
-        start, self._kernel_count = self._now(), max(1, assembler.unbuilt(untuned))
-        program = assembler.program([untuned])
-        self.kernel_seconds = self._now() - start  # to generate one plan's code
+        self._kernel_count, self._most_plans = max(1, assembler.unbuilt(untuned)), 0
+        self.kernel_seconds = 0.0  # to generate one plan's code
         self.write_seconds = self._open_seconds = self.untuned_seconds = 0.0
-        self._most_plans = most_plans_at_once(program)
+
+    def build_untuned(self) -> None:
+        start = self._now()
+        self._most_plans = most_plans_at_once(self._assembler.program([self._untuned]))
+        self.kernel_seconds = self._now() - start
 
     def time_untuned(self) -> None:
         if isinstance(timing := self._time_alone(self._untuned), DeviceError):
@@ -60,6 +63,16 @@ class Confirmer:
             self._failure, self.untuned_seconds = timing, self._untuned.selection.seconds or _LEAST_SECONDS
         else:
             self.untuned_seconds = median(timing.samples)
+
+    @property
+    def runs(self) -> bool:
+        """Whether the untuned model has been timed."""
+        return self.untuned_seconds > 0 and not self._failure
+
+    @property
+    def unopposed(self) -> Verdict:
+        """The verdict where no other plan is timed."""
+        return Verdict(self._untuned, self.untuned_seconds, self.untuned_seconds)
 
     @property
     def least_seconds(self) -> float:
@@ -90,7 +103,7 @@ class Confirmer:
         choices = self._build(plans, deadline)
         self._reference = plain if any(deviation_allowed(choice) < inf for choice in choices) else self._untuned
         if len(choices) == 1 and (self._reference is self._untuned or self._now() > deadline):
-            return Verdict(self._untuned, self.untuned_seconds, self.untuned_seconds)
+            return self.unopposed
         last_round = self._round_seconds(4, _LEAST_RUNS) + self.kernel_seconds / 4
         first_round = self._round_seconds(len(choices) + 1, _LEAST_RUNS)
         if len(choices) > 1 and self._now() + first_round + last_round < deadline:
@@ -137,8 +150,10 @@ class Confirmer:
         fair = max(_FAIR_RUNS, min(_RUNS, int(_FAIR_SECONDS / self.untuned_seconds)))
         for plan in plans:
             rounds = self._round_seconds(len(choices) + 1, fair) + self._round_seconds(3, fair)
-            building = self.kernel_seconds * self._assembler.unbuilt(plan) / self._kernel_count
-            if len(choices) == self._most_plans or (len(choices) > 1 and self._now() + building + rounds > deadline):
+            spare = deadline - self._now() - rounds if len(choices) > 1 else inf
+            if len(choices) == self._most_plans or spare < 0:
+                break
+            if self.kernel_seconds * self._assembler.unbuilt(plan) / self._kernel_count > spare:
                 continue
             choices = self._distinct([*choices, plan])
             self._assembler.program(choices[-1:])

@@ -75,6 +75,15 @@ class TaskHistory:
             self._leaders.append((self.trials, after.instance.candidate))
 
     @property
+    def estimate(self) -> float:
+        return self._defaults.estimate(self.task)
+
+    @property
+    def revision(self) -> int:
+        """A number that grows with every trial, repeated ones included."""
+        return len(self._trials)
+
+    @property
     def failed(self) -> list[Trial]:
         return [trial for trial in self._trials if trial.failure]
 

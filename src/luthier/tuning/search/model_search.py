@@ -1,4 +1,4 @@
-"""The search for one model on one target: every task's default first, then batches where the model gains most."""
+"""The search for one model on one target: each batch goes to the task where the model gains most."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -33,6 +33,7 @@ from luthier.tuning.size_classes import group_weights
 _BATCH = 10
 _TASKS_IN_A_ROUND = 3  # the next one's candidates are chosen while the last one's are being built
 _FIRST_LOOKS = 6  # built together
+_SURVEY_SHARE = 1 / 3  # of the time, the most that timing all remaining defaults may take
 _FINISHING = 0.8  # of the budget
 _CONVERSION_SHARE = 0.08  # of the time
 _CONVERSION_NEIGHBOURS = 3
@@ -95,6 +96,7 @@ class Search:
             instance.task: instance.candidate for instance in select(partition, defaults).instances.values()
         }
         self._conversion_seconds = 0.0
+        self._planned_revision = -1
         self.replan()
 
     @property
@@ -112,28 +114,40 @@ class Search:
         neglected = (history for history in self._tuned if not (history.trials or history.stopped))
         return _BATCH * sum(map(scheduler.trial_seconds, neglected))
 
-    def run(self, budget: Budget) -> None:
+    def open(self, budget: Budget) -> None:
+        """Time the heaviest task's default and one batch. That leaves a trial for each of the other tasks."""
         self._batches.deadline = budget.deadline
+        for heaviest in self._by_weight()[:1]:
+            with self._batches.recording():
+                self._first_looks([heaviest], budget)
+                if heaviest.measured and not heaviest.stopped:
+                    self._round([heaviest], replace(budget, trials=budget.trials - len(self.unmeasured)))
+
+    def run(self, budget: Budget) -> None:
+        """Time all defaults once that is cheap beside the budget. Until then, a task's waits for its first turn."""
+        self._batches.deadline = budget.deadline
+        is_surveyed, next_plan = False, 0.0
         with self._batches.recording():
-            self._first_look(budget)
-            self._batches.record_all()
-            self._replace_failed_defaults(budget)
-            next_plan = 0.0
             while active := [history for history in self._tuned if not history.stopped]:
-                if self.trials >= next_plan and self._room(active[0], budget):
+                if not is_surveyed and self._may_survey(budget):
+                    self._first_looks(self._by_weight(), budget)
+                    self._replace_failed_defaults(budget)
+                    is_surveyed = True
+                    continue
+                if is_surveyed and self.trials >= next_plan and self._room(active[0], budget):
                     self._measure_conversions(budget)
                     next_plan = max(self.trials + 6 * _BATCH, 1.3 * self.trials)
                 if not self._round(active, budget):
                     break
-        if self.trials:
+        if self.trials and self._session.now() < budget.deadline:
             with self._batches.recording():
                 self._measure_conversions(budget)
-            self.replan()
+        self.replan()
 
     def retime_finalists(self, deadline: float) -> None:
         """Time each task's leaders and its default side by side, and for longer."""
         with self._batches.recording():
-            for history in sorted(self._tuned, key=lambda history: -self._weights[history.task]):
+            for history in self._by_weight():
                 if self._session.now() + _BATCH * scheduler.trial_seconds(history) / 2 > deadline or not history.trials:
                     continue
                 layouts = self._main_layouts(history)
@@ -148,7 +162,10 @@ class Search:
 
     def replan(self) -> None:
         """Run the graph tuner, which settles the layouts that each task is tuned in and how much it matters."""
-        partition = self._partition
+        partition, revision = self._partition, sum(history.revision for history in self.histories.values())
+        if revision == self._planned_revision:
+            return
+        self._planned_revision = revision
         measured = {task: options for task, history in self.histories.items() if (options := history.options())}
         costs = self._informed.derived(measured)
         best = select(partition, costs)
@@ -212,27 +229,39 @@ class Search:
                 self._session.note(f'the template "{template_name(space.name)}" is not tried where sizes vary')
         return self.histories[task]
 
-    def _first_look(self, budget: Budget) -> None:
-        """Time each task's default, the heaviest first. Rivals wait until the task has earned a batch."""
-        waiting = sorted(
-            (history for history in self._tuned if not history.measured),
-            key=lambda history: -self._weights[history.task],
-        )
-        layouts = {history: self._main_layouts(history) for history in waiting}
-        firsts = [[self._defaults.defaults(history.task)[layouts[history]]] for history in waiting]
-        for done, history in enumerate(waiting):
-            if not self._room(history, budget):
-                return
-            for coming in firsts[done : done + _FIRST_LOOKS] if done % _FIRST_LOOKS == 0 else ():
-                self._batches.runner.prepare(coming)
-            self._measure(_Proposal(history, layouts[history], firsts[done]))
+    def _by_weight(self) -> list[TaskHistory]:
+        """Return the tasks that are tuned, the heaviest first."""
+        return sorted(self._tuned, key=lambda history: -self._weights[history.task])
+
+    def _awaits_first_look(self, history: TaskHistory) -> bool:
+        return not (history.measured or history.trials or history.stopped or self._batches.under_way(history))
+
+    def _may_survey(self, budget: Budget) -> bool:
+        """Whether to time every default now. On a GPU, only that finds those which the driver refuses."""
+        seconds = sum(map(scheduler.first_look_seconds, filter(self._awaits_first_look, self._tuned)))
+        return bool(self._defaults.target.gpu) or seconds <= _SURVEY_SHARE * (budget.deadline - budget.start)
+
+    def _first_look(self, history: TaskHistory) -> _Proposal:
+        """Return the task's default alone. Rivals wait until it has earned a batch."""
+        layouts = self._main_layouts(history)
+        return _Proposal(history, layouts, [self._defaults.defaults(history.task)[layouts]])
+
+    def _first_looks(self, histories: Sequence[TaskHistory], budget: Budget) -> None:
+        proposals = [self._first_look(history) for history in histories if self._awaits_first_look(history)]
+        for done, proposal in enumerate(proposals):
+            if not self._room(proposal.history, budget):
+                break
+            for coming in proposals[done : done + _FIRST_LOOKS] if done % _FIRST_LOOKS == 0 else ():
+                self._batches.runner.prepare(coming.new)
+            self._measure(proposal)
+        self._batches.record_all()
 
     def _replace_failed_defaults(self, budget: Budget) -> None:
         """Try smaller schedules where a GPU's default failed. The model cannot run until every task has one."""
         for history in self._tuned:
             if history.target.gpu and history.failures and not history.measured:
                 layouts = self._main_layouts(history)
-                if new := self._seeds.modest(history, layouts)[: max(0, self._room(history, budget))]:
+                if new := self._seeds.modest(history, layouts)[: self._room(history, budget)]:
                     self._measure(_Proposal(history, layouts, new))
         self._batches.record_all()
 
@@ -257,8 +286,8 @@ class Search:
                 proposals.append(proposal)
                 self._batches.runner.prepare(proposal.new)
                 count = len(proposal.new)
-                deadline = budget.deadline - count * scheduler.trial_seconds(history)
-                budget = Budget(budget.start, deadline, budget.trials - count)
+                seconds = scheduler.trial_seconds(history) if history.tried else scheduler.first_look_seconds(history)
+                budget = Budget(budget.start, budget.deadline - count * seconds, budget.trials - count)
         for proposal in proposals:
             self._measure(proposal)
         return True
@@ -279,10 +308,12 @@ class Search:
             )
         if patience := self._session.options.early_stopping:
             limits.append(max(1, patience - history.trials_without_gain))
-        return int(min(limits))
+        return max(0, int(min(limits)))
 
     def _propose(self, history: TaskHistory, room: int, finishing: bool) -> _Proposal | None:
         """Return the task's next batch. Users' templates get a share, or all once the other spaces are exhausted."""
+        if self._awaits_first_look(history):
+            return self._first_look(history)
         theirs = self._templates.propose(history, self._templates.share(history, room))
         own = self._propose_built_in(history, room - len(theirs), finishing) if len(theirs) < room else None
         if own:

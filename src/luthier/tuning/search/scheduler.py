@@ -15,6 +15,9 @@ _ROOFLINE = 0.93
 _LEAST_HEADROOM, _MOST_HEADROOM = 0.1, 0.4  # far below the roofline, the cause is seldom the schedule
 _WINOGRAD_SAVING = 5  # in multiplications
 _CALLS_PER_TRIAL = 8
+_REFERENCE_CALLS = 40  # take as long as the plain loops that a task's candidates are checked against
+_FIRST_LOOK_BUILDS = 2  # the default, and those loops
+_TRIALS_PER_LOOK = 10  # that share the cost of a task's first trial
 _FAILURES_IF_NONE_WORKS = 6
 _FAILURES_IN_A_ROW = 16
 
@@ -66,13 +69,21 @@ def trial_seconds(history: TaskHistory) -> float:
     return history.build_seconds + (_CALLS_PER_TRIAL * best.score.seconds if best else 0.0)
 
 
+def first_look_seconds(history: TaskHistory) -> float:
+    """Return roughly how long a task's first trial takes."""
+    return _FIRST_LOOK_BUILDS * history.build_seconds + (_REFERENCE_CALLS + _CALLS_PER_TRIAL) * history.estimate
+
+
 def priority(history: TaskHistory, seconds_in_model: float, roofline: Roofline) -> float:
     """Return the model's time that is likely to be saved by each second spent on this task."""
     headroom: float = min(_MOST_HEADROOM, max(_LEAST_HEADROOM, 1 - roofline.share(history)))
     # Returns diminish with every trial, and faster while none brings a gain.
     expected: float = 0.25 * headroom / (len(history.tried) + 5) * 0.5 ** (history.trials_without_gain / 100)
     observed = history.recent_gain(_RECENT_TRIALS) / _RECENT_TRIALS
-    return seconds_in_model * (expected + min(observed, expected)) / trial_seconds(history)
+    seconds = trial_seconds(history)
+    if not history.tried:
+        seconds += _CALLS_PER_TRIAL * history.estimate + first_look_seconds(history) / _TRIALS_PER_LOOK
+    return seconds_in_model * (expected + min(observed, expected)) / seconds
 
 
 def keeps_failing(history: TaskHistory) -> bool:
