@@ -88,6 +88,7 @@ def test_the_heaviest_task_has_trials_before_the_model_is_built_and_no_kernel_is
     assert (result.trials, result.unmeasured, set(built.values())) == (5, (), {1})
 
 
+@pytest.mark.slow
 def test_without_time_to_compare_plans_the_untuned_one_ships_and_the_trials_are_kept(tmp_path):
     with (
         patch.object(Confirmer, "least_seconds", 1000.0),
