@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from statistics import median
@@ -14,6 +15,7 @@ from typing import Any
 import luthier
 from benchmarks.models import Unavailable, cache_folder, input_shapes, make_inputs, model_path
 from benchmarks.options import duration, positive
+from benchmarks.search.misleading import when_misled
 from benchmarks.search.replay import Recording, replay
 from luthier.compiler.pipeline import read_model
 from luthier.compiler.select.costs import Costs
@@ -26,21 +28,33 @@ from luthier.tuning.measure.runner import KernelRunner
 Flags = argparse.Namespace
 _SIDE_BY_SIDE_SECONDS = 8.0
 _MANY_RECORDS = 100_000
+_BUDGETS = {"resnet18": (15, 0.02), "resnet50": (60, 0.03)}  # a short run's seconds, and how far it may fall behind
 
 
-def _tune(flags: Flags, model: str, name: str, seconds: float, threads: int, **options: Any) -> Any:
+def _tune(
+    flags: Flags, model: str, name: str, seconds: float, threads: int, tune: Any = luthier.tune, **options: Any
+) -> Any:
     """Tune the model from no records."""
     library = flags.folder / f"{model}-{name}.so"
     library.with_suffix(".records.jsonl").unlink(missing_ok=True)
-    shapes = input_shapes(model)
-    return luthier.tune(model_path(model), library, shapes=shapes, threads=threads, time=seconds, **options)
+    return tune(model_path(model), library, shapes=input_shapes(model), threads=threads, time=seconds, **options)
 
 
-def _compile(flags: Flags, model: str, name: str, records: Sequence[Path]) -> Any:
+def _compile(flags: Flags, model: str, name: str, records: Sequence[Path], build: Any = luthier.compile) -> Any:
     library = flags.folder / f"{model}-{name}.so"
-    return luthier.compile(
-        model_path(model), library, shapes=input_shapes(model), threads=flags.threads, records=records
-    )
+    return build(model_path(model), library, shapes=input_shapes(model), threads=flags.threads, records=records)
+
+
+def _long_runs(flags: Flags, model: str) -> Iterator[Any]:
+    """Yield the libraries of the long runs, which all parts share."""
+    for seed in range(1, flags.long_runs + 1):
+        name = f"long{seed}-threads{flags.threads}"
+        records = flags.folder / f"{model}-{name}.records.jsonl"
+        if records in flags.finished or (flags.reuse and records.exists()):
+            yield _compile(flags, model, name, [records])
+        else:
+            yield _tune(flags, model, name, flags.long, flags.threads, early_stopping=0, seed=seed)
+            flags.finished.add(records)
 
 
 def _side_by_side(model: str, results: Sequence[Any], threads: int) -> list[float]:
@@ -67,24 +81,43 @@ def throughput(flags: Flags) -> Iterator[str]:
     rate = result.trials / result.search_seconds
     yield (
         f"resnet18: {result.trials} trials in {result.search_seconds:.1f} s of search, {rate:.1f} a second"
-        + _against("15 or more", rate >= 15)
+        + _against("40 or more", rate >= 40)
     )
 
 
 def budget(flags: Flags) -> Iterator[str]:
-    for model, usual in (("resnet18", 30), ("resnet50", 60)):
+    for model in flags.models:
+        usual, margin = _BUDGETS[model]
         seconds = flags.short or usual
-        runs = [_tune(flags, model, "short", seconds, flags.threads)]
-        yield f"{model}: --time {seconds:g}s took {runs[0].seconds:.1f} s" + _against(
-            "at most 10% over", runs[0].seconds <= 1.1 * seconds
+        run = _tune(flags, model, "short", seconds, flags.threads)
+        yield f"{model}: --time {seconds:g}s took {run.seconds:.1f} s for {run.trials} trials" + _against(
+            "at most 10% over", run.seconds <= 1.1 * seconds
         )
-        for seed in (1, 2):
-            runs.append(_tune(flags, model, f"long{seed}", flags.long, flags.threads, early_stopping=0, seed=seed))
-        untuned, short, *long = _side_by_side(model, [_compile(flags, model, "untuned", []), *runs], flags.threads)
+        built = [_compile(flags, model, "untuned", []), run, *_long_runs(flags, model)]
+        untuned, short, *long = _side_by_side(model, built, flags.threads)
         yield (
             f"{model}: untuned {untuned:.2f} ms, after {seconds:g} s {short:.2f} ms, "
-            f"after {flags.long:g} s {long[0]:.2f} and {long[1]:.2f} ms"
-        ) + _against("within 3%", short <= 1.03 * min(long))
+            f"after a long run {' and '.join(f'{ms:.2f}' for ms in long)} ms"
+        ) + _against(f"within {margin:.0%}", short <= (1 + margin) * min(long))
+
+
+def misled(flags: Flags) -> Iterator[str]:
+    model, seconds = "resnet18", flags.short or 60
+    built = [
+        _compile(flags, model, "misled-untuned", [], partial(when_misled, luthier.compile)),
+        _tune(flags, model, "misled", seconds, flags.threads, partial(when_misled, luthier.tune)),
+        _compile(flags, model, "untuned", []),
+        *_long_runs(flags, model),
+    ]
+    untuned, tuned, *informed = _side_by_side(model, built, flags.threads)
+    best = min(informed)
+    yield f"{model} with the true estimate: untuned {informed[0]:.2f} ms, best known {best:.2f} ms"
+    yield f"  with wrong caches and latencies, untuned: {untuned:.2f} ms" + _against(
+        "10% slower than with the true ones, or this shows nothing", untuned >= 1.1 * informed[0]
+    )
+    yield f"  after {seconds:g} s and {built[1].trials} trials: {tuned:.2f} ms" + _against(
+        "within 3% of the best known", tuned <= 1.03 * best
+    )
 
 
 def guidance(flags: Flags) -> Iterator[str]:
@@ -157,7 +190,7 @@ def lookup(flags: Flags) -> Iterator[str]:
 
 
 PARTS: dict[str, Callable[[Flags], Iterator[str]]] = {
-    part.__name__: part for part in (throughput, budget, guidance, threads, transfer, lookup)
+    part.__name__: part for part in (throughput, budget, misled, guidance, threads, transfer, lookup)
 }
 
 
@@ -166,17 +199,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all, which takes an hour)")
     add("--threads", type=positive, default=2, help="(default 2)")
-    add("--short", type=duration, help="time for each short run (default 30s, and 60s for resnet50)")
-    add("--long", type=duration, default="10m", help="time for each of budget's four long runs (default 10m)")
+    add("--short", type=duration, help="time for each short run (default 15s to 60s, by the part)")
+    add("--long", type=duration, default="10m", help="time for each long run (default 10m)")
+    add("--long-runs", type=positive, default=2, help="of each model, shared by budget and misled (default 2)")
+    add("--models", nargs="+", choices=_BUDGETS, default=list(_BUDGETS), help="that budget tunes (default: both)")
     add("--tasks", type=positive, default=12, help="tasks that guidance replays (default 12)")
     add("--trials", type=positive, default=240, help="random trials that guidance records for each (default 240)")
     add("--seeds", type=positive, default=5, help="seeds that guidance replays (default 5)")
-    add("--reuse", action="store_true", help="replay the timings that guidance recorded earlier")
+    add("--reuse", action="store_true", help="use the long runs and guidance's timings that are in the folder")
     add("--folder", type=Path, default=cache_folder() / "search", help="where libraries and records go")
     flags = parser.parse_args(arguments)
     if unknown := [name for name in flags.parts if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
     flags.folder.mkdir(parents=True, exist_ok=True)
+    flags.finished = set()  # the records of long runs
     for name in flags.parts or PARTS:
         try:
             for line in PARTS[name](flags):
