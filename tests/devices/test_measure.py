@@ -76,6 +76,22 @@ def test_samples_are_interleaved_and_have_the_number_of_calls_asked(device, diar
     assert diary.read_text() == "ab" + "aabb" * 3  # each job's first call is the checked one
 
 
+@pytest.mark.parametrize(
+    ("labels", "cold", "packings"), [((1, 1, 2, 1), (2,), 2), ((0, 0, 0, 0), (2,), 4), ((1, 1, 1, 1), (), 4)]
+)
+def test_weights_of_one_label_are_packed_once(device, diary, labels, cold, packings):
+    noted = replace(PACKED, setup=(*PACKED.setup, Invocation("note_a", 1, (0, 2))), cold=cold)
+    outcomes = device.measure(batch(*(replace(noted, labels=(label, 0, 0)) for label in labels), coldness="flush"))
+    assert failures(outcomes) == [None] * 4
+    assert diary.read_text() == "a" * packings
+
+
+def test_shared_weights_are_packed_again_after_a_crash(device):
+    good = replace(PACKED, labels=(1, 0, 0))
+    bad = replace(good, finish=(Invocation("aborts", 1, ()),))
+    assert failures(device.measure(batch(good, bad, good))) == [None, "crashed", None]
+
+
 def test_warming_up_comes_after_the_checks_and_gives_no_samples(device, diary):
     jobs = (job("good", "note_a"), job("good", "note_b"))
     outcomes = device.measure(batch(*jobs, coldness="flush", number=2, repeat=1, warm_up_seconds=0.3))

@@ -8,7 +8,20 @@ from luthier.errors import LuthierError
 from luthier.ir import expressions as ex
 from luthier.ir.elementary import EXPANSIONS, expand_elementary
 from luthier.ir.index import Index, Var, lane, within
-from luthier.ir.loops import Across, Assign, Buffer, For, Function, If, Load, Narrow, Prefetch, Register, Store
+from luthier.ir.loops import (
+    Across,
+    Assign,
+    Buffer,
+    For,
+    Function,
+    If,
+    Load,
+    Narrow,
+    Prefetch,
+    Register,
+    Store,
+    Subroutine,
+)
 from luthier.ir.tensors import compute, placeholder, reduce
 from luthier.ir.types import BOOL, FLOAT32, INT8, INT32, INT64
 from luthier.ir.verifier import verify_function
@@ -97,6 +110,8 @@ def test_faults_in_an_earlier_stage(element, message):
         ([Assign(VECTOR, VECTOR + 1.0)], "register 'vector' is not in scope"),
         ([If((-ITEM.index,), (Assign(FIXED, ONE),)), Store(DATA, ZERO, FIXED)], "register 'fixed' is not in scope"),
         ([For(STEP, ZERO, FOUR, ()), Store(DATA, STEP.index, ONE)], "variable 'step' is not in scope"),
+        ([Assign(FIXED, ONE), Subroutine((), (Store(DATA, ZERO, FIXED),))], "register 'fixed' is not in scope"),
+        ([Assign(VECTOR, ONE), Subroutine((), (Assign(VECTOR, ONE),))], "assigns register 'vector' of its caller"),
         ([For(ITEM, ZERO, Index.of(2), ())], "bound already"),
         ([For(STEP, ZERO, FOUR + ITEM.index, ())], r"leaves \[0, 4\)"),
         ([For(STEP, ZERO, lane(4), ())], "bound of loop 'step' is a vector"),

@@ -52,7 +52,7 @@ def test_a_crash_a_hang_and_a_short_sum_are_named_and_spare_the_rest(device, bui
                 for function, symbol in built.symbols.items()
             )
         )
-        return replace(built, code=compile_c([source], target.platform)[0])
+        return replace(built, objects=tuple(compile_c([source], target.platform)))
 
     def without_last_term(spec):
         (rows, depth), columns = task.inputs[0].shape, task.output.shape[1]

@@ -22,6 +22,9 @@ class Addresses:
         self.variables: dict[Var, LoopVariable] = {}
         self.buffers: dict[Buffer, str] = {}
 
+    def base(self, buffer: Buffer) -> str:
+        return self.buffers[buffer]
+
     def _depth(self, atom: Atom) -> int:
         if atom.reads_data:
             return self._text.depth
@@ -99,7 +102,7 @@ class Addresses:
         return known[key]
 
     def _moving_part(self, buffer: Buffer, element: str, offset: Index) -> str:
-        pointer = self.buffers[buffer]
+        pointer = self.base(buffer)
         terms = {atom: weight for atom, weight in offset.terms.items() if not (isinstance(atom, Var) and atom.is_lane)}
         walked = self._walked(terms)
         for depth, part in self._by_depth(term for term in terms.items() if term[0] is not walked):

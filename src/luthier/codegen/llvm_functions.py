@@ -8,6 +8,7 @@ from luthier.codegen.llvm_arithmetic import Arithmetic
 from luthier.codegen.llvm_dots import Dots
 from luthier.codegen.llvm_loops import bit_loop, counted_loop
 from luthier.codegen.llvm_narrowing import Narrowing
+from luthier.codegen.llvm_subroutines import CalleeAddresses, Definition, module_of, name_for
 from luthier.codegen.llvm_text import (
     Text,
     constant,
@@ -34,34 +35,28 @@ _Values = dict[ex.Expr, str]
 
 
 def emit_module(functions: Mapping[str, loops.Function], target: Target) -> str:
-    declarations: dict[str, None] = {}
-    parts = [f'target triple = "{target.triple}"']
-    for symbol, function in functions.items():
-        parts.append(f"define i32 @{symbol}({_PARAMETERS}) #0 {{")
-        parts += [*_body(function, target, declarations), "}"]
-    width = 8 * target.vector_bytes
-    # Windows walks a stack by tables alone, and demands them of every function that has a frame.
-    unwinding = "nounwind uwtable" if "windows" in target.triple else "nounwind"
-    attributes = f'attributes #0 = {{ {unwinding} "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
-    return "\n".join([*parts, *declarations, attributes, ""])
+    definitions = (define(symbol, function, target) for symbol, function in functions.items())
+    return module_of([part for definition in definitions for part in definition.with_callees], target)
 
 
-def _body(function: loops.Function, target: Target, declarations: dict[str, None]) -> list[str]:
+def define(symbol: str, function: loops.Function, target: Target) -> Definition:
     try:
-        return _LlvmEmitter(function, target, Text(declarations, f"i{target.address_bits}")).lines()
+        return _LlvmEmitter(function, target, f"i{target.address_bits}").definition(symbol)
     except TooWide:
-        return _LlvmEmitter(function, target, Text(declarations)).lines()
+        return _LlvmEmitter(function, target, "i64").definition(symbol)
 
 
 class _LlvmEmitter:
-    def __init__(self, function: loops.Function, target: Target, text: Text) -> None:
-        self._function, self._text, self._target = function, text, target
-        self._addresses = Addresses(self._text, target, self._checked)
+    def __init__(self, function: loops.Function, target: Target, index: str, kind: type[Addresses] = Addresses) -> None:
+        self._intrinsics: dict[str, None] = {}
+        self._function, self._text, self._target = function, Text(self._intrinsics, index), target
+        self._addresses = kind(self._text, target, self._checked)
         self._registers: dict[loops.Register, str] = {}
+        self._callees: list[Definition] = []
+        self._text.line("%status = alloca i32", "store i32 0, ptr %status")
 
-    def lines(self) -> list[str]:
+    def definition(self, symbol: str) -> Definition:
         text, function = self._text, self._function
-        text.line("%status = alloca i32", "store i32 0, ptr %status")
         for number, buffer in enumerate(function.parameters):
             slot = text.compute(f"getelementptr ptr, ptr %arguments, i64 {number}")
             self._addresses.buffers[buffer] = text.compute(f"load ptr, ptr {slot}")
@@ -69,8 +64,25 @@ class _LlvmEmitter:
             self._addresses.buffers[buffer] = text.compute(f"getelementptr i8, ptr %scratch, i64 {offset}")
         begin, end, self._done = map(text.as_index, ("%begin", "%end", "%done"))
         self._loop(function.item, begin, end, function.body, (0, most(function.items)))
-        text.line(f"ret i32 {text.compute('load i32, ptr %status')}")
-        return text.scopes[0].lines
+        return Definition(symbol, _PARAMETERS, self._finish(), tuple(self._intrinsics), tuple(self._callees))
+
+    def _finish(self) -> str:
+        self._text.line(f"ret i32 {self._text.compute('load i32, ptr %status')}")
+        return "\n".join(self._text.scopes[0].lines)
+
+    def _call(self, block: loops.Block) -> None:
+        text, inner = self._text, _LlvmEmitter(self._function, self._target, self._text.index, CalleeAddresses)
+        with inner._text.scope():
+            inner._block(block)
+        body, given = inner._finish(), inner._addresses
+        assert isinstance(given, CalleeAddresses)
+        symbol = name_for(f"{given.parameters} {body}".encode())
+        callee = Definition(symbol, given.parameters, body, tuple(inner._intrinsics), tuple(inner._callees), "hidden")
+        self._callees.append(callee)
+        status = text.compute(f"call i32 @{symbol}({given.arguments_in(self._addresses)})")
+        if self._function.errors:
+            failed, so_far = text.compute(f"icmp ne i32 {status}, 0"), text.compute("load i32, ptr %status")
+            text.line(f"store i32 {text.compute(f'select i1 {failed}, i32 {status}, i32 {so_far}')}, ptr %status")
 
     def _as_int64(self, index: str) -> str:
         return index if self._text.index == "i64" else self._text.compute(f"sext {self._text.index} {index} to i64")
@@ -104,6 +116,8 @@ class _LlvmEmitter:
                 case loops.For(variable, begin, end, body):
                     trips = ((end - begin).low, (end - begin).high)
                     self._loop(variable, addresses.index(begin), addresses.index(end), body, trips)
+                case loops.Subroutine(body=body):
+                    self._call(body)
                 case loops.If(conditions, body):
                     holds, then, after = addresses.holds(conditions), text.name(), text.name()
                     with text.scope():
@@ -153,6 +167,9 @@ class _LlvmEmitter:
                 if expr.dtype == BOOL:
                     return text.compute(f"icmp ne {vector_of('i8', lanes)} {loaded}, zeroinitializer")
                 return loaded
+            case ex.MultiplyAdd():
+                factors = [self._value(operand, lanes, values) for operand in expr.operands]
+                return Arithmetic(text, expr.dtype, lanes).intrinsic("fmuladd", *factors)
             case ex.IndexValue():
                 parts = [self._as_int64(self._addresses.index(index)) for index in each_lane(expr.indices[0], lanes)]
                 return text.gather(parts, "i64") if lanes > 1 else parts[0]
@@ -190,8 +207,6 @@ class _LlvmEmitter:
         operands = [self._value(operand, lanes, values) for operand in expr.operands]
         arithmetic = Arithmetic(text, expr.operands[-1].dtype, lanes)
         match expr:
-            case ex.MultiplyAdd():
-                return arithmetic.intrinsic("fmuladd", *operands)
             case loops.DotAdd():
                 return Dots(text, self._target, lanes).add(expr.element, *operands)
             case loops.Halve():

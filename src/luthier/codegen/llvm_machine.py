@@ -1,13 +1,14 @@
 """Runs LLVM. The emitter has already vectorised, unrolled and hoisted, so the only IR pass is SROA."""
 
-from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, lru_cache, partial
 from threading import Lock
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from luthier.codegen.llvm_functions import emit_module
+from luthier.codegen.llvm_subroutines import UNNAMED, Definition, module_of, name_for
 from luthier.ir.expressions import walk
 from luthier.ir.loops import Function, Pick, parts_of, statements
 from luthier.target.hardware import Target
@@ -40,14 +41,15 @@ def _picks_lanes(function: Function) -> bool:
     return any(isinstance(part, Pick) for part in walk(*values))
 
 
-def _emit(functions: Mapping[str, Function], target: Target, emit: Callable[..., Any]) -> Any:
+def _runner(functions: Iterable[Function], target: Target, emit: Callable[..., Any]) -> Callable[[str], Any]:
+    """Return what runs LLVM on a module's text, with the options that suit these functions."""
     options = dict(_ALWAYS)
-    if target.has_lane_products and any(map(_picks_lanes, functions.values())):
+    if target.has_lane_products and any(map(_picks_lanes, functions)):
         options |= _AS_WRITTEN | (_FEW_REGISTERS if target.registers <= 16 else {})
-    return _run(emit_module(functions, target), _machine(target.triple, target.features), tuple(options.items()), emit)
+    return partial(_run, machine=_machine(target.triple, target.features), options=tuple(options.items()), emit=emit)
 
 
-@lru_cache(maxsize=128)  # a model's shapes often give the same text, as 2 by 16 rows and 1 by 32 do
+@lru_cache(maxsize=512)  # candidates share most of their packing and subroutines, and so do a model's shapes
 def _run(text: str, machine: llvm.TargetMachine, options: _Options, emit: Callable[..., Any]) -> Any:
     module = llvm.parse_assembly(text)
     module.data_layout = str(machine.target_data)
@@ -64,10 +66,30 @@ def _run(text: str, machine: llvm.TargetMachine, options: _Options, emit: Callab
                 llvm.set_option("luthier", f"-{name}={usual}")
 
 
+def compile_apart(
+    definitions: Mapping[Function, Definition], target: Target
+) -> tuple[dict[Function, str], list[bytes]]:
+    """Return the functions' symbols, and an object file for each function and subroutine.
+
+    A hash of its code starts each symbol, in place of UNNAMED, so that those that come out alike are stored once.
+    """
+    run, objects = _runner(definitions, target, llvm.TargetMachine.emit_object), []
+
+    def compiled(definition: Definition) -> str:
+        code = bytes(run(module_of([definition], target)))
+        for callee in definition.callees:
+            code = code.replace(callee.symbol.encode(), compiled(callee).encode())
+        symbol = name_for(code) + definition.symbol[len(UNNAMED) :]
+        objects.append(code.replace(definition.symbol.encode(), symbol.encode()))
+        return symbol
+
+    return {function: compiled(definition) for function, definition in definitions.items()}, objects
+
+
 def compile_functions(functions: Mapping[str, Function], target: Target) -> bytes:
-    """Return an object file with each function under its symbol."""
-    return bytes(_emit(functions, target, llvm.TargetMachine.emit_object))
+    """Return one object file with each function under its symbol."""
+    return bytes(_runner(functions.values(), target, llvm.TargetMachine.emit_object)(emit_module(functions, target)))
 
 
 def assembly_text(functions: Mapping[str, Function], target: Target) -> str:
-    return str(_emit(functions, target, llvm.TargetMachine.emit_assembly))
+    return str(_runner(functions.values(), target, llvm.TargetMachine.emit_assembly)(emit_module(functions, target)))

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -48,11 +48,17 @@ def constant(value: float, dtype: DType, lanes: int = 1) -> str:
     if dtype == BFLOAT16:
         text = str(np.array(value, dtype.numpy).view(np.uint16))
     elif dtype.is_float:
-        with np.errstate(over="ignore"):
-            text = "0x" + struct.pack(">d", float(dtype.numpy.type(value))).hex()
+        text = _float_text(struct.pack(">d", value), dtype)
     else:
         text = str(int(bool(value)) if dtype.kind == "bool" else int(value))
     return text if lanes == 1 else f"splat ({scalar_type(dtype)} {text})"
+
+
+@lru_cache(maxsize=1024)
+def _float_text(double: bytes, dtype: DType) -> str:
+    """Spell a number, rounded to the type. It comes as bytes, which tell -0.0 from 0.0."""
+    with np.errstate(over="ignore"):
+        return "0x" + struct.pack(">d", float(dtype.numpy.type(*struct.unpack(">d", double)))).hex()
 
 
 def lane_list(element: str, values: Iterable[int]) -> str:
@@ -96,7 +102,8 @@ class Text:
         self.line(f"br label {name}", f"{name[1:]}:")
 
     def compute(self, instruction: str, depth: int = -1) -> str:
-        name = self.name()
+        self._names += 1
+        name = f"%t{self._names}"
         self.scopes[depth].lines.append(f"{name} = {instruction}")
         return name
 

@@ -79,7 +79,7 @@ class Assembler:
             variants,
             shared.weights,
             tuple(shared.packings),
-            tuple(filter(None, shared.objects)),
+            tuple(shared.objects),
             first.folded_inputs,
             {**(notes or {}), **{key: note for key, note in own.items() if note}},
             shared.structure,

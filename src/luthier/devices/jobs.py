@@ -65,6 +65,7 @@ class Job:
     result: int
     # For each of its own buffers, or for none. Buffers of one size and one label above 0 may be the same memory in all
     # of a batch's jobs, and so need not start as zeros: fresh memory can cost more than the timing does.
+    # Weights with one label must have the same set-up calls, on the problem's inputs alone. Those then run once.
     labels: tuple[int, ...] = ()
     module: Module | None = None  # with the functions that run on a GPU, which write only poisoned buffers
 

@@ -20,6 +20,7 @@ from luthier.ir.loops import (
     Register,
     Statement,
     Store,
+    Subroutine,
     parts_of,
     statements,
 )
@@ -101,6 +102,14 @@ class Builder:
         if remaining is not None and body:
             self._blocks[-1].extend((If(remaining, body),) if remaining else body)
 
+    @contextmanager
+    def subroutine(self) -> Iterator[None]:
+        """See `Subroutine`. It suits much code that few knobs change, and that runs for far longer than a call."""
+        self._blocks.append([])
+        yield
+        if body := tuple(self._blocks.pop()):
+            self._blocks[-1].append(Subroutine((), body))
+
     def let(self, value: Expr) -> Expr:
         """Compute the value once, here, and return a register that holds it."""
         if isinstance(value, Const) or (isinstance(value, Register) and not value.mutable):
@@ -132,13 +141,14 @@ class Builder:
         errors: dict[str, None] = {}
         roots: list[Expr] = []
         every: list[Index] = []
+        meets = False
         for statement in statements(tuple(body)):
             values, indices = parts_of(statement)
             every += indices
             roots += (*values, *(IndexValue(index) for index in indices if index.reads_data))
-            if isinstance(statement, Store | Prefetch):
+            meets |= isinstance(statement, Barrier)
+            if isinstance(statement, (Store, Prefetch)):
                 buffers[statement.buffer] = None
-        meets = any(isinstance(statement, Barrier) for statement in statements(tuple(body)))
         for part in walk(*roots):
             meets |= isinstance(part, Exchange)
             if isinstance(part, Load):

@@ -215,11 +215,17 @@ class Index:
 
     @property
     def low(self) -> int:
-        return self.constant + sum(weight * (a.low if weight > 0 else a.high) for a, weight in self.terms.items())
+        total = self.constant
+        for atom, weight in self.terms.items():
+            total += weight * (atom.low if weight > 0 else atom.high)
+        return total
 
     @property
     def high(self) -> int:
-        return self.constant + sum(weight * (a.high if weight > 0 else a.low) for a, weight in self.terms.items())
+        total = self.constant
+        for atom, weight in self.terms.items():
+            total += weight * (atom.high if weight > 0 else atom.low)
+        return total
 
     @property
     def variables(self) -> frozenset[Var]:
@@ -364,6 +370,8 @@ class Index:
                 weight, factors = _factors(divisor)
                 return reduce(_over_sizes, factors, self) // weight
             divisor = divisor.constant
+        if divisor == 1:
+            return self
         whole, rest = self._split(divisor)
         if rest.low // divisor == rest.high // divisor and not rest.reads_data:
             return whole + rest.low // divisor
@@ -412,6 +420,8 @@ class Index:
             if divisor.terms:
                 return self._modulo_sizes(divisor)
             divisor = divisor.constant
+        if divisor == 1:
+            return Index({})
         _, rest = self._split(divisor)
         if rest.low // divisor == rest.high // divisor:
             return rest - rest.low // divisor * divisor
@@ -633,8 +643,10 @@ def unflatten(position: IndexLike, shape: Sequence[int]) -> Indices:
     for axis in reversed(range(len(shape))):
         extent = shape[axis] or 1
         indices.append(Index.of(0) if extent == 1 else rest if axis == leading else rest % extent)
+        if axis <= leading:
+            break
         rest //= extent
-    return tuple(reversed(indices))
+    return (Index.of(0),) * (len(shape) - len(indices)) + tuple(reversed(indices))
 
 
 def size_of(variables: Sequence[Var]) -> int:

@@ -209,6 +209,13 @@ class If:
     body: Block
 
 
+class Subroutine(If):
+    """A block with no conditions that a processor calls, and that uses no register from outside.
+
+    Kernels in which it comes out alike share its code, and LLVM compiles it once for all of them.
+    """
+
+
 @dataclass(frozen=True, eq=False)
 class Barrier:
     """Waits for the work-group's other threads, and for what they have stored in shared buffers."""
@@ -259,10 +266,12 @@ class Function:
 
 
 def statements(block: Block) -> Iterator[Statement]:
-    for statement in block:
+    waiting = list(reversed(block))
+    while waiting:
+        statement = waiting.pop()
         yield statement
-        if isinstance(statement, For | If):
-            yield from statements(statement.body)
+        if isinstance(statement, (For, If)):
+            waiting += reversed(statement.body)
 
 
 def parts_of(statement: Statement) -> tuple[tuple[Expr, ...], Indices]:

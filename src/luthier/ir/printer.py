@@ -101,6 +101,8 @@ class _Printer:
                 return f"for {self.name(variable)} in bits of {self._value(mask)}:"
             case loops.For(variable, begin, end):
                 return f"for {self.name(variable)} in [{self._index(begin)}, {self._index(end)}):"
+            case loops.Subroutine():
+                return "subroutine:"
             case loops.If(conditions):
                 return f"if {self._conditions(conditions)}:"
             case loops.Barrier():

@@ -7,8 +7,10 @@ import ml_dtypes
 import numpy as np
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DType:
+    """There is one object for each type, so comparing and hashing them is quick."""
+
     name: str  # NumPy's
     kind: Literal["float", "int", "uint", "bool"]
     bytes: int
@@ -33,6 +35,9 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> str:
+        return self.name.upper()  # its name in this module
 
 
 FLOAT16 = DType("float16", "float", 2, 10)

@@ -85,6 +85,11 @@ def _check_block(block: loops.Block, scope: _Scope, assigned: set[loops.Register
                 _check_scalar("the offset of a prefetch", (offset,))
             case loops.For():
                 _check_block(statement.body, _loop_scope(statement, scope), assigned)
+            case loops.Subroutine(body=body):
+                own: set[loops.Register] = set()
+                _check_block(body, replace(scope, registers=frozenset()), own)
+                if shared := own & scope.registers:
+                    raise _FaultError(f"a subroutine assigns register {shared.pop().name!r} of its caller")
             case loops.If(conditions, body):
                 _check_scalar("the condition of an If", conditions)
                 _check_block(body, scope.restricted(conditions), assigned)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from luthier.codegen import compile_functions, emit_kernels, emit_module, nvrtc
+from luthier.codegen import UNNAMED, compile_apart, define, emit_kernels, name_for, nvrtc
 from luthier.graph.layouts import View
 from luthier.graph.tasks import Task
 from luthier.ir.loops import Buffer, Function
@@ -12,8 +12,6 @@ from luthier.library.program import Module
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Candidate
 from luthier.target import Target
-
-_UNNAMED = "kernel_" + "x" * 24
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class KernelSpec:
 class BuiltKernel:
     """A kernel's machine code, with what a plan needs in order to call it."""
 
-    code: bytes  # an object file with the functions that run on the processor; empty if there are none
+    objects: tuple[bytes, ...]  # with the functions that run on the processor. Other kernels may have the same ones
     outline: Kernel  # its functions have no bodies
     symbols: Mapping[Function, str]
     packings: Mapping[Buffer, str]  # a hash of how each is packed, by which kernels share it
@@ -62,32 +60,36 @@ def name_functions(kernel: Kernel, prefix: str) -> tuple[dict[str, Function], di
 
 
 def build_kernel(kernel: Kernel, target: Target) -> BuiltKernel:
-    """Compile a kernel. Its symbols are a hash of its code, so kernels that come out alike are stored once."""
-    named, on_host, on_gpu = name_functions(kernel, _UNNAMED)
-    code = compile_functions(on_host, target) if on_host else b""
+    """Compile a kernel. Its symbols hold a hash of their code, so what comes out alike is stored once."""
+    named, on_host, on_gpu = name_functions(kernel, UNNAMED)
+    definitions = {function: define(symbol, function, target) for symbol, function in on_host.items()}
+    hashed, objects = compile_apart(definitions, target)
     text = emit_kernels(on_gpu, target.gpu, (*kernel.packed, *kernel.workspace)) if target.gpu else ""
-    name = f"kernel_{hashlib.sha256(code + text.encode()).hexdigest()}"[: len(_UNNAMED)]
-    hollow = tuple(replace(function, body=()) for function in named.values())
-    symbols = {function: symbol.replace(_UNNAMED, name) for function, symbol in zip(hollow, named, strict=True)}
-    text = text.replace(_UNNAMED, name)
+    name = name_for(text.encode())
+    hashed |= {function: symbol.replace(UNNAMED, name) for symbol, function in on_gpu.items()}
+    symbols = {replace(function, body=()): hashed[function] for function in named.values()}
+    hollow, text = tuple(symbols), text.replace(UNNAMED, name)
+    packings = {
+        packed: _packing_hash(packed, [(f.items, definitions[f].body) for f in packers], target, bool(on_gpu))
+        for packed, packers in kernel.packers.items()
+    }
     module, usage = Module(text.encode()) if text else None, {}
     if text and target.gpu and target.gpu.api == "cuda":
         compiled, cubins = nvrtc.compile_for_cards(text, target.gpu.architecture, target.gpu.later_architectures)
         module = Module(compiled.ptx, cubins)
         usage = {function: compiled.usage[symbol] for function, symbol in symbols.items() if symbol in compiled.usage}
     return BuiltKernel(
-        code.replace(_UNNAMED.encode(), name.encode()),
+        tuple(objects),
         replace(kernel, prepare=hollow[: len(kernel.prepare)], phases=hollow[len(kernel.prepare) :], unpackers={}),
         symbols,
-        {packed: _packing_hash(packed, packers, target, bool(on_gpu)) for packed, packers in kernel.packers.items()},
+        packings,
         module,
         usage,
     )
 
 
-def _packing_hash(packed: Buffer, packers: Sequence[Function], target: Target, for_gpu: bool) -> str:
+def _packing_hash(packed: Buffer, loops: Sequence[tuple[int, str]], target: Target, for_gpu: bool) -> str:
     """Hash how a buffer is packed. The features count, since one kernel's code packs for all that share the buffer."""
-    loops = [(function.items, emit_module({"pack": function}, target)) for function in packers]
     return hashlib.sha256(
         repr((loops, packed.bytes, packed.width, sorted(target.features), for_gpu)).encode()
     ).hexdigest()

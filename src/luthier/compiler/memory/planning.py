@@ -149,7 +149,7 @@ class PlanWriter:
         """Return the address of each of the kernel's buffers, and add its code and packings to the program."""
         built = self._kernels[launch]
         kernel = built.outline
-        self._shared.objects[built.code] = None
+        self._shared.objects |= dict.fromkeys(built.objects)
         addresses = {buffer: Address("arena", 0, self._offsets.get((launch, buffer), 0)) for buffer in kernel.workspace}
         addresses[SIZES] = Address("arena")
         for operand, place in zip(kernel.operands, launch.places, strict=True):
@@ -163,7 +163,7 @@ class PlanWriter:
         """Return the address of a constant that is made at open, as a packing of its sources."""
         built = self._kernels[launch]
         (function,), (*sources, result) = built.outline.phases, built.outline.operands
-        self._shared.objects[built.code] = None
+        self._shared.objects |= dict.fromkeys(built.objects)
         addresses = {
             source.buffer: Address("weight", self._shared.weight_numbers[place.storage.value])
             for source, place in zip(sources, launch.places, strict=False)

@@ -8,7 +8,7 @@ from luthier.devices import Batch, Device, Input, Invocation, Job, Problem, Timi
 from luthier.devices.jobs import Outcome, WorkGroups
 from luthier.graph.layouts import View
 from luthier.graph.tasks import Task, conversion_task
-from luthier.ir.loops import Function
+from luthier.ir.loops import Buffer, Function
 from luthier.schedules.lowering import preferred_views
 from luthier.schedules.space import Instance
 from luthier.target import Target
@@ -75,10 +75,9 @@ class KernelRunner:
                     results[number] = Result(failure=failure.kind, message=whose + failure.message)
         if runnable := [number for number in range(len(recipes)) if number not in results]:
             labels: dict[Hashable, int] = {}
+            objects = dict.fromkeys(code for outcome in built.values() for code in outcome.objects)
             batch = Batch(
-                link_objects(
-                    [*{outcome.code: None for outcome in built.values() if outcome.code}], self._target.platform
-                ),
+                link_objects(list(objects), self._target.platform),
                 self._problem(task, _job(reference, built, {})),
                 tuple(_job(recipes[number], built, labels) for number in runnable),
                 replace(timing, keep=sum(number < timing.keep for number in runnable)),
@@ -155,8 +154,20 @@ def _work_groups(function: Function) -> WorkGroups | None:
     return WorkGroups(function.threads, function.is_cooperative, bool(function.errors), widths)
 
 
+def _packing(recipe: _KernelSpecs, built: BuiltKernel, packed: Buffer) -> Hashable:
+    """Return the calls that make these weights, or None if they need more than the problem's inputs."""
+    kernel = built.outline
+    sources = {operand.buffer: number for number, operand in enumerate(kernel.operands) if number not in recipe.copies}
+    sources[packed] = -1
+    packers = kernel.packers[packed]
+    is_timed = any(packed in function.parameters for function in kernel.phases)
+    if not is_timed or any(buffer not in sources for function in packers for buffer in function.parameters):
+        return None
+    return tuple((built.symbols[f], f.items, *(sources[buffer] for buffer in f.parameters)) for f in packers)
+
+
 def _job(recipe: _KernelSpecs, built: Mapping[KernelSpec, BuiltKernel], labels: dict[Hashable, int]) -> Job:
-    """Return a kernel's job. Buffers of one role in `labels` are shared in a batch; weights have none, to stay cold."""
+    """Return a kernel's job. Buffers of one role in `labels` are shared in a batch."""
     task, views, kernel = recipe.kernel.task, recipe.kernel.views, built[recipe.kernel]
     count = len(task.inputs)
     sizes: list[int] = []
@@ -185,7 +196,7 @@ def _job(recipe: _KernelSpecs, built: Mapping[KernelSpec, BuiltKernel], labels: 
     if count in recipe.copies:
         result = allocate(task.output.size * task.output.dtype.bytes, "result")
         finish = copy(count, output, result)
-    packed = [allocate(buffer.bytes) for buffer in kernel.outline.packed]
+    packed = [allocate(buffer.bytes, _packing(recipe, kernel, buffer)) for buffer in kernel.outline.packed]
     workspace = [
         allocate(buffer.bytes, ("workspace", number)) for number, buffer in enumerate(kernel.outline.workspace)
     ]

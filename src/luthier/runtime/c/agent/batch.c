@@ -12,8 +12,6 @@
 /* A job below this many seconds is dropped only after so many runs. */
 #define CHEAP_CALL 2e-3
 #define CHEAP_RUNS 4
-/* Weights need no flush once this many times the shared cache has been read since they were. */
-#define CACHE_TURNOVERS 4
 /* A driver that was just killed may need another try. */
 #define OPENING_ATTEMPTS 3
 
@@ -23,7 +21,6 @@ typedef struct {
     bool settled; /* failed or dropped: a later child leaves it alone */
     size_t sample_count;
     double first_run, fastest;
-    uint64_t traffic_at_last_call;
 } record;
 
 typedef struct {
@@ -32,7 +29,6 @@ typedef struct {
     record *records;
     double *samples; /* `repeat` for each job */
     size_t first;    /* the job that this child starts with */
-    uint64_t traffic;
     double deadline; /* after it, no further job is started */
 } measurement;
 
@@ -46,7 +42,6 @@ static bool timed_call(measurement *state, size_t index, double *seconds) {
     bool succeeded = on_gpu ? launches_run(work, seconds, &known->verdict) : job_run(&work->timed, &known->verdict);
     if (!on_gpu) *seconds = now() - start;
     child_begins((int64_t)index, "checking", limit + UNTIMED_ALLOWANCE);
-    known->traffic_at_last_call = state->traffic += work->cold_set.bytes;
     if (succeeded && *seconds > limit)
         condemn(&known->verdict, FAILURE_TIMEOUT, "one call took longer than the limit of %g s", limit);
     return !known->verdict.failure;
@@ -78,7 +73,7 @@ static bool check(measurement *state, size_t index, void *library) {
     }
     child_begins((int64_t)index, "set-up", state->work.timing.timeout + UNTIMED_ALLOWANCE);
     job_bind(work, library, state->known);
-    if (!job_run(&work->setup, &known->verdict)) return false;
+    if (!job_set_up(work, state->known, &known->verdict)) return false;
     if (on_gpu && !load_on_gpu(state, index)) return false;
     job_poison(work);
     if (on_gpu) launches_upload(work);
@@ -95,12 +90,10 @@ static bool check(measurement *state, size_t index, void *library) {
 static void arrange_caches(const measurement *state, size_t index) {
     const job *work = &state->work.jobs[index];
     const timing *rules = &state->work.timing;
-    uint64_t since = state->traffic - state->records[index].traffic_at_last_call;
     if (state->work.gpu.driver) return;
     if (rules->coldness != COLDNESS_FLUSH) caches_touch(&work->cold_set, 0);
     if (rules->coldness == COLDNESS_SHARED) caches_displace(rules->private_cache_size);
-    if (rules->coldness == COLDNESS_FLUSH && since <= CACHE_TURNOVERS * (uint64_t)rules->shared_cache_size)
-        caches_flush(&work->cold_set, rules->shared_cache_size);
+    if (rules->coldness == COLDNESS_FLUSH) caches_flush(&work->cold_set, rules->shared_cache_size);
     /* Other kernels keep only as much scratch warm as a core's own cache holds. */
     size_t warm = work->scratch_size;
     if (rules->coldness == COLDNESS_FLUSH && warm > rules->private_cache_size) {

@@ -90,6 +90,7 @@ typedef struct {
 void read_batch(request *incoming, batch *work);
 void job_bind(job *work, void *library, const solution *known);
 void job_release(job *work, const solution *known);
+bool job_set_up(const job *work, const solution *known, verdict *result);
 bool job_run(const invocations *calls, verdict *result);
 void job_poison(const job *work);
 

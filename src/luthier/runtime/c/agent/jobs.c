@@ -218,6 +218,36 @@ bool job_run(const invocations *calls, verdict *result) {
     return true;
 }
 
+/* Whether the call only packs the problem's inputs into weights that other jobs may share. */
+static bool packs_shared_weights(const job *work, const invocation *call, size_t inputs) {
+    for (const size_t *number = call->buffers.items; number < call->buffers.items + call->buffers.count; number++)
+        if (*number >= inputs && !(work->labels.items[*number - inputs] && contains(&work->cold, *number))) return false;
+    return true;
+}
+
+static bool are_alike(const invocation *first, const invocation *second) {
+    return first->function == second->function && first->items == second->items &&
+           first->buffers.count == second->buffers.count &&
+           memcmp(first->arguments, second->arguments, first->buffers.count * sizeof *first->arguments) == 0;
+}
+
+/* Leaves out the packing that an earlier job of this child has done. */
+bool job_set_up(const job *work, const solution *known, verdict *result) {
+    static const invocation **done;
+    static size_t done_count;
+    done = realloc(done, (done_count + work->setup.count + 1) * sizeof *done);
+    if (!done) child_fails("there is no memory for a job");
+    size_t earlier = done_count;
+    for (invocation *call = work->setup.items; call < work->setup.items + work->setup.count; call++) {
+        bool is_shared = packs_shared_weights(work, call, known->input_count), is_done = false;
+        for (size_t index = 0; is_shared && index < earlier; index++) is_done |= are_alike(call, done[index]);
+        if (is_done) continue;
+        if (!job_run(&(invocations){call, 1}, result)) return false;
+        if (is_shared) done[done_count++] = call;
+    }
+    return true;
+}
+
 static void poison_scratch(void *size, int member, int members, void *scratch) {
     (void)member, (void)members;
     memset(scratch, 0xFF, *(const size_t *)size);
