@@ -46,13 +46,14 @@ def test_a_crash_a_hang_and_a_short_sum_are_named_and_spare_the_rest(device, bui
 
     def with_body(built, body):
         source = tmp_path / "kernel.c"
+        symbols = {function: f"{symbol}_{len(body)}" for function, symbol in built.symbols.items()}  # its own
         source.write_text(
             "".join(
                 f"int {symbol}(void) {{ {'return 0;' if function in built.outline.prepare else body} }}\n"
-                for function, symbol in built.symbols.items()
+                for function, symbol in symbols.items()
             )
         )
-        return replace(built, objects=tuple(compile_c([source], target.platform)))
+        return replace(built, symbols=symbols, objects=tuple(compile_c([source], target.platform)))
 
     def without_last_term(spec):
         (rows, depth), columns = task.inputs[0].shape, task.output.shape[1]
