@@ -77,7 +77,9 @@ class _LlvmEmitter:
         body, given = inner._finish(), inner._addresses
         assert isinstance(given, CalleeAddresses)
         symbol = name_for(f"{given.parameters} {body}".encode())
-        callee = Definition(symbol, given.parameters, body, tuple(inner._intrinsics), tuple(inner._callees), "hidden")
+        callee = Definition(
+            symbol, given.parameters, body, tuple(inner._intrinsics), tuple(inner._callees), is_hidden=True
+        )
         self._callees.append(callee)
         status = text.compute(f"call i32 @{symbol}({given.arguments_in(self._addresses)})")
         if self._function.errors:

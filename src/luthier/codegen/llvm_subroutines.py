@@ -28,11 +28,11 @@ class Definition:
     body: str
     intrinsics: tuple[str, ...]  # their declarations
     callees: tuple["Definition", ...]
-    visibility: str = "default"
+    is_hidden: bool = False
 
     @property
     def signature(self) -> str:
-        return f"{self.visibility} i32 @{self.symbol}({self.parameters})"
+        return f"{'hidden ' * self.is_hidden}i32 @{self.symbol}({self.parameters})"
 
     @property
     def with_callees(self) -> list["Definition"]:
