@@ -2,9 +2,9 @@
 
 from math import prod
 
-from luthier.graph.layouts import PLAIN, head_layouts
+from luthier.graph.layouts import CHANNELS_LAST, PLAIN, canonical, head_layouts
 from luthier.graph.operands import Operand
-from luthier.graph.operators.procedures import PROCEDURES
+from luthier.graph.operators.procedures import PROCEDURES, Procedure
 from luthier.graph.tasks import Task
 from luthier.ir.types import BY_NAME, FLOAT32
 from luthier.schedules.estimate import Work
@@ -24,10 +24,14 @@ def _as_bits(operand: Operand) -> Operand:
     return Operand.of(operand.buffer.name, BY_NAME[f"uint{8 * dtype.bytes}"], operand.view)
 
 
+def _procedure_of(task: Task) -> Procedure:
+    (step,) = task.steps
+    return PROCEDURES[step.operator](*(task.tensors[number] for number in step.inputs), **step.attributes)
+
+
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        (step,) = task.steps
-        found = PROCEDURES[step.operator](*(task.tensors[number] for number in step.inputs), **step.attributes)
+        (step,), found = task.steps, _procedure_of(task)
         if target.gpu and found.write_on_gpu:
             operands = tuple(map(_as_bits, operands))
             inputs = [operands[number] for number in step.inputs]
@@ -40,6 +44,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     layouts, (step,) = [PLAIN] * (len(task.inputs) + 1), task.steps
     if step.operator == "write_rows" and not task.inputs[rows := step.inputs[1]].constant and rows != step.inputs[0]:
         layouts[rows] = choose("rows_layout", head_layouts(task.inputs[rows].shape))
+    if _procedure_of(task).is_by_pixel and not target.gpu and not task.inputs[image := step.inputs[0]].constant:
+        layouts[image], layouts[-1] = (canonical(CHANNELS_LAST, task.tensors[number].shape) for number in (image, -1))
     return Schedule("loops", tuple(layouts), work.seconds(target), lower)
 
 

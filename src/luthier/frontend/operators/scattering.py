@@ -11,6 +11,7 @@ from luthier.frontend.operators.spatial.windows import Window
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
 from luthier.ir.extents import require
+from luthier.ir.tensors import Shape
 from luthier.ir.types import INT64
 
 _REDUCERS = {"none": None, "add": "add", "mean": "add", "mul": "multiply", "min": "min", "max": "max"}
@@ -35,10 +36,10 @@ def _scatter(call: NodeCall, x: Value, axes: int, rows: Value, updates: Value) -
     return call.reshape(result, x.shape)
 
 
-def _offsets(call: NodeCall, indices: Value, x: Value, axis: int) -> Value:
+def _offsets(call: NodeCall, indices: Value, shape: Shape, axis: int) -> Value:
     """Return each index along the axis as an offset in elements, checked to be in range."""
-    within = call.apply("from_start", indices, extent=x.shape[axis])
-    return call.apply("multiply", within, call.constant(prod(x.shape[axis + 1 :]), INT64))
+    within = call.apply("from_start", indices, extent=shape[axis])
+    return call.apply("multiply", within, call.constant(prod(shape[axis + 1 :]), INT64))
 
 
 def _misfit(indices: Value, x: Value) -> str:
@@ -50,6 +51,17 @@ def _updates(call: NodeCall, updates: Value, indices: Value, shape: tuple[int, .
     return shaped(call, updates, shape, message)
 
 
+def _by_rows(call: NodeCall, indices: Value, x: Value, axis: int) -> tuple[Value, int]:
+    """Return the indices without the last axes along which an Expand repeats them, and how many axes are left."""
+    node, axes = call.builder.producers.get(indices), len(x.shape)
+    if node is None or node.operator != "expand":
+        return indices, axes
+    source = (1,) * (axes - len(node.inputs[0].shape)) + node.inputs[0].shape
+    while axes > axis + 1 and source[axes - 1] == 1 and indices.shape[axes - 1] == x.shape[axes - 1]:
+        axes -= 1
+    return call.apply("expand", call.reshape(node.inputs[0], source[:axes]), shape=indices.shape[:axes]), axes
+
+
 def _scatter_elements(call: NodeCall, x: Value, indices: Value, updates: Value, axis: int) -> Value:
     rank = len(x.shape)
     others = [other for other in range(rank) if other != axis]
@@ -57,12 +69,13 @@ def _scatter_elements(call: NodeCall, x: Value, indices: Value, updates: Value, 
         raise ValueError(_misfit(indices, x))
     call.builder.note(call.name, require(_misfit(indices, x), *(x.shape[n] - indices.shape[n] for n in others)))
     updates = _updates(call, updates, indices, indices.shape)
-    flat = _offsets(call, indices, x, axis)
-    for other in others:
+    indices, axes = _by_rows(call, indices, x, axis)
+    flat = _offsets(call, indices, x.shape[:axes], axis)
+    for other in others[: axes - 1]:
         line = [extent if number == other else 1 for number, extent in enumerate(indices.shape)]
-        places, stride = positions(call, line[other]), call.constant(prod(x.shape[other + 1 :]), INT64)
+        places, stride = positions(call, line[other]), call.constant(prod(x.shape[other + 1 : axes]), INT64)
         flat = call.apply("add", flat, call.reshape(call.apply("multiply", places, stride), line))
-    return _scatter(call, x, rank, flat, updates)
+    return _scatter(call, x, axes, flat, updates)
 
 
 @converts("Scatter", "ScatterElements")
@@ -80,8 +93,8 @@ def scatter_slices(call: NodeCall) -> Value:
     rows = call.filled(() if depth else indices.shape[:-1], 0, INT64)
     for axis in range(depth):
         part = call.slice(indices, {len(indices.shape) - 1: range(axis, axis + 1)})
-        rows = call.apply("add", rows, _offsets(call, part, x, axis))
-    return _scatter(call, x, depth, call.apply("divide", rows, call.constant(prod(x.shape[depth:]), INT64)), updates)
+        rows = call.apply("add", rows, _offsets(call, part, x.shape[:depth], axis))
+    return _scatter(call, x, depth, rows, updates)
 
 
 @converts("TensorScatter")

@@ -6,17 +6,30 @@ import numpy as np
 
 from luthier.graph.operands import Operand
 from luthier.graph.operators.arithmetic import is_nan
-from luthier.graph.operators.procedures import Procedure, below, holds, procedure
+from luthier.graph.operators.procedures import LANES, Procedure, below, holds, procedure, vectors
 from luthier.ir import extents
 from luthier.ir.builder import Builder
 from luthier.ir.evaluate import Array
-from luthier.ir.expressions import Binary, Const, Expr, IndexValue, Select, Unary, cast, maximum, minimum
-from luthier.ir.index import Index, IndexLike
-from luthier.ir.loops import Buffer, Function, Load
-from luthier.ir.tensors import Tensor
-from luthier.ir.types import BOOL, INT64, DType
+from luthier.ir.expressions import (
+    Binary,
+    Compare,
+    Const,
+    Expr,
+    IndexValue,
+    Reinterpret,
+    Select,
+    Unary,
+    cast,
+    maximum,
+    minimum,
+)
+from luthier.ir.index import Index, IndexLike, lane, least
+from luthier.ir.loops import Across, Buffer, Function, Load
+from luthier.ir.tensors import Tensor, identity
+from luthier.ir.types import BOOL, FLOAT32, INT32, INT64, DType
 
 _NONE = Const(-1, INT64)
+_MATCH_COST = 16  # in comparisons of vectors
 
 
 def _all(first: Expr, *others: Expr) -> Expr:
@@ -27,16 +40,35 @@ def _any(first: Expr, *others: Expr) -> Expr:
     return Binary("or", first, _any(*others)) if others else first
 
 
+def _key_type(dtype: DType) -> DType:
+    return INT64 if dtype.bytes == 8 else INT32
+
+
+def _key(value: Expr, largest: bool) -> Expr:
+    """Return a signed integer that is greater for a better value. NaN counts as the largest, and -0 as 0."""
+    dtype = _key_type(value.dtype)
+    lowest, highest = (Const(limit, dtype) for limit in dtype.limits)
+    if value.dtype.is_float:
+        real = value if value.dtype.bytes == dtype.bytes else cast(value, FLOAT32)
+        bits = Reinterpret(real, dtype)
+        key: Expr = Select(is_nan(real), highest, Select(bits < 0, lowest - bits, bits))
+    elif value.dtype.kind == "uint" and value.dtype.bytes == dtype.bytes:
+        key = Binary("xor", Reinterpret(value, dtype), lowest)
+    else:
+        key = cast(value, dtype)
+    return key if largest else Binary("xor", key, key.like(-1))
+
+
 class _Tournament:
     """A tournament tree: each node holds the winner of its two children, and the last `count` nodes are the keys.
 
     It is used instead of a heap because its trip counts do not depend on the keys, as the loop IR requires.
     """
 
-    def __init__(self, builder: Builder, dtype: DType, capacity: int, count: IndexLike, largest: bool) -> None:
+    def __init__(self, builder: Builder, dtype: DType, capacity: int, count: IndexLike) -> None:
         capacity = extents.most(capacity)
-        self._builder, self._capacity, self._count, self._largest = builder, capacity, Index.of(count), largest
-        self._keys = Buffer("keys", dtype, 2 * capacity, "scratch")
+        self._builder, self._capacity, self._count = builder, capacity, Index.of(count)
+        self._keys = Buffer("keys", _key_type(dtype), 2 * capacity, "scratch")
         self._numbers = Buffer("numbers", INT64, 2 * capacity, "scratch")
 
     def enter(self, number: Index, key: Expr) -> None:
@@ -65,33 +97,88 @@ class _Tournament:
         keys, numbers = (
             [builder.let(Load(buffer, 2 * node + side)) for side in (0, 1)] for buffer in (self._keys, self._numbers)
         )
-        on_a_tie = _all(Unary("not", self._beats(*keys)), numbers[1] < numbers[0])
-        second = builder.let(_all(numbers[1] >= 0, _any(numbers[0] < 0, self._beats(keys[1], keys[0]), on_a_tie)))
+        wins = _any(keys[1] > keys[0], _all(Compare("==", *keys), numbers[1] < numbers[0]))
+        second = builder.let(_all(numbers[1] >= 0, _any(numbers[0] < 0, wins)))
         builder.store(self._keys, node, Select(second, keys[1], keys[0]))
         builder.store(self._numbers, node, Select(second, numbers[1], numbers[0]))
 
-    def _beats(self, first: Expr, second: Expr) -> Expr:
-        """Return whether the first key is strictly better. NaN counts as the largest."""
-        high, low = (first, second) if self._largest else (second, first)
-        if not high.dtype.is_float:
-            return high > low
-        return _any(high > low, _all(is_nan(high), Unary("not", is_nan(low))))
+
+def _best(builder: Builder, keys: Buffer, count: IndexLike, wanted: IndexLike) -> Buffer:
+    """Return a buffer that starts with the positions of the `wanted` greatest among the first `count` keys."""
+    count, room = Index.of(count), Index.of(count).high
+    order, levels = Buffer("order", INT32, room, "scratch"), room.bit_length()
+    # Counting the keys that beat each one is quadratic, but takes whole vectors and has no chains of loads.
+    most_counted = _MATCH_COST * LANES * levels // 2
+    with builder.when(most_counted - count):
+        ranks = Buffer("ranks", keys.dtype, room + LANES, "scratch")
+        with builder.loop("vector", (count + LANES - 1) // LANES) as vector:
+            first, rank = vector * LANES, builder.variable(Const(0, keys.dtype), LANES)
+            own, numbers = builder.let(Load(keys, first + lane(LANES))), cast(IndexValue(lane(LANES)), keys.dtype)
+            with builder.loop("earlier", first) as other:
+                builder.assign(rank, rank + cast(Load(keys, other) >= own, keys.dtype))
+            with builder.loop("among", least(count - first, LANES)) as other:
+                key, is_earlier = Load(keys, first + other), cast(IndexValue(other), keys.dtype) < numbers
+                builder.assign(rank, rank + cast(_any(key > own, _all(key >= own, is_earlier)), keys.dtype))
+            with builder.loop("later", count, first + LANES) as other:
+                builder.assign(rank, rank + cast(Load(keys, other) > own, keys.dtype))
+            builder.store(ranks, first + lane(LANES), rank)
+        with builder.loop("key", count) as number:
+            builder.store(order, below(builder, Load(ranks, number), room, ""), cast(IndexValue(number), INT32))
+    with builder.when(count - most_counted - 1):
+        tournament = _Tournament(builder, keys.dtype, room, count)
+        with builder.loop("entrant", count) as number:
+            tournament.enter(number, Load(keys, number))
+        tournament.start()
+        with builder.loop("place", least(wanted, count)) as place:
+            builder.store(order, place, cast(tournament.take(), INT32))
+    return order
+
+
+def _sift(builder: Builder, keys: Buffer, length: int, groups: int, wanted: int) -> tuple[Buffer, Index]:
+    """Move to the front a few keys that include the `wanted` greatest. Return their old positions, and their count.
+
+    The keys are dealt into groups. No key is needed that is less than the best of `wanted` different groups.
+    """
+    room, lowest = extents.most(length), identity("max", keys.dtype)
+    peaks, positions = Buffer("peaks", keys.dtype, groups, "scratch"), Buffer("positions", INT32, room, "scratch")
+    for at in vectors(builder, groups):
+        builder.store(keys, length + at, lowest)
+        builder.store(peaks, at, lowest)
+    with builder.loop("round", (length + groups - 1) // groups) as turn:
+        for at in vectors(builder, groups):
+            builder.store(peaks, at, maximum(Load(peaks, at), Load(keys, turn * groups + at)))
+    wanted = extents.larger(wanted, 1)
+    last = Load(_best(builder, peaks, groups, wanted), Index.of(wanted - 1))
+    bar, found = builder.let(Load(peaks, below(builder, last, groups, ""))), builder.variable(Const(0, INT64), 1)
+    with builder.loop("vector", (length + LANES - 1) // LANES) as vector:
+        first = vector * LANES
+        has_any = holds(builder, Across("max", Load(keys, first + lane(LANES))) >= bar)
+        with builder.when(has_any), builder.loop("key", least(first + LANES, length), first) as number:
+            # Always stored, and overwritten if it is too small: that needs no branch.
+            key, place = builder.let(Load(keys, number)), below(builder, found, room, "")
+            builder.store(keys, place, key)
+            builder.store(positions, place, cast(IndexValue(number), INT32))
+            builder.assign(found, found + cast(key >= bar, INT64))
+    return positions, below(builder, found, room + 1, "")
 
 
 @procedure
 def top_positions(x: Tensor, *, count: int, largest: bool) -> Procedure:
     """The positions of the `count` best in each row, which must have so many."""
-    rows, capacity = x.shape
+    rows, length = x.shape
+    room, groups = extents.most(length), -(-3 * extents.most(count) // (2 * LANES)) * LANES
 
     def write(inputs: Sequence[Operand], result: Operand) -> tuple[Function, ...]:
         builder = Builder("top", rows)
-        (row,) = builder.item
-        tournament = _Tournament(builder, x.dtype, capacity, capacity, largest)
-        with builder.loop("entrant", capacity) as number:
-            tournament.enter(number, inputs[0].load((row, number)))
-        tournament.start()
+        (row,), keys = builder.item, Buffer("row", _key_type(x.dtype), room + groups, "scratch")
+        for at in vectors(builder, length):
+            builder.store(keys, at, _key(inputs[0].load((row, at)), largest))
+        positions, left = _sift(builder, keys, length, groups, count) if room > 2 * groups else (None, Index.of(length))
+        order = _best(builder, keys, left, count)
         with builder.loop("place", count) as place:
-            result.store(builder, (row, place), tournament.take())
+            best = Load(order, place)
+            best = Load(positions, below(builder, best, room, "")) if positions else best
+            result.store(builder, (row, place), cast(best, INT64))
         return (builder.finish(),)
 
     def fold(array: Array) -> Array:
@@ -130,9 +217,10 @@ def suppress(
             builder.store(entered, below(builder, found, capacity), IndexValue(number))
             builder.assign(found, found + cast(inputs[2].load((*at, number)), INT64))
         candidates = below(builder, found, capacity + 1)
-        tournament = _Tournament(builder, scores.dtype, capacity, candidates, largest=True)
+        tournament = _Tournament(builder, scores.dtype, capacity, candidates)
         with builder.loop("entrant", candidates) as number:
-            tournament.enter(number, inputs[1].load((*at, below(builder, Load(entered, number), capacity))))
+            score = inputs[1].load((*at, below(builder, Load(entered, number), capacity)))
+            tournament.enter(number, _key(score, largest=True))
         tournament.start()
         with builder.loop("place", most) as place:
             result.store(builder, (*at, place), _NONE)

@@ -22,7 +22,7 @@ from luthier.ir.loops import Buffer, Function
 from luthier.ir.tensors import Shape, Tensor, placeholder
 from luthier.ir.types import BOOL, BY_NAME, DType
 
-_LANES = 8
+LANES = 8
 MOST_INTERPRETED = 512  # elements that a procedure on constants reads or writes
 
 
@@ -35,6 +35,7 @@ class Procedure:
     # For one that only moves elements: the same for a GPU, given the threads in a work-group.
     write_on_gpu: Callable[[Sequence[Operand], Operand, int], tuple[Function, ...]] | None = None
     has_undo: bool = False  # see `Kernel.has_undo`
+    is_by_pixel: bool = False  # it works on vectors of channels, so its first input and result are best channels-last
 
     def run(self, arrays: Sequence[Array]) -> Array:
         """Run the loops in the interpreter. An index out of range raises IndexError."""
@@ -73,14 +74,14 @@ def holds(builder: Builder, condition: Expr) -> Index:
     return below(builder, cast(condition, BOOL), 2, "") - 1
 
 
-def vectors(builder: Builder, extent: int) -> Iterator[Index]:
+def vectors(builder: Builder, extent: int, lanes: int = LANES) -> Iterator[Index]:
     """Yield the positions along an axis as vectors: whole ones in a loop, and then what is left."""
-    whole, rest = divmod(extent, _LANES)
+    whole, rest = divmod(extent, lanes)
     if whole:
         with builder.loop("vector", whole) as number:
-            yield number * _LANES + lane(_LANES)
+            yield number * lanes + lane(lanes)
     if varies(rest):
-        with builder.loop("rest", extent, whole * _LANES) as position:
+        with builder.loop("rest", extent, whole * lanes) as position:
             yield position
     elif rest:
-        yield lane(rest) + whole * _LANES
+        yield lane(rest) + whole * lanes

@@ -5,7 +5,7 @@ from functools import reduce
 from operator import add
 
 from luthier.graph.operands import Operand
-from luthier.graph.operators.procedures import Procedure, below, procedure
+from luthier.graph.operators.procedures import Procedure, below, procedure, vectors
 from luthier.graph.operators.registry import operator
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, IndexValue, Select, Unary, cast, data_index, maximum, minimum
@@ -13,6 +13,7 @@ from luthier.ir.extents import agree_shapes, larger, most, require
 from luthier.ir.index import Index, Indices
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.tensors import Shape, Tensor, compute, identity
+from luthier.ir.types import INT64
 
 _CUBIC = -0.75
 _MOST_SAMPLES = 1 << 15  # along one side of one cell of a region
@@ -106,7 +107,7 @@ def roi_align(
             count = builder.let(zero.like(samples) if samples > 0 else maximum(Unary("ceil", step), zero))
             sides.append((builder.let(start + cast(IndexValue(cell[axis]), x.dtype) * step), step, count))
             counts.append(samples if samples > 0 else below(builder, count, _MOST_SAMPLES, "a region is too large"))
-        with builder.loop("channel", channels) as channel:
+        for channel in vectors(builder, channels):
             builder.store(totals, channel, zero)
         with builder.loop("down", counts[0]) as down, builder.loop("across", counts[1]) as across:
             rows, columns = (
@@ -114,24 +115,27 @@ def roi_align(
                 for (start, step, count), number, extent in zip(sides, (down, across), x.shape[2:], strict=True)
             )
             is_first = builder.let(IndexValue(down + across) < 1)
-            with builder.loop("channel", channels) as channel:
+            for channel in vectors(builder, channels):
                 terms = [inputs[0].load((image, channel, y, x)) * (a * b) for y, a in rows for x, b in columns]
                 so_far, largest = Load(totals, channel), reduce(maximum, terms)
                 total = reduce(add, terms) + so_far if mean else Select(is_first, largest, maximum(largest, so_far))
                 builder.store(totals, channel, total)
         divisor = builder.let(maximum(sides[0][2] * sides[1][2], zero + 1) if mean else zero + 1)
-        with builder.loop("channel", channels) as channel:
+        for channel in vectors(builder, channels):
             result.store(builder, (region, channel, *cell), Load(totals, channel) / divisor)
         return (builder.finish(),)
 
-    return Procedure((images.size, channels, *cells), x.dtype, write)
+    return Procedure((images.size, channels, *cells), x.dtype, write, is_by_pixel=True)
 
 
 def _neighbours(builder: Builder, position: Expr, extent: int) -> list[tuple[Index, Expr]]:
     """Return the two pixels around a position, with their weights. Both are zero if it is over a pixel outside."""
     inside = Binary("and", position >= -1, position <= extent)
     return [
-        (_index(builder.let(tap), extent), builder.let(Select(inside, weight, weight.like(0))))
+        (
+            below(builder, cast(_clamped(tap, extent), INT64), extent, ""),
+            builder.let(Select(inside, weight, weight.like(0))),
+        )
         for tap, weight in _taps(builder.let(_clamped(position, extent)), "linear")
     ]
 
@@ -153,14 +157,14 @@ def roi_max_pool(x: Tensor, regions: Tensor, *, cells: Shape, scale: float) -> P
             ends = Unary("ceil", (number + 1) * step), Unary("floor", number * step)
             spans.append([_index(builder.let(first + end), extent + 1) for end in ends])
         is_empty = builder.let(Binary("or", *(IndexValue(end - begin) < 1 for end, begin in spans)))
-        with builder.loop("channel", x.shape[1]) as channel:
-            peak = builder.variable(identity("max", x.dtype), 1)
+        for channel in vectors(builder, x.shape[1]):
+            peak = builder.variable(identity("max", x.dtype), channel.lanes)
             with builder.loop("row", *spans[0]) as row, builder.loop("column", *spans[1]) as column:
                 builder.assign(peak, maximum(inputs[0].load((image, channel, row, column)), peak))
             result.store(builder, (region, channel, *cell), Select(is_empty, peak.like(0), peak))
         return (builder.finish(),)
 
-    return Procedure((regions.shape[0], x.shape[1], *cells), x.dtype, write)
+    return Procedure((regions.shape[0], x.shape[1], *cells), x.dtype, write, is_by_pixel=True)
 
 
 def _nearest(position: Expr) -> Expr:

@@ -17,6 +17,7 @@ from luthier.ir.tensors import Reducer, Tensor, combined, identity
 from luthier.ir.types import INT64
 
 _SHORTEST_BLOCK = 256
+_COLUMNS = 32  # that go down together, so that each step takes whole cache lines
 
 
 @procedure
@@ -28,7 +29,7 @@ def cumulate(x: Tensor, *, reducer: Reducer, exclusive: bool) -> Procedure:
 
     def write(inputs: Sequence[Operand], result: Operand) -> tuple[Function, ...]:
         builder = Builder("cumulate", outer)
-        for columns in vectors(builder, inner):
+        for columns in vectors(builder, inner, _COLUMNS):
             finished = builder.variable(start, columns.lanes)
             with builder.loop("block", -(-length // size)) as block:
                 total = builder.variable(start, columns.lanes)
