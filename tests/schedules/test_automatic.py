@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from luthier.ir.loops import Assign, statements
+from luthier.ir.loops import Assign, Store, statements
 from luthier.schedules.automatic.space import SPACE
 from luthier.schedules.defaults import space_defaults
 from luthier.schedules.lowering import lower, preferred_views
@@ -101,3 +101,14 @@ def test_a_transposed_convolution_counts_only_the_taps_that_it_has(dilation):
     t, geometry = Tracer(), {"strides": (2,), "starts": (0,), "extents": (19 + 2 * dilation,), "groups": 2}
     t.conv_transpose(t.input(1, 6, 10), t.constant(6, 5, 3), dilations=(dilation,), **geometry)
     assert t.task().flops == 2 * 6 * 10 * 5 * 3
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("shape", [(64, 4000), (4000, 64), (256, 3136)])
+def test_by_default_a_transposition_stores_whole_vectors(shape, target):
+    t = Tracer()
+    t.relu(t.transpose(t.input(*shape), order=(1, 0)))
+    instance = default_of(t.task(), target)
+    (phase,) = lower(instance, preferred_views(instance)).phases
+    offsets = [each.offset for each in statements(phase.body) if isinstance(each, Store)]
+    assert {offset.stride(offset.lane) for offset in offsets} == {1}

@@ -115,11 +115,19 @@ def _cycles(phase: Phase, bindings: Bindings, result: Operand, direction: Direct
     at = direction.element(_variables(direction.loops) if direction.reducing else moved)
     over = moved if direction.reducing else _variables(over_shape)
     total = Const(0, phase.reduction.dtype) if phase.reduction else None
-    finishing = value_cycles(phase.element(at, bindings, total), step) + access_cycles(result.address(at), step) + 0.5
+    storing = access_cycles(result.address(at), step)
+    # In a transposition it is better that the loads are strided, since `loop_along_lines` keeps their lines in cache.
+    storing *= 1.5 if _is_scattered(result.address(at)) else 1
+    finishing = value_cycles(phase.element(at, bindings, total), step) + storing + 0.5
     summing = value_cycles(expand(phase.reduction, at, bindings, over), step) + 0.5 if phase.reduction else 0
     if direction.reducing:
         return most(phase.result.size) * (finishing + 10 + turns * (2 + steps * summing))
     return turns * (2 + steps * (finishing + most(prod(over_shape)) * summing))
+
+
+def _is_scattered(offset: Index) -> bool:
+    slope = offset.slope(offset.lane) if offset.lane else None
+    return slope is not None and slope.high > 4
 
 
 def access_cycles(offset: Index, step: Var) -> float:
