@@ -51,6 +51,11 @@ class Axis:
     def at(self, position: IndexLike, tap: IndexLike) -> Index:
         return Index.of(position) * self.stride + Index.of(tap) * self.dilation - self.pad
 
+    @property
+    def span(self) -> int:
+        """The positions from a window's first tap to its last."""
+        return (self.taps - 1) * self.dilation + 1
+
     @cached_property
     def margin(self) -> tuple[int, int]:
         """The furthest that the windows reach past each end of the source, at any size."""

@@ -13,7 +13,7 @@ from luthier.target import Target
 
 _LEAST_GAIN = 0.985
 
-Piece = tuple[Group, Sequence[Group]]  # a block's whole and its parts, or a group as both
+Piece = tuple[Group, Sequence[Group]]  # a group or an outermost block, and every kernel that may run in its place
 Unit = Sequence[Piece]  # repeats, which get one schedule
 
 
@@ -45,9 +45,11 @@ def mix(partition: Partition, base: Profile, rivals: Sequence[Profile]) -> Selec
 
 def repeated_units(partition: Partition, base: Selection) -> list[Unit]:
     """Return each task's repeats as one unit. Deciding together averages out noise, and keeps their code shared."""
-    in_blocks = {part for block in partition.blocks for part in block.parts}
-    pieces: list[Piece] = [(group, (group,)) for group in partition.groups if group not in in_blocks]
-    pieces += [(block.whole, block.parts) for block in partition.blocks]
+    outermost = {part: block.whole for block in partition.blocks for part in block.parts}
+    members: dict[Group, list[Group]] = {group: [] for group in partition.groups if group not in outermost}
+    for block in partition.blocks:
+        members.setdefault(outermost[block.parts[0]], []).extend((*block.parts, block.whole))
+    pieces: list[Piece] = [(whole, tuple(dict.fromkeys((*groups, whole)))) for whole, groups in members.items()]
     repeats: dict[tuple[object, ...], list[Piece]] = {}
     for piece in pieces:
         repeats.setdefault((piece[0].task, _boundary(piece, base)), []).append(piece)
@@ -66,7 +68,7 @@ def alternatives(unit: Unit, base: Selection, selections: Sequence[Selection]) -
 
 
 def instances_of(unit: Unit, selection: Selection) -> dict[Group, Instance]:
-    groups = (group for whole, parts in unit for group in ((whole,) if whole in selection.instances else parts))
+    groups = (group for _, members in unit for group in members if group in selection.instances)
     return {group: selection.instances[group] for group in groups}
 
 

@@ -29,9 +29,10 @@ def conversion_tasks(partition: Partition) -> dict[str, Task]:
 def restore_plan(plan: Schedules, partition: Partition, base: Costs) -> Choice:
     """Return the recorded plan's choice. Raises Rejected, with the reason, if it can no longer be built."""
     target = base.target
-    if len(plan.groups) != len(partition.all_groups):
+    # Chains come last, and a plan need not name them.
+    if not 0 <= len(partition.all_groups) - len(plan.groups) <= sum(block.is_chain for block in partition.blocks):
         raise Rejected(f"it has {len(plan.groups)} kernels, and the model has {len(partition.all_groups)}")
-    stored = {group: setting for group, setting in zip(partition.all_groups, plan.groups, strict=True) if setting}
+    stored = {group: setting for group, setting in zip(partition.all_groups, plan.groups, strict=False) if setting}
     groups = running_groups(partition, [block.whole for block in partition.blocks if block.whole in stored])
     if set(groups) != set(stored):
         raise Rejected("its kernels do not cover the model")

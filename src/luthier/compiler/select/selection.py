@@ -23,9 +23,7 @@ class Selection:
 
 
 def select(partition: Partition, costs: Costs) -> Selection:
-    groups = running_groups(
-        partition, [block.whole for block in partition.blocks if _pays(block.whole, block.parts, costs)]
-    )
+    groups = running_groups(partition, _paying_blocks(partition, costs))
     usual, appended = partition.at_usual, {value for graph in partition.graphs for value in graph.appended.values()}
     options = [_fitting(group, costs.options(group.task), group.output in appended) for group in groups]
     producers = {group.output: number for number, group in enumerate(groups)}
@@ -51,7 +49,7 @@ def select(partition: Partition, costs: Costs) -> Selection:
 
 
 def running_groups(partition: Partition, wholes: Sequence[Group]) -> list[Group]:
-    """Return the groups in order, with each of these blocks in the place of its last part."""
+    """Return the groups in order, with each of these blocks in the place of its last part. A chain hides its blocks."""
     wanted = set(wholes)
     fused = [block for block in partition.blocks if block.whole in wanted]
     replaced = {block.parts[-1]: block.whole for block in fused}
@@ -69,6 +67,16 @@ def _fitting(group: Group, options: list[Option], is_state: bool) -> list[Option
 
 def _layouts(options: Sequence[Option], slot: int) -> list[str]:
     return [option.instance.schedule.layouts[slot] for option in options]
+
+
+def _paying_blocks(partition: Partition, costs: Costs) -> list[Group]:
+    """Return the blocks to fuse. A chain has to beat the blocks within it."""
+    wholes, runs_in = [], {group: group for group in partition.groups}
+    for block in partition.blocks:
+        if _pays(block.whole, list(dict.fromkeys(runs_in[part] for part in block.parts)), costs):
+            wholes.append(block.whole)
+            runs_in |= dict.fromkeys(block.parts, block.whole)
+    return wholes
 
 
 def _pays(whole: Group, parts: Sequence[Group], costs: Costs) -> bool:

@@ -1,63 +1,25 @@
-"""Fuses a depthwise convolution with the pointwise ones around it, row by row, so that intermediates stay in L2."""
+"""Runs a chain of convolutions and pools row by row. Each hands its rows to the next in a ring that stays in cache."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 
 from luthier.graph.layouts import CHANNELS_LAST, View, storage_of, stored_as
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.index import Index, IndexLike, greatest, least
-from luthier.ir.loops import Buffer, Function
+from luthier.ir.loops import Buffer
 from luthier.ir.types import DType
-from luthier.schedules.convolution import Convolution, choose_layouts, convolution_at, convolution_to_lower
-from luthier.schedules.cpu import depthwise
-from luthier.schedules.cpu.direct import DirectTiles, along, pack_filters
-from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
-from luthier.schedules.cpu.tiles import TileShape, choose_tile
-from luthier.schedules.cpu.windows import Windows
-from luthier.schedules.dots import FLOATS, HALVES
-from luthier.schedules.epilogue import Epilogue, Tail, input_bindings, tail_of
-from luthier.schedules.estimate import Work, cpu_schedule, product_cycles
+from luthier.schedules.convolution import Convolution, choose_layouts
+from luthier.schedules.cpu.layers import DenseRows, Layer, Rows, choose_rows, layers_of
+from luthier.schedules.dots import FLOATS, element_size
+from luthier.schedules.epilogue import Epilogue, input_bindings
+from luthier.schedules.estimate import Work, cpu_schedule
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.space import Choose, Halos, Schedule, Space
-from luthier.schedules.splitting import ceil_divide, pieces
+from luthier.schedules.space import Answer, AnswerType, Choose, Halos, Layouts, Schedule, Space
 from luthier.target.hardware import Target
-
-
-@dataclass(frozen=True)
-class _Layer:
-    step: int  # the convolution's number in the task
-    conv: Convolution
-    tail: Tail
-
-
-@dataclass(frozen=True)
-class _Chain:
-    expand: _Layer | None
-    depthwise: _Layer
-    project: _Layer | None
-
-    @property
-    def layers(self) -> list[_Layer]:
-        return [layer for layer in (self.expand, self.depthwise, self.project) if layer]
-
-
-@lru_cache(maxsize=1024)
-def _chain(task: Task) -> _Chain | None:
-    """Return the layers of a fused block, or None. Fusion has already checked the kinds of its convolutions."""
-    starts = [number for number, step in enumerate(task.steps) if step.operator == "conv"]
-    layers: list[_Layer] = []
-    for first, following in zip(starts, [*starts[1:], len(task.steps)], strict=False):
-        conv = convolution_at(task, first, general=True)
-        if conv is None or (conv.is_depthwise and not depthwise.is_exact_in_floats(task, conv)):
-            return None
-        layers.append(_Layer(first, conv, tail_of(task, first, following - 1)))
-    if len(layers) < 2:
-        return None
-    expand = None if layers[0].conv.is_depthwise else layers.pop(0)
-    return _Chain(expand, layers[0], layers[1] if len(layers) > 1 else None)
 
 
 @dataclass(frozen=True)
@@ -68,112 +30,94 @@ class _Ring(Operand):
         return self.view.address((0, indices[1], indices[2] % self.view.shape[2], indices[3]))
 
 
-def _ring(channels: int, rows: int, width: int, dtype: DType, storage: str) -> _Ring:
-    view = View.dense((1, channels, rows, width), stored_as(CHANNELS_LAST, storage if dtype.is_float else ""))
+def _ring(reader: Convolution, dtype: DType, storage: str) -> _Ring:
+    shape = (1, reader.channels, reader.rows.span, reader.columns.source)
+    view = View.dense(shape, stored_as(CHANNELS_LAST, storage if dtype.is_float else ""))
     return _Ring(Buffer("rows", view.element(dtype), view.span, "scratch"), view)
 
 
-def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    chain = _chain(task)
-    assert chain
-    first, middle, last = chain.layers[0].conv, chain.depthwise.conv, chain.layers[-1].conv
-    layouts = choose_layouts(choose, task, target, first, last)
-    # The projection's source is our own, so it is as narrow as the block's.
-    narrow = stored_as(CHANNELS_LAST, storage_of(layouts[first.source]))
-    dense = (("expand_tile", chain.expand, layouts[first.source]), ("project_tile", chain.project, narrow))
-    windows = {layer: Windows.of(task, target, layer.conv, layout) for _, layer, layout in dense if layer}
-    tiles = {
-        layer: choose_tile(choose, target, layer.conv.columns.result, layer.conv.filters, name, dot=windows[layer].dot)
-        for name, layer, _ in dense
-        if layer
-    }
-    channels = depthwise.window_shape(target, middle, task.tensors[middle.source].dtype, narrow)
-    pixels = depthwise.choose_pixels(choose, target, middle, channels)
-    dot = next(iter(tiles.values())).dot
-    # By lane, an iteration should use up a vector of left values.
-    unroll = choose(
-        "unroll", (target.lanes(dot.packed.bytes),) if target.has_lane_products and dot != FLOATS else (2, 4)
-    )
+def _numbering(choose: Choose) -> Choose:
+    """Return a `choose` that numbers the repeats of a question, so that each layer has knobs of its own."""
+    asked: Counter[Answer] = Counter()
 
-    down, work = middle.rows, Work(middle.images * middle.rows.result)
-    window = (down.taps - 1) * down.dilation + 1
-    work.cycles = work.items * depthwise.row_cycles(target, middle, pixels, chain.depthwise.tail, channels)
-    for layer, tile in tiles.items():
-        conv = windows[layer].conv
-        steps = conv.taps * windows[layer].steps
-        depth, finish = steps * tile.dot.cost(steps), layer.tail.cycles * (tile.lanes // target.lanes(4))
-        rows = conv.rows.result + (layer is chain.expand) * (target.threads - 1) * max(0, window - down.stride)
-        whole, rest = divmod(conv.filters, tile.width)
-        for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
-            row = product_cycles(target, conv.columns.result, tile.rows, vectors, depth, unroll, finish)
-            row += ceil_divide(conv.columns.result, tile.rows) * steps * vectors * tile.dot.widening_cost(target) / 2
-            work.cycles += conv.images * rows * count * row
-        work.weight_bytes += tile.dot.stored.bytes * steps * conv.filters * (1.5 if target.threads > 1 else 1)
-    kept = 4 * middle.channels * (window * middle.columns.source + middle.columns.result) + work.weight_bytes
-    work.read(target, middle.source_bytes * window + 2 * middle.result_bytes + work.weight_bytes * down.result, kept)
-    traffic = depthwise.traffic_bytes(task, layouts, first, last, chain.layers[-1].tail)
-    work.read(target, traffic, traffic / target.threads + kept)
-    work.notes = {"block_in_l2": kept / target.l2_bytes, "tile_rows": pixels}
-    products = {layer.step: (windows[layer], tile) for layer, tile in tiles.items()}
-    lower = partial(_lower, products, pixels, unroll, channels)
-    stem = windows.get(chain.layers[0])
+    def numbered(name: str, options: Sequence[AnswerType]) -> AnswerType:
+        asked[name] += 1
+        return choose(name if asked[name] == 1 else f"{name}_{asked[name]}", options)
+
+    return numbered
+
+
+def _make(task: Task, target: Target, choose: Choose) -> Schedule:
+    layers, choose = layers_of(task), _numbering(choose)
+    first, last = layers[0].conv, layers[-1].conv
+    layouts = choose_layouts(choose, task, target, first, last)
+    # The rings are as narrow as the chain's source.
+    sources = [layouts[first.source], *[stored_as(CHANNELS_LAST, storage_of(layouts[first.source]))] * len(layers)]
+    chain = [choose_rows(choose, task, target, layer, source) for layer, source in zip(layers, sources, strict=False)]
+    dot = next((rows.tile.dot for rows in chain if isinstance(rows, DenseRows)), FLOATS)
+    # By lane, an iteration should use up a vector of left values.
+    by_lane = target.has_lane_products and dot != FLOATS
+    unroll = choose("unroll", (target.lanes(dot.packed.bytes),) if by_lane else (2, 4))
+    chain = [replace(rows, unroll=unroll) if isinstance(rows, DenseRows) else rows for rows in chain]
 
     def halos(task: Task) -> Halos:
-        return stem.halos(task) if stem and stem.along_rows else {}
+        return chain[0].windows.halos(task) if isinstance(chain[0], DenseRows) and chain[0].windows.along_rows else {}
 
-    return replace(cpu_schedule(f"bands{dot.suffix}", target, layouts, [work], lower, halos(task)), ranged_halos=halos)
+    work = _work(task, target, layouts, layers, chain)
+    schedule = cpu_schedule(f"bands{dot.suffix}", target, layouts, [work], partial(_lower, chain), halos(task))
+    return replace(schedule, ranged_halos=halos)
 
 
-def _lower(
-    products: dict[int, tuple[Windows, TileShape]],  # of the layers that are not depthwise, by their steps
-    pixels: int,
-    unroll: int,
-    channels: TileShape,
-    task: Task,
-    operands: tuple[Operand, ...],
-) -> Kernel:
-    chain = _chain(task)
-    assert chain
-    middle, bindings = convolution_to_lower(task, chain.depthwise.step), input_bindings(task, operands)
-    down = middle.rows
-    window = (down.taps - 1) * down.dilation + 1
-    dtype, storage = task.tensors[middle.source].dtype, storage_of(operands[chain.layers[0].conv.source].view.layout)
-    ring = _ring(middle.channels, window, middle.columns.source, dtype, storage if channels.dot == HALVES else "")
-    entering = ring if chain.expand else operands[middle.source]
-    leaving = operands[-1]
-    if chain.project:
-        leaving = _ring(middle.channels, 1, middle.columns.result, chain.depthwise.tail.result.dtype, storage)
-    packs: list[Function] = []
-    builder = Builder("bands", middle.images, down.result)
+def _work(task: Task, target: Target, layouts: Layouts, layers: Sequence[Layer], chain: Sequence[Rows]) -> Work:
+    first, last = layers[0].conv, layers[-1].conv
+    work, again, passing, kept = Work(last.images * last.rows.result), 0, 0.0, 0.0
+    for layer, rows in zip(layers[::-1], chain[::-1], strict=True):
+        conv, down = layer.conv, layer.conv.rows
+        # Each further thread starts with empty rings, and so computes some rows again.
+        work.cycles += conv.images * (down.result + (target.threads - 1) * again) * rows.cycles(target, layer)
+        again = max(0, again * down.stride + down.span - down.stride)
+        work.weight_bytes += rows.weight_bytes * (1.5 if target.threads > 1 else 1)
+        kept += 4 * conv.channels * down.span * conv.columns.source * (conv is not first or down.span > 1)
+        passing += conv.source_bytes * (down.span + 1) * (conv is not first) + rows.weight_bytes * down.result
+    kept += work.weight_bytes
+    work.read(target, passing, kept)
+    source, result = (element_size(task.tensors[number].dtype, layouts[number]) for number in (first.source, -1))
+    traffic = first.source_bytes * source // 4 + last.result_bytes * result // 4 * (1 + layers[-1].tail.streams)
+    work.read(target, traffic, traffic / target.threads + kept)
+    work.notes = {"block_in_l2": kept / target.l2_bytes}
+    return work
+
+
+def _lower(chain: Sequence[Rows], task: Task, operands: tuple[Operand, ...]) -> Kernel:
+    layers, bindings = [layer.to_lower(task) for layer in layers_of(task)], input_bindings(task, operands)
+    source = operands[layers[0].conv.source]
+    rings = [
+        _ring(layer.conv, task.tensors[layer.conv.source].dtype, storage_of(source.view.layout) * rows.reads_halves)
+        for layer, rows in zip(layers[1:], chain[1:], strict=True)
+    ]
+    bound = [
+        rows.bind(layer.conv, operands, entering, Epilogue(layer.tail, bindings, leaving))
+        for layer, rows, entering, leaving in zip(layers, chain, (source, *rings), (*rings, operands[-1]), strict=True)
+    ]
+    last = layers[-1].conv
+    builder = Builder("bands", last.images, last.rows.result)
     image, y = builder.item
 
-    def dense_row(layer: _Layer, source: Operand, result: Operand, y: Index) -> None:
-        (usual, shape), zero = products[layer.step], Index.of(0)
-        cut = replace(usual, whole=convolution_to_lower(task, layer.step)).fitted(source.view)
-        panels, pack = pack_filters(cut, operands[layer.conv.weight], shape)
-        packs.append(pack)
-        direct = DirectTiles(cut, source, PanelTiles(panels, Epilogue(layer.tail, bindings, result), unroll))
-        for first, columns in pieces(builder, cut.conv.filters, shape.width):
-            item = Item(zero, first // shape.width, first, columns, zero, zero)
-            for _, start, needed in cut.conv.columns.tiles(builder, shape.rows, cut.conv.is_padded_in(source.view)):
-                direct.compute(builder, item, Part.whole(shape), zero, along(start, (image, y)), needed)
+    def compute(number: int, y: Index, follows: Index) -> None:
+        """Emit a row of a layer, after the rows that it reads. `follows` is 1 if the layer's last row was `y - 1`."""
+        if number:
+            down = layers[number].conv.rows
+            top, overlap = down.at(y, 0), down.span - down.stride
+            fresh = greatest(top + follows * max(0, overlap), 0)
+            with builder.loop("row", least(top + down.span, down.source), fresh) as row:
+                with builder.named("follows", least(row, row - fresh + follows * int(overlap >= 0)), 2) as next_to:
+                    compute(number - 1, row, next_to)
+        bound[number].emit(builder, image, y)
 
-    if chain.expand:
-        # A thread that has just done the row above needs only what the stride adds, and any other a whole window.
-        gap = builder.done - (image * down.result + y)
-        follows = least(y, greatest(1 - greatest(gap, -gap), 0))
-        top = down.at(y, 0)
-        fresh = top + follows * max(0, window - down.stride)
-        with builder.loop("row", least(top + window, down.source), greatest(fresh, 0)) as row:
-            dense_row(chain.expand, operands[chain.expand.conv.source], entering, row)
-    panels, pack = depthwise.pack_windows(middle, operands[middle.weight], channels)
-    packs.append(pack)
-    epilogue = Epilogue(chain.depthwise.tail, bindings, leaving)
-    rows = depthwise.DepthwiseRow(middle, entering.load, panels, pixels, epilogue)
-    rows.compute(builder, (image, y), Index.of(0), middle.channels)
-    if chain.project:
-        dense_row(chain.project, leaving, operands[-1], y)
-    return Kernel(operands, (builder.finish(),), tuple(packs))
+    gap = builder.done - (image * last.rows.result + y)
+    with builder.named("follows", least(y, 1 - greatest(gap, -gap)), 2) as follows:
+        compute(len(layers) - 1, y, follows)
+    return Kernel(operands, (builder.finish(),), tuple(pack for layer in bound for pack in layer.packs))
 
 
-SPACE = Space("bands", 1, lambda task: _chain(task) is not None, _make)
+SPACE = Space("bands", 1, lambda task: len(layers_of(task)) > 1, _make)

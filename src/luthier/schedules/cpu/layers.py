@@ -1,0 +1,203 @@
+"""The layers of a chain, and for each kind of layer a way to compute one row of its result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Protocol
+
+from luthier.graph.layouts import Layout
+from luthier.graph.operands import Operand
+from luthier.graph.tasks import Task
+from luthier.ir.builder import Builder
+from luthier.ir.index import Index
+from luthier.ir.loops import Function
+from luthier.ir.tensors import combined, identity, stages
+from luthier.ir.types import FLOAT32
+from luthier.schedules.convolution import Axis, Convolution, convolution_at, convolution_to_lower
+from luthier.schedules.cpu import depthwise
+from luthier.schedules.cpu.direct import DirectTiles, along, pack_filters
+from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
+from luthier.schedules.cpu.tiles import TileShape, choose_tile
+from luthier.schedules.cpu.windows import Windows
+from luthier.schedules.dots import HALVES
+from luthier.schedules.epilogue import Epilogue, Tail, tail_of
+from luthier.schedules.estimate import product_cycles
+from luthier.schedules.space import Choose
+from luthier.schedules.splitting import ceil_divide, pieces, vector_loop
+from luthier.target.hardware import Target
+
+_POOLED_PIXELS = 4  # in a tile: enough to hide the latency of a maximum
+
+
+@dataclass(frozen=True)
+class Layer:
+    step: int  # its number in the task
+    conv: Convolution  # a pool is a depthwise one whose weight is its source
+    tail: Tail
+
+    @property
+    def is_pool(self) -> bool:
+        return self.conv.weight == self.conv.source
+
+    def to_lower(self, task: Task) -> "Layer":
+        return self if self.is_pool else replace(self, conv=convolution_to_lower(task, self.step))
+
+
+@lru_cache(maxsize=1024)
+def layers_of(task: Task) -> tuple[Layer, ...]:
+    """Return the layers of a task in which each reads the one before. There are none for any other task."""
+    starts = [number for number, step in enumerate(task.steps) if step.kind != "elementwise"]
+    layers = []
+    for first, following in zip(starts, [*starts[1:], len(task.steps)], strict=False):
+        read = _pool if task.steps[first].operator in ("max_pool", "average_pool") else _convolution
+        layer = read(task, first, tail_of(task, first, following - 1)) if starts[0] == 0 < starts[-1] else None
+        if layer is None or (first and layer.conv.source != len(task.inputs) + first - 1):
+            return ()
+        layers.append(layer)
+    return tuple(layers)
+
+
+def _convolution(task: Task, number: int, tail: Tail) -> Layer | None:
+    conv = convolution_at(task, number, general=True)
+    if conv is None or conv.planes:
+        return None
+    is_supported = depthwise.is_exact_in_floats(task, conv) if conv.is_depthwise else conv.groups == 1
+    return Layer(number, conv, tail) if is_supported else None
+
+
+def _pool(task: Task, number: int, tail: Tail) -> Layer | None:
+    (data,), given = task.steps[number].inputs, task.steps[number].attributes
+    source, result, pads = task.tensors[data], tail.anchor, given["pads"]
+    if source.rank != 4 or source.dtype != FLOAT32 or 0 in source.shape:
+        return None
+    sizes = source.shape[2:], result.shape[2:], given["window"]
+    rows, columns = map(Axis, *sizes, given["strides"], given["dilations"], pads[:2], pads[2:])
+    images, channels = source.shape[:2]
+    # An average's division joins the tail.
+    reduction = [stage for stage in stages(result) if stage.reducer][-1]
+    conv = Convolution(data, data, images, channels, channels, channels, rows, columns)
+    return Layer(number, conv, replace(tail, anchor=reduction))
+
+
+@dataclass(frozen=True)
+class BoundRows:
+    emit: Callable[[Builder, Index, Index], None]  # one row of the result, given its image and its number
+    packs: tuple[Function, ...] = ()
+
+
+class Rows(Protocol):
+    """A way to compute a layer one row at a time, with its knobs chosen."""
+
+    @property
+    def weight_bytes(self) -> int:
+        """The bytes of the weights, if they are enough to matter."""
+
+    @property
+    def reads_halves(self) -> bool:
+        """Whether it gains from a source in 16 bits."""
+
+    def cycles(self, target: Target, layer: Layer) -> float:
+        """Estimate the cycles for one row."""
+
+    def bind(self, conv: Convolution, operands: Sequence[Operand], source: Operand, epilogue: Epilogue) -> BoundRows:
+        """Return the code for these operands. `conv` may have sizes that vary."""
+
+
+def choose_rows(choose: Choose, task: Task, target: Target, layer: Layer, layout: Layout) -> Rows:
+    """Choose how to compute the rows of a layer whose source has this layout."""
+    conv = layer.conv
+    if layer.is_pool:
+        return PoolRows(target.lanes(4))
+    if conv.is_depthwise:
+        shape = depthwise.window_shape(target, conv, task.tensors[conv.source].dtype, layout)
+        return DepthwiseRows(shape, depthwise.choose_pixels(choose, target, conv, shape))
+    windows, name = Windows.of(task, target, conv, layout), "project_tile" if layer.step else "expand_tile"
+    return DenseRows(windows, choose_tile(choose, target, conv.columns.result, conv.filters, name, dot=windows.dot))
+
+
+@dataclass(frozen=True)
+class DenseRows:
+    windows: Windows
+    tile: TileShape
+    unroll: int = 1
+    reads_halves = True
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.tile.dot.stored.bytes * self.windows.conv.taps * self.windows.steps * self.windows.conv.filters
+
+    def cycles(self, target: Target, layer: Layer) -> float:
+        conv, tile, cycles = self.windows.conv, self.tile, 0.0
+        steps = conv.taps * self.windows.steps
+        depth, finish = steps * tile.dot.cost(steps), layer.tail.cycles * (tile.lanes // target.lanes(4))
+        whole, rest = divmod(conv.filters, tile.width)
+        for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
+            widening = ceil_divide(conv.columns.result, tile.rows) * steps * vectors * tile.dot.widening_cost(target)
+            products = product_cycles(target, conv.columns.result, tile.rows, vectors, depth, self.unroll, finish)
+            cycles += count * (products + widening / 2)
+        return cycles
+
+    def bind(self, conv: Convolution, operands: Sequence[Operand], source: Operand, epilogue: Epilogue) -> BoundRows:
+        cut, shape, zero = replace(self.windows, whole=conv).fitted(source.view), self.tile, Index.of(0)
+        panels, pack = pack_filters(cut, operands[conv.weight], shape)
+        direct = DirectTiles(cut, source, PanelTiles(panels, epilogue, self.unroll))
+
+        def emit(builder: Builder, image: Index, y: Index) -> None:
+            for first, columns in pieces(builder, conv.filters, shape.width):
+                item = Item(zero, first // shape.width, first, columns, zero, zero)
+                for _, start, needed in cut.conv.columns.tiles(builder, shape.rows, cut.conv.is_padded_in(source.view)):
+                    direct.compute(builder, item, Part.whole(shape), zero, along(start, (image, y)), needed)
+
+        return BoundRows(emit, (pack,))
+
+
+@dataclass(frozen=True)
+class DepthwiseRows:
+    shape: TileShape
+    pixels: int
+    weight_bytes = 0
+
+    @property
+    def reads_halves(self) -> bool:
+        return self.shape.dot == HALVES
+
+    def cycles(self, target: Target, layer: Layer) -> float:
+        return depthwise.row_cycles(target, layer.conv, self.pixels, layer.tail, self.shape)
+
+    def bind(self, conv: Convolution, operands: Sequence[Operand], source: Operand, epilogue: Epilogue) -> BoundRows:
+        panels, pack = depthwise.pack_windows(conv, operands[conv.weight], self.shape)
+        row = depthwise.DepthwiseRow(conv, source.load, panels, self.pixels, epilogue)
+        return BoundRows(
+            lambda builder, image, y: row.compute(builder, (image, y), Index.of(0), conv.channels), (pack,)
+        )
+
+
+@dataclass(frozen=True)
+class PoolRows:
+    lanes: int
+    weight_bytes = 0
+    reads_halves = False
+
+    def cycles(self, target: Target, layer: Layer) -> float:
+        conv = layer.conv
+        return conv.columns.result * ceil_divide(conv.channels, self.lanes) * (conv.taps + layer.tail.cycles)
+
+    def bind(self, conv: Convolution, operands: Sequence[Operand], source: Operand, epilogue: Epilogue) -> BoundRows:
+        across, reducer = conv.columns, epilogue.tail.anchor.reducer
+        assert reducer
+
+        def emit(builder: Builder, image: Index, y: Index) -> None:
+            for _, start, needed in across.tiles(builder, _POOLED_PIXELS, padded=False):
+                uses = [(tap, pixel) for tap, pixels in enumerate(needed) for pixel, used in enumerate(pixels) if used]
+                for channels in vector_loop(builder, conv.channels, self.lanes):
+                    totals = [builder.variable(identity(reducer, FLOAT32), channels.lanes) for _ in needed[0]]
+                    with conv.window_rows(builder, (y,), padded=False) as down:
+                        for tap, pixel in uses:
+                            x, total = across.at(start + pixel, tap), totals[pixel]
+                            with builder.when(*across.inside(x) if across.varies or across.is_long else ()):
+                                value = builder.let(source.load((image, channels, *conv.source_row((y,), down), x)))
+                                builder.assign(total, combined(reducer, total, value))
+                    for pixel, total in enumerate(totals):
+                        epilogue.store(builder, (image, channels, y, start + pixel), total)
+
+        return BoundRows(emit)
