@@ -1,7 +1,7 @@
 """The element-wise work fused after a template's operator. A template passes it totals, and never looks inside."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from luthier.graph.layouts import FEWEST_HALVED, PLAIN, Layout, arrangement_of, canonical, with_halves
@@ -10,9 +10,10 @@ from luthier.graph.tasks import Task, TaskInput
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, Unary, walk
 from luthier.ir.extents import most
-from luthier.ir.index import Index, IndexLike
+from luthier.ir.index import Index, IndexLike, Indices
 from luthier.ir.loops import Load
 from luthier.ir.tensors import Bindings, Read, Tensor, expand
+from luthier.ir.types import FLOAT32
 from luthier.schedules.space import Choose
 from luthier.target.hardware import Target
 
@@ -40,6 +41,7 @@ class Tail:
     result: Tensor
     instructions: int
     streams: int  # inputs as large as the result, such as a residual
+    bias: tuple[Tensor, Tensor] | None = None  # a constant that is added first, and that sum
 
     @property
     def cycles(self) -> float:
@@ -57,7 +59,19 @@ def tail_of(task: Task, first: int = 0, last: int = -1) -> Tail:
     bindings: Bindings = {**leaves, anchor: lambda _: Const(0, anchor.dtype)}
     value = expand(result, tuple(axis.index for axis in result.axes), bindings)
     streams = sum(isinstance(part, Read) and part.tensor.size == result.size for part in walk(value))
-    return Tail(anchor, result, instruction_count(value), streams)
+    return Tail(anchor, result, instruction_count(value), streams, _bias(task, first))
+
+
+def _bias(task: Task, first: int) -> tuple[Tensor, Tensor] | None:
+    """Return the constant that is added to a step's float32 result, and their sum, if that is all that reads it."""
+    number = len(task.inputs) + first
+    readers = [(own, step) for own, step in enumerate(task.steps, len(task.inputs)) if number in step.inputs]
+    if len(readers) != 1 or readers[0][1].operator != "add" or task.tensors[number].dtype != FLOAT32:
+        return None
+    own, step = readers[0]
+    other = min(step.inputs)
+    is_constant = other < len(task.inputs) and task.inputs[other].constant
+    return (task.tensors[other], task.tensors[own]) if is_constant else None
 
 
 def layouts_like_result(task: Task, result: Layout, given: dict[int, Layout]) -> tuple[Layout, ...]:
@@ -107,6 +121,17 @@ class Epilogue:
     @property
     def is_large(self) -> bool:
         return self.tail.instructions > MOST_UNROLLED
+
+    def bias(self, at: Indices) -> Expr:
+        assert self.tail.bias
+        bias = self.tail.bias[0]
+        own = zip(at[len(at) - bias.rank :], bias.shape, strict=True)
+        return self.bindings[bias](tuple(Index.of(0) if extent == 1 else index for index, extent in own))
+
+    def after_bias(self) -> "Epilogue":
+        """Return the work that is left for totals that include the bias."""
+        assert self.tail.bias
+        return replace(self, tail=replace(self.tail, anchor=self.tail.bias[1], bias=None))
 
     def value(self, at: Sequence[IndexLike], total: Expr) -> Expr:
         if self.tail.anchor is self.tail.result:

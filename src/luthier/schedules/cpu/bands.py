@@ -4,22 +4,28 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 
-from luthier.graph.layouts import CHANNELS_LAST, View, storage_of, stored_as
+from luthier.graph.layouts import CHANNELS_LAST, PLAIN, View, arrangement_of, block_width, storage_of, stored_as
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.index import Index, IndexLike, greatest, least
+from luthier.ir.extents import varies
+from luthier.ir.index import Index, IndexLike, Indices, greatest, least
 from luthier.ir.loops import Buffer
 from luthier.ir.types import DType
 from luthier.schedules.convolution import Convolution, choose_layouts
+from luthier.schedules.cpu.depthwise import traffic_bytes
 from luthier.schedules.cpu.layers import DenseRows, Layer, Rows, choose_rows, layers_of
-from luthier.schedules.dots import FLOATS, element_size
+from luthier.schedules.cpu.tiles import prefetch_share
+from luthier.schedules.dots import FLOATS
 from luthier.schedules.epilogue import Epilogue, input_bindings
 from luthier.schedules.estimate import Work, cpu_schedule
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Answer, AnswerType, Choose, Halos, Layouts, Schedule, Space
 from luthier.target.hardware import Target
+
+_MOST_RUNS = 8  # of memory in a row, for it to be prefetched
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         return chain[0].windows.halos(task) if isinstance(chain[0], DenseRows) and chain[0].windows.along_rows else {}
 
     work = _work(task, target, layouts, layers, chain)
-    schedule = cpu_schedule(f"bands{dot.suffix}", target, layouts, [work], partial(_lower, chain), halos(task))
+    lower = partial(_lower, chain, first.source_bytes + last.result_bytes > target.l2_bytes)
+    schedule = cpu_schedule(f"bands{dot.suffix}", target, layouts, [work], lower, halos(task))
     return replace(schedule, ranged_halos=halos)
 
 
@@ -81,14 +88,13 @@ def _work(task: Task, target: Target, layouts: Layouts, layers: Sequence[Layer],
         passing += conv.source_bytes * (down.span + 1) * (conv is not first) + rows.weight_bytes * down.result
     kept += work.weight_bytes
     work.read(target, passing, kept)
-    source, result = (element_size(task.tensors[number].dtype, layouts[number]) for number in (first.source, -1))
-    traffic = first.source_bytes * source // 4 + last.result_bytes * result // 4 * (1 + layers[-1].tail.streams)
+    traffic = traffic_bytes(task, layouts, first, last, layers[-1].tail)
     work.read(target, traffic, traffic / target.threads + kept)
     work.notes = {"block_in_l2": kept / target.l2_bytes}
     return work
 
 
-def _lower(chain: Sequence[Rows], task: Task, operands: tuple[Operand, ...]) -> Kernel:
+def _lower(chain: Sequence[Rows], prefetches: bool, task: Task, operands: tuple[Operand, ...]) -> Kernel:
     layers, bindings = [layer.to_lower(task) for layer in layers_of(task)], input_bindings(task, operands)
     source = operands[layers[0].conv.source]
     rings = [
@@ -112,12 +118,36 @@ def _lower(chain: Sequence[Rows], task: Task, operands: tuple[Operand, ...]) -> 
             with builder.loop("row", least(top + down.span, down.source), fresh) as row:
                 with builder.named("follows", least(row, row - fresh + follows * int(overlap >= 0)), 2) as next_to:
                     compute(number - 1, row, next_to)
-        bound[number].emit(builder, image, y)
+        bound[number].emit(builder, image, y, partial(prefetch, number, y))
+
+    def prefetch(number: int, y: Index, turn: Index, turns: int) -> None:
+        """Depthwise layers and pools go through a row faster than L3 can, so the first dense layer fetches theirs."""
+        if not prefetches or any(layer.is_dense for layer in layers[:number]):
+            return
+        if number or arrangement_of(source.view.layout) != CHANNELS_LAST:
+            bottom, count = y + 1, 1
+            for down in (layer.conv.rows for layer in layers[number::-1]):
+                bottom, count = down.at(bottom, down.taps - 1), count * down.stride
+            _prefetch_rows(builder, source, (image, bottom + 1 - count), count, turn, turns)
+        if not layers[-1].is_dense:
+            shares = prod(layer.conv.rows.stride for layer in layers[number + 1 :])
+            _prefetch_rows(builder, operands[-1], (image, y // shares), 1, y % shares * turns + turn, shares * turns)
 
     gap = builder.done - (image * last.rows.result + y)
     with builder.named("follows", least(y, 1 - greatest(gap, -gap)), 2) as follows:
         compute(len(layers) - 1, y, follows)
     return Kernel(operands, (builder.finish(),), tuple(pack for layer in bound for pack in layer.packs))
+
+
+def _prefetch_rows(builder: Builder, operand: Operand, row: Indices, count: int, turn: Index, turns: int) -> None:
+    """Prefetch one turn's share of so many rows."""
+    view, (image, y) = operand.view, row
+    if varies(turns, view.strides[2], view.shape[1]):
+        return
+    together = block_width(view.layout) or (1 if arrangement_of(view.layout) == PLAIN else view.shape[1])
+    for channel in range(0, view.shape[1], together) if view.shape[1] <= _MOST_RUNS * together else ():
+        start = operand.address((image, channel, y, 0))
+        prefetch_share(builder, operand.buffer, start, count * view.strides[2], turn, turns)
 
 
 SPACE = Space("bands", 1, lambda task: len(layers_of(task)) > 1, _make)

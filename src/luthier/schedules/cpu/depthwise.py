@@ -4,7 +4,7 @@ Small groups run the same way, several to a vector. Each lane keeps its input ch
 by one lane after each pass over the window. So every sum meets every channel of its group, and no lane is idle.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -18,6 +18,7 @@ from luthier.ir.loops import Function, Load, Rotate
 from luthier.ir.types import FLOAT32, DType
 from luthier.schedules.convolution import Convolution, Needed, choose_layouts, convolution_to_lower, sole_convolution
 from luthier.schedules.cpu.half_tiles import tile_for
+from luthier.schedules.cpu.panel_tiles import start_from_bias
 from luthier.schedules.cpu.tiles import Panels, TileShape
 from luthier.schedules.dots import FLOATS, LONGEST_RUN, Dot, dot_for, element_size, widening
 from luthier.schedules.epilogue import Epilogue, Tail, tail_of
@@ -28,6 +29,7 @@ from luthier.schedules.splitting import ceil_divide, piece_at, pieces, tile_size
 from luthier.target.hardware import Target
 
 _SPAN = 4  # taps of a long row that share their loads
+_MOST_UNROLLED_TAPS = 9  # in a plane of the window
 _SMALL_GROUPS = (2, 4, 8)  # channels
 
 
@@ -162,7 +164,13 @@ class DepthwiseRow:
         conv, (image, channel, *row, start), across = self.conv, at, self.conv.columns
         dot, dtype = self.panels.shape.dot, self.epilogue.tail.anchor.dtype
         tile = tile_for(builder, len(needed[0]), width, replace(self.panels.shape, lanes=width), conv.taps)
-        panel = channel // self.panels.shape.lanes
+        panel, epilogue = channel // self.panels.shape.lanes, self.epilogue
+
+        def place(pixel: Index, lanes: Index) -> Indices:
+            return image, channel + lanes, *row, start + pixel
+
+        if dot.running == FLOAT32:
+            epilogue = start_from_bias(builder, tile, epilogue, conv.taps * conv.group_channels, place)
 
         def add(turn: Index, down: Indices, first: Index, wanted: Needed, is_edge: bool = False) -> None:
             """Accumulate the taps of a window row from `first` on, for the pixels that use them."""
@@ -184,7 +192,7 @@ class DepthwiseRow:
                         builder.assign(total, dot.add(value, weights[tap], total))
 
         with builder.loop("turn", conv.group_channels) as turn:
-            with conv.window_rows(builder, row, padded) as down:
+            for down in self._window_rows(builder, row, padded):
                 if across.is_long:
                     for first, count, is_edge in across.tap_loops(builder, start, len(needed[0]), padded, _SPAN):
                         add(turn, down, first, needed[:count], is_edge)
@@ -193,11 +201,23 @@ class DepthwiseRow:
             for (total,) in () if conv.is_depthwise else tile.totals:
                 builder.assign(total, Rotate(total, conv.group_channels))
         tile.finish(
-            lambda pixel, lanes, total: self.epilogue.store(
-                builder, (image, channel + lanes, *row, start + pixel), cast(total, dtype)
-            ),
-            self.epilogue.is_large,
+            lambda pixel, lanes, total: epilogue.store(builder, place(pixel, lanes), cast(total, dtype)),
+            epilogue.is_large,
         )
+
+    def _window_rows(self, builder: Builder, row: Sequence[Index], padded: bool) -> Iterator[Indices]:
+        """Go through the window's rows that lie in the source. Those of a small window are too short for a loop."""
+        conv, down = self.conv, self.conv.rows
+        if down.taps * conv.columns.taps > _MOST_UNROLLED_TAPS or conv.columns.varies:
+            with conv.window_rows(builder, row, padded) as taps:
+                yield taps
+            return
+        planes = conv.planes
+        begin, end = (0, 1) if not planes else (0, planes.taps) if padded else planes.taps_inside(row[0])
+        with builder.loop("plane", end, begin) as plane:
+            for tap in range(down.taps):
+                with builder.when(*() if padded else down.inside(down.at(row[-1], tap))):
+                    yield (plane, Index.of(tap)) if planes else (Index.of(tap),)
 
 
 def is_exact_in_floats(task: Task, conv: Convolution) -> bool:

@@ -26,6 +26,7 @@ from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, pieces, vector_loop
 from luthier.target.hardware import Target
 
+Meanwhile = Callable[[Index, int], None]  # emits a tile's share of other work, given its number and the row's count
 _POOLED_PIXELS = 4  # in a tile: enough to hide the latency of a maximum
 
 
@@ -38,6 +39,10 @@ class Layer:
     @property
     def is_pool(self) -> bool:
         return self.conv.weight == self.conv.source
+
+    @property
+    def is_dense(self) -> bool:
+        return not (self.is_pool or self.conv.is_depthwise)
 
     def to_lower(self, task: Task) -> "Layer":
         return self if self.is_pool else replace(self, conv=convolution_to_lower(task, self.step))
@@ -81,7 +86,7 @@ def _pool(task: Task, number: int, tail: Tail) -> Layer | None:
 
 @dataclass(frozen=True)
 class BoundRows:
-    emit: Callable[[Builder, Index, Index], None]  # one row of the result, given its image and its number
+    emit: Callable[[Builder, Index, Index, Meanwhile], None]  # one row of the result, given its image and its number
     packs: tuple[Function, ...] = ()
 
 
@@ -142,10 +147,12 @@ class DenseRows:
         panels, pack = pack_filters(cut, operands[conv.weight], shape)
         direct = DirectTiles(cut, source, PanelTiles(panels, epilogue, self.unroll))
 
-        def emit(builder: Builder, image: Index, y: Index) -> None:
+        def emit(builder: Builder, image: Index, y: Index, meanwhile: Meanwhile) -> None:
+            tiles = ceil_divide(conv.columns.result, shape.rows)
             for first, columns in pieces(builder, conv.filters, shape.width):
                 item = Item(zero, first // shape.width, first, columns, zero, zero)
-                for _, start, needed in cut.conv.columns.tiles(builder, shape.rows, cut.conv.is_padded_in(source.view)):
+                for n, start, needed in cut.conv.columns.tiles(builder, shape.rows, cut.conv.is_padded_in(source.view)):
+                    meanwhile(item.panel * tiles + n, panels.count * tiles)
                     direct.compute(builder, item, Part.whole(shape), zero, along(start, (image, y)), needed)
 
         return BoundRows(emit, (pack,))
@@ -168,7 +175,7 @@ class DepthwiseRows:
         panels, pack = depthwise.pack_windows(conv, operands[conv.weight], self.shape)
         row = depthwise.DepthwiseRow(conv, source.load, panels, self.pixels, epilogue)
         return BoundRows(
-            lambda builder, image, y: row.compute(builder, (image, y), Index.of(0), conv.channels), (pack,)
+            lambda builder, image, y, _: row.compute(builder, (image, y), Index.of(0), conv.channels), (pack,)
         )
 
 
@@ -186,7 +193,7 @@ class PoolRows:
         across, reducer = conv.columns, epilogue.tail.anchor.reducer
         assert reducer
 
-        def emit(builder: Builder, image: Index, y: Index) -> None:
+        def emit(builder: Builder, image: Index, y: Index, _: Meanwhile) -> None:
             for _, start, needed in across.tiles(builder, _POOLED_PIXELS, padded=False):
                 uses = [(tap, pixel) for tap, pixels in enumerate(needed) for pixel, used in enumerate(pixels) if used]
                 for channels in vector_loop(builder, conv.channels, self.lanes):

@@ -10,6 +10,7 @@ from luthier.ir.expressions import Expr
 from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, IndexLike, Indices
 from luthier.ir.loops import Buffer
+from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.half_tiles import tile_for
 from luthier.schedules.cpu.streams import AHEAD_BYTES, LINE_BYTES, Progress, Streams
 from luthier.schedules.cpu.tiles import Panels, Step, Tile, TileShape, prefetch_share
@@ -19,6 +20,19 @@ from luthier.schedules.splitting import ceil_divide, vectors_of
 Place = Callable[[Index, Index], Indices]  # the result's indices, from a tile's row and the product's columns
 Lefts = Callable[[Index], Sequence[Expr | None]]  # each row's left value, at a step within a tap
 Tap = tuple[IndexLike, int]  # its number, and how many there are
+_LONGEST_BIASED = 160  # terms. A longer sum gains little, and a large bias would round each of its terms
+
+
+def start_from_bias(builder: Builder, tile: Tile, epilogue: Epilogue, terms: int, place: Place) -> Epilogue:
+    """Start a new float32 tile of a short sum from its bias, which saves an addition. Return what is left to do."""
+    tail = epilogue.tail
+    # On Zen 3, it is slower to store sums straight from the multipliers than to add the bias on the way.
+    if not tail.bias or tail.bias[1] is tail.result or terms > _LONGEST_BIASED:
+        return epilogue
+    for row, totals in enumerate(tile.totals):
+        for total, columns in zip(totals, tile.columns, strict=True):
+            builder.assign(total, epilogue.bias(place(Index.of(row), columns)))
+    return epilogue.after_bias()
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,11 @@ class PanelTiles:
         tile = tile_for(
             builder, rows, shape.width if varies(item.columns) else item.columns, shape, most(self.panels.depth)
         )
+        epilogue, is_whole = self.epilogue, not varies(item.columns) and item.columns % shape.lanes == 0
+        if is_whole and part.count == 1 and shape.dot.running == FLOAT32:
+            epilogue = start_from_bias(
+                builder, tile, epilogue, most(self.panels.depth), lambda row, at: place(row, item.first_column + at)
+            )
         partial = part.partial, turn * shape.rows * shape.width, shape.width
         with builder.when(-1 if part.from_zero else part.number - 1):
             tile.load(*partial)
@@ -96,7 +115,7 @@ class PanelTiles:
             tile.store(*partial)
 
         def store(row: Index, columns: Index, total: Expr) -> None:
-            self.epilogue.store(builder, place(row, item.first_column + columns), total)
+            epilogue.store(builder, place(row, item.first_column + columns), total)
 
         with builder.when(is_last):
             if varies(item.columns):
