@@ -27,16 +27,14 @@ class Block:
 def find_blocks(groups: Sequence[Group], exits: set[Value], usual: Mapping[Size, int]) -> list[Block]:
     """Return the blocks around depthwise convolutions, and then the chains across large tensors."""
     following = _successors(groups, exits)
+    blocks = [Block(_fused(parts, usual), parts) for parts in _around_depthwise(groups, following) if _may_fuse(parts)]
+    chains = filter(_may_fuse, _chains(groups, following, blocks, usual))
+    return blocks + [Block(_fused(parts, usual), parts, is_chain=True) for parts in chains]
 
-    def blocks(runs: Iterator[list[Group]], is_chain: bool) -> list[Block]:
-        wanted = (parts for parts in runs if len(parts) > 1 and _have_own_weights(parts))
-        return [
-            Block(Group.of([node for part in parts for node in part.nodes], usual=usual), tuple(parts), is_chain)
-            for parts in wanted
-        ]
 
-    short = blocks(_around_depthwise(groups, following), False)
-    return short + blocks(_chains(groups, following, short, usual), True)
+def _fused(parts: Sequence[Group], usual: Mapping[Size, int]) -> Group:
+    rectified = {x for part in parts for x, own in zip(part.inputs, part.task.inputs, strict=True) if own.rectified}
+    return Group.of([node for part in parts for node in part.nodes], (), usual, rectified)
 
 
 def _successors(groups: Sequence[Group], exits: set[Value]) -> dict[Group, Group]:
@@ -55,7 +53,7 @@ def _successors(groups: Sequence[Group], exits: set[Value]) -> dict[Group, Group
     }
 
 
-def _around_depthwise(groups: Sequence[Group], following: Mapping[Group, Group]) -> Iterator[list[Group]]:
+def _around_depthwise(groups: Sequence[Group], following: Mapping[Group, Group]) -> Iterator[tuple[Group, ...]]:
     """Yield each depthwise convolution with the cheap convolutions before and after it."""
     feeding = {after: group for group, after in following.items() if _may_expand(group)}
     for group in filter(_is_depthwise, groups):
@@ -65,12 +63,12 @@ def _around_depthwise(groups: Sequence[Group], following: Mapping[Group, Group])
         if after and _is_pointwise(after) and not (after in following and _is_depthwise(following[after])):
             parts.append(after)
         if all(part.inputs[0].dtype.name in ("float32", "int8", "uint8") for part in parts):
-            yield parts
+            yield tuple(parts)
 
 
 def _chains(
     groups: Sequence[Group], following: Mapping[Group, Group], blocks: Sequence[Block], usual: Mapping[Size, int]
-) -> Iterator[list[Group]]:
+) -> Iterator[tuple[Group, ...]]:
     """Yield the runs of blocks and single layers that hand each other large tensors."""
     inside = {part for block in blocks for part in block.parts[1:]}
     pieces = {group: [group] for group in groups if group not in inside and _may_chain(group)}
@@ -83,13 +81,13 @@ def _chains(
                 break
             parts += pieces.pop(after)
         if parts != first:
-            yield parts
+            yield tuple(parts)
 
 
-def _have_own_weights(parts: Sequence[Group]) -> bool:
-    """Whether no two share their weights. A kernel reads an operand with one zero point."""
+def _may_fuse(parts: Sequence[Group]) -> bool:
+    """Whether there are several, each with weights of its own. A kernel reads an operand with one zero point."""
     weights = [part.nodes[0].inputs[1] for part in parts if _is_convolution(part)]
-    return len(weights) == len(set(weights))
+    return len(parts) > 1 and len(weights) == len(set(weights))
 
 
 def _is_convolution(group: Group) -> bool:

@@ -8,26 +8,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from luthier.graph.actions import Placement
+from luthier.graph.blocks import Block, find_blocks
 from luthier.graph.nodes import Graph, Node, Value
 from luthier.graph.sensitivity import sensitive_values
 from luthier.graph.sparsity import rectified_values
 from luthier.graph.tasks import Group, Task
 from luthier.ir.extents import GivenSizes, at_sizes, most
-from luthier.ir.index import Size
 from luthier.ir.tensors import Shape
 
 # A larger expression gains nothing more from fusion, and takes longer to build.
 _MOST_NODES = 24
-_FEW_CHANNELS = 4
 _ALONE = ("concat", "procedure", "control")
-
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    """Groups that can also run as one fused kernel. Selection takes whichever is faster."""
-
-    whole: Group
-    parts: tuple[Group, ...]
 
 
 @dataclass(frozen=True)
@@ -36,7 +27,7 @@ class Partition:
 
     graphs: tuple[Graph, ...]  # the model for each of its shapes
     groups: tuple[Group, ...]  # of all of them, with their branches and loops. Each graph's can run in this order
-    blocks: tuple[Block, ...]  # no two share a group
+    blocks: tuple[Block, ...]  # the chains come last. No two others share a group
     winograd: bool = True  # whether any task may use it. Records keep the plans for the two cases apart
     given: tuple[GivenSizes, ...] = ()  # the user's ranges, which the graphs share out
 
@@ -93,7 +84,8 @@ class Partition:
         """A hash that is equal for models that differ only in their names and in the values of their weights."""
         inputs = (value for graph in self.all_graphs for value in graph.inputs)
         numbers = {value: n for n, value in enumerate((*inputs, *(group.output for group in self.groups)))}
-        wiring = [(group.task.signature, [numbers.get(value) for value in group.inputs]) for group in self.all_groups]
+        named = (*self.groups, *(block.whole for block in self.blocks if not block.is_chain))  # as in stored plans
+        wiring = [(group.task.signature, [numbers.get(value) for value in group.inputs]) for group in named]
         results = [numbers.get(value) for graph in self.all_graphs for value in graph.outputs.values()]
         ranged = [group.ranged.signature for group in self.groups if group.ranged is not group.task]
         states = [[state.capacity for state in graph.states] for graph in self.graphs if graph.states]
@@ -106,7 +98,8 @@ def partition(*graphs: Graph, winograd: bool = True) -> Partition:
     if not winograd:
         sensitive = {node.output for whole in graphs for graph, _ in whole.nested() for node in graph.nodes}
     grouped = {graph: _groups(graph, sensitive) for whole in graphs for graph, _ in whole.nested()}
-    blocks = (block for graph, groups in grouped.items() for block in _blocks(groups, _exits(graph), graph.usual))
+    found = (block for graph, groups in grouped.items() for block in find_blocks(groups, _exits(graph), graph.usual))
+    blocks = sorted(found, key=lambda block: block.is_chain)
     return Partition(graphs, tuple(group for groups in grouped.values() for group in groups), tuple(blocks), winograd)
 
 
@@ -199,69 +192,3 @@ def _normalises_pixels(node: Node, group: Sequence[Node], statistics: Mapping[Va
         statistics.get(member.output) == shape or (member.kind == "elementwise" and member.output.shape == shape)
         for member in members
     )
-
-
-def _is_convolution(group: Group) -> bool:
-    first = group.nodes[0]
-    return first.operator == "conv" and len(first.output.shape) == 4 and first.inputs[1].constant is not None
-
-
-def _is_depthwise(group: Group) -> bool:
-    first = group.nodes[0]
-    return (
-        _is_convolution(group) and 1 < first.attributes["groups"] == first.inputs[0].shape[1] == first.output.shape[1]
-    )
-
-
-def _is_pointwise(group: Group) -> bool:
-    if not _is_convolution(group):
-        return False
-    first = group.nodes[0]
-    plain = first.attributes["groups"] == 1 and not any(first.attributes["pads"])
-    return plain and first.inputs[1].shape[2:] == first.attributes["strides"] == (1, 1)
-
-
-def _may_expand(group: Group) -> bool:
-    """Whether the group can start a block: a pointwise convolution, or one with very few input channels."""
-    if not _is_convolution(group):
-        return False
-    first = group.nodes[0]
-    return _is_pointwise(group) or (first.attributes["groups"] == 1 and first.inputs[0].shape[1] <= _FEW_CHANNELS)
-
-
-def _is_float_or_byte(value: Value) -> bool:
-    return value.dtype.name in ("float32", "int8", "uint8")
-
-
-def _blocks(groups: Sequence[Group], results: set[Value], usual: Mapping[Size, int]) -> tuple[Block, ...]:
-    """Return a block for each depthwise convolution that has a cheap convolution before or after it."""
-    users: dict[Value, list[Group]] = {}
-    for group in groups:
-        for value in group.inputs:
-            users.setdefault(value, []).append(group)
-
-    def successor(group: Group) -> Group | None:
-        """Return the only group that reads this one's result, if it does so just as its first node's first input."""
-        found = users.get(group.output, [])
-        if len(found) != 1 or group.output in results or found[0].inputs[0] is not group.output:
-            return None
-        return found[0] if sum(node.inputs.count(group.output) for node in found[0].nodes) == 1 else None
-
-    feeding = {after: group for group in groups if _may_expand(group) and (after := successor(group))}
-    blocks = []
-    for group in filter(_is_depthwise, groups):
-        parts = [feeding[group], group] if group in feeding else [group]
-        after = successor(group)
-        # A pointwise convolution between two depthwise ones goes with the second.
-        if after and _is_pointwise(after) and not ((beyond := successor(after)) and _is_depthwise(beyond)):
-            parts.append(after)
-        # Each has weights of its own, since a kernel reads an operand with one zero point.
-        if 1 < len(parts) == len({part.nodes[0].inputs[1] for part in parts}) and all(
-            _is_float_or_byte(part.inputs[0]) for part in parts
-        ):
-            rectified = {
-                x for part in parts for x, own in zip(part.inputs, part.task.inputs, strict=True) if own.rectified
-            }
-            whole = Group.of([node for part in parts for node in part.nodes], (), usual, rectified)
-            blocks.append(Block(whole, tuple(parts)))
-    return tuple(blocks)

@@ -109,15 +109,15 @@ def _lower(chain: Sequence[Rows], prefetches: bool, task: Task, operands: tuple[
     builder = Builder("bands", last.images, last.rows.result)
     image, y = builder.item
 
-    def compute(number: int, y: Index, follows: Index) -> None:
-        """Emit a row of a layer, after the rows that it reads. `follows` is 1 if the layer's last row was `y - 1`."""
+    def compute(number: int, y: Index, run: Index) -> None:
+        """Emit a row of a layer, after the rows that it reads. `run` is positive if its last row was `y - 1`."""
         if number:
             down = layers[number].conv.rows
             top, overlap = down.at(y, 0), down.span - down.stride
-            fresh = greatest(top + follows * max(0, overlap), 0)
-            with builder.loop("row", least(top + down.span, down.source), fresh) as row:
-                with builder.named("follows", least(row, row - fresh + follows * int(overlap >= 0)), 2) as next_to:
-                    compute(number - 1, row, next_to)
+            with builder.named("follows", least(y, run), 2) as follows:
+                fresh = greatest(top + follows * max(0, overlap), 0)
+                with builder.loop("row", least(top + down.span, down.source), fresh) as row:
+                    compute(number - 1, row, row - fresh + follows * int(overlap >= 0))
         bound[number].emit(builder, image, y, partial(prefetch, number, y))
 
     def prefetch(number: int, y: Index, turn: Index, turns: int) -> None:
@@ -134,8 +134,7 @@ def _lower(chain: Sequence[Rows], prefetches: bool, task: Task, operands: tuple[
             _prefetch_rows(builder, operands[-1], (image, y // shares), 1, y % shares * turns + turn, shares * turns)
 
     gap = builder.done - (image * last.rows.result + y)
-    with builder.named("follows", least(y, 1 - greatest(gap, -gap)), 2) as follows:
-        compute(len(layers) - 1, y, follows)
+    compute(len(layers) - 1, y, 1 - greatest(gap, -gap))
     return Kernel(operands, (builder.finish(),), tuple(pack for layer in bound for pack in layer.packs))
 
 
