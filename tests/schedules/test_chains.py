@@ -11,6 +11,7 @@ from luthier.compiler.select.costs import Costs, Option
 from luthier.compiler.select.mixing import Profile, mix
 from luthier.compiler.select.plans import restore_plan, schedules_of
 from luthier.compiler.select.selection import select
+from luthier.graph.layouts import CHANNELS_LAST
 from luthier.schedules.catalogue import SPACES
 from luthier.target import parse_target
 from tests.frontend.models import Net
@@ -102,11 +103,15 @@ def test_only_large_tensors_are_chained():
 
 
 def measured(model, block_seconds, chain_seconds):
-    """Costs in which each single layer takes a second."""
+    """Costs in which each single layer takes a second, and channels last are fastest."""
     costs, (block, chain) = Costs(TARGETS[0]), model.blocks
     seconds = dict.fromkeys(model.tasks, 1.0) | {block.whole.task: block_seconds, chain.whole.task: chain_seconds}
-    options = {task: [Option(x, float(seconds[task])) for x in costs.defaults(task).values()] for task in seconds}
-    return costs.derived(options)
+
+    def option(instance):
+        is_usual = instance.schedule.layouts[0] == instance.schedule.layouts[-1] == CHANNELS_LAST
+        return Option(instance, seconds[instance.task] + (0.0 if is_usual else 1.0))
+
+    return costs.derived({task: [*map(option, costs.defaults(task).values())] for task in seconds})
 
 
 @pytest.mark.parametrize(("block", "chain", "kernels"), [(1, 1.5, 1), (1, 2.5, 2), (2.5, 2.5, 1), (2.5, 3.5, 3)])
