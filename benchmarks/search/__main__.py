@@ -15,6 +15,7 @@ from typing import Any
 import luthier
 from benchmarks.models import Unavailable, cache_folder, input_shapes, make_inputs, model_path
 from benchmarks.options import duration, positive
+from benchmarks.search.large import large
 from benchmarks.search.misleading import when_misled
 from benchmarks.search.replay import Recording, replay
 from luthier.compiler.pipeline import read_model
@@ -190,7 +191,7 @@ def lookup(flags: Flags) -> Iterator[str]:
 
 
 PARTS: dict[str, Callable[[Flags], Iterator[str]]] = {
-    part.__name__: part for part in (throughput, budget, misled, guidance, threads, transfer, lookup)
+    part.__name__: part for part in (throughput, budget, large, misled, guidance, threads, transfer, lookup)
 }
 
 

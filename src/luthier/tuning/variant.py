@@ -26,7 +26,7 @@ from luthier.tuning.session import Session
 # The most that these steps take of a variant's time.
 _OPENING_SHARE = 0.25  # with choosing the defaults
 _CONFIRMING_SHARE = 0.13
-_FINALISTS_SHARE = 0.05
+_FINALISTS_SHARE = 0.07  # of what confirming leaves
 _GRACE = 0.05  # the overrun that confirming is worth
 _RETIMING_SECONDS, _GPU_RETIMING_SECONDS = 0.15, 5.0  # for a task's finalists, apart from their calls
 _PLAIN_SLOWDOWN = 100
@@ -78,7 +78,9 @@ class VariantTuner:
         confirming = max(confirmer.least_seconds, min(confirmer.most_seconds, _CONFIRMING_SHARE * window))
         finalists_end = end if self.is_rushed else end - confirming
         retiming = (_GPU_RETIMING_SECONDS if target.gpu else _RETIMING_SECONDS) * len(partition.tasks)
-        finalists = min(_FINALISTS_SHARE * window, retiming + 100 * confirmer.untuned_seconds)
+        finalists = min(
+            _FINALISTS_SHARE * max(0.0, finalists_end - searching), retiming + 100 * confirmer.untuned_seconds
+        )
         with self._searching(search):
             search.run(Budget(searching, finalists_end - finalists, trials))
             search.retime_finalists(finalists_end)

@@ -1,7 +1,7 @@
 """Groups the terms of a convolution's window into the words that a dot-product instruction takes."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from luthier.graph.layouts import CHANNELS_LAST, PLAIN, Halo, Layout, View, arrangement_of, canonical
 from luthier.graph.operands import Operand
@@ -70,6 +70,7 @@ class Windows:
         return replace(self, along_rows=self.along_rows and has_halo(view, self.halo))
 
     @staticmethod
+    @lru_cache(maxsize=256)  # every candidate of a task asks, and its halo is slow to work out
     def of(task: Task, target: Target, conv: Convolution, layout: Layout) -> "Windows":
         dot = dot_of(task, conv.weight, target, layout)
         is_planar = arrangement_of(layout) == PLAIN != canonical(CHANNELS_LAST, conv.source_shape) or conv.channels == 1
