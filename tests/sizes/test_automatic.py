@@ -80,6 +80,7 @@ def test_random_tiles_match_the_evaluator(make, seed):
 
 
 LENGTH = Size(0, "length", 1, 150000)
+ROWS = Size(0, "rows", 1, 40)
 LONG_SUMS = {
     "one sum": lambda t, length: t.reduce_mean(t.input(length), axes=(0,), keep=False),
     "several axes": lambda t, length: t.relu(t.reduce_max(t.input(2, 3, length), axes=(0, 2), keep=True)),
@@ -97,6 +98,17 @@ def test_a_split_sum_matches_the_evaluator(name):
     assert at_sizes(kernel.phases[0].items, usual) >= 8
     for length in (1, 7, 8, 4099, 140001):
         check_kernel(ranged, kernel, target, np.random.default_rng(0), 1e-4, sizes={LENGTH: length})
+
+
+def test_a_global_pool_that_threads_split_by_rows_matches_the_evaluator():
+    t = Tracer()
+    t.reduce_max(t.input(1, 96, extent_of(ROWS), 28), axes=(2, 3), keep=True)
+    ranged, target = t.task(), replace(TARGETS[-1], threads=2)
+    instance = adapt(SPACE, ranged.at({ROWS: 28}), target, {"input_layout": "channels-last"})
+    kernel = lower(instance, ranged_views(instance, ranged), ranged)
+    assert len(kernel.phases) > 1
+    for length in (1, 2, 29):
+        check_kernel(ranged, kernel, target, np.random.default_rng(0), 1e-5, sizes={ROWS: length})
 
 
 def test_by_default_a_vocoder_s_upsampling_is_tiled_against_weights_packed_at_open():

@@ -59,7 +59,11 @@ class VectorNest:
         before, inside, after = (
             (others, (), ()) if moved is None else (others[:moved], (others[moved],), others[moved + 1 :])
         )
-        builder, (*ranges, (begin, end)) = _work_items("map", (*before, *after, ceil_divide(extent, size)), items)
+        # Items follow the result's order in memory, or threads would write into each other's cache lines.
+        cut, place = [*before, *after], direction.first - (moved is not None and moved < direction.first)
+        cut.insert(place, ceil_divide(extent, size))
+        builder, ranges = _work_items("map", tuple(cut), items)
+        begin, end = ranges.pop(place)
 
         def step(outer: Indices, start: Index, count: int) -> None:
             parts = vectors_of(count, self.lanes)

@@ -8,14 +8,24 @@ from luthier.ir.index import Index, Indices
 from luthier.ir.tensors import Bindings, Shape, Tensor, combined, compute, expand, reduce
 from luthier.schedules.stages import Phase
 
-_MOST_RESULTS, _FEWEST_TERMS, _SHORTEST_SUM = 1024, 1 << 17, 1 << 12
+_MOST_RESULTS, _FEWEST_TERMS, _SHORTEST_SUM = 1024, 1 << 16, 1 << 9
+_MANY_TERMS, _LONG_SUM = 1 << 17, 1 << 12
 
 
 def may_split(phase: Phase) -> bool:
+    return _has_sums(phase, _SHORTEST_SUM, _FEWEST_TERMS)
+
+
+def is_long(phase: Phase) -> bool:
+    """Whether the number of parts is worth a knob."""
+    return _has_sums(phase, _LONG_SUM, _MANY_TERMS)
+
+
+def _has_sums(phase: Phase, shortest: int, fewest_terms: int) -> bool:
     if phase.reduction is None or not 0 < phase.result.size <= _MOST_RESULTS:
         return False
     length = prod(phase.reduction.reduction_shape)
-    return length >= _SHORTEST_SUM and length * phase.result.size >= _FEWEST_TERMS
+    return length >= shortest and length * phase.result.size >= fewest_terms
 
 
 def split_phases(

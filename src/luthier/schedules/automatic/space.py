@@ -25,7 +25,7 @@ from luthier.ir.tensors import Tensor, reads_of
 from luthier.schedules.automatic.contractions import Contraction, find_contraction
 from luthier.schedules.automatic.directions import Direction, ranked_directions
 from luthier.schedules.automatic.nests import VectorNest
-from luthier.schedules.automatic.partials import may_split, split_phases
+from luthier.schedules.automatic.partials import is_long, may_split, split_phases
 from luthier.schedules.automatic.tiled import tiled_functions
 from luthier.schedules.automatic.tilings import Tiling, TilingCost, similar_tiling, tiling_costs
 from luthier.schedules.cpu.products import Product, choose_product
@@ -155,10 +155,14 @@ def _numbered(choose: Choose, number: int) -> Choose:
     return ask
 
 
+def _sums_rows(way: Direction | TilingCost) -> bool:
+    return isinstance(way, Direction) and not way.reducing
+
+
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     layouts, lanes, threads = _choose_layouts(choose, task, target.half), _lanes(task, target), target.threads
-    is_long = threads > 1 and any(map(may_split, phases_of(task)))
-    parts = choose("parts", (1, threads, 4 * threads)) if is_long else 1
+    asks_parts = threads > 1 and any(map(is_long, phases_of(task)))
+    parts = choose("parts", (1, threads, 4 * threads)) if asks_parts else 1
     phases, offered = _analysis(task, parts)[0], _options(task, target, layouts, parts)
     chosen = [options[choose(f"lanes{number}", list(options))] for number, options in enumerate(offered)]
     unroll, items = 2, 4 * threads
@@ -184,6 +188,10 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         traffic = sum(tensor.size * tensor.dtype.bytes for tensor in (*task.input_tensors, task.output))
         works[0].read(target, 2 * min(traffic, 8 * task.flops), traffic / threads)
     plan = _Choices(phases, ways, unroll, items)
+    # With results across the lanes, each thread would read a piece of every row. It sums the rows that it wrote.
+    if threads > 1 and not asks_parts and len(phases) == 1 and may_split(phases[0]) and _sums_rows(chosen[0].way):
+        parts = threads
+        plan = _resized(plan, task, *_analysis(task, parts), layouts)
 
     def choices(ranged: Task) -> _Choices:
         return plan if ranged == task else _resized(plan, ranged, *_analysis(ranged, parts, task), layouts)
