@@ -1,15 +1,27 @@
 """Activations. Each keeps a NaN, and gives its limit at an infinity."""
 
+from collections.abc import Sequence
 from math import pi, sqrt
 
 import numpy as np
 
 from luthier.graph.operators.arithmetic import elementwise, exp_minus_one, log_one_plus
-from luthier.ir.expressions import Expr, Select, Unary, maximum, minimum
+from luthier.ir.elementary.series import polynomial
+from luthier.ir.expressions import Expr, MultiplyAdd, Select, Unary, maximum, minimum
+from luthier.ir.types import FLOAT32
 
 GELU_CUBIC = 0.044715
 # Below this, both forms of GELU are zero in every floating type.
 _GELU_FLOOR = -10.0
+# For b from -reach to 0, the root of GELU's gate is (b + reach) P(b) / Q(b), giving the gate to 1.2e-7. These are
+# minimax fits of P and Q, for the form with erf and for that with tanh.
+_GELU_REACH = 5.75
+_GELU_FITS = (
+    ((0.12297509, 0.050965514, 0.0065113376, 0.00021023824),
+     (1.0, 0.18941183, 0.12907837, 0.009420316, 0.0030764728, -0.0005494642)),
+    ((0.12297509, 0.0675123, 0.012547909, 0.0007866666),
+     (1.0, 0.32396552, 0.14788744, 0.026194612, 0.0034328534, -0.00011557431)),
+)  # fmt: skip
 
 
 def _finite_below(x: Expr) -> Expr:
@@ -108,8 +120,17 @@ def mish(x: Expr) -> Expr:
     return maximum(x.like(-750), x) * (grown / (grown + 2))
 
 
+def _rational_gelu(x: Expr, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
+    """gelu(x) is relu(x) + gelu(-|x|), and the second is small and ends at exactly 0."""
+    below = maximum(x.like(-_GELU_REACH), -Unary("abs", x))
+    root = (below + _GELU_REACH) * polynomial(below, numerator) / polynomial(below, denominator)
+    return MultiplyAdd(below, root * root, relu(x))
+
+
 @elementwise
 def gelu(x: Expr, *, approximate: bool) -> Expr:
+    if x.dtype == FLOAT32:
+        return _rational_gelu(x, *_GELU_FITS[approximate])
     x = maximum(x.like(_GELU_FLOOR), x)
     if approximate:
         gate = Unary("tanh", x * (x * x * (GELU_CUBIC * sqrt(2 / pi)) + sqrt(2 / pi)))
