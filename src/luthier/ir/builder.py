@@ -110,6 +110,16 @@ class Builder:
         if body := tuple(self._blocks.pop()):
             self._blocks[-1].append(Subroutine((), body))
 
+    @contextmanager
+    def captured(self) -> Iterator[list[Statement]]:
+        """Yield a list that takes the block's statements in the function's place."""
+        self._blocks.append([])
+        yield self._blocks[-1]
+        self._blocks.pop()
+
+    def extend(self, block: Sequence[Statement]) -> None:
+        self._blocks[-1].extend(block)
+
     def let(self, value: Expr) -> Expr:
         """Compute the value once, here, and return a register that holds it."""
         if isinstance(value, Const) or (isinstance(value, Register) and not value.mutable):

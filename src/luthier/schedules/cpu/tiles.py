@@ -18,6 +18,7 @@ from luthier.schedules.cpu.lane_loads import LaneLoads
 from luthier.schedules.cpu.streams import LINE_BYTES
 from luthier.schedules.dots import FLOATS, Dot
 from luthier.schedules.estimate import WAY_BYTES
+from luthier.schedules.interleaving import interleaved_loop
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, depth_steps, piece_at, vector_loop, vectors_of
 from luthier.target.hardware import Target
@@ -203,9 +204,11 @@ class Tile:
                 emit(row, columns, Load(stored, row * self._stride + columns))
 
     def _finish_from(self, stored: Buffer, emit: Emit) -> None:
-        with self._builder.loop("row", len(self.totals)) as row:
+        def finish_row(row: Index) -> None:
             for columns in self.columns:
                 emit(row, columns, Load(stored, row * self._stride + columns))
+
+        interleaved_loop(self._builder, "row", len(self.totals), finish_row)
 
 
 def prefetch_share(

@@ -1,0 +1,80 @@
+"""Computes several long expressions side by side.
+
+A polynomial is one chain of dependent instructions. Written one after another, a few such chains fill the processor's
+queue of waiting instructions, and leave its multipliers idle.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
+
+from luthier.ir.builder import Builder
+from luthier.ir.elementary import expand_elementary, has_expansion
+from luthier.ir.elementary.rare import Rarely
+from luthier.ir.expressions import Binary, Expr, Guarded, MultiplyAdd, Unary, walk
+from luthier.ir.index import Index
+from luthier.ir.loops import Load, Statement, Store
+from luthier.schedules.splitting import divisors
+
+_MOST_CHAINS = 8
+
+
+def interleaved_loop(builder: Builder, name: str, count: int, body: Callable[[Index], None]) -> None:
+    """Emit a loop around `body`. If that only stores polynomials, a few turns go together, a step of each at a time."""
+    with builder.captured() as sample:
+        body(Index.of(0))
+    if not _are_chains(sample):
+        with builder.loop(name, count) as turn:
+            body(turn)
+        return
+    together = max(turns for turns in divisors(count) if turns == 1 or turns * len(sample) <= _MOST_CHAINS)
+    with builder.loop(name, count // together) as group:
+        with builder.captured() as block:
+            for number in range(together):
+                body(group * together + number)
+        if not _are_chains(block):  # only some turns have branches
+            builder.extend(block)
+            return
+        stores, done = [store for store in block if isinstance(store, Store)], dict[Expr, Expr]()
+        for _ in zip_longest(*(_steps(builder, store.value, done) for store in stores)):
+            pass
+        for store in stores:
+            builder.store(store.buffer, store.offset, done[store.value])
+
+
+def _are_chains(block: Sequence[Statement]) -> bool:
+    """Whether the block is stores of polynomials, none of which reads what another may write."""
+    stores = [store for store in block if isinstance(store, Store)]
+    parts, written = list(walk(*(store.value for store in stores))), {store.buffer for store in stores}
+    is_dependent = any(isinstance(part, Load) and part.buffer in written for part in parts)
+    return len(stores) == len(block) and not is_dependent and any(map(_is_step, parts))
+
+
+def _is_step(value: Expr) -> bool:
+    return isinstance(value, MultiplyAdd) or (isinstance(value, Unary | Binary) and has_expansion(value))
+
+
+def _steps(builder: Builder, value: Expr, done: dict[Expr, Expr]) -> Iterator[None]:
+    """Put what is left of the value in `done`, and pause after each multiply-add.
+
+    Clamps and conversions stay whole, since the emitter has short forms for them.
+    """
+    if value in done:
+        return
+    if isinstance(value, Guarded) or not value.operands:
+        done[value] = value
+        return
+    for number, operand in enumerate(value.operands):
+        if not (isinstance(value, Rarely) and number == 1):
+            yield from _steps(builder, operand, done)
+        if _is_step(value):
+            done[operand] = builder.let(done[operand])
+    operands = [done.get(operand, operand) for operand in value.operands]
+    if isinstance(value, Unary | Binary) and has_expansion(value):
+        expansion = expand_elementary(value.operation, *operands)
+        yield from _steps(builder, expansion, done)
+        done[value] = done[expansion]
+    elif isinstance(value, MultiplyAdd):
+        done[value] = builder.let(MultiplyAdd(*operands))
+        yield
+    else:
+        done[value] = value.rebuild(operands, value.indices)
