@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from luthier.compiler.pipeline import choose, read_model
+from luthier.compiler.select.choice import placements_of
+from luthier.compiler.select.costs import Costs
 from luthier.frontend import import_model
 from luthier.graph.evaluate import evaluate_graph
 from luthier.graph.fusion import partition
 from luthier.graph.passes import simplify
+from luthier.target import parse_target
 from tests.frontend.microsoft.nets import MicrosoftNet
 from tests.frontend.models import Net, assert_same, check, operators
 
@@ -52,6 +56,19 @@ def test_other_repetitions_stay(form):
     key, value = (expanded(*shape) for shape in shapes.get(form, [(2, 3, 2, 7, 4), (2, 3, 1, 7, 4)]))
     net.MatMul(net.Softmax(net.MatMul(net.input(2, 6, 5, 4), net.Transpose(key, perm=[0, 1, 3, 2]))), value)
     assert only_attention(check(net.case()), "expand").inputs[1].shape[1] == 6
+
+
+def test_queries_keys_and_values_stay_in_the_product_that_made_them():
+    net = Net()
+    merged = net.Reshape(net.MatMul(net.input(2, 40, 48), net.normal(48, 144) / 7), [2, 40, 3, 3, 16])
+    parts = net.Transpose(merged, perm=[2, 0, 3, 1, 4])
+    query, key, value = (net.Squeeze(net.Slice(parts, [n], [n + 1], [0]), [0]) for n in range(3))
+    mixed = net.MatMul(net.Softmax(net.MatMul(query, net.Transpose(key, perm=[0, 1, 3, 2]))), value)
+    net.Reshape(net.Transpose(mixed, perm=[0, 2, 1, 3]), [2, 40, 48])
+    check(case := net.case())
+    model = read_model(case.model)
+    (placement,) = placements_of(model, choose(model, Costs(parse_target("x86-64-v3", 1))).selection)
+    assert [launch.task.steps[0].operator for launch in placement.all_launches] == ["matmul", "attention"]
 
 
 def test_one_head_of_keys_may_broadcast():

@@ -10,9 +10,11 @@ from luthier.ir.extents import extent_of
 from luthier.ir.index import Size
 from luthier.schedules.cpu.attention import SPACE
 from luthier.schedules.gpu import automatic
+from luthier.schedules.lowering import lower
+from luthier.schedules.space import adapt
 from luthier.target import parse_target
 from tests.schedules.gpus import gpu_target
-from tests.schedules.harness import TARGETS, Tracer, random_ranged_kernel, run_kernel, valid_sizes
+from tests.schedules.harness import TARGETS, Tracer, random_ranged_kernel, ranged_views, run_kernel, valid_sizes
 from tests.schedules.test_spaces import pick
 
 LOWEST = np.finfo(np.float32).min
@@ -80,9 +82,12 @@ def reference(query, key, value, mask=0, sinks=-np.inf, *, scale, softcap, clear
 
 def check(random, target, is_ranged, space=SPACE):
     ranged = random_task(random, is_ranged)
-    instance, kernel = random_ranged_kernel(space, ranged, target, random)
+    check_kernel(random, target, ranged, *random_ranged_kernel(space, ranged, target, random), 4 if is_ranged else 2)
+
+
+def check_kernel(random, target, ranged, instance, kernel, runs):
     assert not kernel.is_fallback
-    for sizes in valid_sizes(ranged, random, 4 if is_ranged else 2):
+    for sizes in valid_sizes(ranged, random, runs):
         task, hidden = ranged.at(sizes), pick(random, -np.inf, -np.inf, LOWEST)
         attributes = dict(task.steps[0].attributes)
         inputs = [random.standard_normal(operand.shape).astype(operand.dtype.numpy) for operand in task.inputs]
@@ -108,6 +113,20 @@ def check(random, target, is_ranged, space=SPACE):
 def test_random_schedules(seed):
     random = np.random.default_rng(seed)
     check(random, replace(TARGETS[seed % len(TARGETS)], threads=pick(random, 1, 2, 4)), is_ranged=seed % 2 == 1)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 8))
+def test_interleaved_heads_are_gathered_by_each_thread_that_comes_to_them(seed):
+    random, t, target = np.random.default_rng(seed), Tracer(), TARGETS[seed % len(TARGETS)]
+    queries = extent_of(Size(0, "queries", 200, 290)) if seed % 2 else 261
+    keys, depth, width = queries - pick(random, 0, 150), pick(random, 5, 16), pick(random, 8, 37)
+    shapes = (2, 3, queries, depth), (2, 3, keys, depth), (2, 3, keys, width), (queries, keys)
+    t.attention(*(t.input(*shape) for shape in shapes), scale=0.4, softcap=0.0, clears="hidden", rotary="")
+    ranged = t.task()
+    instance = adapt(SPACE, ranged.at(valid_sizes(ranged, random, 3)[-1]), target, {})
+    kernel = lower(instance, ranged_views(instance, ranged), ranged)
+    assert {"head_keys", "head_values"} <= {buffer.name for buffer in kernel.phases[-1].scratch}
+    check_kernel(random, target, ranged, instance, kernel, 2)
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))

@@ -26,7 +26,7 @@ from luthier.graph.passes.scales import fold_scales
 from luthier.graph.passes.softmax import recognise_softmax
 from luthier.graph.passes.tables import tie_tables
 from luthier.graph.passes.transposed_convolutions import interleave_last, split_phases
-from luthier.graph.passes.transposes import cancel_transposes
+from luthier.graph.passes.transposes import cancel_transposes, unbind_first
 from luthier.graph.passes.views import merge_views
 
 __all__ = ["simplify"]
@@ -55,6 +55,7 @@ def simplify(graph: Graph, signed: bool = False) -> Graph:
         read_halves,
         rotate_queries,
         turn_by_view,
+        unbind_first,
         merge_views,
     ):
         graph = rewrite(graph, rule)

@@ -17,6 +17,7 @@ from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, greatest, least, unflatten
 from luthier.ir.loops import Load
 from luthier.ir.types import FLOAT32
+from luthier.schedules.cpu.attention.gathering import Gathering
 from luthier.schedules.cpu.attention.mixing import Mixer, Parts
 from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
 from luthier.schedules.cpu.attention.scores import DOTTED_KEYS, Scorer, dot_cycles, most_dotted_rows
@@ -36,6 +37,7 @@ _MOST_STREAMING_ROWS = 16
 _FEWEST_KEYS = 16  # in a block
 _FEWEST_KEYS_IN_PART = 64
 _MOST_PARTS = 8
+_FEWEST_GATHERING_BLOCKS = 4  # of rows, that a thread runs against one copy of a head
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
@@ -61,7 +63,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         work.cycles += prod(heads) * count * (cycles + panel * ceil_divide(width, mixing.width))
     cached = keys * sum(task.inputs[n].shape[-1] * task.inputs[n].dtype.bytes for n in task.steps[0].inputs[1:3])
     work.read(target, items * cached, cached)
-    blocking = _Blocking(scoring, mixing, unroll, key_block, parts, streams)
+    gathers = not streams and items >= _FEWEST_GATHERING_BLOCKS * max(prod(heads), target.threads)
+    blocking = _Blocking(scoring, mixing, unroll, key_block, parts, streams, gathers)
     return cpu_schedule("attention", target, layouts, [work], blocking.lower)
 
 
@@ -96,9 +99,12 @@ class _Blocking:
     key_block: int  # roughly
     parts: int
     streams: bool
+    gathers: bool
 
     def lower(self, task: Task, operands: tuple[Operand, ...]) -> Kernel:
         attention, lanes = Attention.of(task, operands), self.scoring.lanes
+        gathering = Gathering.of(attention) if self.gathers else None
+        attention = gathering.attention if gathering else attention
         spans, parts = Spans.of(attention), Parts(attention, self.parts) if self.parts > 1 else None
         scorer = Scorer(attention, self.scoring, self.unroll, self._keys_in_block(attention), self.streams)
         softmax = Softmax.of(attention, scorer.scores, self.scoring.width)
@@ -111,6 +117,10 @@ class _Blocking:
             place = attention.place(rows.head, rows.first + row)
             attention.epilogue.store(builder, (*place, columns), total * Load(softmax.factors, row))
 
+        if gathering:
+            since = builder.done - builder.item[0] * blocks  # from 1 to `blocks` if the last item had this head
+            with builder.when(-least(since, blocks + 1 - since)):
+                gathering.copy(builder, unflatten(builder.item[0], attention.heads), lanes)
         for rows in self._rows(builder, attention):
             span = spans.span(builder, rows, self.scoring.width) if spans else None
             scorer.load_queries(builder, rows)

@@ -22,6 +22,7 @@ from luthier.schedules.cpu.tiles import ZERO, Step, Tile, TileShape
 from luthier.schedules.splitting import ceil_divide, depth_steps, pieces, vector_loop, vectors_of
 
 _STRIP = 4  # the longest stride at which a vector is loaded by shuffles
+_BUSY_SUMS = 8  # that keep the multipliers busy
 DOTTED_KEYS = 4  # at a time, so that their sums do not wait for each other
 
 
@@ -45,7 +46,7 @@ class Scorer:
 
     @cached_property
     def scores(self) -> Buffer:
-        spare = max(self.tile.rows, DOTTED_KEYS)  # the last key repeats to fill its tile
+        spare = max(self._keys_in_tile(1), DOTTED_KEYS)  # the last key repeats to fill its tile
         return Buffer("scores", FLOAT32, (self.block + spare) * self.tile.width, "scratch")
 
     @cached_property
@@ -59,11 +60,16 @@ class Scorer:
 
     @cached_property
     def _widened(self) -> Buffer:
-        return Buffer("widened", FLOAT32, self.tile.rows * most(self.attention.depth), "scratch")
+        return Buffer("widened", FLOAT32, self._keys_in_tile(1) * most(self.attention.depth), "scratch")
 
     @property
     def _few(self) -> int:
         return most_dotted_rows(self.attention.depth, self.tile.lanes)
+
+    def _keys_in_tile(self, vectors: int) -> int:
+        """A tile of few vectors takes more keys, or each of its sums would wait for its own last product."""
+        tile = self.tile
+        return tile.rows if tile.by_lane else max(tile.rows, min(tile.rows * tile.vectors, _BUSY_SUMS) // vectors)
 
     def load_queries(self, builder: Builder, rows: Rows) -> None:
         attention, stride = self.attention, self.tile.width
@@ -128,7 +134,7 @@ class Scorer:
     def _multiply(self, builder: Builder, rows: Rows, keys: Keys, vectors: int) -> None:
         attention, stride = self.attention, self.tile.width
         prefetcher = Prefetcher(builder, attention, rows.head, keys, self.streams)
-        with self._key_tiles(builder, rows, keys, self.tile.rows) as (start, places):
+        with self._key_tiles(builder, rows, keys, self._keys_in_tile(vectors)) as (start, places):
             elements = self._key_elements(builder, places)
             tile = Tile(builder, len(places), vectors * rows.lanes, rows.lanes)
             for turn, steps in depth_steps(builder, attention.depth, self.unroll):
