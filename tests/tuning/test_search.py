@@ -171,6 +171,16 @@ def test_what_wins_on_a_layer_is_tried_on_its_twin(path):
     assert winner.choices in [trial.setting.choices for trial in tuned.trials[40:]]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_one_of_two_twins_searches_and_the_other_keeps_up(path, seed):
+    net = Net()
+    twins = net.MatMul(net.Relu(net.MatMul(net.input(96, 192), net.normal(192, 192))), net.normal(192, 192))
+    tuned = Tuned(net.case(twins, net.MatMul(net.input(48, 512), net.normal(512, 256))).model, path, 70, seed=seed)
+    follower, leader = sorted([*tuned.search.histories.values()][:2], key=lambda history: history.trials)
+    assert 1 < follower.trials < leader.trials / 2
+    assert follower.speed_up > 1.1
+
+
 def test_another_layout_wins_when_it_measures_faster(tmp_path):
     for layout in ("blocked16", "channels-last"):
 

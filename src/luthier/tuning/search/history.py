@@ -17,7 +17,7 @@ from luthier.schedules.space import Candidate, Instance, Layouts
 _FASTEST_RESTORED, _OTHERS_RESTORED = 200, 200
 _GOLDEN_RATIO = 0.6180339887
 _LEAST_GAIN = 1.005
-_BUILD_SECONDS, _GPU_BUILD_SECONDS = 0.07, 1.0
+_BUILD_SECONDS, _GPU_BUILD_SECONDS = 0.06, 1.0
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,12 @@ class TaskHistory:
     def is_default(self, instance: Instance) -> bool:
         default = self._defaults.defaults(self.task).get(instance.schedule.layouts)
         return default is not None and default.candidate == instance.candidate
+
+    @property
+    def speed_up(self) -> float:
+        """The time of the fastest default over that of the best schedule."""
+        default = next((entry for entry in self.measured if entry.is_default), None)
+        return default.score.seconds / self.measured[0].score.seconds if default else 1.0
 
     def recent_gain(self, trials: int) -> float:
         """Return the fraction by which the best time fell during the last so many trials."""

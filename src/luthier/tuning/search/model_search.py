@@ -34,6 +34,7 @@ _BATCH = 10
 _TASKS_IN_A_ROUND = 3  # the next one's candidates are chosen while the last one's are being built
 _FIRST_LOOKS = 6  # built together
 _SURVEY_SHARE = 1 / 3  # of the time, the most that timing all remaining defaults may take
+_KEPT_BACK = 0.3  # of the time that is left, in which twins can take what a round finds
 _FINISHING = 0.8  # of the budget
 _CONVERSION_SHARE = 0.08  # of the time
 _CONVERSION_NEIGHBOURS = 3
@@ -90,7 +91,8 @@ class Search:
         self._tuned = [history for history in own if only is None or self._numbers[history.task] in only]
         self._random = Random(session.options.seed)
         self._tuner = TUNERS[session.options.tuner](self._random, own)
-        self._seeds = Seeds(defaults, informed, SimilarTasks(own), Hints(session.earlier.hints))
+        self._similar = SimilarTasks(own)
+        self._seeds = Seeds(defaults, informed, self._similar, Hints(session.earlier.hints))
         self._templates = UserTemplates(defaults, session.options.tuner, self._random)
         self._untuned = {
             instance.task: instance.candidate for instance in select(partition, defaults).instances.values()
@@ -267,22 +269,23 @@ class Search:
 
     def _round(self, active: Sequence[TaskHistory], budget: Budget) -> bool:
         """Measure a batch for each of the few tasks with the most to gain. Return False once the budget is spent."""
-        roofline = self._roofline()
-        # A task's next batch is worth less while it cannot learn from those under way.
-        priorities = {
-            history: scheduler.priority(history, self._weights[history.task], roofline)
-            / (1 + self._batches.under_way(history))
-            for history in active
-        }
+        priorities = self._priorities(active)
         chosen = sorted(active, key=lambda history: -priorities[history])[:_TASKS_IN_A_ROUND]
         spent = (self._session.now() - budget.start) / (budget.deadline - budget.start)
         finishing = max(spent, self.trials / max(budget.trials, 1)) > _FINISHING
+        chosen = [history for history in chosen if priorities[history] >= priorities[chosen[0]] / 2]
+        budget = replace(budget, deadline=budget.deadline - _KEPT_BACK * (budget.deadline - self._session.now()))
         proposals: list[_Proposal] = []
-        for history in (history for history in chosen if priorities[history] >= priorities[chosen[0]] / 2):
+        # Catching up with a twin is an almost sure gain, so it comes first.
+        for history in (*(history for history in active if history not in chosen), *chosen):
             if not (room := self._room(history, budget)):
                 if not proposals:
                     return False
-            elif proposal := self._propose(history, room, finishing):
+            elif (
+                proposal := self._propose(history, room, finishing)
+                if history in chosen
+                else self._catch_up(history, room)
+            ):
                 proposals.append(proposal)
                 self._batches.runner.prepare(proposal.new)
                 count = len(proposal.new)
@@ -291,6 +294,26 @@ class Search:
         for proposal in proposals:
             self._measure(proposal)
         return True
+
+    def _priorities(self, active: Sequence[TaskHistory]) -> dict[TaskHistory, float]:
+        """Rank the tasks. One of each set of twins searches for them all, since the others take what it finds."""
+        roofline, weights, priorities = self._roofline(), self._weights, {}
+        standing = {history: (len(history.tried), weights[history.task], -n) for n, history in enumerate(active)}
+        for history in active:
+            twins = [twin for twin in self._similar.twins(history) if twin in standing]
+            leads = all(standing[twin] < standing[history] for twin in twins)
+            weight = weights[history.task] + leads * sum(weights[twin.task] for twin in twins)
+            priority = scheduler.priority(history, weight, roofline, sum(len(twin.tried) for twin in twins))
+            # A task's next batch is worth less while it cannot learn from those under way.
+            priorities[history] = priority / (1 + self._batches.under_way(history))
+        return priorities
+
+    def _catch_up(self, history: TaskHistory, room: int) -> _Proposal | None:
+        layouts = self._main_layouts(history)
+        if self._batches.under_way(history) or not (new := self._seeds.inherited(history, layouts)):
+            return None
+        first = self._first_look(history).new if self._awaits_first_look(history) else ()
+        return _Proposal(history, layouts, list(history.untried((*first, *new)))[:room])
 
     def _roofline(self) -> scheduler.Roofline:
         peak, cold = self._batches.runner.peak(), self._batches.coldness == "flush"

@@ -74,11 +74,13 @@ def first_look_seconds(history: TaskHistory) -> float:
     return _FIRST_LOOK_BUILDS * history.build_seconds + (_REFERENCE_CALLS + _CALLS_PER_TRIAL) * history.estimate
 
 
-def priority(history: TaskHistory, seconds_in_model: float, roofline: Roofline) -> float:
+def priority(history: TaskHistory, seconds_in_model: float, roofline: Roofline, twins_trials: int) -> float:
     """Return the model's time that is likely to be saved by each second spent on this task."""
     headroom: float = min(_MOST_HEADROOM, max(_LEAST_HEADROOM, 1 - roofline.share(history)))
     # Returns diminish with every trial, and faster while none brings a gain.
-    expected: float = 0.25 * headroom / (len(history.tried) + 5) * 0.5 ** (history.trials_without_gain / 100)
+    expected: float = (
+        0.25 * headroom / (len(history.tried) + twins_trials + 5) * 0.5 ** (history.trials_without_gain / 100)
+    )
     observed = history.recent_gain(_RECENT_TRIALS) / _RECENT_TRIALS
     seconds = trial_seconds(history)
     if not history.tried:

@@ -27,8 +27,9 @@ class Seeds:
         self._space_defaults: dict[tuple[Task, Layouts], list[Instance]] = {}
 
     def query(self, history: TaskHistory, layouts: Layouts, count: int, finishing: bool) -> Query:
-        borrowed = tuple(self._fitted(self._similar.leaders(history), history, layouts))
         starts, losers = self._starts(history, layouts), self._similar.losers(history)
+        leaders = list(self._similar.leaders(history))
+        borrowed = (*self._fitted(leaders, history, layouts), *self._changed_alike(leaders, starts[0]))
         return Query(history, starts, count, finishing, borrowed, losers)
 
     def untried(self, history: TaskHistory, layouts: Layouts, rivals: Sequence[Layouts]) -> list[Instance]:
@@ -54,6 +55,10 @@ class Seeds:
                 seeds += self._fitted([incumbent.instance], history, other)
         return list(history.untried(seeds))
 
+    def inherited(self, history: TaskHistory, layouts: Layouts) -> list[Instance]:
+        """Return the untried schedules with which the task's twins are ahead of it."""
+        return list(history.untried(self._fitted(self._similar.twins_ahead(history), history, layouts)))
+
     def modest(self, history: TaskHistory, layouts: Layouts) -> list[Instance]:
         """Return the defaults of ever smaller GPUs, for a task whose own default the driver has refused."""
         target, found = history.target, []
@@ -71,6 +76,15 @@ class Seeds:
             answers = dict(instance.candidate.choices) | layout_answers(start.candidate.choices)
             if start.candidate.space == instance.candidate.space and (found := changed(start, history.target, answers)):
                 yield found
+
+    def _changed_alike(self, leaders: Iterable[Instance], start: Instance) -> Iterator[Instance]:
+        """Yield `start` with the changes that each leader has over its own default, where the estimate was wrong."""
+        for leader in leaders:
+            default = self._defaults.defaults(leader.task).get(leader.schedule.layouts)
+            if default and default.candidate.space == leader.candidate.space == start.candidate.space:
+                changes = dict(set(leader.candidate.choices) - set(default.candidate.choices))
+                if found := changed(start, start.target, changes):
+                    yield found
 
     def _of_spaces(self, history: TaskHistory, layouts: Layouts) -> list[Instance]:
         """Return the default for these layouts, then that of each other space that offers them."""

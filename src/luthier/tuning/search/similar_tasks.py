@@ -8,7 +8,7 @@ from luthier.tuning.search.history import TaskHistory
 
 _NEAREST = 4
 _TWIN_DISTANCE = 0.3  # they differ in fused element-wise work alone
-_CLEARLY_SLOWER = 1.05
+_CLEARLY_SLOWER, _CLEARLY_AHEAD = 1.05, 1.02
 
 
 class SimilarTasks:
@@ -23,20 +23,26 @@ class SimilarTasks:
 
     def leaders(self, history: TaskHistory, twins_only: bool = False) -> Iterator[Instance]:
         """Yield the schedules that have beaten the defaults of the nearest tasks."""
-        for other in self._twins(history) if twins_only else self._nearest.get(history, ()):
-            if (leader := other.incumbent(None)) and not leader.is_default:
+        for other in self.twins(history) if twins_only else self._nearest.get(history, ()):
+            if (leader := other.best()) and not leader.is_default:
                 yield leader.instance
+
+    def twins_ahead(self, history: TaskHistory) -> Iterator[Instance]:
+        """Yield the best schedule of each twin that has gained clearly more over its default than this task has."""
+        for twin in self.twins(history):
+            if twin.speed_up > _CLEARLY_AHEAD * history.speed_up:
+                yield twin.measured[0].instance
 
     def losers(self, history: TaskHistory) -> frozenset[Candidate]:
         """Return the candidates, without their layouts, that were clearly slow on an almost identical task."""
         return frozenset(
             without_layouts(entry.instance.candidate)
-            for twin in self._twins(history)
+            for twin in self.twins(history)
             for entry in twin.measured
             if entry.score.seconds > _CLEARLY_SLOWER * twin.measured[0].score.seconds
         )
 
-    def _twins(self, history: TaskHistory) -> list[TaskHistory]:
+    def twins(self, history: TaskHistory) -> list[TaskHistory]:
         return [other for other, distance in self._nearest.get(history, {}).items() if distance < _TWIN_DISTANCE]
 
 
