@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from math import exp
 from random import Random
@@ -278,14 +279,11 @@ class Search:
         proposals: list[_Proposal] = []
         # Catching up with a twin is an almost sure gain, so it comes first.
         for history in (*(history for history in active if history not in chosen), *chosen):
+            propose = partial(self._propose, finishing=finishing) if history in chosen else self._catch_up
             if not (room := self._room(history, budget)):
                 if not proposals:
                     return False
-            elif (
-                proposal := self._propose(history, room, finishing)
-                if history in chosen
-                else self._catch_up(history, room)
-            ):
+            elif proposal := propose(history, room):
                 proposals.append(proposal)
                 self._batches.runner.prepare(proposal.new)
                 count = len(proposal.new)
