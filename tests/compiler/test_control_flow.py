@@ -102,13 +102,15 @@ def test_a_loop_whose_shapes_grow_is_written_out(tmp_path):
     check_library(net.case(), tmp_path)
 
 
-def test_a_recurrent_layer_compiles_its_step_once_and_tunes_its_products(tmp_path):
+@pytest.mark.parametrize("batch, step", [(2, "recurrent_step"), (9, "matmul")])
+def test_a_recurrent_layer_compiles_its_step_once_and_tunes_its_products(batch, step, tmp_path):
     net = Net()
-    net.LSTM(net.input(40, 2, 24), net.normal(1, 128, 24) / 5, net.normal(1, 128, 32) / 5, hidden_size=32, outputs=3)
+    weights = net.normal(1, 128, 24) / 5, net.normal(1, 128, 32) / 5
+    net.LSTM(net.input(40, batch, 24), *weights, hidden_size=32, outputs=3)
     case = net.case()
     model = read_model(case.model)
-    products = [group for group in model.groups if group.nodes[0].operator == "matmul"]
-    assert [model.runs[group] for group in products] == [1, 40]
+    products = [group for group in model.groups if group.nodes[0].kind == "anchor"]
+    assert [(group.nodes[0].operator, model.runs[group]) for group in products] == [("matmul", 1), (step, 40)]
     result = luthier.tune(case.model, tmp_path / "model.so", trials=12)
     assert not result.failures
     assert_same(luthier.load(result.library).run(case.inputs), run_reference(case.model, case.inputs))
@@ -116,7 +118,7 @@ def test_a_recurrent_layer_compiles_its_step_once_and_tunes_its_products(tmp_pat
 
 def test_a_recurrent_step_of_one_row_streams_its_weights_back_and_forth(tmp_path):
     net = Net()
-    net.LSTM(net.input(40, 1, 8), net.normal(1, 640, 8) / 3, net.normal(1, 640, 160) / 12, hidden_size=160, outputs=3)
+    net.RNN(net.input(40, 1, 8), net.normal(1, 320, 8) / 3, net.normal(1, 320, 320) / 24, hidden_size=320, outputs=2)
     model = read_model(net.case().model)
     (plan,) = Assembler(model).program([choose(model, Costs(parse_target("x86-64-v4", 2)))]).variants[0].plans
     (loop,) = (step for step in plan.steps if isinstance(step, Loop))

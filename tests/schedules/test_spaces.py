@@ -175,6 +175,13 @@ def group_norm(t, random):
     with_epilogue(t, pick(random, lambda: value, lambda: t.multiply(value, t.input(*extents)))(), random, 1)
 
 
+def recurrent(t, random):
+    """A step on its own, whose turn is any byte. test_recurrent.py has steps that follow each other."""
+    (states, gates), batch, size = pick(random, (1, 3), (2, 4)), pick(random, 1, 2, 7), pick(random, 1, 7, 32, 67)
+    operands = t.input(states, batch, size), t.constant(gates * size, size), t.input(256, batch, gates * size)
+    t.recurrent_step(*operands, t.constant(size), t.input(dtype="uint8"), backwards=pick(random, False, True))
+
+
 def automatic(t, random):
     x = image(t, random, pick(random, 1, 3, 16, 19, 32))
     axis = int(random.integers(4))
@@ -227,6 +234,7 @@ MAKERS = {
         attention,
         normalisation,
         group_norm,
+        recurrent,
         automatic,
         placing,
     )

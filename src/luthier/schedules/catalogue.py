@@ -16,6 +16,7 @@ from luthier.schedules.cpu import (
     matmul,
     nbit,
     normalisation,
+    recurrent,
     sparse,
     winograd,
 )
@@ -44,6 +45,7 @@ _TEMPLATES: tuple[Space, ...] = (
     attention.SPACE,
     normalisation.SPACE,
     group_norm.SPACE,
+    recurrent.SPACE,
 )
 _GPU_TEMPLATES = (
     placing.SPACE,

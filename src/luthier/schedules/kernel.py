@@ -21,6 +21,7 @@ class Kernel:
     unpackers: Mapping[int, Callable[[Indices], Expr]] = field(default_factory=dict)
     # It overwrites state. Its last phase puts that back, and runs only if the inference fails later.
     has_undo: bool = False
+    keeps_workspace: bool = False  # from one turn of a loop to the next
 
     @staticmethod
     def packing(operands: tuple[Operand, ...], pack: Function, phase: Function, is_constant: bool) -> "Kernel":

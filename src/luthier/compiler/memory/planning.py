@@ -36,8 +36,9 @@ def block_lifetimes(timeline: Timeline, kernels: Mapping[Launch, BuiltKernel]) -
     lifetimes.update(timeline.lifetimes.items())
     for launch, step in timeline.steps.items():
         kernel = kernels[launch].outline
+        span = (0, timeline.end) if kernel.keeps_workspace else (step, step)
         for buffer in kernel.workspace:
-            lifetimes[launch, buffer] = Lifetime(buffer.bytes, step, step)
+            lifetimes[launch, buffer] = Lifetime(buffer.bytes, *span)
         if kernel.has_undo:  # any later step may fail
             blocks = blocks_of(launch, kernel)
             for block in {blocks.get(buffer) for buffer in kernel.phases[-1].parameters}:

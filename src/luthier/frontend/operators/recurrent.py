@@ -10,7 +10,8 @@ from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.iteration import Iteration, backwards, pick, repeat
 from luthier.frontend.operators.quantisation import dynamically_quantised
 from luthier.graph.nodes import Value
-from luthier.ir.types import INT64
+from luthier.ir.extents import varies
+from luthier.ir.types import FLOAT32, INT64
 
 # Each with the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
@@ -20,6 +21,7 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
     "affine": ("affine", (1.0, 0.0)), "scaledtanh": ("scaled_tanh", (1.0, 1.0)),
 }  # fmt: skip
 _Activation = tuple[str, dict[str, float]]
+_MOST_WHOLE_ROWS = 8  # of a batch. With more, arithmetic is the limit, and a plain product is as fast
 
 
 def _times(call: NodeCall, x: Value, weights: Value) -> Value:
@@ -148,6 +150,29 @@ def _activations(call: NodeCall, layer: _Layer, ways: int) -> Iterator[_Activati
         yield operator, {key: next(given[key], default) for key, default in zip(given, defaults, strict=False)}
 
 
+def _is_usual(cell: _Cell, layer: _Layer, batch: int) -> bool:
+    """Whether the layer is one that `recurrent_step` computes, and gains by that."""
+    attributes, weights = cell.call.attributes, cell.weights
+    if cell.peepholes or any(map(attributes.get, ("clip", "input_forget", "quantises"))):
+        return False
+    if weights.constant is None or weights.dtype != FLOAT32 or varies(batch) or not 0 < batch <= _MOST_WHOLE_ROWS:
+        return False
+    has_defaults = [name for name, _ in cell.activations] == [name.lower() for name in layer.activations]
+    return has_defaults and bool(layer.step is _lstm_step or attributes.get("linear_before_reset"))
+
+
+def _whole_steps(cell: _Cell, inputs: Value, start: Sequence[Value], back: bool) -> Iteration:
+    call, bias = cell.call, cell.bias or cell.call.filled((cell.size,), 0, FLOAT32)
+
+    def step(inner: NodeCall, number: Value, state: Sequence[Value]) -> Iteration:
+        new = inner.apply("recurrent_step", *state, cell.weights, inputs, bias, number, backwards=back)
+        return Iteration([new], [pick(inner, new, inner.constant(0, INT64), 0)])
+
+    state = call.apply("concat", *(call.reshape(part, (1, *part.shape)) for part in start), axis=0)
+    done = repeat(call, inputs.shape[0], [state], step)
+    return Iteration([pick(call, done.state[0], call.constant(n, INT64), 0) for n in range(len(start))], done.pieces)
+
+
 def _one_way(call: NodeCall, layer: _Layer, way: int, back: bool, activations: Sequence[_Activation]) -> list[Value]:
     """Run one direction. Return the outputs of all steps, and then the last state."""
     x, lengths = call.inputs[0], call.optional(4)
@@ -175,7 +200,10 @@ def _one_way(call: NodeCall, layer: _Layer, way: int, back: bool, activations: S
         return Iteration(new, new[:1])
 
     start = [own.get(5 + number) or call.filled((batch, size), 0, x.dtype) for number in range(layer.states)]
-    done = repeat(call, steps, start, step)
+    if not lengths and steps != 1 and _is_usual(cell, layer, batch):
+        done = _whole_steps(cell, inputs, start, back)
+    else:
+        done = repeat(call, steps, start, step)
     outputs = backwards(call, done.pieces[0], 0) if back else done.pieces[0]
     if not lengths:
         return [outputs, *done.state]
