@@ -144,6 +144,19 @@ def test_over_three_axes(seed):
     check_instance(instance, target, random)
 
 
+@pytest.mark.parametrize(
+    ("size", "taps", "stride", "tile"),
+    [(7, 3, 1, (2, 4)), (28, 3, 2, (7, 5)), (8, 2, 1, (3, 5)), (21, 7, 2, (5, 4)), (20, 4, 3, (3, 4))],
+)
+def test_where_products_are_skipped(size, taps, stride, tile):
+    """Tiles at a ragged edge and short stride phases have no last product, and a corner may hold one pixel."""
+    t, target = Tracer(), TARGETS[-1]
+    geometry = {"strides": (stride,) * 2, "pads": (taps // 2,) * 4, "dilations": (1, 1), "groups": 1}
+    t.conv(t.input(1, 16, size, size), t.constant(17, 16, taps, taps), **geometry)
+    instance = adapt(SPACES["winograd"], t.task(), target, {"height": tile[0], "width": tile[1], "bands": 1})
+    check_instance(instance, target, np.random.default_rng(size))
+
+
 @pytest.mark.parametrize("seed", seeds(1, 5))
 @pytest.mark.parametrize("platform", ["aarch64-linux", "armv7-linux"])
 def test_under_emulation(platform, seed):

@@ -1,5 +1,6 @@
 """The estimated cost of a Winograd convolution."""
 
+from luthier.schedules.cpu.streams import mean_slowdown
 from luthier.schedules.cpu.winograd.tiling import STAGED_CHANNELS, WinogradTiling
 from luthier.schedules.epilogue import Tail
 from luthier.schedules.estimate import MEMORY_BYTES, Work, product_cycles
@@ -9,6 +10,7 @@ from luthier.target.hardware import Target
 # What the guard spends on each vector of the input, and on each pixel.
 _GUARD_CYCLES, _PIXEL_CYCLES = 1.5, 8
 _UNHIDDEN = 8
+_RELOAD_CYCLES = 2  # for a vector of sums
 
 
 def _pass_cycles(loads: int, instructions: int, stores: int) -> float:
@@ -33,12 +35,20 @@ def _weight_costs(tiling: WinogradTiling, target: Target) -> tuple[int, float, f
     down, across, lanes = tiling.down, tiling.across, tiling.tile.lanes
     weights = tiling.depth * tiling.chunks * tiling.chunk_width
     if not tiling.late_rows:
-        return 4 * weights * tiling.positions, 0.0, 1.0
+        return 4 * weights // tiling.runs * down.slots * across.slots, 0.0, down.needed * across.needed
     taps = down.taps * across.taps
     row = (taps / tiling.late_rows + across.taps * (down.taps - 1) + 3 * across.products + 2) / 3
     scratch_bytes = 4 * (tiling.late_rows * across.products + taps) * tiling.block * tiling.tile.width
     cycles = weights / lanes * down.products * down.needed * row * (1 + min(1, scratch_bytes / target.l1_bytes / 4))
     return 4 * weights * taps, cycles, down.needed * across.needed
+
+
+def _tile_counts(tiling: WinogradTiling, lines: int) -> list[tuple[int, int]]:
+    """Return (tiles, positions that so many tiles need) for a band of so many lines."""
+    if not any(tiling.ragged):
+        return [(lines * tiling.across.tiles, tiling.positions)]
+    down, across = (((False, side.products - 1), (True, 1)) for side in (tiling.down, tiling.across))
+    return [(len(tiling.span(y, x)), rows * columns) for y, rows in down for x, columns in across]
 
 
 def tiling_work(tiling: WinogradTiling, target: Target, tail: Tail) -> list[Work]:
@@ -57,20 +67,26 @@ def tiling_work(tiling: WinogradTiling, target: Target, tail: Tail) -> list[Work
     # The transform has too little arithmetic to hide the misses of its writes behind.
     entering.read(target, _UNHIDDEN * repeats * transformed_bytes, transformed_bytes if tiling.staged else band_bytes)
 
+    # Each block but the first also loads the sums, which have left L1 since the last.
+    depth, finish = tiling.runs * tiling.run, 1 + _RELOAD_CYCLES * (1 - 1 / tiling.blocks) * (not tiling.late_rows)
     for lines, count in even_sizes(tiling.lines, tiling.bands):
-        panel_cycles = product_cycles(
-            target, lines * tiling.across.tiles, tile.rows, tile.vectors, tiling.block, tiling.unroll, 1
-        )
-        main.cycles += count * tiling.positions * panels * tiling.blocks * panel_cycles * needed
+        for tiles, positions in _tile_counts(tiling, lines):
+            panel_cycles = product_cycles(target, tiles, tile.rows, tile.vectors, depth * needed, tiling.unroll, finish)
+            main.cycles += count * positions * panels * tiling.blocks * panel_cycles
     main.cycles += output_cycles + weight_cycles * tiling.bands
 
     sums_bytes = 4 * tiling.positions * tiling.band_tiles * tiling.chunk_width
     passing = band_bytes + sums_bytes + weight_bytes / tiling.chunks
-    panel_bytes, slice_bytes = 4 * tiling.block * tile.width, 4 * tiling.band_tiles * tiling.block
+    panel_bytes, slice_bytes = 4 * depth * tile.width, 4 * tiling.band_tiles * depth
     main.read(target, transformed_bytes * tiling.chunks, passing)
     main.read(target, transformed_bytes * (panels - tiling.chunks), slice_bytes + 2 * panel_bytes)
-    tiles = tiling.positions * panels * tiling.blocks * tiling.tiles / tile.rows
-    main.read(target, tiles * panel_bytes, panel_bytes + 4 * tile.rows * tiling.block)
+    rereadings = tiling.positions * panels * tiling.blocks * max(0.0, tiling.tiles / tile.rows - tiling.bands)
+    main.read(target, rereadings * panel_bytes * needed, panel_bytes + 4 * tile.rows * depth)
+    if not tiling.late_rows:  # a slot that positions share is read again after a row of them, and not prefetched
+        shared = tiling.positions * panels * tiling.blocks * panel_bytes * needed - weight_bytes
+        row_bytes = tiling.across.products * (panel_bytes * tiling.chunk + slice_bytes)
+        main.read(target, 2 * max(0.0, shared) * tiling.bands, row_bytes)
+        main.cycles += (1 - needed) * weight_bytes / MEMORY_BYTES  # a skipped run skips its prefetching too
     revisited = sums_bytes * tiling.chunks * tiling.tiles / tiling.band_tiles
     main.read(target, 2 * revisited * tiling.blocks, passing / tiling.blocks + sums_bytes * (1 - 1 / tiling.blocks))
     again = weight_bytes * (tiling.bands - 1) * (1 if tiling.prefetch else 2)
@@ -84,6 +100,7 @@ def tiling_work(tiling: WinogradTiling, target: Target, tail: Tail) -> list[Work
     # Only the first band of each thread overlaps the weights' way from memory.
     sharing = min(tiling.bands, ceil_divide(target.threads, tiling.column_groups))
     main.weight_bytes = weight_bytes * (1.5 if sharing > 1 else 1)
+    main.weight_bytes *= mean_slowdown(tiling.streams, tiling.streams) / mean_slowdown(1, 1)
     if tiling.bands > sharing:
         main.cycles += sharing * max(0.0, weight_bytes / MEMORY_BYTES - main.cycles / tiling.bands)
     if tiling.bands > 1 and tiling.column_groups % target.threads:

@@ -1,7 +1,7 @@
 """The shape of a Winograd convolution: its tiles, when its weights are transformed, and how its products are blocked.
 
 A stride is folded into the channels. Each of its phases is a convolution of stride 1 with fewer taps, and their
-sum is taken before the output transform.
+sum is taken before the output transform. A phase with one tap fewer than others has no last product.
 """
 
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from functools import cached_property
 from math import gcd, prod
 
 from luthier.ir.extents import larger, most, smaller
-from luthier.ir.index import Index, IndexLike, least
+from luthier.ir.index import Index, IndexLike, greatest, least
 from luthier.schedules.convolution import Axis, Convolution
 from luthier.schedules.cpu.products import choose_unroll
 from luthier.schedules.cpu.tiles import LINE, TileShape, choose_tile
@@ -21,6 +21,9 @@ from luthier.target.hardware import Target
 
 # With more pixels than this for each weight, memory keeps up with weights that were transformed at open.
 _MOST_LATE_PIXELS = 1024
+# With more multiply-adds than this for a cache line of weights, one stream keeps up, and takes fewer prefetches.
+_MOST_STREAMED, _STREAMS = 20, 4
+_MOST_RAGGED_TILES = 64  # with more, too small a share is skipped to pay for the code
 # Channels whose input one work item of a first phase transforms.
 STAGED_CHANNELS = 64
 
@@ -35,7 +38,7 @@ class Side:
 
     @cached_property
     def algorithm(self) -> Algorithm:
-        return algorithm(self.results, self.taps, light_weights=self.late)
+        return algorithm(self.results, self.taps, light_weights=self.late or self.single_phases > 0)
 
     @property
     def taps(self) -> int:
@@ -71,6 +74,33 @@ class Side:
     def products_in(self, phase: IndexLike) -> Index:
         """Return the nonzero products of a stride phase. The last is zero in a phase that has one tap fewer."""
         return self.products - (Index.of(phase) + (self.taps - 1) * self.axis.stride) // self.axis.taps
+
+    def phases_at(self, product: IndexLike) -> Index:
+        """Return how many stride phases, from the first, have this product nonzero."""
+        short = self.taps * self.axis.stride - self.axis.taps
+        return self.axis.stride - self.is_last(product) * short
+
+    def is_last(self, product: IndexLike) -> Index:
+        return (Index.of(product) + 1) // self.products
+
+    @property
+    def single_phases(self) -> int:
+        """The number of stride phases that have one tap where others have two. That tap is all of their weights."""
+        return (self.taps == 2) * (2 * self.axis.stride - self.axis.taps)
+
+    @property
+    def slots(self) -> int:
+        """The number of distinct transformed weights, over all phases."""
+        return self.single_phases + self.products * (self.axis.stride - self.single_phases)
+
+    def slot(self, phase: Index, product: IndexLike) -> Index:
+        """Return which of those a phase has at a product. The single taps come first."""
+        singles, others = self.single_phases, self.axis.stride - self.single_phases
+        own = singles + Index.of(product) * others + phase
+        if not singles:
+            return own
+        is_single = (phase + singles) // self.axis.stride
+        return greatest(least(least(own, phase - others + (1 - is_single) * 2 * self.slots), self.slots - 1), 0)
 
     @property
     def needed(self) -> float:
@@ -160,8 +190,58 @@ class WinogradTiling:
         return self.tiles if self.staged else self.band_tiles
 
     @property
+    def runs(self) -> int:
+        """The number of stride phases in a block of the depth."""
+        return 1 if self.late_rows else self.depth // self.conv.channels
+
+    @cached_property
+    def run(self) -> int:
+        """The number of channels in a block of the depth."""
+        channels = self.conv.channels
+        return self.block if self.late_rows else channels // gcd(channels, self.depth // self.block)
+
+    @cached_property
+    def streams(self) -> int:
+        """The number of places that stored weights are read from side by side, which memory serves faster than one."""
+        if self.usual:
+            return self.usual.streams
+        uses = self.band_tiles * prod(
+            side.products * side.axis.stride / side.slots for side in (self.down, self.across)
+        )
+        is_hungry = not self.late_rows and uses * LINE / self.tile.lanes <= _MOST_STREAMED
+        return gcd(self.run, self.unroll, _STREAMS) if is_hungry else 1
+
+    @property
     def blocks(self) -> int:
-        return self.depth // self.block
+        return self.depth // (self.runs * self.run)
+
+    @cached_property
+    def ragged(self) -> tuple[bool, bool]:
+        """Whether the last line, and the last column, of tiles skip their last product.
+
+        Only a tile's last output needs it, and that lies past the edge. It matters with few tiles, so in a lone band.
+        """
+        is_lone = not self.usual and self.bands == self.conv.images == 1 and self.tiles <= _MOST_RAGGED_TILES
+        down, across = (
+            is_lone and side.tiles > 1 and side.axis.result % side.results > 0 for side in (self.down, self.across)
+        )
+        return down, across
+
+    def place(self, line: Index, column: Index) -> Index:
+        """Return a tile's row in the matrices. Those that `span` leaves out lie at the ends."""
+        lines, inner = self.lines, self.across.tiles - 1
+        if not any(self.ragged):
+            return line * self.across.tiles + column
+        is_last = (column + 1) // self.across.tiles
+        inside, last = (line + 1) % lines * inner + column, lines * inner + line
+        return greatest(
+            least(greatest(inside - is_last * self.tiles, last - (1 - is_last) * self.tiles), self.tiles - 1), 0
+        )
+
+    def span(self, last_down: bool, last_across: bool) -> range:
+        """Return the places of the tiles that need a position, by whether its product is the last on each axis."""
+        short, narrow, inner = last_down and self.ragged[0], last_across and self.ragged[1], self.across.tiles - 1
+        return range(short * inner, self.lines * inner if narrow else self.tiles - short)
 
     @property
     def chunk_width(self) -> int:

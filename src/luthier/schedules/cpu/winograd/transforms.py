@@ -25,9 +25,12 @@ class Transforms:
     images: Separated
 
     def transform_input(
-        self, builder: Builder, line: Index, first: Index, count: int, inputs: Matrices, first_tile: Index
+        self, builder: Builder, line: Index, first: Index, count: int, inputs: Matrices, place: Index
     ) -> None:
-        """Transform the input of a line of tiles: first down the columns, which tiles share, then across each tile."""
+        """Transform the input of a line of tiles: first down the columns, which tiles share, then across each tile.
+
+        `place` is the line's number among those in `inputs`.
+        """
         tiling, down, across, lanes = self.tiling, self.tiling.down, self.tiling.across, self.tiling.tile.lanes
         image, row = unflatten(line, (tiling.conv.images, down.tiles))
         stride = odd_lines(most(across.reach) * tiling.slab + lanes)
@@ -39,7 +42,11 @@ class Transforms:
                 # A pixel's phases are next to each other. With all channels in one slab they form one run.
                 merged = slab == tiling.conv.channels
                 runs, run = (1, slab * across.axis.stride) if merged else (across.axis.stride, slab)
-                with builder.nest("tile", (down.products, across.tiles, runs)) as (position, tile, step):
+                with (
+                    builder.loop("position", down.products_in(phase)) as position,
+                    builder.nest("tile", (across.tiles, runs)) as (tile, step),
+                ):
+                    own = tiling.place(place, tile)
                     for part in vectors_of(run, lanes):
                         pixels = (
                             (tile * across.results + column) * across.axis.stride + step
@@ -48,7 +55,7 @@ class Transforms:
                         values = [Load(half, position * stride + pixel * slab + part) for pixel in pixels]
                         channel = (phase * across.axis.stride + step) * tiling.conv.channels + first + start + part
                         for column, value in enumerate(transform(builder, across.algorithm.input, values)):
-                            offset = inputs.offset(position * across.products + column, first_tile + tile, channel)
+                            offset = inputs.offset(position * across.products + column, own, channel)
                             builder.store(inputs.buffer, offset, value)
 
     def _transform_columns(self, builder: Builder, at: tuple[Index, ...], slab: int, half: Buffer, stride: int) -> None:
@@ -116,11 +123,10 @@ class Transforms:
             self.images.store(builder, (*at, x), value)
 
     def prefetch_results(
-        self, builder: Builder, position: Index, tiles: Sequence[Index], columns: Sequence[Index]
+        self, builder: Builder, y: Index, x: Index, tiles: Sequence[Index], columns: Sequence[Index]
     ) -> None:
         """Prefetch one result of each of these tiles. Calls for all positions together cover every result."""
         down, across = self.tiling.down, self.tiling.across
-        y, x = unflatten(position, (down.products, across.products))
         with builder.when(down.results - 1 - y, across.results - 1 - x):
             for image, row, tile in (
                 unflatten(number, (self.tiling.conv.images, down.tiles, across.tiles)) for number in tiles
