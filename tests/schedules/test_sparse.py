@@ -8,15 +8,25 @@ import pytest
 from luthier.compiler.pipeline import read_model
 from luthier.compiler.select.selection import Selection
 from luthier.ir.evaluate import evaluate
+from luthier.ir.extents import extent_of
+from luthier.ir.index import Size
 from luthier.schedules.catalogue import SPACES, spaces_for
 from luthier.schedules.defaults import default_schedules
 from luthier.schedules.lowering import lower, preferred_views
-from luthier.schedules.space import adapt
+from luthier.schedules.space import adapt, instantiate
 from luthier.target import parse_target
 from luthier.tuning.measure.checking import seeded_inputs
 from luthier.tuning.search.alternatives import runners_up
-from tests.schedules.harness import TARGETS, Tracer, run_kernel
-from tests.schedules.test_spaces import pointwise
+from tests.schedules.harness import (
+    TARGETS,
+    Tracer,
+    awkward_views,
+    check_kernel,
+    random_ranged_kernel,
+    run_kernel,
+    valid_sizes,
+)
+from tests.schedules.test_spaces import convolution, pick, pointwise, with_epilogue
 from tests.sizes.harness import RangedNet
 
 
@@ -101,3 +111,30 @@ def test_the_whole_model_tries_a_slower_rival_if_its_data_may_turn_the_order(spa
     histories = {layer(): SimpleNamespace(in_layouts=lambda _: ranked)}
     plan = runners_up(Selection(TARGETS[0], {"group": best}), histories, 0)
     assert plan.instances == {"group": rival if is_tried else best}
+
+
+def chain(random, width):
+    t, channels = Tracer(), pick(random, 40, 64, 96)
+    x = pointwise(t, t.rectified(t.input(pick(random, 1, 2), pick(random, 32, 80), 5, width)), channels)
+    x = t.relu(convolution(t, random, with_epilogue(t, x, random, 1), channels, channels, taps=(3,), dilations=(1,)))
+    with_epilogue(t, pointwise(t, x, pick(random, 43, 64, 104)), random, 1)
+    return t.task()
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 18))])
+def test_layers_of_a_band_skip_zeros_too(seed):
+    random, target, found = np.random.default_rng(seed), TARGETS[seed % len(TARGETS)], None
+    task = chain(random, extent_of(Size(0, "w", 3, 19)) if seed % 2 else 11)
+    if seed % 2:
+        while not found:
+            found = random_ranged_kernel(SPACES["bands"], task, target, random, skips_zeros)
+        for sizes in valid_sizes(task, random, 3):
+            check_kernel(task, found[1], target, random, 2e-5, sizes=sizes)
+        return
+    while not (found and skips_zeros(found)):
+        found = instantiate(SPACES["bands"], task, target, {}, lambda _, options: pick(random, *options))
+    check_kernel(task, lower(found, awkward_views(found, random)), target, random, 2e-5)
+
+
+def skips_zeros(instance):
+    return "sparse" in instance.schedule.algorithm

@@ -96,6 +96,13 @@ class Task:
     def output(self) -> Tensor:
         return self.tensors[-1]
 
+    def is_rectified(self, number: int) -> bool:
+        """Whether a ReLU made this input or step's result."""
+        if number < len(self.inputs):
+            return self.inputs[number].rectified
+        step = self.steps[number - len(self.inputs)]
+        return step.operator == "relu" or (step.operator == "clip" and self.is_rectified(step.inputs[1]))
+
     @property
     def is_conversion(self) -> bool:
         """Whether the task only changes a tensor's layout. See `conversion_task`."""

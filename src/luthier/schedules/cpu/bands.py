@@ -8,6 +8,7 @@ from math import prod
 
 from luthier.graph.layouts import CHANNELS_LAST, PLAIN, View, arrangement_of, block_width, storage_of, stored_as
 from luthier.graph.operands import Operand
+from luthier.graph.sparsity import DENSITY
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.extents import varies
@@ -16,7 +17,8 @@ from luthier.ir.loops import Buffer
 from luthier.ir.types import DType
 from luthier.schedules.convolution import Convolution, choose_layouts
 from luthier.schedules.cpu.depthwise import traffic_bytes
-from luthier.schedules.cpu.layers import DenseRows, Layer, Rows, choose_rows, layers_of
+from luthier.schedules.cpu.layers import DenseRows, Layer, Rows, SparseRows, choose_rows, layers_of
+from luthier.schedules.cpu.sparse.tiles import is_proven
 from luthier.schedules.cpu.tiles import prefetch_share
 from luthier.schedules.dots import FLOATS
 from luthier.schedules.epilogue import Epilogue, input_bindings
@@ -71,8 +73,10 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 
     work = _work(task, target, layouts, layers, chain)
     lower = partial(_lower, chain, first.source_bytes + last.result_bytes > target.l2_bytes)
-    schedule = cpu_schedule(f"bands{dot.suffix}", target, layouts, [work], lower, halos(task))
-    return replace(schedule, ranged_halos=halos)
+    skips = any(isinstance(rows, SparseRows) for rows in chain)
+    work.notes |= {"density": DENSITY} if skips else {}
+    schedule = cpu_schedule(f"bands{' sparse' * skips}{dot.suffix}", target, layouts, [work], lower, halos(task))
+    return replace(schedule, ranged_halos=halos, may_be_default=is_proven(target) or not skips)
 
 
 def _work(task: Task, target: Target, layouts: Layouts, layers: Sequence[Layer], chain: Sequence[Rows]) -> Work:

@@ -2,26 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Protocol
 
 from luthier.graph.layouts import Layout
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.index import Index
-from luthier.ir.loops import Function
+from luthier.ir.expressions import Expr
+from luthier.ir.extents import most
+from luthier.ir.index import Index, Indices
+from luthier.ir.loops import Buffer, Function
 from luthier.ir.tensors import combined, identity, stages
 from luthier.ir.types import FLOAT32
 from luthier.schedules.convolution import Axis, Convolution, convolution_at, convolution_to_lower
 from luthier.schedules.cpu import depthwise
 from luthier.schedules.cpu.direct import DirectTiles, along, pack_filters
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
-from luthier.schedules.cpu.tiles import TileShape, choose_tile
+from luthier.schedules.cpu.sparse.tiles import FEWEST_COLUMNS, L1_FILL_BYTES, Runs, run_cycles, runs_of, sparse_tiles
+from luthier.schedules.cpu.tiles import TileShape, named_tile, tile_names
 from luthier.schedules.cpu.windows import Windows
-from luthier.schedules.dots import HALVES
+from luthier.schedules.dots import FLOATS, HALVES
 from luthier.schedules.epilogue import Epilogue, Tail, tail_of
 from luthier.schedules.estimate import product_cycles
+from luthier.schedules.long_sums import LONGEST_SUM
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, pieces, vector_loop
 from luthier.target.hardware import Target
@@ -117,7 +121,17 @@ def choose_rows(choose: Choose, task: Task, target: Target, layer: Layer, layout
         shape = depthwise.window_shape(target, conv, task.tensors[conv.source].dtype, layout)
         return DepthwiseRows(shape, depthwise.choose_pixels(choose, target, conv, shape))
     windows, name = Windows.of(task, target, conv, layout), "project_tile" if layer.step else "expand_tile"
-    return DenseRows(windows, choose_tile(choose, target, conv.columns.result, conv.filters, name, dot=windows.dot))
+    skips = windows.dot == FLOATS and _may_skip_zeros(task, conv)
+    sparse = {f"sparse {name}": tile for name, tile in sparse_tiles(target, conv.filters).items() if skips}
+    answer = choose(name, (*tile_names(target, conv.columns.result, conv.filters, False, windows.dot), *sparse))
+    if answer in sparse:
+        return SparseRows(windows, sparse[answer], runs_of(conv.channels)[-1])
+    return DenseRows(windows, named_tile(choose, target, name, answer, windows.dot))
+
+
+def _may_skip_zeros(task: Task, conv: Convolution) -> bool:
+    is_wide = conv.filters >= FEWEST_COLUMNS and bool(runs_of(conv.channels))
+    return is_wide and conv.taps == 1 and not conv.halo and task.is_rectified(conv.source)
 
 
 @dataclass(frozen=True)
@@ -156,6 +170,51 @@ class DenseRows:
                     direct.compute(builder, item, Part.whole(shape), zero, along(start, (image, y)), needed)
 
         return BoundRows(emit, (pack,))
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """A pointwise layer that skips the zeros in its source."""
+
+    windows: Windows
+    tile: TileShape
+    run: int
+    reads_halves = False
+
+    @property
+    def weight_bytes(self) -> int:
+        return 4 * self.windows.conv.channels * self.windows.conv.filters
+
+    def cycles(self, target: Target, layer: Layer) -> float:
+        conv = layer.conv
+        sums = conv.channels // self.run * run_cycles(target, self.tile, conv.filters, self.run)
+        finish = ceil_divide(conv.filters, self.tile.lanes) * layer.tail.cycles
+        return conv.columns.result * (sums + finish) + self.weight_bytes / L1_FILL_BYTES
+
+    def bind(self, conv: Convolution, operands: Sequence[Operand], source: Operand, epilogue: Epilogue) -> BoundRows:
+        panels, pack = pack_filters(replace(self.windows, whole=conv), operands[conv.weight], self.tile)
+        pixels, parts, zero = conv.columns.result, conv.channels // self.run, Index.of(0)
+        runs, tiles = Runs.of(panels, self.run, most(pixels)), PanelTiles(panels, epilogue, 1)
+        sums = Buffer("partial", FLOAT32, pixels * self.tile.width, "scratch")
+
+        def emit(builder: Builder, image: Index, y: Index, meanwhile: Meanwhile) -> None:
+            def load(x: Index, first: Index, terms: Index) -> Expr:
+                return source.load((image, first + terms, conv.rows.at(y, 0), conv.columns.at(x, 0)))
+
+            def place(x: Index, _: Index, filters: Index) -> Indices:
+                return image, filters, y, x
+
+            with builder.nest("run", (pixels, parts)) as (x, number):
+                runs.fill(builder, number * most(pixels) + x, partial(load, x, number * self.run))
+            for first, columns in pieces(builder, conv.filters, self.tile.width):
+                item = Item(zero, first // self.tile.width, first, columns, zero, zero)
+                with builder.nest("run", (parts, pixels)) as (number, x):
+                    meanwhile((item.panel * parts + number) * pixels + x, panels.count * parts * pixels)
+                    part = Part(number, parts, sums, conv.channels > LONGEST_SUM)
+                    with tiles.tile(builder, item, part, x, 1, partial(place, x)) as tile:
+                        runs.add(builder, tile, item, part, number * most(pixels) + x)
+
+        return BoundRows(emit, (pack, runs.check_weights()))
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,12 @@ def choose_tile(
     choose: Choose, target: Target, rows: int, columns: int, name: str = "tile", whole: bool = False, dot: Dot = FLOATS
 ) -> TileShape:
     """Choose the tile's rows and vectors as one knob, since they compete for registers. `whole` pads the last panel."""
-    count, vectors = map(int, choose(name, _tile_names(target, rows, columns, whole, dot)).split("x"))
+    return named_tile(choose, target, name, choose(name, tile_names(target, rows, columns, whole, dot)), dot)
+
+
+def named_tile(choose: Choose, target: Target, name: str, answer: str, dot: Dot) -> TileShape:
+    """Return the tile for an answer to the knob `name`."""
+    count, vectors = map(int, answer.split("x"))
     if not target.has_lane_products:
         return TileShape(count, vectors, dot.lanes(target), dot=dot)
     # A core that runs in order waits for a load that is used at once. Others find the order for themselves.
@@ -86,7 +91,7 @@ def _registers_needed(target: Target, rows: int, vectors: int, dot: Dot) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _tile_names(target: Target, rows: int, columns: int, whole: bool, dot: Dot) -> tuple[str, ...]:
+def tile_names(target: Target, rows: int, columns: int, whole: bool, dot: Dot) -> tuple[str, ...]:
     needed, shapes = ceil_divide(columns, dot.lanes(target)), []
     # By lane each row also holds a vector, and ARMv7 takes lanes from only half of its registers.
     most_rows = 3 * target.registers // 8 - 2 if target.has_lane_products else _MOST_ROWS

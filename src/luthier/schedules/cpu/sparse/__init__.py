@@ -19,7 +19,15 @@ from luthier.schedules.convolution import choose_layouts, convolution_to_lower, 
 from luthier.schedules.cpu.matmul import matmul_of
 from luthier.schedules.cpu.panel_tiles import Item, Part
 from luthier.schedules.cpu.products import Extents, Product
-from luthier.schedules.cpu.sparse.tiles import SparseRows, run_cycles, runs_of, tile_shapes
+from luthier.schedules.cpu.sparse.tiles import (
+    FEWEST_COLUMNS,
+    L1_FILL_BYTES,
+    Runs,
+    is_proven,
+    run_cycles,
+    runs_of,
+    sparse_tiles,
+)
 from luthier.schedules.cpu.tiles import Panels
 from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule
@@ -28,7 +36,7 @@ from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, counts_up_to
 from luthier.target.hardware import Target
 
-_FEWEST_ROWS, _FEWEST_COLUMNS = 16, 40
+_FEWEST_ROWS = 16
 _MOST_GATHERED = 1 << 19  # elements in a thread's scratch
 _ROWS_PER_FETCH = 24  # in a block, below which the next run's weights arrive late
 
@@ -103,7 +111,7 @@ def _matrices(task: Task) -> _Matrices:
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     conv, matrices = sole_convolution(task, general=True), _matrices(task)
     layouts = choose_layouts(choose, task, target, conv, conv) if conv else choose_plain_layouts(choose, task, target)
-    extents, shapes = matrices.extents, tile_shapes(target, matrices.columns)
+    extents, shapes = matrices.extents, sparse_tiles(target, matrices.columns)
     tile, run = shapes[choose("tile", list(shapes))], choose("run", runs_of(matrices.channels))
     fewest = min(extents.length, ceil_divide(extents.length * extents.depth, _MOST_GATHERED))
     counts = counts_up_to(max(fewest, extents.length // _FEWEST_ROWS))
@@ -114,23 +122,17 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     return replace(schedule, may_be_default=is_proven(target))
 
 
-def is_proven(target: Target) -> bool:
-    """Whether the estimate has been held against a processor of this kind. On others, only a trial picks this."""
-    return target.vector_bytes == 32
-
-
 def _work(task: Task, target: Target, product: Product) -> Work:
     extents, tile, tail = product.extents, product.tile, tail_of(task)
     rows, run = extents.length, extents.depth // product.parts
     work = Work(product.blocks * product.panels, prefetched=product.prefetch_weights, notes=tile.notes)
-    work.cycles = rows * product.parts * run_cycles(target, tile, extents.columns, run, DENSITY)
+    work.cycles = rows * product.parts * run_cycles(target, tile, extents.columns, run)
     work.cycles += rows * ceil_divide(extents.columns, tile.lanes) * tail.cycles
     block_rows = rows / product.blocks
     gathered, result_bytes = 4 * rows * extents.depth, 4 * rows * extents.columns
     source_bytes = 4 * prod(task.inputs[task.steps[0].inputs[0]].shape)
     work.weight_bytes = 4 * extents.depth * product.panels * tile.width
-    # The first row of each run waits for the weights to come into L1.
-    work.cycles += product.blocks * work.weight_bytes / 24 * max(1.0, _ROWS_PER_FETCH / block_rows)
+    work.cycles += product.blocks * work.weight_bytes / L1_FILL_BYTES * max(1.0, _ROWS_PER_FETCH / block_rows)
     kept = 4 * block_rows * (extents.depth + tile.width * (2 + tail.streams))
     work.read(target, gathered * (product.panels + 1), kept + 4 * extents.depth * tile.width)
     again = work.weight_bytes * (product.blocks - 1) * (0.5 if product.prefetch_weights else 1.5)
@@ -155,7 +157,7 @@ def _lower(usual: Product, task: Task, operands: tuple[Operand, ...]) -> Kernel:
     depth = (matrices.taps, matrices.channels)
     pack = panels.pack(depth, lambda _, at, columns: weight.load(matrices.weight(at[0], at[1], columns)))
     height = most(product.most_units)
-    rows, tiles = SparseRows.of(panels, run, height), product.tiles(panels, Epilogue.of(task, operands))
+    rows, tiles = Runs.of(panels, run, height), product.tiles(panels, Epilogue.of(task, operands))
     builder, runs = product.builder("sparse"), matrices.channels // run
 
     def gather(row: Index, turn: Index) -> None:
@@ -191,11 +193,11 @@ def _applies(task: Task) -> bool:
     if not (source.dtype == weight.dtype == FLOAT32 and weight.constant):
         return False
     matrices = _matrices(task)
-    return matrices.rows >= _FEWEST_ROWS and matrices.columns >= _FEWEST_COLUMNS and bool(runs_of(matrices.channels))
+    return matrices.rows >= _FEWEST_ROWS and matrices.columns >= FEWEST_COLUMNS and bool(runs_of(matrices.channels))
 
 
 def has_zeros_to_skip(task: Task) -> bool:
-    return bool(task.inputs) and task.inputs[0].rectified
+    return bool(task.inputs) and task.is_rectified(0)
 
 
 SPACE = Space("sparse", 1, _applies, _make)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
+from luthier.graph.sparsity import DENSITY
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Compare, Const, Expr
 from luthier.ir.index import Index, Indices, lane
@@ -16,6 +17,13 @@ from luthier.target.hardware import Target
 
 _RUNS = (64, 56, 48, 40, 32)  # terms that share a mask
 _FEWEST_VECTORS, _MOST_VECTORS = 4, 16
+FEWEST_COLUMNS = 40  # a narrower tile waits for its own sums
+L1_FILL_BYTES = 24  # in a cycle. The first row of each run waits for its weights to come into L1
+
+
+def is_proven(target: Target) -> bool:
+    """Whether the estimate has been held against a processor of this kind. On others, only a trial picks the tile."""
+    return target.vector_bytes == 32
 
 
 def runs_of(channels: int) -> list[int]:
@@ -23,7 +31,7 @@ def runs_of(channels: int) -> list[int]:
     return [run for run in reversed(_RUNS) if channels % run == 0]
 
 
-def tile_shapes(target: Target, columns: int) -> dict[str, TileShape]:
+def sparse_tiles(target: Target, columns: int) -> dict[str, TileShape]:
     lanes = target.lanes(4)
     needed, most = ceil_divide(columns, lanes), min(target.registers - 2, _MOST_VECTORS)
     even = {ceil_divide(needed, panels) for panels in range(1, needed + 1)}
@@ -31,7 +39,7 @@ def tile_shapes(target: Target, columns: int) -> dict[str, TileShape]:
     return {f"1x{count}": TileShape(1, count, lanes) for count in sorted(counts, reverse=True)}
 
 
-def run_cycles(target: Target, shape: TileShape, columns: int, run: int, density: float) -> float:
+def run_cycles(target: Target, shape: TileShape, columns: int, run: int) -> float:
     """Estimate the cycles for one run of one row against all panels. Each product needs a load of its own."""
     whole, rest = divmod(ceil_divide(columns, shape.lanes), shape.vectors)
     # A panel's run must stay in L1 while the rows pass.
@@ -39,13 +47,13 @@ def run_cycles(target: Target, shape: TileShape, columns: int, run: int, density
 
     def panel(vectors: int) -> float:
         term = max(0.57 * (vectors + 1) * (1 if target.has_fma else 1.5) * slowdown, 4.4)
-        return density * run * term + 22 + 1.8 * vectors  # the loop's end is mispredicted
+        return DENSITY * run * term + 22 + 1.8 * vectors  # the loop's end is mispredicted
 
     return whole * panel(shape.vectors) + (rest and panel(rest)) + 2 * ceil_divide(run, shape.lanes)
 
 
 @dataclass(frozen=True)
-class SparseRows:
+class Runs:
     """Rows of the left side in scratch, as runs of terms. Each run has a mask of the terms that are to be added."""
 
     panels: Panels
@@ -55,10 +63,10 @@ class SparseRows:
     idle: Buffer  # the left value that adds nothing: 0, or NaN if a weight is not finite, so that none is skipped
 
     @staticmethod
-    def of(panels: Panels, run: int, rows: int) -> "SparseRows":
+    def of(panels: Panels, run: int, rows: int) -> "Runs":
         values = Buffer("values", FLOAT32, rows * panels.depth, "scratch")
         masks = Buffer("masks", UINT64, values.size // run, "scratch")
-        return SparseRows(panels, run, values, masks, Buffer("idle", FLOAT32, 1))
+        return Runs(panels, run, values, masks, Buffer("idle", FLOAT32, 1))
 
     def check_weights(self) -> Function:
         """Return the function that fills `idle`, once the panels are packed."""
