@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterable
 
 from luthier.codegen.indices import each_lane, lifted_division, require_32_bits
 from luthier.codegen.llvm_loops import LoopVariable
-from luthier.codegen.llvm_text import Text, lane_mask, mangled, memory_type, register_lanes, vector_of
+from luthier.codegen.llvm_text import Text, lane_list, lane_mask, mangled, memory_type, register_lanes, vector_of
 from luthier.ir.expressions import DataIndex
 from luthier.ir.index import Atom, Greatest, Index, Indices, Least, Quotient, Remainder, Scaled, Size, Var
+from luthier.ir.lanes import MOST_SHUFFLED_STRIDE, lane_distances, shuffled_runs
 from luthier.ir.loops import SIZES, Buffer
 from luthier.ir.types import INT8, UINT8
 from luthier.target.hardware import Target
-
-# Up to this stride, loading the whole run and shuffling beats loading lane by lane.
-_MOST_SHUFFLED_STRIDE = 4
 
 
 class Addresses:
@@ -124,8 +122,8 @@ class Addresses:
         if variable is None:
             return text.compute(f"load {element}, ptr {self.pointer(buffer, offset)}, align {align}")
         lanes, stride = variable.extent, offset.stride(variable)
-        if stride is None or not 0 < stride <= _MOST_SHUFFLED_STRIDE:
-            return text.gather([self.load(buffer, place) for place in each_lane(offset, lanes)], element)
+        if stride is None or not 0 < stride <= MOST_SHUFFLED_STRIDE:
+            return self._load_scattered(buffer, offset)
         pointer, run, whole = self.pointer(buffer, offset), (lanes - 1) * stride + 1, register_lanes(lanes)
         if stride == 1 and lanes < whole and self._target.has_lane_masks:
             vector, function = vector_of(element, lanes), f"llvm.masked.load.{mangled(buffer.dtype, lanes)}.p0"
@@ -138,6 +136,21 @@ class Addresses:
         if stride == 1 and lanes == whole:
             return loaded
         return text.shuffle(loaded, element, run, (min(number * stride, run) for number in range(whole)))
+
+    def _load_scattered(self, buffer: Buffer, offset: Index) -> str:
+        text, element, places = self._text, memory_type(buffer.dtype), each_lane(offset, offset.lanes)
+        distances = lane_distances(offset) or []
+        if not (runs := shuffled_runs(distances)):
+            return text.gather([self.load(buffer, place) for place in places], element)
+        whole, vector, result = register_lanes(len(places)), vector_of(element, len(places)), "zeroinitializer"
+        distances += distances[:1] * (whole - len(places))
+        for run in runs:
+            pointer = self.pointer(buffer, places[0] + run.start)
+            loaded = text.compute(f"load <{len(run)} x {element}>, ptr {pointer}, align {buffer.dtype.bytes}")
+            picked = text.shuffle(loaded, element, len(run), (run.index(at) if at in run else 0 for at in distances))
+            picks = lane_list("i32", (number + whole * (at in run) for number, at in enumerate(distances)))
+            result = text.compute(f"shufflevector {vector} {result}, {vector} {picked}, {picks}")
+        return result
 
     def store(self, buffer: Buffer, offset: Index, value: str) -> None:
         text, element, align = self._text, memory_type(buffer.dtype), buffer.dtype.bytes

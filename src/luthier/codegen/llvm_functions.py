@@ -12,6 +12,7 @@ from luthier.codegen.llvm_subroutines import CalleeAddresses, Definition, module
 from luthier.codegen.llvm_text import (
     Text,
     constant,
+    lane_list,
     lane_mask,
     mangled,
     register_lanes,
@@ -26,6 +27,7 @@ from luthier.ir.elementary.floats import widen_float16
 from luthier.ir.elementary.rare import Rarely
 from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, Var
+from luthier.ir.lanes import lane_distances
 from luthier.ir.tensors import identity
 from luthier.ir.types import BOOL, FLOAT16, FLOAT32, INT32
 from luthier.target.hardware import Target
@@ -173,8 +175,7 @@ class _LlvmEmitter:
                 factors = [self._value(operand, lanes, values) for operand in expr.operands]
                 return Arithmetic(text, expr.dtype, lanes).intrinsic("fmuladd", *factors)
             case ex.IndexValue():
-                parts = [self._as_int64(self._addresses.index(index)) for index in each_lane(expr.indices[0], lanes)]
-                return text.gather(parts, "i64") if lanes > 1 else parts[0]
+                return self._index_value(expr.indices[0], lanes)
             case ex.Guarded():
                 return self._guarded(expr, values)
             case loops.Pick(operands=(vector,)):
@@ -236,6 +237,15 @@ class _LlvmEmitter:
         """Whether rounding and casting can be x86's one instruction that converts to the nearest integer."""
         is_byte = cast.dtype.bytes == 1 and cast.dtype != BOOL
         return is_byte and real.dtype == FLOAT32 and real.lanes > 2 and "sse2" in self._target.features
+
+    def _index_value(self, index: Index, lanes: int) -> str:
+        text, places = self._text, each_lane(index, lanes)
+        if index.lane and (distances := lane_distances(index)):
+            first = text.splat(self._index_value(places[0], 1), "i64", lanes)
+            steps = lane_list("i64", distances + [0] * (register_lanes(lanes) - lanes))
+            return text.compute(f"add {steps}, {first}")
+        parts = [self._as_int64(self._addresses.index(place)) for place in places]
+        return text.gather(parts, "i64") if lanes > 1 else parts[0]
 
     def _guarded(self, expr: ex.Guarded, values: _Values) -> str:
         text = self._text

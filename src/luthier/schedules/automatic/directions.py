@@ -7,8 +7,9 @@ from math import gcd, prod
 from luthier.graph.layouts import View, axis_order, block_width
 from luthier.graph.operands import Operand
 from luthier.ir.expressions import Const, Expr, Guarded, IndexValue, walk
-from luthier.ir.extents import most
+from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, Indices, Var, lane, unflatten
+from luthier.ir.lanes import MOST_SHUFFLED_STRIDE, lane_distances, shuffled_runs
 from luthier.ir.loops import Load
 from luthier.ir.tensors import Bindings, Shape, expand
 from luthier.schedules.epilogue import instruction_count
@@ -104,39 +105,65 @@ def _variables(shape: Shape) -> Indices:
     return tuple(Var("loop", extent).index for extent in shape)
 
 
+def has_borders(phase: Phase, bindings: Bindings, direction: Direction, lanes: int) -> bool:
+    """Whether all vectors but the first and the last read alike, as in padding and resizing. Those get own code."""
+    others, taken = direction.split(direction.loops)
+    if phase.reduction or len(taken) != 1 or varies(*taken) or taken[0] < 3 * lanes:
+        return False
+
+    def is_regular(first: int, count: int) -> bool:
+        position = (Var("step", count).index + first) * lanes + lane(lanes)
+        at = direction.element(direction.merge(_variables(others), position, direction.loops))
+        return not any(
+            index.lane and (isinstance(part, Guarded) or lane_distances(index) is None)
+            for part in walk(phase.element(at, bindings, None))
+            for index in part.indices
+        )
+
+    return not is_regular(0, taken[0] // lanes) and is_regular(1, taken[0] // lanes - 2)
+
+
 def _cycles(phase: Phase, bindings: Bindings, result: Operand, direction: Direction, lanes: int) -> float:
     over_shape = phase.reduction.reduction_shape if phase.reduction else ()
     loops = over_shape if direction.reducing else direction.loops
     others, taken = direction.split(loops)
     # Sizes that vary count at their bounds.
     width, steps = max(1, min(lanes, most(prod(taken)))), ceil_divide(most(prod(taken)), lanes)
-    step, turns = Var("step", prod(taken) // width or 1), most(prod(others))
-    moved = direction.merge(_variables(others), step.index * width + lane(width), loops)
+    border = int(has_borders(phase, bindings, direction, lanes))
+    step, turns = Var("step", prod(taken) // width - 2 * border or 1), most(prod(others))
+    moved = direction.merge(_variables(others), (step.index + border) * width + lane(width), loops)
     at = direction.element(_variables(direction.loops) if direction.reducing else moved)
     over = moved if direction.reducing else _variables(over_shape)
     total = Const(0, phase.reduction.dtype) if phase.reduction else None
-    storing = access_cycles(result.address(at), step)
-    # In a transposition it is better that the loads are strided, since `loop_along_lines` keeps their lines in cache.
-    storing *= 1.5 if _is_scattered(result.address(at)) else 1
+    storing = _store_cycles(result.address(at), result.buffer.dtype.bytes, step)
     finishing = value_cycles(phase.element(at, bindings, total), step) + storing + 0.5
     summing = value_cycles(expand(phase.reduction, at, bindings, over), step) + 0.5 if phase.reduction else 0
     if direction.reducing:
         return most(phase.result.size) * (finishing + 10 + turns * (2 + steps * summing))
-    return turns * (2 + steps * (finishing + most(prod(over_shape)) * summing))
+    return turns * (2 + 2 * border * lanes + steps * (finishing + most(prod(over_shape)) * summing))
 
 
-def _is_scattered(offset: Index) -> bool:
-    slope = offset.slope(offset.lane) if offset.lane else None
-    return slope is not None and slope.high > 4
+def _store_cycles(offset: Index, size: int, step: Var) -> float:
+    """In a transposition it is better that the loads are strided, since `loop_along_lines` keeps their lines in cache.
+
+    Stores are worst if they all fall into one set of the cache. `size` is the bytes of an element.
+    """
+    slope, cycles = offset.slope(offset.lane) if offset.lane else None, access_cycles(offset, step)
+    if slope is None or slope.high <= MOST_SHUFFLED_STRIDE:
+        return cycles
+    return cycles * (1.5 if slope.terms or slope.constant * size % WAY_BYTES else 9)
 
 
-def access_cycles(offset: Index, step: Var) -> float:
+def access_cycles(offset: Index, step: Var, is_load: bool = False) -> float:
     variable = offset.lane
     if variable is None:
         return 0.5
     slope = offset.slope(variable)
     if slope is None:
-        return 4.0 * variable.extent
+        if (distances := lane_distances(offset)) is None:
+            return 4.0 * variable.extent
+        runs = shuffled_runs(distances) if is_load else []
+        return sum(1.5 * ceil_divide(len(run), variable.extent) for run in runs) or 1.0 * variable.extent
     stride = 0 if slope.terms else slope.constant  # lanes a size apart are loaded one by one
     dividing = 1.0 if offset.slope(step) is None else 0.0
     return dividing + (0.5 if stride == 1 else 1.5 * stride if 1 < stride <= 4 else 1.0 * variable.extent)
@@ -146,9 +173,8 @@ def value_cycles(value: Expr, step: Var) -> float:
     cycles = instruction_count(value) / 2.5
     for part in walk(value):
         if isinstance(part, Load):
-            cycles += access_cycles(part.indices[0], step)
+            cycles += access_cycles(part.indices[0], step, is_load=True)
         elif isinstance(part, Guarded | IndexValue) and any(index.lane for index in part.indices):
-            # An index of the lane alone is a constant vector.
-            is_constant = isinstance(part, IndexValue) and set(part.indices[0].variables) == {part.indices[0].lane}
-            cycles += 0 if is_constant else 5 * part.lanes
+            is_added = isinstance(part, IndexValue) and lane_distances(part.indices[0])  # to a constant vector
+            cycles += 0 if is_added else 5 * part.lanes
     return cycles

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import prod
 
 from luthier.graph.operands import Operand
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Compare, Const, Expr, Guarded, MultiplyAdd, Select
 from luthier.ir.extents import larger, most, smaller, varies
-from luthier.ir.index import Index, Indices, least
+from luthier.ir.index import Index, Indices, greatest, least
 from luthier.ir.loops import Function, Register
 from luthier.ir.tensors import Bindings, Reducer, Shape, Tensor, combined, compute, expand, identity, placeholder
-from luthier.schedules.automatic.directions import Direction, loop_along_lines, ranked_directions
+from luthier.schedules.automatic.directions import Direction, has_borders, loop_along_lines, ranked_directions
 from luthier.schedules.splitting import ceil_divide, pieces, remainders, share, vectors_of
 from luthier.schedules.stages import Phase, combine, lane_totals
 
@@ -72,10 +73,13 @@ class VectorNest:
                 places = [direction.element(direction.merge(around, start + part, loops)) for part in parts]
                 self._store(builder, places, [part.lanes for part in parts])
 
+        whole, is_bordered = extent // size, has_borders(self.phase, self.bindings, direction, self.lanes)
+        spans = list(pairwise(sorted({0, 1, whole - 1, whole}))) if is_bordered and whole else [(0, whole)]
         for outer in _enter(builder, ranges):
             if most(extent) >= size:
-                with builder.loop("step", least(end, extent // size), begin) as number:
-                    step(outer, number * size, size)
+                for first, last in spans:
+                    with builder.loop("step", least(end, last) - first, greatest(begin - first, 0)) as number:
+                        step(outer, (number + first) * size, size)
             if extent % size:
                 with builder.when(end - extent // size - 1, extent // size - begin if varies(extent) else 0):
                     for start, count in remainders(builder, extent, size):
