@@ -114,8 +114,12 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         work.read(
             target, work.weight_bytes * rows * ceil_divide(conv.columns.result, pixels), work.weight_bytes / slabs
         )
+    order = 1  # of the planes and the rows
     if planes := conv.planes:
-        kept = 4 * slab * planes.taps * conv.rows.source * conv.columns.source
+        # A row waits in cache for the outer axis's next step. If the planes are few, it waits less with them inside.
+        waiting = planes.taps * conv.rows.source, conv.rows.taps * planes.source
+        order = -1 if planes.taps > 1 and waiting[1] < waiting[0] else 1
+        kept = 4 * slab * waiting[order < 0] * conv.columns.source
         work.read(target, conv.source_bytes * max(0, planes.taps / planes.stride - 1), kept)
     if slabs > 1:
         work.split_by_columns(target, conv.source_bytes / target.threads, conv.result_bytes)
@@ -125,10 +129,10 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         source = operands[conv.source]
         panels, pack = pack_windows(conv, operands[conv.weight], shape)
         tiles = DepthwiseRow(conv, source.load, panels, pixels, Epilogue.of(task, operands))
-        builder = Builder("depthwise", conv.images, slabs, *conv.lines[1:])
+        builder = Builder("depthwise", conv.images, slabs, *conv.lines[1:][::order])
         image, number, *row = builder.item
         for first, count in piece_at(builder, number, conv.channels, slab):
-            tiles.compute(builder, (image, *row), first, count, conv.is_padded_in(source.view))
+            tiles.compute(builder, (image, *row[::order]), first, count, conv.is_padded_in(source.view))
         return Kernel.packing(operands, pack, builder.finish(), task.inputs[conv.weight].constant)
 
     return cpu_schedule("depthwise" if conv.is_depthwise else "small groups", target, layouts, [work], lower)
