@@ -27,6 +27,7 @@ from tests.schedules.harness import (
 from tests.schedules.test_narrow_spaces import HALF_TARGETS
 from tests.schedules.test_spaces import pick, pointwise, with_epilogue
 from tests.sizes import test_convolutions as ranged
+from tests.tuning.replay import MadeUp, Tuned
 
 
 def seeds(quick, slow):
@@ -89,12 +90,16 @@ def test_a_random_chain_matches_the_evaluator_at_sizes_that_vary(seed):
         check_kernel(task, kernel, target, random, 2e-5, task.signature, sizes)
 
 
-def stem_and_pool(size):
+def stem_and_pool_model(size):
     net = Net()
     x = net.Relu(net.Conv(net.input(1, 3, size, size), net.normal(16, 3, 3, 3), pads=[1] * 4))
     x = net.Conv(x, net.normal(16, 1, 3, 3), group=16, pads=[1] * 4)
     net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2])
-    return read_model(net.case().model)
+    return net.case().model
+
+
+def stem_and_pool(size):
+    return read_model(stem_and_pool_model(size))
 
 
 def test_only_large_tensors_are_chained():
@@ -118,6 +123,15 @@ def measured(model, block_seconds, chain_seconds):
 def test_a_chain_runs_only_if_it_beats_the_blocks_within_it(block, chain, kernels):
     model = stem_and_pool(96)
     assert len(select(model, measured(model, block, chain)).instances) == kernels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("block", "chain", "kernels"), [(1, 1.5, 1), (1, 2.5, 2), (2.5, 3.5, 3)])
+def test_a_search_measures_a_chain_its_blocks_and_their_parts(tmp_path, block, chain, kernels):
+    model = stem_and_pool_model(96)
+    seconds = {each.whole.task: time for each, time in zip(read_model(model).blocks, (block, chain), strict=True)}
+    device = MadeUp(lambda instance: 1e-7 if instance.task.is_conversion else 1e-3 * seconds.get(instance.task, 1))
+    assert len(Tuned(model, tmp_path / "records.jsonl", 20, device).chosen()) == kernels
 
 
 def test_mixing_can_trade_a_chain_for_its_blocks():

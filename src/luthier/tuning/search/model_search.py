@@ -175,19 +175,23 @@ class Search:
         other = with_other_blocks(partition, best, costs)
         self.plans = Selections(costs, best, other, uniform_selections(partition, best, costs))
         interest = dict.fromkeys(best.instances, 1.0)
+        fused = {part: block.whole for block in partition.blocks if block.whole in interest for part in block.parts}
         for block in partition.blocks:
-            running, idle = ((block.whole,), block.parts) if block.whole in interest else (block.parts, (block.whole,))
+            running = list(dict.fromkeys(fused.get(part, part) for part in block.parts))
+            idle = block.parts if block.whole in best.instances else (block.whole,)
             ours, theirs = (sum(costs.best(group.task) for group in side) for side in (running, idle))
             interest |= dict.fromkeys(idle, max(0.01, 0.7 * exp(-6 * max(0.0, theirs / ours - 1.1))))
         self._weights: dict[Task, float] = dict.fromkeys(partition.tasks, 0.0)
         self._wanted: dict[Task, Counter[Layouts]] = {task: Counter() for task in partition.tasks}
         seconds = {group: partition.runs[group] * costs.best(group.task) for group in interest}
         shares = group_weights(partition, {group: seconds[group] for group in best.instances})
-        for group, instance in {**other.instances, **best.instances}.items():
+        planned = {**other.instances, **best.instances}  # a chain in one hides its blocks' other way to run
+        for group in interest:
             self._weights[group.task] += interest[group] * shares[group] * seconds[group]
             offered = self._defaults.defaults(group.task)
             # A user's template may win in layouts that no other space offers.
-            layouts = instance.schedule.layouts if instance.schedule.layouts in offered else next(iter(offered))
+            layouts = planned[group].schedule.layouts if group in planned else ()
+            layouts = layouts if layouts in offered else next(iter(offered))
             self._wanted[group.task][layouts] += 3 if group in best.instances else 1
 
     def plain_plan(self) -> Choice:
