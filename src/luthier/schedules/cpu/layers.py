@@ -252,7 +252,7 @@ class PoolRows:
         across, reducer = conv.columns, epilogue.tail.anchor.reducer
         assert reducer
 
-        def emit(builder: Builder, image: Index, y: Index, _: Meanwhile) -> None:
+        def emit(builder: Builder, image: Index, y: Index, _meanwhile: Meanwhile) -> None:
             for _, start, needed in across.tiles(builder, _POOLED_PIXELS, padded=False):
                 uses = [(tap, pixel) for tap, pixels in enumerate(needed) for pixel, used in enumerate(pixels) if used]
                 for channels in vector_loop(builder, conv.channels, self.lanes):
