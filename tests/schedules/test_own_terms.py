@@ -179,3 +179,15 @@ def test_ordinary_data_stays_on_the_fast_path(name):
     is_inexact = run_kernel(lower(instance, preferred_views(instance)), target, [x, w], random) != exact(t.task(), x, w)
     by_tile = np.add.reduceat(np.add.reduceat(is_inexact.sum(1), range(0, 14, 4), 1), range(0, 18, 4), 2)
     assert np.argwhere(by_tile == 0).tolist() == [[1, 0, 0]]
+
+
+@pytest.mark.parametrize("pads", [(1, 1, 1, 1), (0, 1, 1, 0)])
+def test_a_corner_with_one_pixel_gets_a_plain_sum_and_its_tile_does_not(pads):
+    t, random, target = Tracer(), np.random.default_rng(0), TARGETS[0]
+    t.conv(t.input(2, 32, 9, 10), t.constant(48, 32, 2, 2), strides=(1, 1), pads=pads, dilations=(1, 1), groups=1)
+    instance = adapt(SPACES["winograd"], t.task(), target, {"height": 5, "width": 5})
+    x, w = (np.round(8 * random.standard_normal(each.shape, np.float32)) / 8 for each in instance.task.inputs)
+    is_inexact = run_kernel(lower(instance, preferred_views(instance)), target, [x, w], random) != exact(t.task(), x, w)
+    has_one_pixel = exact(t.task(), np.ones_like(x), np.ones_like(w))[0, 0] == 32
+    assert has_one_pixel.any()
+    np.testing.assert_array_equal(~is_inexact.any((0, 1)), has_one_pixel)

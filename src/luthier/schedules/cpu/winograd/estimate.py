@@ -82,7 +82,8 @@ def tiling_work(tiling: WinogradTiling, target: Target, tail: Tail) -> list[Work
     main.read(target, transformed_bytes * (panels - tiling.chunks), slice_bytes + 2 * panel_bytes)
     rereadings = tiling.positions * panels * tiling.blocks * max(0.0, tiling.tiles / tile.rows - tiling.bands)
     main.read(target, rereadings * panel_bytes * needed, panel_bytes + 4 * tile.rows * depth)
-    if not tiling.late_rows:  # a slot that positions share is read again after a row of them, and not prefetched
+    if not tiling.late_rows:
+        # A slot that positions share is read again after a row of them, and not prefetched.
         shared = tiling.positions * panels * tiling.blocks * panel_bytes * needed - weight_bytes
         row_bytes = tiling.across.products * (panel_bytes * tiling.chunk + slice_bytes)
         main.read(target, 2 * max(0.0, shared) * tiling.bands, row_bytes)

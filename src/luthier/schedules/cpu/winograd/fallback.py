@@ -46,6 +46,16 @@ class Fallback:
                     at = (row * down.step + y) % down.span, x, tiles
                     builder.store(magnitudes, flatten(at, shape), Load(pixels, at[2] * across.step + x))
 
+        def place(y: int, x: int) -> Index:
+            return flatten((y % down.span, x % across.step, x // across.step), shape)
+
+        # A corner's output is not Winograd's, so its one pixel may count twice: again for the padding opposite.
+        for below, right in product(*self.tiling.corners):
+            bottom, side = below * down.axis.result, right * across.axis.result
+            with builder.when(row - down.tiles + 1 if below else -row):
+                pixel = Load(magnitudes, place(bottom + 1 - 2 * below, side + 1 - 2 * right))
+                builder.store(magnitudes, place(bottom, side), pixel)
+
         def check(first: Index, count: int, columns: int) -> Expr:
             def magnitude(y: Index, x: Index) -> Expr:
                 at = (row * down.step + y) % down.span, x % across.step, first + lane(count) + x // across.step
@@ -116,6 +126,32 @@ class Fallback:
                     y, x = result(number)
                     with builder.when(down.axis.result - 1 - top - y, across.axis.result - 1 - left - x):
                         self.images.store(builder, (image, first + start + filters, top + y, left + x), total)
+
+                tile.finish(store, as_loop=True)
+
+    def compute_corners(self, builder: Builder, at: Indices, first: Index, count: int) -> None:
+        """Like `compute`, for those of the tiling's `corners` that lie in the tile."""
+        conv, down, across, shape = self.tiling.conv, self.tiling.down, self.tiling.across, self.tiling.tile
+        rows, columns = self.tiling.corners
+        if not rows:
+            return
+        with (
+            builder.loop("below", rows.stop, rows.start) as below,
+            builder.loop("right", columns.stop, columns.start) as right,
+            builder.when(*within(at[1] - below * (down.tiles - 1), 0, 1)),
+            builder.when(*within(at[2] - right * (across.tiles - 1), 0, 1)),
+        ):
+            pixel = below * (down.axis.source - 1), right * (across.axis.source - 1)
+            result = below * (down.axis.result - 1), right * (across.axis.result - 1)
+            for start, width in pieces(builder, count, shape.width):
+                tile = Tile(builder, 1, width, shape.lanes)
+                with builder.loop("channel", conv.channels) as channel:
+                    firsts = [first + start + offset for offset in range(0, width, shape.lanes)]
+                    weights = [self.filters.load(vector, channel, 1 - below, 1 - right) for vector in firsts]
+                    tile.add([self.images.load((at[0], channel, *pixel))], weights)
+
+                def store(_: Index, filters: Index, total: Expr, start: Index = start) -> None:
+                    self.images.store(builder, (at[0], first + start + filters, *result), total)
 
                 tile.finish(store, as_loop=True)
 

@@ -69,6 +69,7 @@ def phases(tiling: WinogradTiling, images: Separated, filters: Filters, weights:
                 is_safe = fallback.is_safe(builder, begin * per_line * tiling.staged + tile)
                 with builder.when(is_safe):
                     transforms.transform_output(builder, at, first, count, sums, tiling.place(line, column))
+                    fallback.compute_corners(builder, at, first, count)
                 with builder.when(-1 - is_safe):
                     fallback.compute(builder, at, first, count)
     return (*first_phase, builder.finish())

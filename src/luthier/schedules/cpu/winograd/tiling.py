@@ -5,7 +5,7 @@ sum is taken before the output transform. A phase with one tap fewer than others
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from math import gcd, prod
 
 from luthier.ir.extents import larger, most, smaller
@@ -226,6 +226,26 @@ class WinogradTiling:
             is_lone and side.tiles > 1 and side.axis.result % side.results > 0 for side in (self.down, self.across)
         )
         return down, across
+
+    @cached_property
+    def corners(self) -> tuple[range, range]:
+        """The ends of each axis, 0 for the first and 1 for the last, that meet in a 2x2 window with only one pixel.
+
+        No tile with such a window is safe, and a transposed convolution has four. So they get plain sums of their own.
+        """
+        axes = (self.conv.rows, self.conv.columns)
+        if self.usual or any((axis.taps, axis.stride) != (2, 1) or axis.source < 2 for axis in axes):
+            return range(0), range(0)
+        down, across = (range(axis.pad != 1, 1 + (axis.result - axis.pad == axis.source)) for axis in axes)
+        return (down, across) if down and across else (range(0), range(0))
+
+    def off_corners(self, y: Index, x: Index) -> Index:
+        """Return a condition that is negative for an output at one of the `corners`."""
+        down, across = (
+            [side.axis.result - 1 - place if end else place for end in ends]
+            for side, place, ends in zip((self.down, self.across), (y, x), self.corners, strict=True)
+        )
+        return reduce(least, down) + reduce(least, across) - 1 if down else Index.of(0)
 
     def place(self, line: Index, column: Index) -> Index:
         """Return a tile's row in the matrices. Those that `span` leaves out lie at the ends."""

@@ -120,7 +120,8 @@ class Transforms:
 
     def _store(self, builder: Builder, at: tuple[Index, ...], results: Sequence[tuple[Index, Expr]]) -> None:
         for x, value in results:
-            self.images.store(builder, (*at, x), value)
+            with builder.when(self.tiling.off_corners(at[2], x)):
+                self.images.store(builder, (*at, x), value)
 
     def prefetch_results(
         self, builder: Builder, y: Index, x: Index, tiles: Sequence[Index], columns: Sequence[Index]
