@@ -43,15 +43,15 @@ def sample(start: Instance, target: Target, random: Random) -> Instance | None:
     return _answered(start, target, layout_answers(start.candidate.choices), lambda _, options: random.choice(options))
 
 
-def _knobs(instance: Instance) -> list[str]:
+def knobs(instance: Instance) -> list[str]:
     return [name for name, options in instance.questions.items() if len(options) > 1 and not is_layout_question(name)]
 
 
 def mutate(instance: Instance, target: Target, random: Random) -> Instance | None:
     """Change up to three answers, most often one, and most often to a near option."""
-    knobs, answers = _knobs(instance), dict(instance.candidate.choices)
+    names, answers = knobs(instance), dict(instance.candidate.choices)
     changes = {}
-    for name in random.sample(knobs, min(len(knobs), random.choice((1, 1, 2, 2, 3)))):
+    for name in random.sample(names, min(len(names), random.choice((1, 1, 2, 2, 3)))):
         options = instance.questions[name]
         place = options.index(answers[name])
         weights = [0 if other == place else 1 / abs(other - place) for other in range(len(options))]
@@ -67,7 +67,7 @@ def cross(first: Instance, second: Instance, target: Target, random: Random) -> 
 def neighbours(instance: Instance, target: Target) -> Iterator[Instance | None]:
     """Yield every change of one answer, the smallest steps first."""
     answers, steps = dict(instance.candidate.choices), []
-    for name in _knobs(instance):
+    for name in knobs(instance):
         options = instance.questions[name]
         place = options.index(answers[name])
         steps += [(abs(other - place), name, option) for other, option in enumerate(options) if other != place]
