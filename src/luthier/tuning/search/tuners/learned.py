@@ -1,7 +1,7 @@
 """`xgb`: evolves candidates against the cost model, measures the most promising, and ends with coordinate descent."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from math import inf, log
 from random import Random
 
@@ -14,6 +14,7 @@ from luthier.tuning.search.similar_tasks import without_layouts
 from luthier.tuning.search.tuners.doubt import Doubt
 from luthier.tuning.search.tuners.interface import Query, Tuner
 from luthier.tuning.search.tuners.moves import cross, mutate, neighbours, sample
+from luthier.tuning.search.tuners.restarts import restart
 
 _SAMPLES = 16
 _CHILDREN = 56  # in each of two generations
@@ -21,6 +22,7 @@ _CROSSES = 16
 _PARENTS = 8
 _CLOSE = 1.15
 _GUESSES = 12
+_TRIALS_BEFORE_RESTARTS, _RESTARTS = 16, 3  # of which a batch takes the first that is new
 _MOST_WEIGHED = 200  # of a task's fastest trials
 
 
@@ -38,6 +40,9 @@ class LearnedTuner(Tuner):
         # A share always goes to single steps from the best: only they show the effect of a knob that the model ignores.
         steps = query.count if query.finishing else query.count // 5
         yield from ranker.ranked(query.borrowed)[:1]
+        if len(query.measured) >= _TRIALS_BEFORE_RESTARTS and not query.finishing:
+            restarts = (restart(query.starts[0], self.random) for _ in range(_RESTARTS))
+            yield from islice(query.history.untried(restarts), 1)
         yield from nearby[:steps]
         yield from self._evolve(query, ranker, nearby[steps:])
 
