@@ -29,10 +29,11 @@ def phases(tiling: WinogradTiling, images: Separated, filters: Filters, weights:
     if tiling.staged:
         builder = Builder("winograd_input", tiling.lines, ceil_divide(channels, STAGED_CHANNELS))
         line, number = builder.item
-        with builder.when(-number):
+        with builder.when(-number), builder.subroutine():
             fallback.mark(builder, line, line * per_line, Index.of(0))
         for first, count in piece_at(builder, number, channels, STAGED_CHANNELS):
-            transforms.transform_input(builder, line, first, count, inputs, line)
+            with builder.subroutine():
+                transforms.transform_input(builder, line, first, count, inputs, line)
         first_phase.append(builder.finish())
 
     groups = tiling.chunks if tiling.by_chunks else tiling.column_groups
@@ -53,8 +54,9 @@ def phases(tiling: WinogradTiling, images: Separated, filters: Filters, weights:
     suited = holds(builder, filters.suit_winograd)
     if not tiling.staged:
         with builder.when(needed), builder.loop("line", lines) as line:
-            fallback.mark(builder, begin + line, line * per_line, line)
-            with builder.when(suited):
+            with builder.subroutine():
+                fallback.mark(builder, begin + line, line * per_line, line)
+            with builder.when(suited), builder.subroutine():
                 transforms.transform_input(builder, begin + line, Index.of(0), channels, inputs, line)
     with builder.loop("chunk", tiling.chunks // groups) as number:
         chunk = group * (tiling.chunks // groups) + number
@@ -67,10 +69,10 @@ def phases(tiling: WinogradTiling, images: Separated, filters: Filters, weights:
                 at = (*unflatten(begin + line, (tiling.conv.images, tiling.down.tiles)), column)
                 tile = line * per_line + column
                 is_safe = fallback.is_safe(builder, begin * per_line * tiling.staged + tile)
-                with builder.when(is_safe):
+                with builder.when(is_safe), builder.subroutine():
                     transforms.transform_output(builder, at, first, count, sums, tiling.place(line, column))
                     fallback.compute_corners(builder, at, first, count)
-                with builder.when(-1 - is_safe):
+                with builder.when(-1 - is_safe), builder.subroutine():
                     fallback.compute(builder, at, first, count)
     return (*first_phase, builder.finish())
 
