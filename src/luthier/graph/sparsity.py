@@ -1,10 +1,12 @@
 """Finds the values that are zero in many places, because a ReLU made them."""
 
-from luthier.graph.nodes import Graph, Value
+from luthier.graph.nodes import Graph, Node, Value
+from luthier.ir.extents import most
 
 # The share of such a value's elements that estimates and trials take to be other than zero. Trained layers mostly
 # have 0.3 to 0.7.
 DENSITY = 0.6
+FEWEST_TERMS, FEWEST_COLUMNS = 32, 40  # for which skipping zeros can pay
 _KEEP_ZEROS = ("view", "concat")
 
 
@@ -17,3 +19,14 @@ def rectified_values(graph: Graph) -> set[Value]:
         elif node.operator == "relu" or (node.kind in _KEEP_ZEROS and found.issuperset(node.inputs)):
             found.add(node.output)
     return found
+
+
+def where_zeros_count(node: Node) -> Value | None:
+    """Return the input whose zeros may change a schedule. Those of others should not tell tasks apart."""
+    if node.operator == "clip":
+        return node.inputs[1]
+    if node.operator != "matmul" and not (node.operator == "conv" and node.attributes["groups"] == 1):
+        return None
+    axis = 1 if node.operator == "conv" else -1
+    is_wide = most(node.inputs[0].shape[axis]) >= FEWEST_TERMS and most(node.output.shape[axis]) >= FEWEST_COLUMNS
+    return node.inputs[0] if is_wide else None

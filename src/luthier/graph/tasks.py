@@ -10,6 +10,7 @@ from typing import Any
 from luthier.graph.nodes import Node, Value
 from luthier.graph.operators import OPERATORS
 from luthier.graph.operators.registry import Kind
+from luthier.graph.sparsity import where_zeros_count
 from luthier.ir.extents import Varying, at_sizes, larger
 from luthier.ir.index import Size
 from luthier.ir.tensors import Shape, Tensor, placeholder, stages
@@ -210,10 +211,7 @@ class Group:
         inputs = tuple(dict.fromkeys(value for node in nodes for value in node.inputs if value not in results))
         numbers = {value: number for number, value in enumerate((*inputs, *results))}
         steps = (Step(node.operator, tuple(numbers[value] for value in node.inputs), node.attributes) for node in nodes)
-        # Elsewhere zeros change nothing, so they should not tell tasks apart.
-        counted = {
-            node.inputs[node.operator == "clip"] for node in nodes if node.operator in ("conv", "matmul", "clip")
-        }
+        counted = set(map(where_zeros_count, nodes))
         described = (TaskInput(x.shape, x.dtype, x.is_fixed, x in counted and x in rectified) for x in inputs)
         is_sensitive = nodes[0].operator == "conv" and nodes[0].output in sensitive
         ranged = Task(tuple(described), tuple(steps), is_sensitive)

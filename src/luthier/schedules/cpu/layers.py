@@ -7,6 +7,7 @@ from typing import Protocol
 
 from luthier.graph.layouts import Layout
 from luthier.graph.operands import Operand
+from luthier.graph.sparsity import FEWEST_COLUMNS
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
@@ -19,7 +20,7 @@ from luthier.schedules.convolution import Axis, Convolution, convolution_at, con
 from luthier.schedules.cpu import depthwise
 from luthier.schedules.cpu.direct import DirectTiles, along, pack_filters
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
-from luthier.schedules.cpu.sparse.tiles import FEWEST_COLUMNS, L1_FILL_BYTES, Runs, run_cycles, runs_of, sparse_tiles
+from luthier.schedules.cpu.sparse.tiles import L1_FILL_BYTES, Runs, run_cycles, runs_of, sparse_tiles
 from luthier.schedules.cpu.tiles import TileShape, named_tile, tile_names
 from luthier.schedules.cpu.windows import Windows
 from luthier.schedules.dots import FLOATS, HALVES

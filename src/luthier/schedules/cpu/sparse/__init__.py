@@ -10,7 +10,7 @@ from functools import partial
 from math import prod
 
 from luthier.graph.operands import Operand
-from luthier.graph.sparsity import DENSITY
+from luthier.graph.sparsity import DENSITY, FEWEST_COLUMNS
 from luthier.graph.tasks import Task
 from luthier.ir.extents import Undecided, most, varies
 from luthier.ir.index import Index, Indices, least, unflatten
@@ -20,7 +20,6 @@ from luthier.schedules.cpu.matmul import matmul_of
 from luthier.schedules.cpu.panel_tiles import Item, Part
 from luthier.schedules.cpu.products import Extents, Product
 from luthier.schedules.cpu.sparse.tiles import (
-    FEWEST_COLUMNS,
     L1_FILL_BYTES,
     Runs,
     is_proven,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
-from luthier.graph.sparsity import DENSITY
+from luthier.graph.sparsity import DENSITY, FEWEST_TERMS
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Compare, Const, Expr
 from luthier.ir.index import Index, Indices, lane
@@ -15,9 +15,8 @@ from luthier.schedules.cpu.tiles import ZERO, Panels, Tile, TileShape, prefetch_
 from luthier.schedules.splitting import ceil_divide, vectors_of
 from luthier.target.hardware import Target
 
-_RUNS = (64, 56, 48, 40, 32)  # terms that share a mask
+_RUNS = range(FEWEST_TERMS, 65, 8)  # terms that share a mask
 _FEWEST_VECTORS, _MOST_VECTORS = 4, 16
-FEWEST_COLUMNS = 40  # a narrower tile waits for its own sums
 L1_FILL_BYTES = 24  # in a cycle. The first row of each run waits for its weights to come into L1
 
 
@@ -28,7 +27,7 @@ def is_proven(target: Target) -> bool:
 
 def runs_of(channels: int) -> list[int]:
     """Return the lengths, in rising order, of the runs that a sum over these channels can be cut into."""
-    return [run for run in reversed(_RUNS) if channels % run == 0]
+    return [run for run in _RUNS if channels % run == 0]
 
 
 def sparse_tiles(target: Target, columns: int) -> dict[str, TileShape]:
