@@ -21,6 +21,7 @@ from tests.schedules.harness import Tracer, check_kernel
 CASES = {
     "shallow convolution": single("Conv", data(1, 64, 56, 56), weights(64, 64, 3, 3), pads=[1] * 4),
     "deep convolution": single("Conv", data(1, 256, 7, 7), weights(256, 256, 3, 3), pads=[1] * 4),
+    "depthwise row": single("Conv", data(1, 16, 1, 999), weights(16, 1, 1, 3), pads=[0, 1, 0, 1], group=16),
     "softmax": single("Softmax", data(128, 384)),
     "pooling": single("MaxPool", data(1, 64, 56, 56), kernel_shape=[2, 2]),
 }

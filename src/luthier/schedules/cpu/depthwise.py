@@ -104,7 +104,11 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     slabs, tail = ceil_divide(conv.channels, slab), tail_of(task)
 
     rows = prod(conv.lines)
-    work = Work(rows * slabs, rows * row_cycles(target, conv, pixels, tail, shape), notes={"tile_rows": pixels})
+    # Too few rows to share, as in a 1-D convolution, are cut into blocks of whole tiles.
+    row_tiles = ceil_divide(conv.columns.result, pixels)
+    block_tiles = ceil_divide(row_tiles, ceil_divide(4 * target.threads, rows))
+    items = rows * slabs * ceil_divide(row_tiles, block_tiles)
+    work = Work(items, rows * row_cycles(target, conv, pixels, tail, shape), notes={"tile_rows": pixels})
     traffic = traffic_bytes(task, layouts, conv, conv, tail)
     runs = [width / slab if width else slab / conv.channels for width in map(block_width, (layouts[0], layouts[-1]))]
     work.read(target, 2 * traffic * (1.5 - 0.25 * sum(min(run, 1) for run in runs)), traffic / target.threads)
@@ -129,10 +133,13 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         source = operands[conv.source]
         panels, pack = pack_windows(conv, operands[conv.weight], shape)
         tiles = DepthwiseRow(conv, source.load, panels, pixels, Epilogue.of(task, operands))
-        builder = Builder("depthwise", conv.images, slabs, *conv.lines[1:][::order])
-        image, number, *row = builder.item
+        is_cut = block_tiles < row_tiles
+        blocks = ceil_divide(conv.columns.result, pixels * block_tiles) if is_cut else 1
+        builder = Builder("depthwise", conv.images, slabs, *conv.lines[1:][::order], blocks)
+        image, number, *row, block = builder.item
+        numbers = (block * block_tiles, (block + 1) * block_tiles) if is_cut else ()
         for first, count in piece_at(builder, number, conv.channels, slab):
-            tiles.compute(builder, (image, *row[::order]), first, count, conv.is_padded_in(source.view))
+            tiles.compute(builder, (image, *row[::order]), first, count, conv.is_padded_in(source.view), *numbers)
         return Kernel.packing(operands, pack, builder.finish(), task.inputs[conv.weight].constant)
 
     return cpu_schedule("depthwise" if conv.is_depthwise else "small groups", target, layouts, [work], lower)
@@ -158,9 +165,14 @@ class DepthwiseRow:
     pixels: int
     epilogue: Epilogue
 
-    def compute(self, builder: Builder, line: Indices, first: Index, count: int, padded: bool = False) -> None:
-        """Emit one row of the result for `count` channels from `first`, which must be a multiple of the lanes."""
-        for _, start, needed in self.conv.columns.tiles(builder, self.pixels, padded):
+    def compute(
+        self, builder: Builder, line: Indices, first: Index, count: int, padded: bool = False, *numbers: Index
+    ) -> None:
+        """Emit one row of the result for `count` channels from `first`, which must be a multiple of the lanes.
+
+        `numbers` are those at which the tiles begin and end, if not all are wanted.
+        """
+        for _, start, needed in self.conv.columns.tiles(builder, self.pixels, padded, *numbers):
             for offset, width in pieces(builder, count, self.panels.shape.lanes):
                 self._tile(builder, (line[0], first + offset, *line[1:], start), width, needed, padded)
 
