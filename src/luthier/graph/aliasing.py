@@ -1,6 +1,6 @@
 """When a reshape, transpose or slice is only another view of the same memory."""
 
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 from luthier.graph.layouts import (
     CHANNELS_LAST,
@@ -72,6 +72,12 @@ def _layout_of(strides: Shape, shape: Shape) -> Layout:
     return ordered(sorted(range(len(shape)), key=lambda axis: -strides[axis]), shape)
 
 
+def _unbinds(task: Task) -> bool:
+    """Whether the task starts by taking one entry of the first of five axes."""
+    shape, step = task.inputs[0].shape, task.steps[0]
+    return len(shape) == 5 and step.operator == "slice" and tuple(step.attributes["shape"]) == (1, *shape[1:])
+
+
 def free_layouts(task: Task) -> list[tuple[Layout, Layout]]:
     """Return the (source, result) layouts under which a task of views copies nothing."""
     shape, result = task.inputs[0].shape, task.output.shape
@@ -79,6 +85,8 @@ def free_layouts(task: Task) -> list[tuple[Layout, Layout]]:
     if order := task.steps[0].attributes.get("order"):
         for wanted in (PLAIN, CHANNELS_LAST):
             sources.append(ordered([order[axis] for axis in axis_order(wanted, len(shape))], shape))
+    if _unbinds(task):  # as queries, keys and values are cut from one transposed product
+        sources += [ordered((*outer, len(shape) - 1), shape) for outer in permutations(range(len(shape) - 1))]
     if is_squeeze(task):
         sources.append(_layout_of(squeezed(View.dense(result, CHANNELS_LAST), shape, PLAIN).strides, shape))
     pairs = []

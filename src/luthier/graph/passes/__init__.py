@@ -23,10 +23,11 @@ from luthier.graph.passes.residuals import recover_residuals
 from luthier.graph.passes.rewriting import rewrite
 from luthier.graph.passes.rows import keep_rows
 from luthier.graph.passes.scales import fold_scales
+from luthier.graph.passes.siblings import merge_siblings
 from luthier.graph.passes.softmax import recognise_softmax
 from luthier.graph.passes.tables import tie_tables
 from luthier.graph.passes.transposed_convolutions import interleave_last, split_phases
-from luthier.graph.passes.transposes import cancel_transposes, unbind_first
+from luthier.graph.passes.transposes import cancel_transposes
 from luthier.graph.passes.views import merge_views
 
 __all__ = ["simplify"]
@@ -55,11 +56,10 @@ def simplify(graph: Graph, signed: bool = False) -> Graph:
         read_halves,
         rotate_queries,
         turn_by_view,
-        unbind_first,
         merge_views,
     ):
         graph = rewrite(graph, rule)
     graph = rewrite(merge_duplicates(graph), fold_scales)
     graph = rewrite(graph, dequantise_apart)
     graph = rewrite(recover_residuals(graph), interleave_last)
-    return tie_tables(split_batch(rewrite(narrow(graph), merge_views)))
+    return tie_tables(split_batch(rewrite(merge_siblings(narrow(graph)), merge_views)))

@@ -1,4 +1,7 @@
-"""Moves transposes downstream, to where they cost nothing."""
+"""Moves transposes to channels-last downstream, until they meet the ones that undo them.
+
+Exports from TensorFlow put a pair around every convolution, which would keep its bias and activation from fusing.
+"""
 
 from luthier.graph.nodes import Node, Value
 from luthier.graph.passes.rewriting import Rewriter
@@ -6,10 +9,6 @@ from luthier.graph.passes.views import merge_views
 
 
 def cancel_transposes(graph: Rewriter, node: Node) -> Value | None:
-    """Move a transpose to channels-last on, until it meets the one that undoes it.
-
-    Exports from TensorFlow put a pair around every convolution, which would keep its bias and activation from fusing.
-    """
     rank = len(node.output.shape)
     if rank < 4 or not (node.kind in ("elementwise", "concat") or node.operator == "pad"):
         return merge_views(graph, node)
@@ -41,14 +40,3 @@ def cancel_transposes(graph: Rewriter, node: Node) -> Value | None:
         changes["pads"] = tuple(node.attributes["pads"][side + axis] for side in (0, rank) for axis in back)
     result = graph.reapply(node, *map(channels_first, node.inputs), **changes)
     return graph.apply("transpose", result, name=node.name, order=order)
-
-
-def unbind_first(graph: Rewriter, node: Node) -> Value | None:
-    """Take one entry of the first axis before a transpose, so that queries, keys and values stay in their product."""
-    transpose = graph.producer(node.inputs[0], "transpose") if node.operator == "slice" else None
-    if transpose is None or node.output.shape != (1, *transpose.output.shape[1:]):
-        return None
-    order = transpose.attributes["order"]
-    back = [order.index(axis) for axis in range(len(order))]
-    moved = {name: tuple(node.attributes[name][axis] for axis in back) for name in ("starts", "steps", "shape")}
-    return graph.reapply(transpose, graph.reapply(node, transpose.inputs[0], **moved))
