@@ -6,6 +6,7 @@ import pytest
 import luthier
 from luthier.compiler.pipeline import read_model
 from tests.frontend.models import Net, assert_same, run_reference
+from tests.sizes.harness import RangedNet
 
 SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 30))]
 
@@ -33,3 +34,13 @@ def test_random_layers_match_onnx_runtime_run_after_run(seed, tmp_path):
             found = model.run(inputs)
             if not np.isnan(scale):
                 assert_same(found, run_reference(case.model, inputs))
+
+
+def test_the_count_of_steps_may_vary(tmp_path):
+    net = RangedNet(n=(1, 9))
+    model = net.model(*layer(net, net.ranged("n", 1, 5), "LSTM", 1, 70, "bidirectional"))
+    with luthier.load(luthier.compile(model, tmp_path / "m.so", dims=net.dims).library) as library:
+        assert any("recurrent" in str(variant["plans"]) for variant in library.description["variants"])
+        for steps in (9, 1, 4):
+            inputs = net.inputs_at(n=steps)
+            assert_same(library.run(inputs), run_reference(model, inputs))

@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 
 from luthier.frontend import import_model
+from luthier.schedules import procedure
+from luthier.schedules.lowering import lower, preferred_views
+from luthier.schedules.space import instantiate
+from luthier.target import parse_target
 from tests.frontend.models import Net, assert_same, run_reference
+from tests.schedules.harness import Tracer, run_kernel
 from tests.values.engines import outputs
 
 # Counted whole, sifted and then counted, and by tournaments for the groups and for what is left.
@@ -42,6 +47,18 @@ def test_top_k_is_the_start_of_a_stable_sort(dtype, tmp_path):
             _, positions = net.TopK(net.feed(rows), [count], largest=largest, outputs=2)
             expected[positions] = np.stack([best_positions(row, count, largest) for row in rows])
     assert_same(outputs(net.case(*expected), "cpu", tmp_path), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["host", "aarch64-linux", "armv7-linux"])
+@pytest.mark.parametrize("length, count", SIZES)
+def test_top_k_stays_within_its_buffers(length, count, platform):
+    random, tracer, target = np.random.default_rng(length), Tracer(), parse_target(platform, 1)
+    rows = rows_of("float32", length, random)
+    tracer.top_positions(tracer.input(*rows.shape), count=count, largest=True)
+    instance = instantiate(procedure.SPACE, tracer.task(), target, {}, lambda _, options: options[0])
+    found = run_kernel(lower(instance, preferred_views(instance)), target, [rows], random)
+    np.testing.assert_array_equal(found, [best_positions(row, count, True) for row in rows])
 
 
 @pytest.mark.parametrize(

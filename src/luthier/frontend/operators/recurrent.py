@@ -10,7 +10,7 @@ from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.iteration import Iteration, backwards, pick, repeat
 from luthier.frontend.operators.quantisation import dynamically_quantised
 from luthier.graph.nodes import Value
-from luthier.ir.extents import varies
+from luthier.ir.extents import most, varies
 from luthier.ir.types import FLOAT32, INT64
 
 # Each with the defaults of the alpha and the beta that it takes.
@@ -155,7 +155,9 @@ def _is_usual(cell: _Cell, layer: _Layer, batch: int) -> bool:
     attributes, weights = cell.call.attributes, cell.weights
     if cell.peepholes or any(map(attributes.get, ("clip", "input_forget", "quantises"))):
         return False
-    if weights.constant is None or weights.dtype != FLOAT32 or varies(batch) or not 0 < batch <= _MOST_WHOLE_ROWS:
+    if weights.constant is None or weights.dtype != FLOAT32 or not weights.size:
+        return False
+    if varies(batch) or not 0 < batch <= _MOST_WHOLE_ROWS:
         return False
     has_defaults = [name for name, _ in cell.activations] == [name.lower() for name in layer.activations]
     return has_defaults and bool(layer.step is _lstm_step or attributes.get("linear_before_reset"))
@@ -200,7 +202,7 @@ def _one_way(call: NodeCall, layer: _Layer, way: int, back: bool, activations: S
         return Iteration(new, new[:1])
 
     start = [own.get(5 + number) or call.filled((batch, size), 0, x.dtype) for number in range(layer.states)]
-    if not lengths and steps != 1 and _is_usual(cell, layer, batch):
+    if not lengths and most(steps) > 1 and _is_usual(cell, layer, batch):
         done = _whole_steps(cell, inputs, start, back)
     else:
         done = repeat(call, steps, start, step)
