@@ -13,7 +13,7 @@ _SWEEPS = 2
 def restart(start: Instance, random: Random) -> Instance:
     """Descend from a random schedule of the same space, by the estimate with random costs for moving data.
 
-    The knobs that are asked stay the same, so each form of the algorithm gets its turn, whatever its estimate.
+    A switch that decides which knobs follow stays as drawn, so each form of the algorithm gets its turn.
     """
     costs = {f"{source}_bytes_per_cycle": most * random.random() ** 2 for source, most in _MOST_CYCLES.items()}
 
@@ -23,8 +23,9 @@ def restart(start: Instance, random: Random) -> Instance:
 
     best = sample(start, start.target, random) or start
     for name in knobs(best) * _SWEEPS:
-        steps = (changed(best, best.target, {name: option}) for option in best.questions[name])
-        best = min(
-            [best, *(step for step in steps if step and step.questions.keys() == best.questions.keys())], key=seconds
-        )
+        options = best.questions.get(name, ())
+        steps = [step for option in options if (step := changed(best, best.target, {name: option}))]
+        if any(isinstance(option, bool) for option in options):
+            steps = [step for step in steps if step.questions.keys() == best.questions.keys()]
+        best = min([best, *steps], key=seconds)
     return best
