@@ -97,10 +97,18 @@ def partition(*graphs: Graph, winograd: bool = True) -> Partition:
     sensitive = {value for graph in graphs for value in sensitive_values(graph)}
     if not winograd:
         sensitive = {node.output for whole in graphs for graph, _ in whole.nested() for node in graph.nodes}
-    grouped = {graph: _groups(graph, sensitive) for whole in graphs for graph, _ in whole.nested()}
+    grouped = {graph: _alike(_groups(graph, sensitive)) for whole in graphs for graph, _ in whole.nested()}
     found = (block for graph, groups in grouped.items() for block in find_blocks(groups, _exits(graph), graph.usual))
     blocks = sorted(found, key=lambda block: block.is_chain)
     return Partition(graphs, tuple(group for groups in grouped.values() for group in groups), tuple(blocks), winograd)
+
+
+def _alike(groups: Sequence[Group]) -> list[Group]:
+    """Keep repeats of a layer one task, though a ReLU feeds only some of them: each goes with the most."""
+    usual: dict[str, Task] = {}
+    for task, _ in Counter(group.task for group in groups).most_common():
+        usual.setdefault(task.signature, task)
+    return [group.rectified_like(usual[group.task.signature]) for group in groups]
 
 
 def _exits(graph: Graph) -> set[Value]:

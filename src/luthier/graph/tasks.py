@@ -200,6 +200,17 @@ class Group:
     def output(self) -> Value:
         return self.nodes[-1].output
 
+    def rectified_like(self, twin: Task) -> "Group":
+        if self.task.inputs == twin.inputs:
+            return self
+
+        def marked(task: Task) -> Task:
+            inputs = (replace(own, rectified=x.rectified) for own, x in zip(task.inputs, twin.inputs, strict=True))
+            return replace(task, inputs=tuple(inputs))
+
+        task = marked(self.task)
+        return replace(self, task=task, ranged=task if self.ranged is self.task else marked(self.ranged))
+
     @staticmethod
     def of(
         nodes: Sequence[Node],
