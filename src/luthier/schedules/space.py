@@ -1,6 +1,6 @@
 """A schedule space asks named questions, and a candidate is a space's name with the answers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -26,6 +26,14 @@ class Choose(Protocol):
     """Picks one of the options. Later questions may depend on earlier answers. Numbers come in rising order."""
 
     def __call__(self, name: str, options: Sequence[AnswerType]) -> AnswerType: ...
+
+
+class Shortlist(list[AnswerType]):
+    """The options that an estimate finds worth trying. The others stay legal, so that records outlive the estimate."""
+
+    def __init__(self, worthy: Iterable[AnswerType], legal: Iterable[AnswerType]) -> None:
+        super().__init__(worthy)
+        self.legal: tuple[AnswerType, ...] = tuple(legal)
 
 
 class UserLoops(Protocol):
@@ -105,6 +113,8 @@ def instantiate(space: Space, task: Task, target: Target, answers: Mapping[str, 
     def choose(name: str, options: Sequence[AnswerType]) -> AnswerType:
         if not options:
             raise Rejected(f'"{name}" has no legal value')
+        if isinstance(options, Shortlist) and answers.get(name) not in options:
+            options = [*options, *(other for other in options.legal if other == answers.get(name))]
         answer = answers[name] if name in answers and answers[name] in options else pick(name, options)
         questions[name] = options
         choices[name] = chosen = options[options.index(answer)]

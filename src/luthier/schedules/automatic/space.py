@@ -32,7 +32,7 @@ from luthier.schedules.cpu.products import Product, choose_product
 from luthier.schedules.epilogue import layouts_like_result
 from luthier.schedules.estimate import Work, cpu_schedule, is_worth_sharing
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.space import AnswerType, Choose, Halos, Schedule, Space
+from luthier.schedules.space import AnswerType, Choose, Halos, Schedule, Shortlist, Space
 from luthier.schedules.stages import Phase, loads_of, phases_of, starts_from_reals, stored_operands
 from luthier.target.hardware import Target
 
@@ -130,21 +130,26 @@ def _dense_places(task: Task, phases: Sequence[Phase], layouts: Sequence[Layout]
 
 
 @lru_cache(maxsize=4096)
-def _options(task: Task, target: Target, layouts: tuple[Layout, ...], parts: int) -> list[dict[str, _CostedMethod]]:
-    """Return the directions and tilings worth trying for each phase, by name and fastest first."""
+def _options(
+    task: Task, target: Target, layouts: tuple[Layout, ...], parts: int
+) -> list[tuple[dict[str, _CostedMethod], Shortlist[str]]]:
+    """Return each phase's directions and tilings by name, and the names of those worth trying, fastest first."""
     phases, contractions = _analysis(task, parts)
     places, lanes, offered = _dense_places(task, phases, layouts), _lanes(task, target), []
     for phase, contraction in zip(phases, contractions, strict=True):
-        directions = ranked_directions(phase, loads_of(places), places[phase.result], lanes)[:_MOST_DIRECTIONS]
-        found = [(direction.name, _CostedMethod(cycles, direction)) for cycles, direction in directions]
+        directions = ranked_directions(phase, loads_of(places), places[phase.result], lanes)
+        every = {direction.name: _CostedMethod(cycles, direction) for cycles, direction in directions}
+        best = list(every)[:_MOST_DIRECTIONS]
         if contraction:
             costs = tiling_costs(
                 contraction, phase, places, _constants(task), target.lanes(contraction.reduction.dtype.bytes)
             )
-            tilings = [(cost.tiling.name, _CostedMethod(cost.rough_cycles(target), cost)) for cost in costs]
-            found += sorted(tilings, key=lambda pair: pair[1].cycles)[:_MOST_TILINGS]
-        found.sort(key=lambda pair: pair[1].cycles)
-        offered.append({name: option for name, option in found if option.cycles <= _MOST_RATIO * found[0][1].cycles})
+            tilings = {cost.tiling.name: _CostedMethod(cost.rough_cycles(target), cost) for cost in costs}
+            best += sorted(tilings, key=lambda name: tilings[name].cycles)[:_MOST_TILINGS]
+            every |= tilings
+        best.sort(key=lambda name: every[name].cycles)
+        worthy = (name for name in best if every[name].cycles <= _MOST_RATIO * every[best[0]].cycles)
+        offered.append((every, Shortlist(worthy, every)))
     return offered
 
 
@@ -164,7 +169,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     asks_parts = threads > 1 and any(map(is_long, phases_of(task)))
     parts = choose("parts", (1, threads, 4 * threads)) if asks_parts else 1
     phases, offered = _analysis(task, parts)[0], _options(task, target, layouts, parts)
-    chosen = [options[choose(f"lanes{number}", list(options))] for number, options in enumerate(offered)]
+    chosen = [every[choose(f"lanes{number}", names)] for number, (every, names) in enumerate(offered)]
     unroll, items = 2, 4 * threads
     if any(isinstance(option.way, Direction) for option in chosen):
         unroll = choose("unroll", (1, 2, 4, 8))
