@@ -1,7 +1,9 @@
 """Where the budget is small beside the model: what comes first, what is left out, and what ships."""
 
+import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from math import inf
 from unittest.mock import patch
@@ -17,6 +19,7 @@ from luthier.compiler.select.deviation import cautious_plan
 from luthier.compiler.select.plans import schedules_of
 from luthier.compiler.select.recorded import plain_costs
 from luthier.devices import Device
+from luthier.errors import UsageError
 from luthier.options.tuning import TuneOptions
 from luthier.records import read_records
 from luthier.target import parse_target
@@ -27,6 +30,7 @@ from luthier.tuning.progress import Observer
 from luthier.tuning.search.batches import Batches
 from luthier.tuning.search.model_search import Budget, Search
 from luthier.tuning.session import Session
+from luthier.tuning.variant import plans_to_confirm
 from tests.frontend.models import Net
 from tests.tuning.replay import DEVICE, TARGET, MadeUp
 
@@ -120,8 +124,19 @@ def test_a_cautious_plan_has_plain_sums_before_a_jump_alone(jumps):
     assert spaces == (["direct", "direct", "winograd"] if jumps else None)
 
 
+def test_there_is_no_cautious_plan_where_the_early_sums_are_plain_already():
+    partition, costs = read_model(amplifier(jumps=True).model), Costs(TARGET)
+    plain = choose(partition, plain_costs(partition, costs, {}))
+    fast = cautious_plan(partition, choose(partition, costs), plain)
+    group, own = next(iter(fast.selection.instances.items()))
+    other = next(found for found in plain.costs.defaults(group.task).values() if found.candidate != own.candidate)
+    fast = replace(fast, selection=replace(fast.selection, instances={**fast.selection.instances, group: other}))
+    assert cautious_plan(partition, fast, plain) is None
+
+
 @pytest.mark.slow
-def test_a_model_that_enlarges_early_errors_keeps_winograd_in_its_late_layers(tmp_path):
+@pytest.mark.parametrize("trials", [0, 3])
+def test_a_model_that_enlarges_early_errors_keeps_winograd_in_its_late_layers(tmp_path, trials):
     case, time_model = amplifier(jumps=True), Device.time_model
 
     def slow_plain_sums(*arguments, **keywords):
@@ -129,7 +144,34 @@ def test_a_model_that_enlarges_early_errors_keeps_winograd_in_its_late_layers(tm
         return [replace(first, quiet_kernel_seconds=(1e3,) * len(first.kernel_seconds)), *others]
 
     with patch.object(Device, "time_model", slow_plain_sums):
-        result = luthier.tune(case.model, tmp_path / "m.so", trials=3, threads=1, input=case.inputs)
+        result = luthier.tune(case.model, tmp_path / "m.so", trials=trials, threads=1, input=case.inputs)
     kernels = luthier.load(result.library).description["variants"][0]["plans"][0]["kernels"]
     assert ["winograd" in kernel["algorithm"] for kernel in kernels if kernel["flops"]] == [False, False, True]
     assert any("moved the outputs" in note for note in result.notes)
+
+
+@pytest.mark.slow
+def test_a_refused_input_leaves_the_recorded_plan_in_force(tmp_path):
+    net = Net()
+    net.MatMul(net.Gather(net.normal(8, 32), net.feed(np.arange(4))), net.normal(32, 32))
+    case = net.case()
+    tune = partial(luthier.tune, case.model, tmp_path / "m.so", trials=4, threads=1, tuner="random")
+    records = tune(input=case.inputs).records
+    with pytest.raises(UsageError):
+        tune(input={name: indices + 100 for name, indices in case.inputs.items()})
+    assert look_up(read_model(case.model), parse_target("host", 1), read_records([records])).planned
+
+
+@pytest.mark.parametrize(("trials", "place"), [(0, 0), (5, 1)])
+def test_the_recorded_plan_is_among_those_that_there_is_always_room_for(tmp_path, trials, place):
+    """Three plans of a large model fit in memory, the untuned one included. A short run builds only two."""
+    partition, costs, device = read_model(amplifier(jumps=True).model), Costs(TARGET), MadeUp()
+    session = Session(TuneOptions(tuner="random"), [tmp_path / "records"], Observer(), time.monotonic())
+    for count in (3, trials):
+        search = Search(partition, costs, costs, Batches(partition, TARGET, DEVICE, device, session), session)
+        search.run(Budget(session.now(), session.deadline, count))
+        session.earlier = read_records(session.paths)
+    known = replace(look_up(partition, TARGET, session.earlier, defaults=costs), planned=True)
+    with patch("luthier.tuning.variant.cautious_plan", return_value=search.plain_plan()):
+        plans = list(plans_to_confirm(partition, search, known, search.plain_plan()))
+    assert plans[place] is known.choice

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from luthier.compiler.lookup import look_up
+from luthier.compiler.lookup import Lookup, look_up
 from luthier.compiler.pipeline import choose
 from luthier.compiler.select.choice import Choice
 from luthier.compiler.select.costs import Costs
@@ -12,6 +12,7 @@ from luthier.compiler.select.packings import share_packings
 from luthier.compiler.select.plans import schedules_of
 from luthier.devices import Device
 from luthier.errors import RunTimeout
+from luthier.graph.fusion import Partition
 from luthier.records import Machine, PlanRecord
 from luthier.tuning.confirm.assembling import PooledAssembler
 from luthier.tuning.confirm.confirmer import Confirmer, Verdict
@@ -56,8 +57,9 @@ class VariantTuner:
         batches = Batches(partition, target, identity, KernelRunner(device, builder, target), session)
         self.search = search = Search(partition, defaults, known.costs, batches, session, options.only)
         choosing = session.now() - start
-        with self._searching(search):
-            search.open(Budget(session.now(), start + _OPENING_SHARE * share * (deadline - start), trials))
+        if not known.planned:  # a new trial outdates a recorded plan, and the model may yet refuse its inputs
+            with self._searching(search):
+                search.open(Budget(session.now(), start + _OPENING_SHARE * share * (deadline - start), trials))
 
         # The search may use only what is left after the steps that follow it, and this shows how long they take.
         session.report("preparing", target.name)
@@ -89,11 +91,7 @@ class VariantTuner:
             return
         session.report("confirming", target.name, search.progress())
         try:
-            if self.is_rushed:
-                self.verdict = confirmer.unopposed
-            else:
-                plain = search.plain_plan()
-                self.verdict = confirmer.confirm(self._plans(search, known.choice, plain), plain, end)
+            self.verdict = confirmer.unopposed if self.is_rushed else self._confirm(confirmer, search, known, end)
         except RunTimeout as error:
             # Other rounding may keep a loop from ending.
             session.note(f"the untuned plan is kept, because with a tuned one {error.message}")
@@ -119,19 +117,16 @@ class VariantTuner:
         finally:
             session.search_seconds += session.now() - start
 
-    def _plans(self, search: Search, previous: Choice, plain: Choice) -> Iterator[Choice]:
-        """Yield the plans to confirm, the most promising first. The records' earlier plan is one, so none is lost."""
-        if not any(history.measured for history in search.histories.values()):
-            yield previous  # any other would be a guess, and its lead the luck of a few runs
-            return
-        plans = search.plans
-        rivals = [runners_up(plans.best, search.histories, place) for place in range(2)]
-        uniform = sorted(plans.uniform, key=lambda selection: selection.seconds)
-        close = [selection for selection in uniform if selection.seconds < 1.15 * plans.best.seconds]
-        best = Choice(previous.name, share_packings(plans.best, plans.costs), plans.costs)
-        yield from filter(None, (cautious_plan(self._partition, best, plain), best, previous))
-        for selection in (*close[:1], plans.other_blocks, rivals[0], *close[1:], rivals[1]):
-            yield Choice(previous.name, share_packings(selection, plans.costs), plans.costs)
+    def _confirm(self, confirmer: Confirmer, search: Search, known: Lookup, end: float) -> Verdict:
+        plain = search.plain_plan()
+        if any(history.measured for history in search.histories.values()):
+            return confirmer.confirm(plans_to_confirm(self._partition, search, known, plain), plain, end)
+        # Any other plan would be a guess, and its lead the luck of a few runs. So one is tried only after a refusal.
+        verdict = confirmer.confirm([known.choice], plain, end)
+        may_retry = verdict.refused and verdict.has_untuned and self._session.now() + confirmer.least_seconds < end
+        if may_retry and (cautious := cautious_plan(self._partition, known.choice, plain)):
+            return confirmer.confirm([cautious, verdict.choice], plain, end)
+        return verdict
 
     def _plan_record(self, verdict: Verdict, peak: tuple[float, float] | None) -> PlanRecord:
         schedules = schedules_of(self._partition, verdict.choice)
@@ -150,3 +145,18 @@ class VariantTuner:
                 dict.fromkeys(f"{name}={dim}" for given in self._partition.given for name, dim in given.dims.items())
             ),
         )
+
+
+def plans_to_confirm(partition: Partition, search: Search, known: Lookup, plain: Choice) -> Iterator[Choice]:
+    """Yield the most promising plans first. There may be time for only one, and memory for only two."""
+    plans, name = search.plans, known.choice.name
+    best = Choice(name, share_packings(plans.best, plans.costs), plans.costs)
+    leaders = list(filter(None, (cautious_plan(partition, best, plain), best)))
+    # A recorded plan is lost unless it is timed, so it gives way to one plan at most, and only after new trials.
+    leaders.insert(min(search.trials, 1) if known.planned else len(leaders), known.choice)
+    yield from leaders
+    rivals = [runners_up(plans.best, search.histories, place) for place in range(2)]
+    uniform = sorted(plans.uniform, key=lambda selection: selection.seconds)
+    close = [selection for selection in uniform if selection.seconds < 1.15 * plans.best.seconds]
+    for selection in (*close[:1], plans.other_blocks, rivals[0], *close[1:], rivals[1]):
+        yield Choice(name, share_packings(selection, plans.costs), plans.costs)

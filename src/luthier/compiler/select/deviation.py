@@ -35,12 +35,13 @@ def cautious_plan(partition: Partition, fast: Choice, plain: Choice) -> Choice |
     Returns None if it would round like one of the two.
     """
     feeding = {value for graph in partition.graphs for value in sensitive_values(graph, by_any_path=True)}
-    early = {group for group in plain.selection.instances if any(node.output in feeding for node in group.nodes)}
+    early = {group for group in partition.all_groups if any(node.output in feeding for node in group.nodes)}
+    spaces = (SPACES[own.candidate.space] for group, own in fast.selection.instances.items() if group in early)
+    if not any(space.rounds_more or space.name.startswith(USERS) for space in spaces):
+        return None
     instances = {
         group: instance if group in early else fast.selection.instances.get(group, instance)
         for group, instance in plain.selection.instances.items()
     }
     cautious = replace(fast, selection=replace(fast.selection, instances=instances))
-    kept = {group: instance.candidate for group, instance in fast.selection.instances.items()}
-    differs = any(instances[group].candidate != kept.get(group) for group in early)
-    return cautious if differs and deviation_allowed(cautious) < inf else None
+    return cautious if deviation_allowed(cautious) < inf else None

@@ -122,7 +122,7 @@ class KernelRunner:
     def _problem(self, task: Task, reference: Job) -> Problem:
         if task not in self._inputs:
             self._inputs[task] = narrowings(task)
-        key = f"{self._target.name} {task.signature} {[operand.rectified for operand in task.inputs]}"
+        key = f"{self._target.name} {task.signature}"
         allowed = tolerance(task, self._target.half)
         return Problem(key, self._inputs[task][0], reference, task.output.dtype.onnx, task.output.size, allowed)
 
