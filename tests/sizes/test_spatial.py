@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+import luthier
 from luthier.frontend import import_model, import_ranges, parse_model
 from luthier.graph.evaluate import evaluate_graph
 from luthier.graph.passes import simplify
@@ -190,6 +191,20 @@ def test_an_invalid_size_fails_alone(build, message):
     graph = check_evaluated(net, build(net, net.ranged(1, 2, "w")), sizes=[{"w": 9}])
     with pytest.raises(IndexError, match=message):
         evaluate_graph(graph, net.inputs_at(w=0))
+
+
+def test_regions_of_an_empty_image_are_refused(tmp_path):
+    net = RangedNet(h=(0, 5), w=(0, 5), n=(0, 2))
+    images = net.ranged("n", make=lambda _, shape: np.zeros(shape, np.int64))
+    regions = net.ranged("n", 4, make=lambda random, shape: np.sort(random.random(shape, np.float32)))
+    model = net.model(net.RoiAlign(net.ranged(1, 3, "h", "w"), regions, images))
+    with luthier.load(luthier.compile(model, tmp_path / "m.so", dims=net.dims).library) as library:
+        for h, w in ((0, 4), (4, 0)):
+            with pytest.raises(luthier.LuthierError, match="image is empty"):
+                library.run(net.inputs_at(h=h, w=w, n=2))
+        assert [result.shape for result in library.run(net.inputs_at(h=0, w=0, n=0)).values()] == [(0, 3, 1, 1)]
+        inputs = net.inputs_at(h=1, w=1, n=2)
+        assert_same(library.run(inputs), run_reference(model, inputs))
 
 
 def test_a_resize_keeps_the_aspect_ratio():

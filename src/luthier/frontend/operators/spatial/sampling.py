@@ -2,6 +2,7 @@
 
 from luthier.errors import quoted
 from luthier.frontend.calls import NodeCall, converts
+from luthier.frontend.operators.indexing import require_elements
 from luthier.graph.nodes import Value
 from luthier.ir.extents import most
 
@@ -27,6 +28,8 @@ def grid_sample(call: NodeCall) -> Value:
 def roi_align(call: NodeCall) -> Value:
     (x, regions, images), given = call.inputs, call.attributes
     mapping = given.get("coordinate_transformation_mode", "output_half_pixel")
+    for extent in x.shape[2:]:
+        require_elements(call, images, extent, "its image is empty")
     return call.apply(
         "roi_align",
         x,
