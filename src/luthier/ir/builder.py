@@ -47,6 +47,10 @@ class Builder:
         self._done = self._done or Var("done", self._item.extent + 1)
         return self._done.index
 
+    def enters(self, run: Index, items: IndexLike) -> Index:
+        """Return a condition that holds unless the thread's last item was in this run. Each run has so many items."""
+        return greatest(run * items - self.done, self.done - (run + 1) * items - 1)
+
     def _fresh(self, name: str) -> str:
         self._names += 1
         return f"{name}{self._names}"

@@ -123,7 +123,7 @@ def choose_rows(choose: Choose, task: Task, target: Target, layer: Layer, layout
         return DepthwiseRows(shape, depthwise.choose_pixels(choose, target, conv, shape))
     windows, name = Windows.of(task, target, conv, layout), "project_tile" if layer.step else "expand_tile"
     skips = windows.dot == FLOATS and _may_skip_zeros(task, conv)
-    sparse = {f"sparse {name}": tile for name, tile in sparse_tiles(target, conv.filters).items() if skips}
+    sparse = {f"sparse {size}": tile for size, tile in sparse_tiles(target, conv.filters).items() if skips}
     answer = choose(name, (*tile_names(target, conv.columns.result, conv.filters, False, windows.dot), *sparse))
     if answer in sparse:
         return SparseRows(windows, sparse[answer], runs_of(conv.channels)[-1])

@@ -118,8 +118,7 @@ class _Blocking:
             attention.epilogue.store(builder, (*place, columns), total * Load(softmax.factors, row))
 
         if gathering:
-            since = builder.done - builder.item[0] * blocks  # from 1 to `blocks` if the last item had this head
-            with builder.when(-least(since, blocks + 1 - since)):
+            with builder.when(builder.enters(builder.item[0], blocks)):
                 gathering.copy(builder, unflatten(builder.item[0], attention.heads), lanes)
         for rows in self._rows(builder, attention):
             span = spans.span(builder, rows, self.scoring.width) if spans else None

@@ -13,7 +13,7 @@ from luthier.graph.operands import Operand
 from luthier.graph.sparsity import DENSITY, FEWEST_COLUMNS
 from luthier.graph.tasks import Task
 from luthier.ir.extents import Undecided, most, varies
-from luthier.ir.index import Index, Indices, least, unflatten
+from luthier.ir.index import Index, Indices, unflatten
 from luthier.ir.types import FLOAT32
 from luthier.schedules.convolution import choose_layouts, convolution_to_lower, sole_convolution
 from luthier.schedules.cpu.matmul import matmul_of
@@ -174,8 +174,8 @@ def _lower(usual: Product, task: Task, operands: tuple[Operand, ...]) -> Kernel:
             rows.add(builder, tile, item, part, part.number * height + turn)
 
     for item in product.item(builder):
-        since = builder.done - builder.item[2] * product.panels  # from 1 to `panels` if the last item had this block
-        with builder.when(-least(since, product.panels + 1 - since)), builder.loop("row", item.end, item.begin) as row:
+        is_new_block = builder.enters(builder.item[2], product.panels)
+        with builder.when(is_new_block), builder.loop("row", item.end, item.begin) as row:
             gather(row, row - item.begin)
         for part in product.depth_parts(builder):
             with builder.loop("row", item.end, item.begin) as row:

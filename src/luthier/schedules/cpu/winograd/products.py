@@ -41,8 +41,7 @@ def phases(tiling: WinogradTiling, images: Separated, filters: Filters, weights:
     if tiling.by_chunks:
         builder = Builder("winograd", tiling.bands, groups)
         band, group = builder.item
-        before, after = band * groups - builder.done, builder.done - (band + 1) * groups - 1
-        needed = greatest(before, after) if groups > 1 else Index.of(0)
+        needed = builder.enters(band, groups) if groups > 1 else Index.of(0)
     else:
         builder = Builder("winograd", groups, tiling.bands)
         group, band = builder.item
