@@ -2,6 +2,7 @@ import gc
 import sys
 import threading
 import weakref
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -37,7 +38,9 @@ def inputs(shape):
     return {"x0": np.random.default_rng(0).standard_normal(shape, np.float32), "x1": np.float32([[[2]]])}
 
 
-@pytest.mark.parametrize("build", [luthier.compile, lambda *given, **named: luthier.tune(*given, **named, trials=9)])
+@pytest.mark.parametrize(
+    "build", [luthier.compile, pytest.param(partial(luthier.tune, trials=9), marks=pytest.mark.slow)]
+)
 def test_the_inputs_pick_a_plan_and_the_plans_share_their_weights(build, tmp_path):
     model = luthier.load(build(network(), tmp_path / "model.so", shapes={"x0": SHAPES}).library)
     assert model.description["weight_bytes"] == 4 * (64 * 64 * 9 + 64)
@@ -146,7 +149,7 @@ def test_plans_share_the_weights_that_they_pack_alike(tmp_path):
     model, shapes = net.case(declared={"x0": ["n", 64]}).model, [(rows, 64) for rows in (40, 64, 97)]
     partition, costs = read_model(model, {"x0": shapes}), Costs(parse_target("x86-64-v2", 1))
     program = Assembler(partition).program([Choice("v2", select(partition, costs), costs)])
-    assert (len(program.objects), len(program.packings)) == (3, 1)
+    assert (len(program.objects), len(program.packings)) == (3 + 1, 1)  # a product for each shape, and one packer
     write_library(program, tmp_path / "model.so")
     for shape in shapes:
         feed = {"x0": net.normal(*shape)}

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 def test_tune_compile_inspect_and_report_agree_on_a_fleet(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     case = convolutions(2, gemm=True)

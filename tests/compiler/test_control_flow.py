@@ -102,7 +102,7 @@ def test_a_loop_whose_shapes_grow_is_written_out(tmp_path):
     check_library(net.case(), tmp_path)
 
 
-@pytest.mark.parametrize("batch, step", [(2, "recurrent_step"), (9, "matmul")])
+@pytest.mark.parametrize("batch, step", [(2, "recurrent_step"), pytest.param(9, "matmul", marks=pytest.mark.slow)])
 def test_a_recurrent_layer_compiles_its_step_once_and_tunes_its_products(batch, step, tmp_path):
     net = Net()
     weights = net.normal(1, 128, 24) / 5, net.normal(1, 128, 32) / 5

@@ -60,6 +60,8 @@ def test_default_loops_multiply_by_lane_and_never_spill(form, layer):
 )
 def test_depthwise_takes_eight_channels_at_once(form, product):
     assembly = default_assembly(form, 96, 28, 96, 3, groups=96)
-    lines, products = main_loop(assembly, product)
-    assert products >= 0.4 * len(lines)
+    # The rows of so small a window are unrolled, with a branch around each outer one.
+    blocks = re.split(r"^\.LBB.*\n|^\t(?:b|b\.?(?:eq|ne|mi|pl|ge|lt)|tbn?z)\t.*\n", assembly, flags=re.MULTILINE)
+    row = max(blocks, key=lambda block: len(re.findall(product, block)) / (len(block.splitlines()) + 1))
+    assert len(re.findall(product, row)) >= 0.4 * (len(row.splitlines()) + 1) > 10
     assert_converts_whole_vectors(assembly)

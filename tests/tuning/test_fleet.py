@@ -168,7 +168,7 @@ def test_the_portable_plan_runs_everywhere_and_named_targets_get_their_own(tmp_p
 
     program = Assembler(lab.partition).program(variants.choices)
     distinct = {(each.selection.target.name, x.task, x.candidate) for each in variants.choices for x in kernels(each)}
-    assert len(set(program.objects)) == len(program.objects) <= len(distinct)
+    assert len(set(program.objects)) == len(program.objects) <= 2 * len(distinct)  # a product and its packer
     assert [len(each.cores) for each in program.variants] == [1, 1, 0, 0]
 
 

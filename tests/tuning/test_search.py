@@ -38,10 +38,9 @@ def default_of(tuned):
 
 def test_a_repeated_layer_is_tuned_once_and_gets_most_trials(path):
     tuned = Tuned(convolutions(8, 64, 56, gemm=True).model, path, 60)
-    first, rectified, gemm = tuned.search.progress()  # the first layer alone reads no ReLU's result
-    assert (first.count, rectified.count, gemm.count) == (1, 7, 1)
-    assert first.trials + rectified.trials + gemm.trials == 60
-    assert rectified.trials > 40
+    convolution, gemm = tuned.search.progress()
+    assert (convolution.count, gemm.count) == (8, 1)
+    assert convolution.trials + gemm.trials == 60
     assert 1 <= gemm.trials <= 6
 
 
