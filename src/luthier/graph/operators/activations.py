@@ -121,10 +121,10 @@ def mish(x: Expr) -> Expr:
 
 
 def _rational_gelu(x: Expr, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
-    """gelu(x) is relu(x) + gelu(-|x|), and the second is small and ends at exactly 0."""
-    below = maximum(x.like(-_GELU_REACH), -Unary("abs", x))
-    root = (below + _GELU_REACH) * polynomial(below, numerator) / polynomial(below, denominator)
-    return MultiplyAdd(below, root * root, relu(x))
+    """The gate at x is 1 less that at -x. On the negative side it is small, and ends at exactly 0."""
+    size = minimum(x.like(_GELU_REACH), Unary("abs", x))
+    root = (_GELU_REACH - size) * polynomial(-size, numerator) / polynomial(-size, denominator)
+    return maximum(size, x) * MultiplyAdd(-root, root, Select(x > 0, x.like(1), x.like(0)))
 
 
 @elementwise
