@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -17,13 +18,16 @@ from luthier.scratch import OwnedFolder, remove_abandoned, scratch_folder
 _ROOM = 16 << 20  # bytes, several times what a platform's first build takes
 
 
+def has_room(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free >= _ROOM
+
+
 def cache_folder() -> Path:
     """Return the user's cache, or a private folder among the temporary files where that will not do."""
     usable = []
     for folder in _candidates():
-        disk = os.statvfs(folder)
         # The agent is started from the cache.
-        if disk.f_bavail * disk.f_frsize >= _ROOM and not disk.f_flag & os.ST_NOEXEC:
+        if has_room(folder) and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
             return folder
         usable.append(folder)
     if not usable:

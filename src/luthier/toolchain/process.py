@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from luthier.errors import ToolchainError
-from luthier.toolchain.folders import cannot_write
+from luthier.toolchain.folders import cannot_write, has_room
 
 Command = Sequence[str | Path]
 
@@ -45,7 +45,9 @@ def run_tool(command: Command, folder: Path, environment: Mapping[str, str], nam
             process.communicate()  # returns when the last of them has closed the pipes
             raise
     if process.returncode != 0:
-        if any(words in errors for words in _FULL_DISK):
+        # A linker maps its output into memory, and dies without a word when the disk has no page for it.
+        is_out_of_pages = process.returncode == -signal.SIGBUS and not has_room(folder)
+        if is_out_of_pages or any(words in errors for words in _FULL_DISK):
             raise cannot_write(folder.parent, "the disk is full")
         log = "\n".join(errors.strip().splitlines()[:30])
         raise ToolchainError(f"{name} failed with status {process.returncode}:\n{log}", hint)
