@@ -65,8 +65,8 @@ class Worker:
         return self._ask(function)
 
     def _ask(self, request: float | Callable[[Any], Any] | None) -> Any:
-        os.kill(self.pid, signal.SIGCONT)
         try:
+            os.kill(self.pid, signal.SIGCONT)
             self._connection.send(request)
         except OSError as error:
             raise Unavailable("its process has ended") from error
