@@ -109,8 +109,10 @@ def test_the_whole_model_tries_a_slower_rival_if_its_data_may_turn_the_order(spa
         SimpleNamespace(instance=rival, score=SimpleNamespace(seconds=1.5)),
     ]
     histories = {layer(): SimpleNamespace(in_layouts=lambda _: ranked)}
-    plan = runners_up(Selection(TARGETS[0], {"group": best}), histories, 0)
-    assert plan.instances == {"group": rival if is_tried else best}
+    plan = Selection(TARGETS[0], {"group": best})
+    assert runners_up(plan, histories, 0, on_real_data=True).instances == {"group": rival if is_tried else best}
+    ranked[1].score.seconds = 1.01  # on seeded data, even the closest is tried only if the zeros do not matter
+    assert runners_up(plan, histories, 0, on_real_data=False).instances == {"group": best if is_tried else rival}
 
 
 def chain(random, width):

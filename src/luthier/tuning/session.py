@@ -48,6 +48,10 @@ class Session:
         self._observer = observer
         self._noting = threading.Lock()
 
+    @property
+    def has_real_inputs(self) -> bool:
+        return 0 < self.real_inputs == len(self.inputs)
+
     def now(self) -> float:
         """Return the budget's clock, which stands still during waits for a queue, for cooling or for a lost device."""
         return time.monotonic() - self.waited()

@@ -120,7 +120,8 @@ class VariantTuner:
     def _confirm(self, confirmer: Confirmer, search: Search, known: Lookup, end: float) -> Verdict:
         plain = search.plain_plan()
         if any(history.measured for history in search.histories.values()):
-            return confirmer.confirm(plans_to_confirm(self._partition, search, known, plain), plain, end)
+            plans = plans_to_confirm(self._partition, search, known, plain, self._session.has_real_inputs)
+            return confirmer.confirm(plans, plain, end)
         # Any other plan would be a guess, and its lead the luck of a few runs. So one is tried only after a refusal.
         verdict = confirmer.confirm([known.choice], plain, end)
         may_retry = verdict.refused and verdict.has_untuned and self._session.now() + confirmer.least_seconds < end
@@ -147,7 +148,9 @@ class VariantTuner:
         )
 
 
-def plans_to_confirm(partition: Partition, search: Search, known: Lookup, plain: Choice) -> Iterator[Choice]:
+def plans_to_confirm(
+    partition: Partition, search: Search, known: Lookup, plain: Choice, on_real_data: bool = False
+) -> Iterator[Choice]:
     """Yield the most promising plans first. There may be time for only one, and memory for only two."""
     plans, name = search.plans, known.choice.name
     best = Choice(name, share_packings(plans.best, plans.costs), plans.costs)
@@ -155,7 +158,7 @@ def plans_to_confirm(partition: Partition, search: Search, known: Lookup, plain:
     # A recorded plan is lost unless it is timed, so it gives way to one plan at most, and only after new trials.
     leaders.insert(min(search.trials, 1) if known.planned else len(leaders), known.choice)
     yield from leaders
-    rivals = [runners_up(plans.best, search.histories, place) for place in range(2)]
+    rivals = [runners_up(plans.best, search.histories, place, on_real_data) for place in range(2)]
     uniform = sorted(plans.uniform, key=lambda selection: selection.seconds)
     close = [selection for selection in uniform if selection.seconds < 1.15 * plans.best.seconds]
     for selection in (*close[:1], plans.other_blocks, rivals[0], *close[1:], rivals[1]):

@@ -17,7 +17,7 @@ def run_limit(partition: Partition, session: Session) -> float:
     loops = (node for graph in partition.all_graphs for node in graph.nodes if node.operator == "loop")
     if not any(loop.attributes["conditional"] or loop.inputs[0].constant is None for loop in loops):
         return 0.0
-    share = _REAL_SHARE if _are_real(session) else _SEEDED_SHARE
+    share = _REAL_SHARE if session.has_real_inputs else _SEEDED_SHARE
     return max(_LEAST_LIMIT, round(share * session.seconds, 1))
 
 
@@ -28,7 +28,7 @@ def run_untuned(time_model: Callable[[], None], session: Session) -> None:
     try:
         _run(time_model, session)
     except (RunTimeout, UsageError) as error:
-        if not _are_real(session):
+        if not session.has_real_inputs:
             cause, remedy = f"on seeded inputs, {error.message}", "pass real inputs with --input"
             remedy += ", and tune one shape at a time" * bool(session.real_inputs)
         elif isinstance(error, RunTimeout):
@@ -47,7 +47,3 @@ def _run(time_model: Callable[[], None], session: Session) -> None:
             raise
         session.inputs = list(map(with_zero_integers, session.inputs))
         time_model()
-
-
-def _are_real(session: Session) -> bool:
-    return 0 < session.real_inputs == len(session.inputs)

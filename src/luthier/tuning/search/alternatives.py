@@ -56,12 +56,15 @@ def with_other_blocks(partition: Partition, current: Selection, costs: Costs) ->
     return select(_with_blocks(partition, wholes), costs)
 
 
-def _closeness(first: Instance, second: Instance) -> float:
+def _closeness(first: Instance, second: Instance, on_real_data: bool) -> float:
     skipping = {"density" in instance.schedule.features for instance in (first, second)}
-    return _CLOSE if len(skipping) == 1 else _CLOSE_WITH_ZEROS
+    if len(skipping) == 1:
+        return _CLOSE
+    # Seeded data may be a black image to the model, whose zeros say less than the trials' usual share does.
+    return _CLOSE_WITH_ZEROS if on_real_data else 0.0
 
 
-def runners_up(best: Selection, histories: Mapping[Task, TaskHistory], place: int) -> Selection:
+def runners_up(best: Selection, histories: Mapping[Task, TaskHistory], place: int, on_real_data: bool) -> Selection:
     """Return the selection with each task's runner-up at `place`. The first is of another algorithm if possible."""
 
     def rival(instance: Instance) -> Instance:
@@ -69,7 +72,7 @@ def runners_up(best: Selection, histories: Mapping[Task, TaskHistory], place: in
         close = [
             entry.instance
             for entry in ranked
-            if entry.score.seconds < _closeness(instance, entry.instance) * ranked[0].score.seconds
+            if entry.score.seconds < _closeness(instance, entry.instance, on_real_data) * ranked[0].score.seconds
         ]
         others = [other for other in close if other.candidate != instance.candidate]
         foreign = [other for other in others if other.schedule.algorithm != instance.schedule.algorithm][:1]
