@@ -61,6 +61,8 @@ def show_profile(kernels: Sequence[Kernel], peak_gflops: float | None, shows_all
         show("that is for float32: a kernel on int8 or 16-bit floats is held against the higher peak of its type")
     if any(algorithm.startswith("winograd") for algorithm in algorithms):
         show("GFLOP/s counts the operations of plain arithmetic, so Winograd can pass the peak")
+    if any("sparse" in algorithm for algorithm in algorithms):
+        show("a sparse kernel skips zeros, so it can pass the peak, and its time depends on the input")
     if any(row[">GB/s"] for row in rows):
         show("GB/s is of weights, for products with so few rows that reading those is the limit")
 
