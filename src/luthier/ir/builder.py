@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from math import prod
 
 from luthier.ir.expressions import Const, Expr, IndexValue, data_indices, walk
+from luthier.ir.fragments import MatrixAdd
 from luthier.ir.index import Index, IndexLike, Indices, Var, greatest, least, undecided, unflatten
 from luthier.ir.loops import (
     SIZES,
@@ -164,7 +165,7 @@ class Builder:
             if isinstance(statement, (Store, Prefetch)):
                 buffers[statement.buffer] = None
         for part in walk(*roots):
-            meets |= isinstance(part, Exchange)
+            meets |= isinstance(part, Exchange | MatrixAdd)
             if isinstance(part, Load):
                 buffers[part.buffer] = None
             every += part.indices

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from luthier.ir import expressions as ex
 from luthier.ir import loops
+from luthier.ir.fragments import MatrixAdd
 from luthier.ir.index import Atom, Greatest, Index, Indices, Least, Quotient, Remainder, Scaled, Size, Var
 from luthier.ir.types import FLOAT32, INT64
 
@@ -22,6 +23,7 @@ _DETAILS: dict[type, str] = {
     loops.Rotate: "group",
     loops.Exchange: "distance",
     loops.Across: "reducer",
+    MatrixAdd: "instruction",
 }
 
 

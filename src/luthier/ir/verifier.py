@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from luthier.errors import LuthierError
 from luthier.ir import expressions as ex
 from luthier.ir import loops
+from luthier.ir.fragments import MatrixAdd
 from luthier.ir.index import Index, Indices, Var
 from luthier.ir.tensors import Read
-from luthier.ir.types import BOOL, INT64, DType
+from luthier.ir.types import BOOL, INT64, UINT32, DType
 
 _FLOATS = frozenset({"float"})
 _INTEGERS = frozenset({"int", "uint"})
@@ -164,7 +165,18 @@ def _check_types(expr: ex.Expr) -> None:
             _check_fits(expr.reducer, expr.dtype)
 
 
+def _check_fragments(product: MatrixAdd) -> None:
+    instruction = product.instruction
+    fragments, types = (instruction.left, instruction.right, instruction.totals), (UINT32, UINT32, instruction.total)
+    for operand, fragment, dtype in zip(product.operands, fragments, types, strict=True):
+        if (operand.lanes, operand.dtype) != (fragment.lanes, dtype):
+            raise _FaultError(f"{instruction} takes {fragment.lanes} {dtype}, not {operand.lanes} {operand.dtype}")
+
+
 def _check_lanes(expr: ex.Expr) -> None:
+    if isinstance(expr, MatrixAdd):
+        _check_fragments(expr)
+        return
     widths = {operand.lanes for operand in expr.operands} | {index.lanes for index in expr.indices}
     if len(widths - {1}) > 1:
         raise _FaultError(f"a {type(expr).__name__} mixes vectors of {sorted(widths - {1})} lanes")
@@ -182,6 +194,10 @@ def _check_access(expr: ex.Expr, scope: _Scope) -> None:
             raise _FaultError(f"tensor {tensor.name!r} is read in a loop function")
         case loops.Exchange():
             _check_together("an exchange", scope)
+        case MatrixAdd(instruction=instruction) if instruction.threads > 1:
+            _check_together(instruction.name, scope)
+            if scope.function.threads % instruction.threads:
+                raise _FaultError(f"{instruction} needs a multiple of {instruction.threads} threads")
         case loops.Load(buffer=buffer):
             _check_bounds(buffer, expr.indices[0], scope)
         case loops.Register() if expr not in scope.registers:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from luthier.ir.expressions import Binary, Const, Expr, IndexValue, MultiplyAdd, walk
+from luthier.ir.fragments import MatrixAdd
 from luthier.ir.index import Index, Var, least
 from luthier.ir.loops import Assign, Block, DotAdd, For, Function, If, Register, Statement, parts_of, statements
 from luthier.schedules.splitting import ceil_divide
@@ -28,7 +29,7 @@ def _addition(statement: Statement) -> tuple[tuple[Expr, ...], int] | None:
     if not isinstance(statement, Assign) or not statement.register.dtype.is_float:
         return None
     total, value = statement.register, statement.value
-    if isinstance(value, MultiplyAdd | DotAdd) and value.operands[2] is total:
+    if isinstance(value, MultiplyAdd | DotAdd | MatrixAdd) and value.operands[2] is total:
         factors = value.operands[:2]
     elif isinstance(value, Binary) and value.operation == "add" and total in value.operands:
         term = value.operands[value.operands[0] is total]

@@ -60,6 +60,11 @@ class Target:
         return not self.features.isdisjoint(("avx512vnni", "avxvnni", "dotprod"))
 
     @property
+    def matrix_instructions(self) -> tuple[str, ...]:
+        """The names of those in ir/fragments.py that kernels may use."""
+        return ("smmla",) * ("i8mm" in self.features) + ("bfmmla",) * ("bf16" in self.features)
+
+    @property
     def converts_float16(self) -> bool:
         """Whether one instruction widens a vector of float16."""
         return not self.features.isdisjoint(("f16c", "fp-armv8"))
