@@ -48,11 +48,14 @@ def test_a_phase_that_sums_to_any_size_has_the_right_sine(tmp_path):
     check_sizes(net, tmp_path, net.Sin(phase), net.Cos(phase), sizes=2, tolerance=1e-6)
 
 
-@pytest.mark.parametrize("points", [20, 120])
+@pytest.mark.parametrize("points", [20, 120, 131])
 def test_an_exported_atan2_of_a_spectrum_has_the_phases_of_pytorch(tmp_path, points):
     net = Net()
-    frames = net.normal(40, points, 1)
-    frames[0] = -1  # whose last bin is 0 + 0i
+    frames = net.normal(80, points, 1)
+    # Steady frames, bare and under a window, whose higher bins are 0 + 0i but for rounding. Silence has no rounding.
+    frames[:40] = frames[:40, :1]
+    frames[:20] *= np.float32(np.hanning(points + 1)[:-1, None])
+    frames[0] = 0
     spectrum = net.DFT(net.feed(frames), axis=1, onesided=1)
     real, imaginary = (net.Gather(spectrum, np.int64(part), axis=2) for part in (0, 1))
     angle = net.Atan(net.Div(imaginary, real))
@@ -61,8 +64,11 @@ def test_an_exported_atan2_of_a_spectrum_has_the_phases_of_pytorch(tmp_path, poi
     luthier.compile(net.case(phase).model, tmp_path / "phase.so")
     with luthier.load(tmp_path / "phase.so") as library:
         actual = library.run(net.inputs)[phase]
-    assert np.isfinite(actual[0, -1])
-    np.testing.assert_allclose(actual[1:], np.angle(np.fft.rfft(np.float64(frames[1:, :, 0])) + 0j), atol=1e-3)
+    assert np.isfinite(actual).all()
+    expected = np.angle(np.fft.rfft(np.float64(frames[40:, :, 0])) + 0j)
+    # Bluestein's method rounds the first bin's imaginary part, so its phase is either pi or -pi.
+    kept = slice(points == 131, None)
+    np.testing.assert_allclose(actual[40:, kept], expected[:, kept], atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -90,19 +90,20 @@ def _mixed_radix(call: NodeBuilder, x: Value, radices: Sequence[int], bins: int,
         found, period = np.add.outer(found, period * digits).ravel(), period * radix
 
     if parts == 1 and length & (length - 1):
-        x = _above_the_axis(call, x, (2 * found % length == 0).reshape(-1, len(digits)))
+        x = _above_the_axis(call, call.reshape(x, (rows, len(found) // len(digits), 2 * len(digits), 1)))
     x = call.reshape(x, (rows, len(found) * radices[0] // length, *radices[1:], 2))
     return _in_order(call, x, radices, bins)
 
 
-def _above_the_axis(call: NodeBuilder, x: Value, is_real: Array) -> Value:
-    """Give the real bins of the last pass the least positive imaginary part, so that a negative one has the phase pi.
+def _above_the_axis(call: NodeBuilder, x: Value) -> Value:
+    """Add the least positive number to each imaginary part, so that none is 0. Axis 2 has the parts in turns.
 
     PyTorch exports atan2 in a form that gives -pi for an exact zero, and NaN for 0 / 0, which spoils a vocoder's
-    sound. ONNX Runtime's rounding errors hide that, except at powers of two, where it has exact zeros too.
+    sound. A steady signal has many bins that are zero but for rounding, and any of them may come out exact.
+    ONNX Runtime's larger rounding errors hide that, except at powers of two, where it has exact zeros too.
     """
-    nudges = _parts(1j * is_real).reshape(len(is_real), -1, 1) * float(np.finfo(np.float32).tiny)
-    return call.apply("add", call.reshape(x, (x.shape[0], *nudges.shape)), call.constant(nudges, x.dtype))
+    nudges = np.resize([0, np.finfo(np.float32).tiny], x.shape[1:])
+    return call.apply("add", x, call.constant(nudges, x.dtype))
 
 
 def _in_order(call: NodeBuilder, x: Value, radices: Sequence[int], bins: int) -> Value:
@@ -148,4 +149,5 @@ def _bluestein(call: NodeBuilder, x: Value, bins: int, sign: int, scale: float) 
     kernel = np.concatenate((chirp[:bins], np.zeros(size - needed), chirp[:0:-1])).conj()
     spectrum = fft(call, call.pad(_times(call, x, chirp[:, None]), (0, 0, 0, 0, size - length, 0)), size)
     convolved = fft(call, _times(call, spectrum, np.fft.fft(kernel)[:, None]), bins, inverse=True)
-    return _times(call, convolved, scale * chirp[:bins, None])
+    result = _times(call, convolved, scale * chirp[:bins, None])
+    return _above_the_axis(call, result) if x.shape[2] == 1 else result
