@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from luthier.compiler.select.recorded import restore
+from luthier.records import Setting
 from luthier.schedules.catalogue import SPACES
 from luthier.schedules.defaults import default_schedules
 from luthier.schedules.lowering import lower, preferred_views
@@ -83,6 +85,17 @@ def large_product():
 def test_d6_a_limit_is_respected_while_choosing(answers, message):
     with pytest.raises(Rejected, match=message):
         adapt(SPACES["gpu-matmul"], large_product(), gpu_target(0), answers)
+
+
+def test_a_record_from_before_split_sums_keeps_its_meaning():
+    tile = {"weights": "buffer", "lanes": 4, "vectors": 1, "rows": 4, "threads_across": 8, "threads_down": 8}
+    choices = tuple(sorted((tile | {"stage": 16, "unroll": 4, "rows_first": True}).items()))
+    instance = restore(large_product(), gpu_target(0), Setting("gpu-matmul", 1, choices))
+    (function,) = lower(instance, preferred_views(instance)).phases
+    assert (function.item.extent, function.threads) == (16 * 16, 64)
+    assert sum(buffer.size for buffer in function.shared) == 16 * (33 + 32)
+    with pytest.raises(Rejected, match='"lanes" is missing'):
+        restore(large_product(), gpu_target(0), Setting("gpu-matmul", 1, choices[1:]))
 
 
 def test_weights_that_padding_makes_too_large_for_an_image_are_refused():

@@ -28,7 +28,7 @@ from luthier.schedules.gpu import matmul as gpu_matmul
 from luthier.schedules.gpu import normalisation as gpu_normalisation
 from luthier.schedules.gpu import winograd as gpu_winograd
 from luthier.schedules.listing import CODE
-from luthier.schedules.space import Answer, Candidate, Instance, Rejected, Schedule, Space, instantiate
+from luthier.schedules.space import Added, Answer, Candidate, Instance, Rejected, Schedule, Space, instantiate
 from luthier.target.hardware import Target
 
 _TEMPLATES: tuple[Space, ...] = (
@@ -122,6 +122,8 @@ def resolve(task: Task, target: Target, candidate: Candidate) -> Instance:
     def refuse(name: str, options: Sequence[Answer]) -> Answer:
         if is_users and name == CODE:
             raise Rejected(f"{title} has changed since it was measured: tune again")
+        if isinstance(options, Added) and name not in answers:
+            return options[0]
         problem = f"is {answers[name]!r}" if name in answers else "is missing"
         raise Rejected(f'choice "{name}" {problem}, and must be one of {list(options)}')
 

@@ -36,6 +36,10 @@ class Shortlist(list[AnswerType]):
         self.legal: tuple[AnswerType, ...] = tuple(legal)
 
 
+class Added(list[AnswerType]):
+    """The options of a knob that older records lack. Such a record means the first."""
+
+
 class UserLoops(Protocol):
     """The loops that a user's template wrote, in a form that another process can lower."""
 

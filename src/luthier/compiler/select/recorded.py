@@ -31,8 +31,7 @@ def restore(task: Task, target: Target, setting: Setting) -> Instance:
     if space and space.version != setting.version:
         raise Rejected(f'it is for version {setting.version} of the space "{space.name}", which is at {space.version}')
     instance = resolve(task, target, Candidate(setting.space, setting.choices))
-    if len(instance.candidate.choices) != len(setting.choices):
-        extra = next(name for name, _ in setting.choices if name not in instance.questions)
+    if extra := next((name for name, _ in setting.choices if name not in instance.questions), None):
         raise Rejected(f'the space "{setting.space}" has no choice {extra!r} here')
     return instance
 

@@ -1,11 +1,11 @@
 """The auto-scheduler's rules for GPUs, which give every tensor expression a schedule.
 
-Each stored stage is a launch. A thread takes a vector of results, a team of threads may share a reduction, and a sum
-of products may be tiled and staged as a matmul is.
+Each stored stage is a launch. A thread takes a vector of results, a team of threads or several may share a reduction,
+and a sum of products may be tiled and staged as a matmul is.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 
@@ -26,9 +26,9 @@ from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, Reinterpret, walk
-from luthier.ir.extents import larger
-from luthier.ir.index import Index, Indices, lane, least, unflatten
-from luthier.ir.loops import TEXEL, Function
+from luthier.ir.extents import larger, most
+from luthier.ir.index import Index, Indices, flatten, lane, least, unflatten
+from luthier.ir.loops import TEXEL, Buffer, Function, Load
 from luthier.ir.tensors import Bindings, Read, Shape, Tensor, combined, expand, identity, inlined, reads_of, stages
 from luthier.ir.types import FLOAT16
 from luthier.schedules.automatic import space as on_processor
@@ -38,7 +38,7 @@ from luthier.schedules.gpu.contractions import GpuContraction, find_contraction
 from luthier.schedules.gpu.layouts import and_halves, fits_image, offered_layouts, without_odd_images
 from luthier.schedules.gpu.tilings import GpuTiling, choose_tiling
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.space import Added, Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, pieces
 from luthier.schedules.stages import Phase, loads_of, phases_of, starts_from_reals, stored_operands
 from luthier.target.gpus import Gpu
@@ -47,6 +47,10 @@ from luthier.target.hardware import Target
 _ON_HOST = "on the host"
 _HOST_SECONDS, _HOST_SECONDS_PER_OPERATION = 1e-4, 2e-9
 _USUAL_THREADS = 64
+_FEWEST_TURNS = 4  # of a thread in a split reduction
+_MOST_PARTS = 1 << 20  # of split reductions, in global memory
+_Term = Callable[[Index, Indices], Expr]  # (the number of a vector of results, a position in the reduction)
+_Store = Callable[[Builder, Index, Index, Expr | None], None]  # (builder, split, the vector's number, its total)
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class _Spread:
     threads: int = _USUAL_THREADS
     team: int = 1
     unroll: int = 1
+    splits: int = 1  # teams for one reduction. A second launch combines their parts
 
 
 @dataclass(frozen=True)
@@ -132,13 +137,13 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         if stage.contraction and not is_image and choose(f"{prefix}tiled", (False, True)):
             tiling = choose_tiling(choose, gpu, stage.contraction.extents, left_runs_deep=False, prefix=prefix)
             ways[stage.place] = tiling
-            launches.append(tiling.grid(gpu, stage.instructions))
+            launches += tiling.grids(gpu, stage.instructions)
         else:
             run = _runs(result.shape, layout)[-1][1]
             ways[stage.place] = spread = _choose_spread(choose, gpu, stage, run, is_image, prefix)
             orders = [*map(arrangement_of, layouts)]
             follows = all(order in (orders[-1], PLAIN) for order in orders) and orders[0] == orders[-1]
-            launches.append(_grid(gpu, stage, spread, follows, IMAGE in layouts[:-1]))
+            launches += _grids(gpu, stage, spread, follows, IMAGE in layouts[:-1])
     return grids.gpu_schedule(
         "automatic", task, gpu, layouts, launches, lambda task, operands: _kernel(task, gpu, ways, operands)
     )
@@ -150,17 +155,35 @@ def _choose_spread(choose: Choose, gpu: Gpu, analysis: _Analysis, run: int, is_i
     terms = prod(reduction.reduction_shape) if reduction else 1
     team = grids.choose_threads(choose, terms // 4, f"{prefix}team", 256)
     threads = team * grids.choose_threads(choose, size // lanes, f"{prefix}threads", 256)
-    last = reduction.reduction_shape[-1] if reduction and reduction.reduction_shape and team == 1 else 1
+    most_splits = min(1024, terms // team // _FEWEST_TURNS, _MOST_PARTS // max(size, 1))
+    splits = choose(f"{prefix}splits", Added(grids.powers_of_two(max(most_splits, 1))))
+    last = reduction.reduction_shape[-1] if reduction and reduction.reduction_shape and team * splits == 1 else 1
     unroll = choose(f"{prefix}unroll", [count for count in (1, 2, 3, 4) if last % count == 0])
-    return _Spread(lanes, threads, team, unroll)
+    return _Spread(lanes, threads, team, unroll, splits)
 
 
-def _grid(gpu: Gpu, analysis: _Analysis, spread: _Spread, is_contiguous: bool, reads_image: bool) -> grids.Grid:
-    family, reduction, lanes = gpu.family, analysis.phase.reduction, spread.lanes
+def _second_spread(spread: _Spread) -> _Spread:
+    """Return how the parts of a split reduction are combined."""
+    return _Spread(spread.lanes, spread.threads, min(spread.team, spread.splits))
+
+
+def _grids(gpu: Gpu, analysis: _Analysis, spread: _Spread, is_contiguous: bool, reads_image: bool) -> list[grids.Grid]:
+    terms = prod(analysis.phase.reduction.reduction_shape) if analysis.phase.reduction else 1
+    first = _grid(gpu, analysis, spread, terms, is_contiguous, reads_image)
+    if spread.splits == 1:
+        return [first]
+    combining = replace(analysis, instructions=1, loads=1)
+    return [first, _grid(gpu, combining, _second_spread(spread), spread.splits, True, False)]
+
+
+def _grid(
+    gpu: Gpu, analysis: _Analysis, spread: _Spread, terms: int, is_contiguous: bool, reads_image: bool
+) -> grids.Grid:
+    family, lanes = gpu.family, spread.lanes
     load = grids.load_cycles(family, lanes, reads_image) if is_contiguous else lanes * family.load_cycles
     step = analysis.instructions * grids.arithmetic_cycles(family, lanes) + analysis.loads * load + 2 / spread.unroll
-    turns = ceil_divide(prod(reduction.reduction_shape), spread.team) if reduction else 1
-    groups = ceil_divide(analysis.phase.result.size // lanes * spread.team, spread.threads)
+    turns = ceil_divide(terms, spread.team * spread.splits)
+    groups = spread.splits * ceil_divide(analysis.phase.result.size // lanes * spread.team, spread.threads)
     barriers = 2 * lanes * (spread.team.bit_length() - 1)
     cycles = turns * (step + 0.1 * spread.unroll) + grids.load_cycles(family, lanes)
     registers = (2 + min(analysis.loads, 4)) * lanes + 12
@@ -178,14 +201,14 @@ def _kernel(task: Task, gpu: Gpu, ways: Mapping[int, _Spread | GpuTiling], opera
     """`ways` is by place. Over a range of sizes, other stages may be stored or be products than at the usual ones."""
     generic = _Spread(TEXEL, min(_USUAL_THREADS, 1 << gpu.most_threads.bit_length() - 1))
     places = stored_operands(task, phases_of(task), operands)
-    functions = []
+    functions: list[Function] = []
     for stage in _analysis(task):
         way = ways.get(stage.place)
         if isinstance(way, GpuTiling) and stage.contraction:
-            functions.append(stage.contraction.function(way, places))
+            functions += stage.contraction.functions(way, places)
         else:
             spread = way if isinstance(way, _Spread) else generic
-            functions.append(_spread_out(stage.phase, spread, loads_of(places), places[stage.phase.result]))
+            functions += _spread_out(stage.phase, spread, loads_of(places), places[stage.phase.result])
     return Kernel(operands, tuple(functions))
 
 
@@ -205,32 +228,67 @@ def _position(view: View, number: Index, lanes: int) -> Indices:
     return tuple(at[:-1])
 
 
-def _spread_out(phase: Phase, spread: _Spread, bindings: Bindings, destination: Operand) -> Function:
-    view, team, reduction = destination.view, spread.team, phase.reduction
+def _spread_out(phase: Phase, spread: _Spread, bindings: Bindings, destination: Operand) -> list[Function]:
+    view, reduction = destination.view, phase.reduction
     lanes = grids.common_divisor(spread.lanes, _runs(view.shape, view.layout)[-1][1])
-    count, teams = prod(view.shape) // lanes, spread.threads // team
-    builder = Builder("map" if reduction is None else "reduce", ceil_divide(count, teams), threads=spread.threads)
-    number, member = unflatten(builder.thread, (teams, team))
-    own, total = builder.item[0] * teams + number, None
-    # Spare teams repeat the last vector, because every thread must reach every exchange.
-    at = _position(view, least(own, larger(count - 1, 0)), lanes)
-    if reduction:
-        total = _total(builder, reduction, spread, lanes, member, lambda over: expand(reduction, at, bindings, over))
-    with builder.when(count - 1 - own, -member):
+    count = prod(view.shape) // lanes
+
+    def launch(spread: _Spread, shape: Shape, term: _Term, store: _Store) -> Function:
+        name, teams = "map" if reduction is None else "reduce", spread.threads // spread.team
+        builder = Builder(name, spread.splits, ceil_divide(count, teams), threads=spread.threads)
+        (split, group), (number, member) = builder.item, unflatten(builder.thread, (teams, spread.team))
+        own, total = group * teams + number, None
+        # Spare teams repeat the last vector, because every thread must reach every exchange.
+        vector, sharer = least(own, larger(count - 1, 0)), split * spread.team + member
+        if reduction:
+            total = _total(builder, reduction, spread, lanes, sharer, shape, lambda over: term(vector, over))
+        with builder.when(count - 1 - own, -member):
+            store(builder, split, vector, total)
+        return builder.finish()
+
+    def term(vector: Index, over: Indices) -> Expr:
+        assert reduction
+        return expand(reduction, _position(view, vector, lanes), bindings, over)
+
+    def store(builder: Builder, split: Index, vector: Index, total: Expr | None) -> None:
+        at = _position(view, vector, lanes)
         destination.store(builder, at, phase.element(at, bindings, total))
-    return builder.finish()
+
+    shape = reduction.reduction_shape if reduction else ()
+    if not reduction or spread.splits == 1 or spread.splits * most(count) * lanes > 16 * _MOST_PARTS:
+        return [launch(replace(spread, splits=1), shape, term, store)]
+    parts = Buffer(f"{reduction.name}_parts", reduction.dtype, count * spread.splits * lanes)
+
+    def offset(vector: Index, split: Index) -> Index:
+        return flatten((vector, split, lane(lanes)), (count, spread.splits, lanes))
+
+    def store_part(builder: Builder, split: Index, vector: Index, total: Expr | None) -> None:
+        assert total is not None
+        builder.store(parts, offset(vector, split), total)
+
+    return [
+        launch(spread, shape, term, store_part),
+        launch(_second_spread(spread), (spread.splits,), lambda at, over: Load(parts, offset(at, *over)), store),
+    ]
 
 
 def _total(
-    builder: Builder, reduction: Tensor, spread: _Spread, lanes: int, member: Index, term: Callable[[Indices], Expr]
+    builder: Builder,
+    reduction: Tensor,
+    spread: _Spread,
+    lanes: int,
+    sharer: Index,
+    shape: Shape,
+    term: Callable[[Indices], Expr],
 ) -> Expr:
+    """Return a team's total of its terms in `shape`. `sharer` numbers the threads of all teams that split them."""
     assert reduction.reducer
-    reducer, shape, team = reduction.reducer, reduction.reduction_shape, spread.team
+    reducer, sharers = reduction.reducer, spread.team * spread.splits
     total = builder.variable(identity(reducer, reduction.dtype), lanes)
-    if team > 1 or not shape:
-        for over in grids.shared_out(builder, shape, team, member):
+    if sharers > 1 or not shape:
+        for over in grids.shared_out(builder, shape, sharers, sharer):
             builder.assign(total, combined(reducer, total, term(over)))
-        return grids.across_team(builder, reducer, total, team)
+        return grids.across_team(builder, reducer, total, spread.team)
     with builder.nest("term", shape[:-1]) as outer:
         for start, count in pieces(builder, shape[-1], spread.unroll):
             for step in range(count):

@@ -10,7 +10,7 @@ from luthier.ir.index import Index, Indices, Var, size_of, spread
 from luthier.ir.loops import Function
 from luthier.ir.tensors import Tensor, inlined
 from luthier.ir.types import FLOAT32
-from luthier.schedules.gpu.tiles import GpuProduct, Sides
+from luthier.schedules.gpu.tiles import Sides, product_functions
 from luthier.schedules.gpu.tilings import GpuExtents, GpuTiling
 from luthier.schedules.stages import Phase, loaded, loads_of
 
@@ -31,7 +31,7 @@ class GpuContraction:
         batches, rows, columns = map(size_of, (self.batch_axes, self.row_axes, self.column_axes))
         return GpuExtents(batches, rows, columns, depth, tuple(taps), self.column_axes[-1].extent)
 
-    def function(self, tiling: GpuTiling, operands: Mapping[Tensor, Operand]) -> Function:
+    def functions(self, tiling: GpuTiling, operands: Mapping[Tensor, Operand]) -> tuple[Function, ...]:
         reduction = self.phase.reduction
         assert reduction
 
@@ -52,7 +52,7 @@ class GpuContraction:
             at = tuple(found.get(axis, Index.of(0)) for axis in reduction.axes)
             operands[self.phase.result].store(builder, at, self.phase.element(at, loads_of(operands), total))
 
-        return GpuProduct("contract", tiling.resized(self.extents), Sides(left, right, store)).function()
+        return product_functions("contract", tiling.resized(self.extents), Sides(left, right, store))
 
 
 def find_contraction(phase: Phase, stored: Sequence[Tensor]) -> GpuContraction | None:

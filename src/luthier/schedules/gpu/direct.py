@@ -51,7 +51,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         return product_kernel("convolve", tiling.resized(extents), Sides(left, right, store), operands, constant)
 
     finish = tail_of(task).instructions + (-1 if layouts[-1] == IMAGE else 0)
-    return gpu_schedule("direct", task, gpu, layouts, [tiling.grid(gpu, finish, source_layout == IMAGE)], lower)
+    return gpu_schedule("direct", task, gpu, layouts, tiling.grids(gpu, finish, source_layout == IMAGE), lower)
 
 
 def _applies(task: Task) -> bool:

@@ -54,8 +54,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         sides = Sides(left, right, store)
         return product_kernel("matmul", tiling.resized(_extents(matmul)), sides, operands, _packs_right(task, matmul))
 
-    grid = tiling.grid(gpu, tail_of(task).instructions)
-    return gpu_schedule("matmul", task, gpu, layouts, [grid], lower)
+    return gpu_schedule("matmul", task, gpu, layouts, tiling.grids(gpu, tail_of(task).instructions), lower)
 
 
 SPACE = Space("gpu-matmul", 1, lambda task: matmul_of(task) is not None, _make)

@@ -1,23 +1,29 @@
 """The one product that convolutions, Winograd, matmul and the auto-scheduler share on a GPU.
 
 Each thread sums a tile in registers. A work-group's threads may first stage their operands in local memory.
+Where results are few, the terms are split among slices of a group's threads, and among groups.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 
 from luthier.graph.operands import Operand, within_float16
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Const, Expr, MultiplyAdd, cast, guarded
+from luthier.ir.expressions import Const, Expr, MultiplyAdd, cast
 from luthier.ir.index import Index, Indices, flatten, lane, least, unflatten
-from luthier.ir.loops import TEXEL, Buffer, Function, Load, Pick
+from luthier.ir.loops import TEXEL, Buffer, Function, Load, Pick, Register
 from luthier.ir.types import FLOAT16, FLOAT32, DType
-from luthier.schedules.gpu.grids import shared_out
+from luthier.schedules.gpu.grids import common_divisor, each_position, shared_out
 from luthier.schedules.gpu.tilings import IMAGE_WIDTH, GpuTiling
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.splitting import ceil_divide, pieces
+from luthier.schedules.splitting import ceil_divide, remainders
 from luthier.schedules.weights import NarrowWeights
+
+_ZERO = Const(0, FLOAT32)
+# Yields a thread's positions in a shape, each with a condition that is negative if it lies outside.
+_Share = Callable[[Builder, Sequence[int]], Iterator[tuple[Index, Indices]]]
 
 
 @dataclass(frozen=True)
@@ -27,15 +33,53 @@ class Sides:
     store: Callable[[Builder, Index, Index, Index, Expr], None]  # (builder, batch, row, column, total)
 
 
+@dataclass(frozen=True)
+class _Copy:
+    """A value that one thread takes to local memory in each stage."""
+
+    exists: Index  # negative for a thread that has none
+    step: Index  # within the stage
+    load: Callable[[Indices, Index], Expr]  # (taps, depth)
+    held: Register
+    buffer: Buffer
+    offset: Index
+
+
 def product_kernel(
     name: str, tiling: GpuTiling, sides: Sides, operands: tuple[Operand, ...], packs_right: bool
 ) -> Kernel:
     if not packs_right:
-        return Kernel(operands, (GpuProduct(name, tiling, sides).function(),))
+        return Kernel(operands, product_functions(name, tiling, sides))
     narrow = next((operand.buffer.dtype for operand in operands if isinstance(operand, NarrowWeights)), None)
     panels = GpuPanels(tiling, narrow)
-    product = GpuProduct(name, tiling, replace(sides, right=panels.load))
-    return Kernel(operands, (product.function(),), (panels.pack(sides.right),))
+    phases = product_functions(name, tiling, replace(sides, right=panels.load))
+    return Kernel(operands, phases, (panels.pack(sides.right),))
+
+
+def product_functions(name: str, tiling: GpuTiling, sides: Sides) -> tuple[Function, ...]:
+    """Return the product's launches. If groups split the sums, a second adds their parts, always in the same order."""
+    if tiling.splits == 1:
+        return (GpuProduct(name, tiling, sides).function(),)
+    extents, lanes = tiling.extents, tiling.sum_lanes
+    shape = (tiling.splits, extents.batches, extents.rows, extents.columns)
+    parts = Buffer("parts", FLOAT32, prod(shape))
+
+    def store(builder: Builder, batch: Index, row: Index, column: Index, total: Expr) -> None:
+        builder.store(parts, flatten((product.split, batch, row, column), shape), total)
+
+    product = GpuProduct(name, tiling, replace(sides, store=store))
+    vectors = (extents.batches, extents.rows, extents.columns // lanes)
+    with each_position("add_parts", vectors, tiling.sum_threads) as (builder, (batch, row, vector)):
+        at = (batch, row, vector * lanes + lane(lanes))
+        sides.store(builder, *at, _sum_of_parts(builder, parts, shape, at))
+    return product.function(), builder.finish()
+
+
+def _sum_of_parts(builder: Builder, parts: Buffer, shape: Sequence[int], at: Indices) -> Expr:
+    total = builder.variable(Const(0, parts.dtype), at[-1].lanes)
+    with builder.loop("part", shape[0]) as part:
+        builder.assign(total, total + Load(parts, flatten((part, *at), shape)))
+    return total
 
 
 class GpuProduct:
@@ -44,80 +88,149 @@ class GpuProduct:
     def __init__(self, name: str, tiling: GpuTiling, sides: Sides) -> None:
         self._tiling, self._sides, self._extents = tiling, sides, tiling.extents
         order = -1 if tiling.rows_first else 1
-        threads = tiling.across * tiling.down
-        self._builder = builder = Builder(name, tiling.extents.batches, *tiling.blocks[::order], threads=threads)
-        self._batch, (row_block, column_block) = builder.item[0], builder.item[1:][::order]
+        work = (tiling.splits, tiling.extents.batches, *tiling.blocks[::order])
+        self._builder = builder = Builder(name, *work, threads=tiling.threads)
+        (self.split, self._batch), (row_block, column_block) = builder.item[:2], builder.item[2:][::order]
         self._first_row, self._first_column = row_block * tiling.group_rows, column_block * tiling.group_columns
-        down, across = unflatten(builder.thread, (tiling.down, tiling.across))
-        # Within the group. Neighbouring threads take neighbouring vectors.
-        self._rows = [down * tiling.rows + row for row in range(tiling.rows)]
+        self._slice, down, across = unflatten(builder.thread, (tiling.slices, tiling.down, tiling.across))
+        # Within the group. Neighbouring threads take neighbouring rows and vectors, which lie in different banks.
+        self._rows = [down + row * tiling.down for row in range(tiling.rows)]
         self._columns = [(across + number * tiling.across) * tiling.lanes for number in range(tiling.vectors)]
-        zero = Const(0, FLOAT32)
-        self._totals = [[builder.variable(zero, tiling.lanes) for _ in self._columns] for _ in self._rows]
+        self._totals = [[builder.variable(_ZERO, tiling.lanes) for _ in self._columns] for _ in self._rows]
 
     def function(self) -> Function:
         builder, extents = self._builder, self._extents
-        with builder.nest("tap", extents.taps) as taps:
-            (self._sum_staged if self._tiling.stage else self._sum)(taps)
+        (self._sum_staged if self._tiling.stage else self._sum)()
+        for row, column, total in self._joined_slices() if self._tiling.slices > 1 else self._results():
+            row_at, column_at = self._first_row + row, self._first_column + column
+            with builder.when(extents.rows - 1 - row_at, extents.columns - 1 - column_at):
+                self._sides.store(builder, self._batch, row_at, column_at + lane(self._tiling.lanes), total)
+        return builder.finish()
+
+    def _results(self) -> Iterator[tuple[Index, Index, Expr]]:
         for row, totals in zip(self._rows, self._totals, strict=True):
             for column, total in zip(self._columns, totals, strict=True):
-                row_at, column_at = self._first_row + row, self._first_column + column
-                with builder.when(extents.rows - 1 - row_at, extents.columns - 1 - column_at):
-                    self._sides.store(builder, self._batch, row_at, column_at + lane(self._tiling.lanes), total)
-        return builder.finish()
+                yield row, column, total
+
+    def _joined_slices(self) -> Iterator[tuple[Index, Index, Expr]]:
+        """Add the slices' totals through local memory, and loop over this thread's share of the group's results."""
+        builder, tiling, lanes = self._builder, self._tiling, self._tiling.lanes
+        shape = (tiling.slices, tiling.group_rows, tiling.group_columns)
+        parts = Buffer("slices", FLOAT32, prod(shape), "shared")
+        for row, column, total in self._results():
+            builder.store(parts, flatten((self._slice, row, column + lane(lanes)), shape), total)
+        builder.barrier()
+        for row, vector in shared_out(builder, (shape[1], shape[2] // lanes), builder.threads, builder.thread):
+            yield row, vector * lanes, _sum_of_parts(builder, parts, shape, (row, vector * lanes + lane(lanes)))
 
     def _left(self, row: Index, taps: Indices, depth: Index) -> Expr:
         inside = least(self._first_row + row, self._extents.rows - 1)
-        return self._builder.let(self._sides.left(self._builder, self._batch, inside, taps, depth))
+        return self._sides.left(self._builder, self._batch, inside, taps, depth)
 
-    def _right(self, taps: Indices, depth: Index, column: Index) -> Expr:
+    def _right(self, column: Index, taps: Indices, depth: Index) -> Expr:
         lanes = self._tiling.lanes
         inside = least((self._first_column + column) // lanes, self._extents.columns // lanes - 1) * lanes
-        return self._builder.let(self._sides.right(self._batch, taps, depth, inside + lane(lanes)))
+        return self._sides.right(self._batch, taps, depth, inside + lane(lanes))
 
-    def _sum(self, taps: Indices) -> None:
-        for start, count in pieces(self._builder, self._extents.depth, self._tiling.unroll):
-            width = min(self._tiling.left_lanes, count)
-            for first in range(0, count, width):
-                depth = start + first
-                lefts = [self._left(row, taps, depth + lane(width)) for row in self._rows]
-                for number in range(width):
-                    rights = [self._right(taps, depth + number, column) for column in self._columns]
-                    self._add([Pick(left, number) if left.lanes > 1 else left for left in lefts], rights)
+    def _sum(self) -> None:
+        builder, tiling, depth = self._builder, self._tiling, self._extents.depth
+        part, parts = self.split * tiling.slices + self._slice, tiling.splits * tiling.slices
+        first, count = _share(part, parts, depth // tiling.unroll)
+        with builder.nest("tap", self._extents.taps) as taps:
+            sides = (lambda row, at: self._left(row, taps, at), lambda column, at: self._right(column, taps, at))
+            with builder.loop("piece", count) as piece:
+                self._steps((first + piece) * tiling.unroll, tiling.unroll, *sides)
+            with builder.when(-part):
+                for start, rest in remainders(builder, depth, tiling.unroll):
+                    self._steps(start, rest, *sides)
 
-    def _sum_staged(self, taps: Indices) -> None:
+    def _sum_staged(self) -> None:
+        """Stages run over taps and depth alike, and zeros fill the last."""
         builder, tiling, stage = self._builder, self._tiling, self._tiling.stage
-        # An odd stride spreads a column over the banks.
-        stride, width, lanes = tiling.group_rows + 1, tiling.group_columns, tiling.lanes
-        lefts = Buffer("lefts", FLOAT32, stage * stride, "shared")
-        rights = Buffer("rights", FLOAT32, stage * width, "shared")
-        with builder.loop("stage", ceil_divide(self._extents.depth, stage)) as number:
-            for row, step in shared_out(builder, (tiling.group_rows, stage), builder.threads, builder.thread):
-                value = self._staged(number * stage + step, partial(self._left, row, taps))
-                builder.store(lefts, step * stride + row, value)
-            for step, vector in shared_out(builder, (stage, width // lanes), builder.threads, builder.thread):
-                value = self._staged(number * stage + step, partial(self._right, taps, column=vector * lanes))
-                builder.store(rights, step * width + vector * lanes + lane(lanes), value)
+        lefts = Buffer("lefts", FLOAT32, tiling.buffers * tiling.staged_lefts, "shared")
+        rights = Buffer("rights", FLOAT32, tiling.buffers * stage * tiling.group_columns, "shared")
+        first, count = _share(self.split, tiling.splits, ceil_divide(self._extents.terms, stage))
+        # With two buffers, a thread holds its share of the next stage in registers during this one's products.
+        copies = list(self._copies(lefts, rights, _unrolled_share)) if tiling.buffers > 1 else []
+        self._fetch(copies, first)
+        with builder.loop("stage", count) as turn:
+            start = {buffer: turn % tiling.buffers * (buffer.size // tiling.buffers) for buffer in (lefts, rights)}
+            for copy in copies or self._copies(lefts, rights, _looped_share):
+                self._fetch([] if copies else [copy], first + turn)
+                with builder.when(copy.exists):
+                    builder.store(copy.buffer, start[copy.buffer] + copy.offset, copy.held)
             builder.barrier()
-            with builder.loop("step", stage // tiling.unroll) as turn:
-                for step in (turn * tiling.unroll + offset for offset in range(tiling.unroll)):
-                    self._add(
-                        [builder.let(Load(lefts, step * stride + row)) for row in self._rows],
-                        [builder.let(Load(rights, step * width + column + lane(lanes))) for column in self._columns],
-                    )
-            builder.barrier()
+            with builder.when(count - 2 - turn):
+                self._fetch(copies, first + turn + 1)
+            with builder.loop("step", stage // tiling.slices // tiling.unroll) as piece:
+                self._steps(
+                    self._slice * (stage // tiling.slices) + piece * tiling.unroll,
+                    tiling.unroll,
+                    lambda row, step: Load(lefts, start[lefts] + tiling.staged_left(row, step)),
+                    lambda column, step: Load(rights, start[rights] + self._staged_right(column, step)),
+                )
+            if tiling.buffers == 1:
+                builder.barrier()
 
-    def _staged(self, depth: Index, load: Callable[[Index], Expr]) -> Expr:
-        """Return a side's value at this depth. Where the depth varies, zeros fill the last stage."""
-        if self._extents.depth % self._tiling.stage == 0:
-            return load(depth)
-        last = self._extents.depth - 1
-        return guarded([last - depth], load(least(depth, last)), 0)
+    def _staged_right(self, column: Index, step: Index) -> Index:
+        return step * self._tiling.group_columns + column + lane(self._tiling.lanes)
+
+    def _copies(self, lefts: Buffer, rights: Buffer, share: _Share) -> Iterator[_Copy]:
+        """Yield this thread's share of a stage."""
+        builder, tiling, lanes = self._builder, self._tiling, self._tiling.lanes
+        width = common_divisor(tiling.fetch_lanes, self._extents.depth)
+
+        def left(row: Index, taps: Indices, depth: Index) -> Expr:
+            return self._left(row, taps, depth + lane(width))
+
+        for exists, (row, run) in share(builder, (tiling.group_rows, tiling.stage // width)):
+            offset, held = tiling.staged_left(row, run * width + lane(width)), builder.variable(_ZERO, width)
+            yield _Copy(exists, run * width, partial(left, row), held, lefts, offset)
+        for exists, (step, vector) in share(builder, (tiling.stage, tiling.group_columns // lanes)):
+            offset, held = self._staged_right(vector * lanes, step), builder.variable(_ZERO, lanes)
+            yield _Copy(exists, step, partial(self._right, vector * lanes), held, rights, offset)
+
+    def _fetch(self, copies: Sequence[_Copy], number: Index) -> None:
+        builder, extents = self._builder, self._extents
+        for copy in copies:
+            term = number * self._tiling.stage + copy.step
+            with builder.when(term - extents.terms):
+                builder.assign(copy.held, _ZERO)
+            with builder.when(copy.exists, extents.terms - 1 - term):
+                *taps, depth = unflatten(term, (*extents.taps, extents.depth))
+                builder.assign(copy.held, copy.load(tuple(taps), depth))
+
+    def _steps(
+        self, start: Index, count: int, left: Callable[[Index, Index], Expr], right: Callable[[Index, Index], Expr]
+    ) -> None:
+        """Add `count` terms. The sides take a row or a column within the group, and a step."""
+        let, width = self._builder.let, min(self._tiling.left_lanes, count)
+        for first in range(0, count, width):
+            lefts = [let(left(row, start + first + lane(width))) for row in self._rows]
+            for number in range(width):
+                rights = [let(right(column, start + first + number)) for column in self._columns]
+                self._add([Pick(value, number) if value.lanes > 1 else value for value in lefts], rights)
 
     def _add(self, lefts: Sequence[Expr], rights: Sequence[Expr]) -> None:
         for left, totals in zip(lefts, self._totals, strict=True):
             for right, total in zip(rights, totals, strict=True):
                 self._builder.assign(total, MultiplyAdd(left, right, total))
+
+
+def _looped_share(builder: Builder, shape: Sequence[int]) -> Iterator[tuple[Index, Indices]]:
+    return ((Index.of(0), at) for at in shared_out(builder, shape, builder.threads, builder.thread))
+
+
+def _unrolled_share(builder: Builder, shape: Sequence[int]) -> Iterator[tuple[Index, Indices]]:
+    for first in range(0, prod(shape), builder.threads):
+        position = builder.thread + first
+        yield prod(shape) - 1 - position, unflatten(least(position, prod(shape) - 1), shape)
+
+
+def _share(part: Index, parts: int, count: int) -> tuple[Index, Index]:
+    """Return the first number and the length of one of so many parts of a count. The last may be short or empty."""
+    each = ceil_divide(count, parts)
+    return part * each, Index.of(each) if each * parts == count else least(each, count - part * each)
 
 
 class GpuPanels:

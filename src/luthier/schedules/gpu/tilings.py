@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from math import prod
 
+from luthier.ir.extents import most
+from luthier.ir.index import Index
 from luthier.ir.loops import TEXEL
 from luthier.ir.tensors import Shape
 from luthier.schedules.gpu.grids import (
@@ -12,9 +14,10 @@ from luthier.schedules.gpu.grids import (
     choose_threads,
     common_divisor,
     load_cycles,
+    powers_of_two,
 )
 from luthier.schedules.gpu.layouts import may_halve
-from luthier.schedules.space import Choose, Rejected
+from luthier.schedules.space import Added, Choose, Rejected
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.gpus import Gpu
 
@@ -22,6 +25,11 @@ _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 14)
 _MOST_VECTORS = 4
 _MOST_NARROWED_VECTORS = 8
 _MOST_PRODUCTS = 1024  # instructions in an unrolled step: drivers are slow to build more
+_MOST_COPIES = 64  # loads of one thread for a stage, which it holds in registers
+_STAGES = (3, 4, 8, 16, 32, 64, 128)
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 18, 24, 32, 48, 64)
+_FEWEST_TERMS = 4  # in one part of a split sum
+_MOST_PARTS = 1 << 23  # partial sums in global memory
 IMAGE_WIDTH = 1024  # texels
 _HALF_LOAD = 0.55  # of the cost of loading floats
 
@@ -36,6 +44,10 @@ class GpuExtents:
     depth: int
     taps: Shape = ()
     run: int = 0  # of columns that a vector must stay within, if not all
+
+    @property
+    def results(self) -> int:
+        return self.batches * self.rows * self.columns
 
     @property
     def terms(self) -> int:
@@ -55,6 +67,42 @@ class GpuTiling:
     stage: int  # steps of the depth in local memory; 0 without staging
     rows_first: bool  # neighbouring groups share columns
     storage: str  # of the packed right side: "buffer", "image" or "halves"
+    buffers: int = 1  # for stages in local memory. With two, the next is loaded during this one's products
+    fetch_lanes: int = 1  # steps of the depth that one load of the left side takes, to stage them
+    slices: int = 1  # of a group's threads, which split its terms
+    splits: int = 1  # groups that split the terms of the same results
+    sum_lanes: int = 1  # of the launch that adds their parts
+
+    @property
+    def threads(self) -> int:
+        return self.slices * self.down * self.across
+
+    @property
+    def sum_threads(self) -> int:
+        return min(self.threads, 64)
+
+    @property
+    def staged_lefts(self) -> int:
+        """The elements of the left side's stage. Its padding spreads neighbouring threads over the banks."""
+        if self.left_lanes > 1:
+            return self.group_rows * (self.stage + self.left_lanes)
+        return self.stage * (self.group_rows + 1)
+
+    def staged_left(self, row: Index, step: Index) -> Index:
+        return (
+            row * (self.stage + self.left_lanes) + step if self.left_lanes > 1 else step * (self.group_rows + 1) + row
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        staged = self.buffers * (self.staged_lefts + self.stage * self.group_columns) if self.stage else 0
+        return 4 * (staged + self.slices * self.group_rows * self.group_columns * (self.slices > 1))
+
+    @property
+    def copies(self) -> tuple[int, int]:
+        """The loads of the left and of the right side that one thread makes for a stage."""
+        lefts, rights = self.group_rows * self.stage // self.fetch_lanes, self.stage * self.vectors * self.across
+        return ceil_divide(lefts, self.threads), ceil_divide(rights, self.threads)
 
     @property
     def group_rows(self) -> int:
@@ -81,10 +129,12 @@ class GpuTiling:
         """Return the same tiling of extents that may vary. If vectors must be narrower, a tile has more of them."""
         lanes = common_divisor(self.lanes, extents.run or extents.columns)
         vectors = min(self.vectors * self.lanes // lanes, _MOST_NARROWED_VECTORS)
-        return replace(self, extents=extents, lanes=lanes, vectors=vectors)
+        splits = max(1, min(self.splits, 4 * _MOST_PARTS // max(most(extents.results), 1)))
+        sum_lanes = min(self.sum_lanes, lanes)
+        return replace(self, extents=extents, lanes=lanes, vectors=vectors, splits=splits, sum_lanes=sum_lanes)
 
-    def grid(self, gpu: Gpu, finish: float, left_is_image: bool = False) -> Grid:
-        """Return the launch for the estimate. `finish` is the epilogue's instructions for each vector of results."""
+    def grids(self, gpu: Gpu, finish: float, left_is_image: bool = False) -> list[Grid]:
+        """Return the launches for the estimate. `finish` is the epilogue's instructions for each vector of results."""
         family, extents, threads = gpu.family, self.extents, self.across * self.down
         rows, vectors, lanes = self.rows, self.vectors, self.lanes
         left, right = load_cycles(family, 1, left_is_image), load_cycles(family, lanes, self.storage == "image")
@@ -100,13 +150,15 @@ class GpuTiling:
         step = products + loads * (0.3 if family.wave == 1 else 1) + fetching
         # Longer code is slower to fetch, and much slower for a driver to build.
         step += 2 / self.unroll + 0.012 * products * self.unroll
-        cycles = extents.terms * step + prod(extents.taps) * 4 * rows
+        cycles = extents.terms / self.slices / self.splits * step + prod(extents.taps) * 4 * rows
         cycles += rows * vectors * (finish * arithmetic_cycles(family, lanes) + load_cycles(family, lanes)) + 8 * rows
         held = max(lanes, family.simd)
         registers = (rows + 1) * vectors * held + rows * (self.left_lanes + 1) + 8
-        shared = 4 * self.stage * (self.group_rows + 1 + self.group_columns)
-        barriers = 2 * extents.terms // self.stage if self.stage else 0
-        return Grid(extents.batches * prod(self.blocks), threads, cycles, registers, shared, barriers)
+        barriers = 2 * extents.terms // self.stage // self.splits // self.buffers + 1 if self.stage else self.slices > 1
+        groups = self.splits * extents.batches * prod(self.blocks)
+        adding = self.splits * load_cycles(family, self.sum_lanes) + finish * self.sum_lanes
+        second = [Grid.flat(extents.results // self.sum_lanes, self.sum_threads, adding)] * (self.splits > 1)
+        return [Grid(groups, self.threads, cycles, registers, self.shared_bytes, barriers), *second]
 
 
 def choose_tiling(
@@ -134,19 +186,31 @@ def choose_tiling(
     rows = choose(f"{prefix}rows", [count for count in _ROWS if count <= extents.rows])
     across = choose_threads(choose, ceil_divide(extents.columns, lanes * vectors), f"{prefix}threads_across", 64)
     down = choose_threads(choose, ceil_divide(extents.rows, rows), f"{prefix}threads_down", 64)
-    may_stage = family.shared_cycles is not None and across * down > 1
-    stages = [steps for steps in (3, 4, 8, 16, 32) if depth % steps == 0 and may_stage]
-    stage = choose(f"{prefix}stage", [0, *stages])
-    unrolls = [count for count in (1, 2, 3, 4, 8) if (stage or depth) % count == 0]
-    unroll = choose(f"{prefix}unroll", unrolls)
+    has_local = family.shared_cycles is not None
+    slices = choose(
+        f"{prefix}slices", Added(powers_of_two(max(1, min(32 * has_local, extents.terms // _FEWEST_TERMS))))
+    )
+    stages = [steps for steps in _STAGES if steps % slices == 0 and (depth % steps == 0 or 3 < steps < extents.terms)]
+    stage = choose(f"{prefix}stage", [0, *stages] if has_local and across * down * slices > 1 else [0])
+    buffers = choose(f"{prefix}buffers", Added((1, 2) if stage else (1,)))
+    unroll = choose(f"{prefix}unroll", [count for count in (1, 2, 3, 4, 8) if (stage // slices or depth) % count == 0])
+    pieces = ceil_divide(extents.terms, stage) if stage else depth // unroll // slices
+    most_splits = min(pieces, extents.terms // _FEWEST_TERMS, _MOST_PARTS // max(extents.results, 1))
+    splits = choose(f"{prefix}splits", Added(count for count in _SPLITS if count <= max(most_splits, 1)))
+    sum_lanes = choose(f"{prefix}sum_lanes", [lanes] if result_is_image else powers_of_two(lanes)) if splits > 1 else 1
     rows_first = choose(f"{prefix}rows_first", (True, False))
     if rows * vectors * max(lanes, family.simd) > 2 * family.registers:
         raise Rejected(f"a tile of {rows}x{vectors * lanes} sums is far above the registers of a thread")
     if rows * vectors * arithmetic_cycles(family, lanes) * unroll > _MOST_PRODUCTS:
         raise Rejected(f"an unrolled step has more than {_MOST_PRODUCTS} multiplications")
     # A processor multiplies by a value straight from memory, and gains nothing from loading four.
-    left_lanes = 4 if left_runs_deep and unroll % 4 == 0 and family.wave > 1 and not stage else 1
-    tiling = GpuTiling(extents, lanes, vectors, rows, across, down, unroll, left_lanes, stage, rows_first, storage)
+    is_contiguous = buffers > 1 if stage else left_runs_deep
+    left_lanes = 4 if is_contiguous and unroll % 4 == 0 and family.wave > 1 else 1
+    fetch_lanes = common_divisor(left_lanes, depth) if stage and left_runs_deep else 1
+    tile = (lanes, vectors, rows, across, down, unroll, left_lanes, stage, rows_first, storage)
+    tiling = GpuTiling(extents, *tile, buffers, fetch_lanes, slices, splits, sum_lanes)
+    if buffers > 1 and sum(tiling.copies) > _MOST_COPIES:
+        raise Rejected(f"a thread would hold more than {_MOST_COPIES} loads for the next stage")
     if tiling.image_rows > gpu.image_extent:
         raise Rejected(f"an image of {tiling.image_rows} rows is above the device's limit of {gpu.image_extent}")
     return tiling

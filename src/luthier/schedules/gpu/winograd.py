@@ -25,7 +25,7 @@ from luthier.schedules.cpu.winograd.guard import is_safe, pixel_magnitude
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu import grids
 from luthier.schedules.gpu.convolution import choose_layouts, padded_load
-from luthier.schedules.gpu.tiles import GpuPanels, GpuProduct, Sides
+from luthier.schedules.gpu.tiles import GpuPanels, Sides, product_functions
 from luthier.schedules.gpu.tilings import GpuExtents, choose_tiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
@@ -141,7 +141,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         phases = (
             guard.measure(entering, threads),
             _transform_input(geometry, guard, inputs, entering, threads),
-            GpuProduct("multiply", panels.tiling, Sides(left, panels.load, store)).function(),
+            *product_functions("multiply", panels.tiling, Sides(left, panels.load, store)),
             _transform_output(geometry, guard, sums, Epilogue.of(task, operands), leaving, threads),
         )
         return Kernel(operands, phases, (_pack(geometry, weight, panels), *guard.filters.prepare(weight)))
@@ -160,7 +160,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     launches = [
         grids.Grid.flat(prod(geometry.pixels), threads, measuring),
         transforming(conv.channels, entering, 2 * geometry.side * method.input_instructions),
-        tiling.grid(gpu, streaming),
+        *tiling.grids(gpu, streaming),
         transforming(conv.filters, leaving, finish),
     ]
     return grids.gpu_schedule(f"winograd F({geometry.size}x{geometry.size},3x3)", task, gpu, layouts, launches, lower)
