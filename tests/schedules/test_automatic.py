@@ -7,8 +7,9 @@ from luthier.ir.loops import Assign, Store, statements
 from luthier.schedules.automatic.space import SPACE
 from luthier.schedules.defaults import space_defaults
 from luthier.schedules.lowering import lower, preferred_views
-from luthier.schedules.space import adapt
-from tests.schedules.harness import TARGETS, Tracer, check_kernel, check_random_schedule
+from luthier.schedules.space import adapt, instantiate
+from tests.emulation import CPUS
+from tests.schedules.harness import TARGETS, Tracer, arm_target, awkward_views, check_kernel, check_random_schedule
 from tests.schedules.test_spaces import attention, depthwise, direct, matmul, pick, with_epilogue
 
 SEEDS = [*range(9), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(9, 120))]
@@ -53,6 +54,22 @@ def test_random_choices_match_the_evaluator(make, seed):
     random, tracer = np.random.default_rng(seed), Tracer()
     make(tracer, random)
     check_random_schedule(SPACE, tracer.task(), TARGETS[seed % len(TARGETS)], random, 2e-5)
+
+
+def is_tiled(instance):
+    return any(name.startswith("tile") for name, _ in instance.candidate.choices)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))])
+@pytest.mark.parametrize("make", [transposed, volume, einsum, direct])
+def test_random_tiles_match_the_evaluator_under_emulation(make, seed):
+    random, instance = np.random.default_rng(seed), None
+    target = arm_target([*CPUS][seed % len(CPUS)])
+    while not (instance and is_tiled(instance)):
+        make(tracer := Tracer(), random)
+        instance = instantiate(SPACE, tracer.task(), target, {}, lambda _, options: pick(random, *options))
+    kernel = lower(instance, awkward_views(instance, random))
+    check_kernel(instance.task, kernel, target, random, 2e-5, f"{instance.task.signature} {instance.candidate}")
 
 
 def default_of(task, target):

@@ -13,8 +13,17 @@ from luthier.schedules.automatic.space import SPACE
 from luthier.schedules.defaults import space_defaults
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import adapt
-from tests.schedules.harness import TARGETS, Tracer, check_kernel, random_ranged_kernel, ranged_views, valid_sizes
-from tests.schedules.test_automatic import default_of, several
+from tests.emulation import CPUS
+from tests.schedules.harness import (
+    TARGETS,
+    Tracer,
+    arm_target,
+    check_kernel,
+    random_ranged_kernel,
+    ranged_views,
+    valid_sizes,
+)
+from tests.schedules.test_automatic import default_of, is_tiled, several
 from tests.schedules.test_own_terms import seeds
 from tests.schedules.test_spaces import pick, with_epilogue
 
@@ -61,22 +70,28 @@ def part_of_a_constant(t, random):
     t.add(t.einsum(t.input(rows, depth), weight, labels=((0, 1), (1, 2)), kept=(0, 2)), t.input(columns))
 
 
-def is_tiled(instance):
-    return any(name.startswith("tile") for name, _ in instance.candidate.choices)
-
-
-@pytest.mark.parametrize("seed", seeds(1, 8))
-@pytest.mark.parametrize("make", [transposed, volume, einsum, part_of_a_constant])
-def test_random_tiles_match_the_evaluator(make, seed):
-    random, target, found = np.random.default_rng(seed), TARGETS[seed % len(TARGETS)], None
+def check_random_tiles(make, target, seed, runs):
+    random, found = np.random.default_rng(seed), None
     while not found:
         make(tracer := Tracer(), random)
         if sizes_in(tuple(operand.shape for operand in tracer.task().inputs)):
             found = random_ranged_kernel(SPACE, tracer.task(), target, random, is_tiled)
     task, (instance, kernel) = tracer.task(), found
     assert "tiled" in [function.name for function in kernel.phases]
-    for sizes in valid_sizes(task, random, 6):
+    for sizes in valid_sizes(task, random, runs):
         check_kernel(task, kernel, target, random, 2e-5, f"{task.signature} {instance.candidate}", sizes)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 8))
+@pytest.mark.parametrize("make", [transposed, volume, einsum, part_of_a_constant])
+def test_random_tiles_match_the_evaluator(make, seed):
+    check_random_tiles(make, TARGETS[seed % len(TARGETS)], seed, 6)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 3))
+@pytest.mark.parametrize("make", [transposed, einsum, part_of_a_constant])
+def test_random_tiles_match_the_evaluator_under_emulation(make, seed):
+    check_random_tiles(make, arm_target([*CPUS][seed]), seed, 3)
 
 
 LENGTH = Size(0, "length", 1, 150000)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, guarded, rewrite
@@ -14,7 +15,7 @@ from luthier.schedules.automatic.nests import accumulated, copy_function
 from luthier.schedules.automatic.tilings import Operands, Tiling, with_margins
 from luthier.schedules.cpu.panel_tiles import Item
 from luthier.schedules.cpu.products import Product
-from luthier.schedules.cpu.tiles import LINE, Panels, Tile, prefetch_share
+from luthier.schedules.cpu.tiles import LINE, Panels, Step, Tile, prefetch_share
 from luthier.schedules.epilogue import MOST_UNROLLED, instruction_count
 from luthier.schedules.halo import clear_halo, has_halo
 from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles, pieces
@@ -125,8 +126,8 @@ class _TiledNest:
             for total in (total for totals in tile.totals for total in totals):
                 builder.assign(total, initial)
         rows = [spread(start + row, tiling.rows) for row in range(count)]
-        for values in self._steps(builder, item, turn, outer):
-            self._step(builder, item, tile, values, rows)
+        for steps in self._steps(builder, item, turn, outer):
+            self._add(builder, item, tile, steps, rows)
         if varies(item.columns):
             tile.finish_part(store, item.columns)
             return
@@ -136,8 +137,8 @@ class _TiledNest:
         is_long = instruction_count(self.phase.element(first, bindings, initial)) > MOST_UNROLLED
         tile.finish(store, is_scattered or is_long or bool(contraction.exists))
 
-    def _steps(self, builder: Builder, item: Item, turn: Index, outer: Values) -> Iterator[Values]:
-        """Open the reduction's loops and yield their variables. Each guard is tested as early as it can be."""
+    def _steps(self, builder: Builder, item: Item, turn: Index, outer: Values) -> Iterator[list[Values]]:
+        """Open the reduction's loops and yield the steps that run together. Each guard is tested at the earliest."""
         tiling, unroll = self.tiling, self.product.unroll
         taps, length = tiling.taps, size_of(tiling.run)
 
@@ -165,39 +166,54 @@ class _TiledNest:
                         step = (turn * size_of(taps) + _position(taps, values)) * iterations + iteration
                         count = (self.product.usual or self.product).tiles_per_block * size_of(taps) * iterations
                         prefetch_share(builder, panels.buffer, following, panels.panel_size, step, count)
-                    for step in steps:
-                        inner = {**values, **spread(step, tiling.run)}
-                        with builder.when(*settled(inner, tiling.run[-1])):
-                            yield inner
+                    unrolled = ({**values, **spread(step, tiling.run)} for step in steps)
+                    for tests, together in groupby(unrolled, lambda inner: settled(inner, tiling.run[-1])):
+                        with builder.when(*tests):
+                            yield list(together)
 
     def _panel_batch(self, leaf: Expr, values: Values) -> Index:
         return _position(self.tiling.used_by(leaf, self.tiling.batch), values)
 
-    def _step(self, builder: Builder, item: Item, tile: Tile, values: Values, rows: Sequence[Values]) -> None:
+    def _load(self, leaf: Expr, item: Item, values: Values, vector: int = 0, width: int = 1) -> Expr:
+        """Return a leaf's value for one step and row, in one of the tile's vectors of columns."""
+        tiling, lanes = self.tiling, self.product.tile.lanes
+        if leaf not in self.panels:
+            columns = item.first_column + lane(width) + vector * lanes
+            return loaded(leaf, self.operands, {**values, tiling.column: columns})
+        position = _position(tiling.used_by(leaf, tiling.over), values)
+        panels, batch = self.panels[leaf], self._panel_batch(leaf, values)
+        if (within := item.first_column % panels.shape.width) != Index.of(0):  # a piece of the last panel
+            start = panels.offset(batch, item.panel, position) + within + vector * lanes
+            return Load(panels.buffer, start + lane(width))
+        whole = panels.vectors(batch, item.panel, position, vector + 1)[-1]
+        return whole if width == lanes else Narrow(whole, width)
+
+    def _add(self, builder: Builder, item: Item, tile: Tile, steps: Sequence[Values], rows: Sequence[Values]) -> None:
+        """Add some steps. Where the target multiplies by lane, a plain product takes them all at once."""
+        if not (self.product.tile.by_lane and self.tiling.factors):
+            for values in steps:
+                self._add_term(builder, item, tile, values, rows)
+            return
+        (left, right), products = self.tiling.factors, list[Step]()
+        for values in steps:
+            lefts = [self._load(left, item, {**values, **row}) for row in rows]
+            rights = [self._load(right, item, values, n, total.lanes) for n, total in enumerate(tile.totals[0])]
+            products.append((lefts, rights))
+        tile.add_steps(self.product.tile, products)
+
+    def _add_term(self, builder: Builder, item: Item, tile: Tile, values: Values, rows: Sequence[Values]) -> None:
         """Add one term to every accumulator. What rows or columns share is computed once."""
-        tiling, reducer, lanes = self.tiling, self.tiling.contraction.reduction.reducer, self.product.tile.lanes
+        tiling, reducer = self.tiling, self.tiling.contraction.reduction.reducer
         assert reducer
         known: dict[tuple[Expr, int, int], Expr] = {}
-
-        def leaf_value(leaf: Expr, row: int, vector: int) -> Expr:
-            width = tile.totals[row][vector].lanes
-            if leaf not in self.panels:
-                columns = item.first_column + lane(width) + vector * lanes
-                return loaded(leaf, self.operands, {**values, **rows[row], tiling.column: columns})
-            position = _position(tiling.used_by(leaf, tiling.over), values)
-            panels, batch = self.panels[leaf], self._panel_batch(leaf, values)
-            if (within := item.first_column % panels.shape.width) != Index.of(0):  # a piece of the last panel
-                start = panels.offset(batch, item.panel, position) + within + vector * lanes
-                return Load(panels.buffer, start + lane(width))
-            whole = panels.vectors(batch, item.panel, position, vector + 1)[-1]
-            return whole if width == lanes else Narrow(whole, width)
 
         def value(part: Expr, row: int, vector: int) -> Expr:
             used = tiling.uses[part]
             key = (part, 0 if used.isdisjoint(tiling.rows) else row, vector if tiling.column in used else 0)
             if key not in known:
                 if part in tiling.leaves:
-                    known[key] = builder.let(leaf_value(part, row, vector))
+                    width = tile.totals[row][vector].lanes
+                    known[key] = builder.let(self._load(part, item, {**values, **rows[row]}, vector, width))
                 else:
                     known[key] = part.rebuild([value(operand, row, vector) for operand in part.operands], ())
             return known[key]

@@ -92,6 +92,14 @@ class Tiling:
         is_sum = self.contraction.reduction.reducer == "add"
         return is_sum and isinstance(term, Binary) and term.operation == "multiply" and len(self.leaves) == 2
 
+    @cached_property
+    def factors(self) -> tuple[Expr, Expr] | None:
+        """The left and right sides, if the term is a product of a value for each row and one for each column."""
+        if not self.is_product or set(self.leaves) != set(self.contraction.term.operands):
+            return None
+        left, right = sorted(self.leaves, key=lambda leaf: self.column in self.uses[leaf])
+        return None if self.column in self.uses[left] or self.used_by(right, self.rows) else (left, right)
+
     def used_by(self, leaf: Expr, variables: Sequence[Var]) -> tuple[Var, ...]:
         return tuple(variable for variable in variables if variable in self.uses[leaf])
 
