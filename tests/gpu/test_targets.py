@@ -86,7 +86,7 @@ def test_a_device_fills_in_the_rest_and_caps_what_is_stated():
     assert (stated.name, stated.most_threads, stated.shared_bytes, stated.image_extent) == ("opencl-mali", 64, 32768, 0)
     assert replace(ADRENO, name="Intel(R) Xeon", vendor="Intel", is_processor=True).family.name == "cpu"
     card = GpuFacts("cuda", 0, "A100", "NVIDIA", "12", False, 80, 1024, 166912, 0, 0)
-    assert on_device(gpu("cuda"), card) == gpu("cuda -arch=sm_80")
+    assert on_device(gpu("cuda"), card) == gpu("cuda -model=a100")
     assert on_device(gpu("cuda -model=1080ti"), card).name == "cuda-sm61"
 
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from luthier.options.building import BuildOptions
 from luthier.target import Target, for_platform, host_platform, parse_targets
+from luthier.target.compute_units import units_named
 from luthier.target.extensions import every_form
-from luthier.target.gpu_fitting import best_fitting, family_named, with_generation
+from luthier.target.gpu_fitting import as_stated, best_fitting, family_named, with_generation
 from luthier.target.gpus import Gpu
 from luthier.target.levels import LEVELS, gpu_target
 from luthier.target.parsing import stated_platform
@@ -58,10 +59,10 @@ def recorded_gpus(targets: Sequence[Target], machines: Sequence[Machine]) -> dic
     for machine in machines:
         if (gpu := Gpu.from_tags(machine.features)) and machine.platform in LEVELS:
             gpu = with_generation(gpu, family_named(machine.device))
-            platforms.setdefault(replace(gpu, half=0), machine.platform)
+            platforms.setdefault(replace(gpu, half=0, units=units_named(machine.device)), machine.platform)
     names = {target.name for target in targets}
     return {
-        target.name: gpu_target(replace(gpu, stated=target.gpu.stated), platforms[gpu])
+        target.name: gpu_target(as_stated(gpu, target.gpu), platforms[gpu])
         for target in targets
         if target.gpu and (gpu := best_fitting(target.gpu, list(platforms), names - {target.name}))
     }

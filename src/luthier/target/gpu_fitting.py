@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from luthier.target.compute_units import units_named
 from luthier.target.gpus import FAMILIES, Family, Gpu
 
 _LIMITS = ("most_threads", "shared_bytes", "image_extent")
@@ -63,9 +64,15 @@ def on_device(gpu: Gpu, facts: GpuFacts) -> Gpu:
         "image_extent": facts.image_extent if family.has_images else 0,
     }
     limits |= {name: min(getattr(gpu, name), limits[name]) for name in _LIMITS if name in gpu.stated}
+    limits["units"] = gpu.units if "units" in gpu.stated else units_named(facts.name)
     architecture = gpu.architecture if "architecture" in gpu.stated else facts.architecture
     fitted = replace(gpu, family=family, architecture=architecture if gpu.api == "cuda" else 0, later_architectures=())
     return replace(fitted, **limits)  # type: ignore[arg-type]
+
+
+def as_stated(recorded: Gpu, gpu: Gpu) -> Gpu:
+    """Return the recorded GPU for a target string. Records tell of compute units only by the device's name."""
+    return replace(recorded, units=gpu.units if "units" in gpu.stated else recorded.units, stated=gpu.stated)
 
 
 def best_fitting(gpu: Gpu, recorded: Sequence[Gpu], taken: Collection[str] = ()) -> Gpu | None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from luthier.errors import UsageError
+from luthier.target.compute_units import CARDS
 from luthier.target.gpus import FAMILIES, Gpu
 from luthier.target.nvrtc import default_architecture
 from luthier.target.tvm_strings import check_options, unknown
@@ -15,7 +16,7 @@ _USUAL_CUDA = Gpu("cuda", FAMILIES["nvidia"], 1024, 48 << 10)
 _LATER_GENERATIONS = (60, 70, 80, 90, 100, 120)
 _OLDEST_ARCHITECTURE = 50
 _DEVICES = {"midgard": "mali", "intel-graphics": "intel_graphics", **{name: name for name in FAMILIES}}
-_ARCHITECTURES = {"1080ti": 61, "titanx": 52, "v100": 70}
+_USUAL_MULTIPROCESSORS = 80  # of a card that is not named: more likely a recent one than the oldest
 _OLD_JETSONS = re.compile("(jetson[-_]?)?(nano|tx1|tx2)")
 # The field that each option sets, and its least value.
 _LIMITS = {
@@ -23,6 +24,7 @@ _LIMITS = {
     "max_threads_per_block": ("most_threads", 1),
     "max_shared_memory_per_block": ("shared_bytes", 0),
     "texture_spatial_limit": ("image_extent", 0),
+    "compute_units": ("units", 1),
 }
 _OPTIONS = ("arch", "device", "keys", "libs", "model", "tag", "thread_warp_size", *_LIMITS)
 
@@ -63,7 +65,7 @@ def _cuda(text: str, options: Mapping[str, str]) -> Gpu:
             f"target {text!r} names a Jetson whose drivers end at CUDA 10.2, and Luthier's kernels need CUDA 12",
             "build for its processor with --target aarch64-linux",
         )
-    architecture = _ARCHITECTURES.get(model)
+    architecture, units = CARDS.get(model, (None, 0))
     if "arch" in options:
         if not (found := re.fullmatch("(?:sm|compute)_?([0-9]{2,3})a?", options["arch"])):
             raise UsageError(f"-arch is {options['arch']!r} in target {text!r}", "write it as -arch=sm_61")
@@ -74,8 +76,9 @@ def _cuda(text: str, options: Mapping[str, str]) -> Gpu:
             )
     if architecture is None:
         # Those that NVRTC does not know are left out when it compiles.
-        return replace(_USUAL_CUDA, architecture=default_architecture(), later_architectures=_LATER_GENERATIONS)
-    return replace(_USUAL_CUDA, architecture=architecture, stated=frozenset({"architecture"}))
+        later, units = _LATER_GENERATIONS, _USUAL_MULTIPROCESSORS
+        return replace(_USUAL_CUDA, architecture=default_architecture(), units=units, later_architectures=later)
+    return replace(_USUAL_CUDA, architecture=architecture, units=units, stated=frozenset({"architecture"}))
 
 
 def _number(text: str, key: str, options: Mapping[str, str], least: int) -> int:

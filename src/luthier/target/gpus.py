@@ -3,6 +3,8 @@
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
+from luthier.target.compute_units import Unit, multiprocessor
+
 APIS = ("opencl", "cuda")
 
 
@@ -12,11 +14,10 @@ class Family:
     simd: int  # lanes of a vector that one instruction computes
     load_lanes: int  # that one instruction loads
     wave: int  # threads that run in lockstep
-    resident: int  # threads that keep it busy
     registers: int  # floats that a thread can hold without losing speed
     load_cycles: float  # from the nearest cache, beside 1 for a multiplication
     shared_cycles: float | None  # from local memory; None where that is only global memory again
-    gflops: float
+    unit: Unit
     subgroup: int = 0  # threads that can pass values without memory
     has_images: bool = False  # that are faster than buffers
     generation_of: str = ""  # a family that has the same schedules, and differs only in their estimates
@@ -27,19 +28,25 @@ class Family:
         return self.generation_of or self.name
 
 
+def _unit(cores: int, schedulers: int, threads: int, registers: int, count: int, gigahertz: float, rate: int) -> Unit:
+    """Return a unit of a phone or a laptop. `rate` is its bytes a cycle from memory."""
+    return Unit(cores, schedulers, threads, 16, 32, count, gigahertz, 3 * rate, rate, registers, latency=150)
+
+
 FAMILIES = {
     family.name: family
     for family in (
-        Family("generic", 1, 4, 16, 4096, 64, 4, 3, 300),
-        Family("adreno", 1, 4, 64, 4096, 64, 8, 6, 500, has_images=True),
+        Family("generic", 1, 4, 16, 64, 4, 3, _unit(32, 2, 512, 1 << 15, 8, 0.8, 4)),
+        Family("adreno", 1, 4, 64, 64, 8, 6, _unit(128, 2, 2048, 1 << 16, 3, 0.65, 14), has_images=True),
         # Midgard, the Mali-T series. From Bifrost on, lanes are scalar.
-        Family("mali", 4, 4, 8, 2048, 56, 2, None, 100),
-        Family("bifrost", 1, 4, 8, 4096, 56, 4, None, 200, generation_of="mali"),
-        Family("valhall", 1, 4, 16, 8192, 56, 4, None, 600, generation_of="mali"),
-        Family("intel_graphics", 1, 4, 16, 2688, 64, 5, 2.5, 400, subgroup=16),
-        Family("nvidia", 1, 4, 32, 20000, 96, 8, 2, 8000, subgroup=32),
+        Family("mali", 4, 4, 8, 56, 2, None, _unit(4, 1, 256, 1 << 13, 4, 0.7, 3)),
+        Family("bifrost", 1, 4, 8, 56, 4, None, _unit(24, 3, 768, 3 << 13, 6, 0.8, 3), generation_of="mali"),
+        Family("valhall", 1, 4, 16, 56, 4, None, _unit(32, 2, 1024, 1 << 15, 10, 0.85, 3), generation_of="mali"),
+        # A unit is a subslice of eight execution units.
+        Family("intel_graphics", 1, 4, 16, 64, 5, 2.5, _unit(64, 8, 896, 7 << 13, 3, 1.1, 9), subgroup=16),
+        Family("nvidia", 1, 4, 32, 168, 12, 8, multiprocessor(86), subgroup=32),
         # An OpenCL driver that runs on the processor, such as PoCL.
-        Family("cpu", 16, 16, 1, 8, 480, 1, 1.5, 4),
+        Family("cpu", 16, 16, 1, 480, 1, 1.5, Unit(1, 1, 4096, 1, 1024, 4, 1, 64, 16, latency=0)),
     )
 }
 
@@ -55,8 +62,17 @@ class Gpu:
     image_extent: int = 0  # the most texels along a side; 0 if images are not used
     architecture: int = 0  # CUDA's, such as 61
     half: int = 0  # 1 if kernels may use float16
+    units: int = 0  # compute units, if they are known. They guide only the estimate, so records do not hold them
     later_architectures: tuple[int, ...] = field(default=(), compare=False)  # that get machine code too
     stated: frozenset[str] = field(default=frozenset(), compare=False)  # the fields that a target string gave
+
+    @property
+    def unit(self) -> Unit:
+        return multiprocessor(self.architecture) if self.architecture else self.family.unit
+
+    @property
+    def unit_count(self) -> int:
+        return self.units or self.unit.usual_count
 
     @property
     def name(self) -> str:

@@ -36,6 +36,7 @@ from luthier.schedules.epilogue import instruction_count, layouts_like_result
 from luthier.schedules.gpu import grids
 from luthier.schedules.gpu.contractions import GpuContraction, find_contraction
 from luthier.schedules.gpu.layouts import and_halves, fits_image, offered_layouts, without_odd_images
+from luthier.schedules.gpu.tiling_costs import product_grids
 from luthier.schedules.gpu.tilings import GpuTiling, choose_tiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Added, Choose, Schedule, Space
@@ -137,7 +138,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         if stage.contraction and not is_image and choose(f"{prefix}tiled", (False, True)):
             tiling = choose_tiling(choose, gpu, stage.contraction.extents, left_runs_deep=False, prefix=prefix)
             ways[stage.place] = tiling
-            launches += tiling.grids(gpu, stage.instructions)
+            launches += product_grids(tiling, gpu, stage.instructions)
         else:
             run = _runs(result.shape, layout)[-1][1]
             ways[stage.place] = spread = _choose_spread(choose, gpu, stage, run, is_image, prefix)

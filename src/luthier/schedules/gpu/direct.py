@@ -11,6 +11,7 @@ from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu.convolution import choose_layouts, padded_load
 from luthier.schedules.gpu.grids import gpu_of, gpu_schedule
 from luthier.schedules.gpu.tiles import Sides, product_kernel
+from luthier.schedules.gpu.tiling_costs import product_grids
 from luthier.schedules.gpu.tilings import GpuExtents, choose_tiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
@@ -51,7 +52,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         return product_kernel("convolve", tiling.resized(extents), Sides(left, right, store), operands, constant)
 
     finish = tail_of(task).instructions + (-1 if layouts[-1] == IMAGE else 0)
-    return gpu_schedule("direct", task, gpu, layouts, tiling.grids(gpu, finish, source_layout == IMAGE), lower)
+    return gpu_schedule("direct", task, gpu, layouts, product_grids(tiling, gpu, finish, source_layout == IMAGE), lower)
 
 
 def _applies(task: Task) -> bool:

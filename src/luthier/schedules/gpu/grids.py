@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from math import gcd, log1p, prod
+from dataclasses import dataclass, replace
+from math import gcd, hypot, log1p, prod
 
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
@@ -21,8 +21,10 @@ from luthier.target.hardware import Target
 # meet, the runtime then launches smaller groups. Where they do, a default keeps to what every driver allows.
 _MOST_SAFE_THREADS = 32
 _MOST_THREADS = 512
-_LAUNCH_SECONDS = 5e-6
-_BARRIER_CYCLES, _THREAD_CYCLES = 20, 20
+_LAUNCH_SECONDS = {"opencl": 5e-6, "cuda": 2e-6}
+_BARRIER_CYCLES, _THREAD_CYCLES, _GROUP_CYCLES = 30, 20, 40
+_CYCLES_BETWEEN_WAITS = 100  # of a thread, in a kernel that does not count its waits
+_STALLS = 0.8  # cycles that a wave alone on its scheduler waits for its own results, for each that it works
 _IMAGE_SAVING = 0.6
 # Of a kernel's work, if every tensor is in halves. A prior: about half of it is waiting for memory.
 _HALVES_SAVE = 0.25
@@ -96,6 +98,11 @@ class Grid:
     registers: int = 16
     shared_bytes: int = 0
     barriers: int = 0  # that one thread passes
+    load_cycles: float = 0  # of one thread's loads and stores, if `cycles` leaves them out. The two then overlap
+    waits: float = 0  # of one thread for a load that misses the nearest cache, if they are counted
+    prefetches: bool = False  # it works while it waits
+    cache_bytes: float = 0  # between all units and the device's last cache
+    memory_bytes: float = 0  # that come from memory, as weights do
 
     @staticmethod
     def flat(positions: int, threads: int, cycles: float, registers: int = 16) -> "Grid":
@@ -107,24 +114,64 @@ class Grid:
         if self.shared_bytes > gpu.shared_bytes:
             raise Rejected(f"{self.shared_bytes} bytes of local memory are above the device's {gpu.shared_bytes}")
 
-    def occupancy(self, family: Family) -> float:
-        busy = self.groups * (self.threads if family.wave > 1 else 1)
-        # Groups are the unit that cores are given, so a few large ones leave cores idle.
-        return min(1.0, 0.05 + busy / family.resident) / (1 + 2 / max(self.groups, 1))
+    def resident(self, gpu: Gpu) -> int:
+        """Return how many of its groups fit on a compute unit at once."""
+        return max(1, gpu.unit.resident_groups(gpu.family.wave, self.threads, self.registers, self.shared_bytes))
 
-    def seconds(self, family: Family) -> float:
-        lanes = ceil_divide(self.threads, family.wave) * family.wave + 2
-        cycles = self.cycles + _THREAD_CYCLES + self.barriers * _BARRIER_CYCLES * (1 if family.wave > 1 else 4)
-        spilling = max(1.0, self.registers / family.registers) ** 2
-        total = self.groups * (lanes if family.wave > 1 else self.threads + 20 / cycles) * cycles * spilling
-        return _LAUNCH_SECONDS + 2 * total / (1e9 * family.gflops) / self.occupancy(family)
+    def occupancy(self, gpu: Gpu) -> float:
+        """Return the share of the device's room for threads that it fills."""
+        return min(self.groups / gpu.unit_count, self.resident(gpu)) * self.threads / gpu.unit.threads
+
+    def seconds(self, gpu: Gpu) -> float:
+        """The launch takes as long as its busiest unit, which works through its groups in rounds."""
+        unit, resident = gpu.unit, self.resident(gpu)
+        rounds, rest = divmod(ceil_divide(self.groups, gpu.unit_count), resident)
+        cycles = (rounds and rounds * self._round(gpu, resident)) + (rest and self._round(gpu, rest))
+        memory = self.memory_bytes / unit.memory_bytes / gpu.unit_count
+        return _LAUNCH_SECONDS[gpu.api] + _overlapped(cycles, memory) / (1e9 * unit.gigahertz)
+
+    def _round(self, gpu: Gpu, groups: int) -> float:
+        """Return the cycles that a unit takes for so many groups side by side."""
+        unit, wave = gpu.unit, gpu.family.wave
+        spilling = max(1.0, self.registers / min(gpu.family.registers, unit.registers // self.threads)) ** 2
+        if wave == 1:  # a processor takes the threads in turn, and pays for each at each barrier
+            own = self.cycles + 0.3 * self.load_cycles + _THREAD_CYCLES + self.barriers * 3 * _BARRIER_CYCLES
+            return self.threads * own * spilling + _GROUP_CYCLES + self.cache_bytes / self.groups / unit.cache_bytes
+        waves = ceil_divide(self.threads, wave)
+        # Waves that share a scheduler hide one another's stalls. All schedulers share the path of loads.
+        sharing, issue = ceil_divide(groups * waves, unit.schedulers), wave * unit.schedulers / unit.cores
+        own = (self.cycles + _THREAD_CYCLES) * spilling
+        loading = groups * waves * self.load_cycles * unit.load_cost * wave / unit.cores
+        fetching = groups * self.cache_bytes / self.groups / unit.cache_bytes
+        busy = _overlapped(own * (sharing * issue + _STALLS), loading, fetching) + groups * _GROUP_CYCLES
+        # While one wave waits, others work. Between barriers, a group's waves all wait together.
+        alone = busy / (groups if self.barriers else sharing)
+        waiting = (self.waits or 1 + self.cycles / _CYCLES_BETWEEN_WAITS) * unit.latency
+        if self.prefetches:
+            waiting = _overlapped(waiting, alone) - alone + unit.latency
+        waiting += self.barriers * _BARRIER_CYCLES * (1 + waves / 8)
+        return hypot(busy, ((alone + waiting) ** 2 - alone**2) ** 0.5)
+
+
+def _overlapped(first: float, second: float, third: float = 0.0) -> float:
+    """Return the time of things that go on at once: the longest, and somewhat more if another is close."""
+    return float((first**3 + second**3 + third**3) ** (1 / 3))
+
+
+def _operand_bytes(task: Task) -> int:
+    """Return the bytes that any kernel must move. A table that is looked up is not read whole."""
+    most = max(task.flops, task.output.size)
+    return sum(min(tensor.size, most) * tensor.dtype.bytes for tensor in (*task.input_tensors, task.output))
 
 
 def gpu_schedule(name: str, task: Task, gpu: Gpu, layouts: Layouts, grids: Sequence[Grid], lower: Lower) -> Schedule:
     """Return the schedule for these launches. Raises Rejected if one of them exceeds a limit of the device."""
     for grid in grids:
         grid.check(gpu)
-    family, main = gpu.family, max(grids, key=lambda grid: grid.seconds(gpu.family))
+    if not any(grid.cache_bytes for grid in grids):
+        grids = [replace(grids[0], cache_bytes=_operand_bytes(task)), *grids[1:]]
+    times = [grid.seconds(gpu) for grid in grids]
+    family, main, seconds = gpu.family, grids[times.index(max(times))], sum(times)
     features = {
         "phases": len(grids),
         "log_groups": log1p(main.groups),
@@ -133,10 +180,9 @@ def gpu_schedule(name: str, task: Task, gpu: Gpu, layouts: Layouts, grids: Seque
         "cycles_per_flop": main.groups * main.threads * main.cycles / (task.flops + 1),
         "registers": main.registers,
         "shared_bytes": main.shared_bytes,
-        "occupancy": main.occupancy(family),
+        "occupancy": main.occupancy(gpu),
     }
     is_safe = gpu.api == "cuda" or all(grid.threads <= _MOST_SAFE_THREADS for grid in grids if grid.barriers)
     is_safe &= all(grid.registers <= family.registers for grid in grids)
-    seconds = sum(grid.seconds(family) for grid in grids)
-    seconds -= (seconds - len(grids) * _LAUNCH_SECONDS) * _HALVES_SAVE * halved_share(task, layouts)
+    seconds -= (seconds - len(grids) * _LAUNCH_SECONDS[gpu.api]) * _HALVES_SAVE * halved_share(task, layouts)
     return Schedule(name, layouts, seconds, lower, features, may_be_default=is_safe)

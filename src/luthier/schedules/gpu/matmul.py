@@ -13,6 +13,7 @@ from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu.grids import gpu_of, gpu_schedule
 from luthier.schedules.gpu.layouts import choose_storage
 from luthier.schedules.gpu.tiles import Sides, product_kernel
+from luthier.schedules.gpu.tiling_costs import product_grids
 from luthier.schedules.gpu.tilings import GpuExtents, choose_tiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
@@ -54,7 +55,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         sides = Sides(left, right, store)
         return product_kernel("matmul", tiling.resized(_extents(matmul)), sides, operands, _packs_right(task, matmul))
 
-    return gpu_schedule("matmul", task, gpu, layouts, tiling.grids(gpu, tail_of(task).instructions), lower)
+    return gpu_schedule("matmul", task, gpu, layouts, product_grids(tiling, gpu, tail_of(task).instructions), lower)
 
 
 SPACE = Space("gpu-matmul", 1, lambda task: matmul_of(task) is not None, _make)

@@ -92,7 +92,10 @@ class GpuProduct:
         self._builder = builder = Builder(name, *work, threads=tiling.threads)
         (self.split, self._batch), (row_block, column_block) = builder.item[:2], builder.item[2:][::order]
         self._first_row, self._first_column = row_block * tiling.group_rows, column_block * tiling.group_columns
-        self._slice, down, across = unflatten(builder.thread, (tiling.slices, tiling.down, tiling.across))
+        # Four neighbours form a square. Pairs then share each load from local memory, which halves its time on NVIDIA.
+        side = 2 if tiling.buffers > 1 and min(tiling.down, tiling.across) > 1 else 1
+        places = unflatten(builder.thread, (tiling.slices, tiling.down // side, tiling.across // side, side, side))
+        self._slice, down, across = places[0], places[1] * side + places[3], places[2] * side + places[4]
         # Within the group. Neighbouring threads take neighbouring rows and vectors, which lie in different banks.
         self._rows = [down + row * tiling.down for row in range(tiling.rows)]
         self._columns = [(across + number * tiling.across) * tiling.lanes for number in range(tiling.vectors)]

@@ -1,4 +1,4 @@
-"""The ways to cut a product into tiles and work-groups on a GPU, and what each should cost."""
+"""The ways to cut a product into tiles and work-groups on a GPU."""
 
 from dataclasses import dataclass, replace
 from math import prod
@@ -8,12 +8,10 @@ from luthier.ir.index import Index
 from luthier.ir.loops import TEXEL
 from luthier.ir.tensors import Shape
 from luthier.schedules.gpu.grids import (
-    Grid,
     arithmetic_cycles,
     choose_lanes,
     choose_threads,
     common_divisor,
-    load_cycles,
     powers_of_two,
 )
 from luthier.schedules.gpu.layouts import may_halve
@@ -31,7 +29,6 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 18, 24, 32, 48, 64)
 _FEWEST_TERMS = 4  # in one part of a split sum
 _MOST_PARTS = 1 << 23  # partial sums in global memory
 IMAGE_WIDTH = 1024  # texels
-_HALF_LOAD = 0.55  # of the cost of loading floats
 
 
 @dataclass(frozen=True)
@@ -132,33 +129,6 @@ class GpuTiling:
         splits = max(1, min(self.splits, 4 * _MOST_PARTS // max(most(extents.results), 1)))
         sum_lanes = min(self.sum_lanes, lanes)
         return replace(self, extents=extents, lanes=lanes, vectors=vectors, splits=splits, sum_lanes=sum_lanes)
-
-    def grids(self, gpu: Gpu, finish: float, left_is_image: bool = False) -> list[Grid]:
-        """Return the launches for the estimate. `finish` is the epilogue's instructions for each vector of results."""
-        family, extents, threads = gpu.family, self.extents, self.across * self.down
-        rows, vectors, lanes = self.rows, self.vectors, self.lanes
-        left, right = load_cycles(family, 1, left_is_image), load_cycles(family, lanes, self.storage == "image")
-        right *= _HALF_LOAD if self.storage == "halves" else 1
-        loads = rows * left / self.left_lanes + vectors * right
-        if self.stage:
-            assert family.shared_cycles
-            filling = (self.group_rows * (left + 8) + vectors * self.across * (right + 4)) / threads
-            loads = (rows + vectors * ceil_divide(lanes, family.load_lanes)) * family.shared_cycles + filling
-        # What misses the nearest cache is fetched once for the group.
-        fetching = 2 * (self.group_rows + self.group_columns) / family.load_lanes / threads / family.simd
-        products = max(rows * vectors * arithmetic_cycles(family, lanes), 8 / family.wave)
-        step = products + loads * (0.3 if family.wave == 1 else 1) + fetching
-        # Longer code is slower to fetch, and much slower for a driver to build.
-        step += 2 / self.unroll + 0.012 * products * self.unroll
-        cycles = extents.terms / self.slices / self.splits * step + prod(extents.taps) * 4 * rows
-        cycles += rows * vectors * (finish * arithmetic_cycles(family, lanes) + load_cycles(family, lanes)) + 8 * rows
-        held = max(lanes, family.simd)
-        registers = (rows + 1) * vectors * held + rows * (self.left_lanes + 1) + 8
-        barriers = 2 * extents.terms // self.stage // self.splits // self.buffers + 1 if self.stage else self.slices > 1
-        groups = self.splits * extents.batches * prod(self.blocks)
-        adding = self.splits * load_cycles(family, self.sum_lanes) + finish * self.sum_lanes
-        second = [Grid.flat(extents.results // self.sum_lanes, self.sum_threads, adding)] * (self.splits > 1)
-        return [Grid(groups, self.threads, cycles, registers, self.shared_bytes, barriers), *second]
 
 
 def choose_tiling(

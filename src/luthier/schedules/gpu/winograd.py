@@ -4,7 +4,7 @@ A first launch measures the pixels for the guard. Tiles that it refuses get plai
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from math import prod
 
@@ -26,6 +26,7 @@ from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu import grids
 from luthier.schedules.gpu.convolution import choose_layouts, padded_load
 from luthier.schedules.gpu.tiles import GpuPanels, Sides, product_functions
+from luthier.schedules.gpu.tiling_costs import product_grids
 from luthier.schedules.gpu.tilings import GpuExtents, choose_tiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
@@ -34,8 +35,6 @@ from luthier.target.hardware import Target
 
 _TAPS = 3
 _FEWEST_CHANNELS = 8
-# Reading each weight costs more than a cached load, and there are more of them than in a direct convolution.
-_WEIGHT_CYCLES = 2
 
 
 @dataclass(frozen=True)
@@ -150,17 +149,17 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         cycles = instructions * grids.arithmetic_cycles(family, lanes) + positions * (
             3 * grids.load_cycles(family, lanes) + 3
         )
-        return grids.Grid.flat(tiles * channels // lanes, threads, cycles, positions * lanes // 2 + 12)
+        grid = grids.Grid.flat(tiles * channels // lanes, threads, cycles, positions * lanes + 12)
+        return replace(grid, waits=3, cache_bytes=8 * positions * tiles * channels)
 
     method = geometry.method
     finish = (geometry.side + geometry.size) * method.output_instructions
     finish += geometry.size**2 * tail_of(task).instructions
-    streaming = _WEIGHT_CYCLES * conv.channels * family.load_cycles / tiles
     measuring = conv.channels // entering * 2 * (grids.load_cycles(family, entering) + entering)
     launches = [
         grids.Grid.flat(prod(geometry.pixels), threads, measuring),
         transforming(conv.channels, entering, 2 * geometry.side * method.input_instructions),
-        *tiling.grids(gpu, streaming),
+        *product_grids(tiling, gpu, 0),
         transforming(conv.filters, leaving, finish),
     ]
     return grids.gpu_schedule(f"winograd F({geometry.size}x{geometry.size},3x3)", task, gpu, layouts, launches, lower)

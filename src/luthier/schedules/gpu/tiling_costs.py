@@ -1,0 +1,96 @@
+"""The launches of a tiled product, as the estimate sees them."""
+
+from math import prod
+
+from luthier.schedules.gpu.grids import Grid, arithmetic_cycles, load_cycles
+from luthier.schedules.gpu.tilings import GpuTiling
+from luthier.schedules.splitting import ceil_divide
+from luthier.target.gpus import Family, Gpu
+
+_HALF_LOAD = 0.55  # of the cost of loading floats
+_SECTOR = 32  # bytes: the least that a cache fetches
+# Instructions that find where a load goes: in a matrix, and in a window that may cross a border.
+_ADDRESS, _WINDOW_ADDRESS = 3, 14
+
+
+def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: bool = False) -> list[Grid]:
+    """`finish` is the epilogue's instructions for each vector of results."""
+    family, extents = gpu.family, tiling.extents
+    rows, vectors, lanes = tiling.rows, tiling.vectors, tiling.lanes
+    products = rows * vectors * arithmetic_cycles(family, lanes)
+    left = _scaled(family, tiling.fetch_lanes if tiling.stage else tiling.left_lanes)
+    left *= load_cycles(family, 1, left_is_image)
+    right = load_cycles(family, lanes, tiling.storage == "image") * _scaled(family, lanes)
+    right *= _HALF_LOAD if tiling.storage == "halves" else 1
+    # Loads of one step, from registers' nearest source.
+    reads = rows / tiling.left_lanes + vectors * ceil_divide(lanes, family.load_lanes)
+    registers = (rows + 1) * vectors * max(lanes, family.simd) + rows * (tiling.left_lanes + 1) + 8
+    # Longer code is slower to fetch, and much slower for a driver to build.
+    step = max(products, 8 / family.wave) + 2 / tiling.unroll + 0.003 * products * tiling.unroll
+    address = _WINDOW_ADDRESS if prod(extents.taps) > 1 else _ADDRESS
+    local = family.shared_cycles or 0
+    if tiling.stage:
+        waits = ceil_divide(ceil_divide(extents.terms, tiling.stage), tiling.splits)
+        steps, (lefts, rights) = waits * tiling.stage // tiling.slices, tiling.copies
+        # A loop of copies waits for each few loads, and works out every address anew.
+        cycles = waits * (lefts * (address + 2) + rights * (_ADDRESS + 2) + 8) * (2 if tiling.buffers == 1 else 1)
+        loads = waits * (lefts * (left + 2 * local) + rights * (right + 2 * local * ceil_divide(lanes, 4)))
+        loads += steps * local * rows / tiling.left_lanes * _scaled(family, tiling.left_lanes)
+        loads += (
+            steps * local * vectors * ceil_divide(lanes, family.load_lanes) * _scaled(family, lanes) * _crowding(tiling)
+        )
+        barriers, run = waits * (3 - tiling.buffers), min(tiling.stage, extents.depth)
+        if tiling.buffers > 1:
+            registers += lefts * (tiling.fetch_lanes + 3) + rights * (lanes + 1) + vectors * lanes + 8
+        else:
+            waits *= ceil_divide(lefts, 4) + ceil_divide(rights, 4)
+    else:
+        waits = prod(extents.taps) * ceil_divide(extents.depth // tiling.unroll, tiling.slices * tiling.splits)
+        steps, barriers, run = waits * tiling.unroll, 0, extents.depth // (tiling.slices * tiling.splits)
+        cycles = prod(extents.taps) * address * rows + waits * rows * (1 + (address > _ADDRESS) * tiling.unroll)
+        # Each line that a wave touches takes the cache a turn.
+        spread = ceil_divide(min(family.wave, tiling.threads), tiling.across)
+        loads = steps * (rows / tiling.left_lanes * left * max(1, spread / 4) + vectors * right)
+    cycles += steps * (step + reads * (family.wave > 1)) + 8 * rows
+    stores = rows * vectors / tiling.slices
+    if tiling.slices > 1:
+        loads += 4 * rows * vectors * local * ceil_divide(lanes, 4)
+        cycles, barriers, stores = cycles + 2 * products, barriers + 1, max(stores, 1)
+    cycles += stores * (finish * (tiling.splits == 1) + 2) * arithmetic_cycles(family, lanes)
+    loads += stores * load_cycles(family, lanes)
+    groups, width = tiling.splits * extents.batches * prod(tiling.blocks), 2 if tiling.storage == "halves" else 4
+    # A group fetches each operand once, in whole sectors.
+    fetched = tiling.group_rows * max(4, _SECTOR / max(run, 1) / 2) + tiling.group_columns * width
+    written = tiling.splits * extents.results * max(4, _SECTOR / min(tiling.group_columns, extents.columns or 1))
+    product = Grid(
+        groups,
+        tiling.threads,
+        cycles,
+        registers,
+        tiling.shared_bytes,
+        barriers,
+        load_cycles=loads,
+        waits=waits,
+        prefetches=tiling.buffers > 1,
+        cache_bytes=groups * fetched * steps * tiling.slices + written,
+        memory_bytes=tiling.packed_size * width,
+    )
+    return [product, _adding(tiling, family, finish)] if tiling.splits > 1 else [product]
+
+
+def _scaled(family: Family, lanes: int) -> float:
+    """Return the cost of a narrow load beside that of a full one."""
+    return min(1, 0.5 + 0.5 * (lanes - 1) / 3) if family.wave > 1 else 1
+
+
+def _crowding(tiling: GpuTiling) -> float:
+    """Return how much slower local memory is where a wave's threads share few of their loads, or share banks."""
+    return (1 if min(tiling.across, tiling.down) > 1 else 2) * ceil_divide(tiling.lanes, 4)
+
+
+def _adding(tiling: GpuTiling, family: Family, finish: float) -> Grid:
+    lanes, results = tiling.sum_lanes, tiling.extents.results
+    cycles = (tiling.splits + finish) * arithmetic_cycles(family, lanes) + tiling.splits * load_cycles(family, lanes)
+    groups = ceil_divide(results // lanes, tiling.sum_threads)
+    waits, moved = ceil_divide(tiling.splits * lanes, 16), 4 * results * (tiling.splits + 1)
+    return Grid(groups, tiling.sum_threads, cycles, waits=waits, cache_bytes=moved)
