@@ -10,18 +10,21 @@
 
 [[noreturn]] __attribute__((format(printf, 1, 2))) static void violation(const char *format, ...);
 
+#include "cuda_tensor_cores.h"
+
 using Entry = void (*)(stand_in_thread *, const unsigned long long *);
 
 namespace blocks {
 
 constexpr unsigned WARP = 32, STACK = 256 << 10;
-enum State { READY, AT_BARRIER, AT_SHUFFLE, DONE };
+enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_MMA, DONE };
 
 struct Fibre {
     ucontext_t context;
     State state;
     int place, distance;
     float given, taken;
+    stand_in_fragments *fragments;
 };
 
 static stand_in_thread now;
@@ -46,6 +49,11 @@ static float shuffle(unsigned mask, float value, int distance, int place) {
     return own.taken;
 }
 
+static void mma(stand_in_fragments *own, int place) {
+    fibres[now.thread.x].fragments = own;
+    suspend(AT_MMA, place);
+}
+
 static void start() {
     entry(&now, values);
     suspend(DONE, -1);
@@ -63,12 +71,20 @@ static void run_warp(unsigned first, bool is_backwards) {
             now.thread.x = first + (is_backwards ? count - 1 - step : step);
             swapcontext(&scheduler, &fibres[now.thread.x].context);
         }
-        bool shuffles = false;
-        for (unsigned lane = 0; lane < count; lane++) shuffles |= lanes[lane].state == AT_SHUFFLE;
-        if (!shuffles) return;
-        for (unsigned lane = 0; lane < WARP; lane++)
-            if (lane >= count || !is_alike(lanes[lane], *lanes)) violation("lane %u is missing from a shuffle", lane);
-        for (unsigned lane = 0; lane < WARP; lane++) lanes[lane].taken = lanes[lane ^ lanes[lane].distance].given;
+        bool meets = false;
+        for (unsigned lane = 0; lane < count; lane++)
+            meets |= lanes[lane].state == AT_SHUFFLE || lanes[lane].state == AT_MMA;
+        if (!meets) return;
+        stand_in_fragments *fragments[WARP];
+        for (unsigned lane = 0; lane < WARP; lane++) {
+            if (lane >= count || !is_alike(lanes[lane], *lanes))
+                violation("lane %u is missing from an instruction of its warp", lane);
+            fragments[lane] = lanes[lane].fragments;
+        }
+        if (lanes->state == AT_MMA)
+            tensor_cores::multiply(fragments);
+        else
+            for (unsigned lane = 0; lane < WARP; lane++) lanes[lane].taken = lanes[lane ^ lanes[lane].distance].given;
     }
 }
 
@@ -91,7 +107,7 @@ static void run_block(char *stacks) {
 
 static void run(Entry kernel, const unsigned long long *arguments, unsigned grid, unsigned threads, bool meets) {
     static char *stacks = new char[1024 * STACK];
-    entry = kernel, values = arguments, now = {{0}, {0}, {threads}, barrier, shuffle};
+    entry = kernel, values = arguments, now = {{0}, {0}, {threads}, barrier, shuffle, mma};
     fibres.resize(threads);
     // Backwards, because no order is promised.
     for (now.block.x = grid; now.block.x--;)

@@ -19,12 +19,25 @@ from luthier.codegen import nvrtc
 HERE = Path(__file__).parent
 _COMPILE = ("g++", "-std=c++20", "-shared", "-fPIC", f"-I{HERE}")
 _CHECKS = ("-fsanitize=alignment,bounds,shift,integer-divide-by-zero", "-fno-sanitize-recover=all")
-_ASSEMBLY = re.compile(r'asm\("([\w.]+) %0, %1;" : "=(\w)"\((\w+)\) : "(\w)"\((.*)\)\);')
+_ASSEMBLY = re.compile(r'asm(?: volatile)?\("([\w.]+) ([^"]*);" : (.*)\);')
+_OPERAND = re.compile(r'"[=+]?(\w)"\((.*?)\)(?=, "| : "|$)')
 
 
 def without_assembly(text):
-    """Each PTX instruction becomes a call of its namesake in cuda_device.h."""
-    return _ASSEMBLY.sub(lambda m: f"{m[3]} = {m[1].replace('.', '_')}_{m[2]}{m[4]}({m[5]});", text)
+    """Each PTX instruction becomes a call in cuda_device.h, with its operands as the instruction's text orders them."""
+
+    def call(found):
+        opcode, (constraints, values) = found[1], zip(*_OPERAND.findall(found[3]), strict=True)
+
+        def filled(operands, prefix=""):
+            return re.sub(r"%(\d+)", lambda number: prefix + values[int(number[1])], operands)
+
+        result, given = re.fullmatch(r"(\{.*?\}|%\d+), (.*)", found[2]).groups()
+        if opcode.startswith("mma."):
+            return f'mma("{opcode}", __COUNTER__, {filled(result, "&")}, {filled(given)});'
+        return f"{filled(result)} = {opcode.replace('.', '_')}_{''.join(constraints)}({filled(given)});"
+
+    return _ASSEMBLY.sub(call, text)
 
 
 def need_nvrtc():
@@ -44,7 +57,8 @@ def record_kernels():
         own = Path(tempfile.mkdtemp(dir=folder))
         for suffix, contents in (("cu", source.encode()), ("ptx", compiled.ptx), ("cubin", compiled.cubin)):
             (own / f"kernels.{suffix}").write_bytes(contents)
-        subprocess.run([*_COMPILE, *_CHECKS, "-xc++", own / "kernels.cu", "-o", own / "kernels.so"], check=True)
+        flags = [*_CHECKS, f"-D__CUDA_ARCH__={10 * architecture}"]
+        subprocess.run([*_COMPILE, *flags, "-xc++", own / "kernels.cu", "-o", own / "kernels.so"], check=True)
         for name in names:
             (own / "link").symlink_to(own)
             (own / "link").replace(folder / f"{name}.sm{architecture}")
@@ -59,7 +73,7 @@ def build_driver():
 
     need_nvrtc()
     program("g++")
-    sources = [HERE / name for name in ("cuda_driver.cpp", "cuda_blocks.h", "cuda_device.h")]
+    sources = [HERE / name for name in ("cuda_driver.cpp", "cuda_blocks.h", "cuda_device.h", "cuda_tensor_cores.h")]
     command = [*_COMPILE, "-Wall", "-Wextra", "-Werror", sources[0], "-o"]
     keys = [each.read_bytes() for each in sources]
     return cached("libcuda.so.1", keys, lambda output: subprocess.run([*command, output], check=True))

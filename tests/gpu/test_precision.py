@@ -93,7 +93,7 @@ def test_cuda_moves_halves_as_vectors_without_a_header(architecture):
     (function,) = lower(instance, [View.dense((64, 64), each) for each in instance.schedule.layouts]).phases
     compiled = nvrtc.compile_cuda(emit_kernels({"product": function}, target.gpu, function.parameters), architecture)
     assert compiled.cubin and not compiled.spilled_bytes
-    assert b"ld.global.nc.v4.u16" in compiled.ptx and b"st.global.v4.u16" in compiled.ptx
+    assert b"ld.global.nc.v2.u32" in compiled.ptx and b"st.global.v2.u32" in compiled.ptx
 
 
 def float_network():

@@ -7,15 +7,17 @@ import numpy as np
 
 from luthier.codegen.c_dialects import Dialect
 from luthier.ir import expressions as ex
-from luthier.ir.types import BFLOAT16, UINT16, DType
+from luthier.ir.types import BFLOAT16, FLOAT16, FLOAT32, UINT16, DType
 
 _FUNCTIONS = {"abs": "fabs", "round": "rint", "remainder": "fmod"}
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|", "xor": "^"}
 
 
 def literal(value: float, dtype: DType, dialect: Dialect) -> str:
-    if dtype == BFLOAT16:
+    if dtype.is_float and dialect.type(dtype) == dialect.type(UINT16):  # held as its bits
         return literal(int(np.array(value, dtype.numpy).view(np.uint16)), UINT16, dialect)
+    if dtype == FLOAT16:
+        return f"(({dialect.half_value}){literal(value, FLOAT32, dialect)})"
     if not dtype.is_float:
         whole = int(value)
         if abs(whole) < 1 << 31:

@@ -1,7 +1,7 @@
 """What differs between OpenCL C 1.2 and CUDA C."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from luthier.ir.types import FLOAT16, DType
 
@@ -12,6 +12,7 @@ class Dialect:
     kernel: str  # before a kernel's name
     bounds: str  # tells the compiler the size of a work-group
     global_space: str
+    shared_space: str
     restrict: str
     shared_array: str
     group: str
@@ -27,14 +28,19 @@ class Dialect:
     atomic_max: str
     shuffle: str
     half: str  # what memory holds for a float16
+    half_value: str  # what a variable holds for one. As a float, it is rounded only when it is stored
+    vector_of: str  # from a type and its parts
     exact: Mapping[str, str]  # in place of the operations on floats that may miss a result that a float can hold
     # The preprocessor's test for subgroups, and what asks for their size. Empty where they always exist.
     subgroups_exist: str = ""
     subgroup_size: str = ""
+    # OpenCL's functions for a vector of float16, by its lanes.
+    load_halves: str = "vload_half{}"
+    store_halves: str = "vstore_half{}_rte"
 
     def type(self, dtype: DType) -> str:
-        """Return the C type of a value. A float16 is computed as a float, and rounded when it is stored."""
-        return self.types["float32" if dtype == FLOAT16 else dtype.name]
+        """Return the C type of a value."""
+        return self.half_value if dtype == FLOAT16 else self.types[dtype.name]
 
     def element(self, dtype: DType) -> str:
         """Return the C type of a buffer's elements."""
@@ -56,6 +62,7 @@ OPENCL = Dialect(
     kernel="__kernel void",
     bounds="__attribute__((reqd_work_group_size({}, 1, 1)))",
     global_space="__global ",
+    shared_space="__local ",
     restrict="restrict",
     shared_array="__local {} __attribute__((aligned(16)))",
     group="get_group_id(0)",
@@ -72,6 +79,8 @@ OPENCL = Dialect(
     atomic_max="atomic_max",
     shuffle="intel_sub_group_shuffle_xor({}, {})",
     half="half",
+    half_value="float",
+    vector_of="({})({})",
     exact={
         **{name: f"luthier_{name}{{lanes}}({{}})" for name in ("sqrt", "tanh", "erf", "sin", "cos")},
         **{name: f"luthier_{name}{{lanes}}({{}}, {{}})" for name in ("divide", "power")},
@@ -79,11 +88,16 @@ OPENCL = Dialect(
     subgroups_exist="defined(cl_intel_subgroups) && defined(cl_intel_required_subgroup_size)",
     subgroup_size="__attribute__((intel_reqd_sub_group_size({})))",
 )
+# For a kernel that multiplies in float16. See c_products.py.
+OPENCL_WITH_HALVES = replace(
+    OPENCL, half_value="luthier_half", load_halves="luthier_load{}", store_halves="luthier_store{}"
+)
 CUDA = Dialect(
     _types("signed char", "long long"),
     kernel='extern "C" __global__ void',
     bounds="__launch_bounds__({})",
     global_space="",
+    shared_space="",
     restrict="__restrict__",
     shared_array="__shared__ __align__(16) {}",
     group="blockIdx.x",
@@ -99,6 +113,8 @@ CUDA = Dialect(
     atomic_max="atomicMax",
     shuffle="__shfl_xor_sync(0xffffffffu, {}, {})",
     half="unsigned short",
+    half_value="unsigned short",
+    vector_of="{}{{{}}}",
     # Division and square roots are correctly rounded, but `powf` is not.
     exact={"power": "(float)pow((double){}, (double){})"},
 )

@@ -6,6 +6,7 @@ infinities and NaN. In the texts, `$n` is a vector's lanes, and is empty for a s
 """
 
 import re
+from collections.abc import Mapping
 from string import Template
 
 # The runtime defines LUTHIER_EXACT_DRIVER where the driver rounds these two correctly when asked.
@@ -86,13 +87,12 @@ FUNCTIONS = {
     "sin": _PEAKING.replace("NAME", "sin").replace("OTHER", "cos"),
     "cos": _PEAKING.replace("NAME", "cos").replace("OTHER", "sin"),
 }
-_CALL = re.compile(rf"\bluthier_({'|'.join(FUNCTIONS)})(\d*)\(")
 
 
-def definitions(kernels: str) -> str:
+def definitions(kernels: str, functions: Mapping[str, str] = FUNCTIONS) -> str:
     """Return the definitions of the functions that the kernels call, with guards so that sources can be joined."""
     texts = []
-    for name, lanes in sorted(set(_CALL.findall(kernels))):
+    for name, lanes in sorted(set(re.findall(rf"\bluthier_({'|'.join(functions)})(\d*)\b", kernels))):
         guard = f"LUTHIER_{name.upper()}{lanes}"
-        texts.append(f"#ifndef {guard}\n#define {guard}{Template(FUNCTIONS[name]).substitute(n=lanes)}\n#endif\n")
+        texts.append(f"#ifndef {guard}\n#define {guard}{Template(functions[name]).substitute(n=lanes)}\n#endif\n")
     return "".join(texts)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from luthier.codegen import assembly_text, emit_kernels, emit_module
-from luthier.compiler.emit.objects import KernelSpec, name_functions
+from luthier.compiler.emit.objects import KernelSpec, aligned_buffers, name_functions
 from luthier.compiler.select.choice import Choice
 from luthier.errors import UsageError
 from luthier.graph.actions import Launch, Place, Placement
@@ -57,7 +57,7 @@ class Dump:
             self._append("emit", [emit_module(on_host, target)], f"-{number:03}.ll")
             self._append("emit", [assembly_text(on_host, target)], f"-{number:03}.s")
         if target.gpu and on_gpu:
-            text = emit_kernels(on_gpu, target.gpu, (*kernel.packed, *kernel.workspace))
+            text = emit_kernels(on_gpu, target.gpu, aligned_buffers(kernel))
             self._append("emit", [text], f"-{number:03}.{'cu' if target.gpu.api == 'cuda' else 'cl'}")
 
     def _launch_lines(self, choice: Choice, placement: Placement, specs: Mapping[Launch, KernelSpec]) -> Iterator[str]:

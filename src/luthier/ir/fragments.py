@@ -51,6 +51,7 @@ class MatrixInstruction:
     left_place: Callable[[Index, Index], Place]  # (row, word)
     right_place: Callable[[Index, Index], Place]  # (column, word)
     total_place: Callable[[Index, Index], Place]  # (row, column)
+    has_unsigned_right: bool = False
 
     @property
     def group(self) -> int:
@@ -110,6 +111,7 @@ SMMLA = MatrixInstruction("smmla", INT8, INT32, 2, 2, 2, 1, _by_rows, _by_rows, 
 BFMMLA = replace(SMMLA, name="bfmmla", element=BFLOAT16, total=FLOAT32)
 MMA_F16 = MatrixInstruction("m16n8k16", FLOAT16, FLOAT32, 16, 8, 8, 32, _warp_left, _warp_right, _warp_total)
 MMA_S8 = replace(MMA_F16, name="m16n8k32", element=INT8, total=INT32)
+MMA_U8 = replace(MMA_S8, name="m16n8k32.u8", has_unsigned_right=True)
 INSTRUCTIONS = {instruction.name: instruction for instruction in (SMMLA, BFMMLA, MMA_F16, MMA_S8)}
 
 

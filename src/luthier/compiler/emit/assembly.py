@@ -8,13 +8,15 @@ from luthier.compiler.emit.formulas import formula_of
 from luthier.compiler.emit.objects import BuiltKernel, KernelSpec
 from luthier.compiler.select.choice import Choice
 from luthier.errors import quoted
-from luthier.graph.actions import Launch
+from luthier.graph.actions import Launch, Place
+from luthier.graph.layouts import View
 from luthier.graph.tasks import Task
 from luthier.ir.extents import varies
 from luthier.library.program import GpuInfo, KernelFormulas, KernelInfo, Plan, Program, Variant
 from luthier.schedules.space import Instance
 from luthier.target import Target
 
+_GPU_ALIGNMENT = 16  # bytes
 _MOST_NAMED = 8
 
 
@@ -35,10 +37,18 @@ def host_notes(program: Program) -> tuple[str, ...]:
 
 def kernel_spec(choice: Choice, launch: Launch, instance: Instance) -> KernelSpec:
     """Return the launch's kernel. A view's offset goes into the pointer instead, so that repeats share code."""
-    given = (place.view for place in launch.places)
-    views = tuple(view if view.halo or varies(view.offset) else replace(view, offset=0) for view in given)
+    views = tuple(_from_pointer(place, bool(choice.selection.target.gpu)) for place in launch.places)
     usual = None if instance.task == launch.ranged else instance.task
     return KernelSpec(launch.ranged, choice.selection.target, instance.candidate, views, usual)
+
+
+def _from_pointer(place: Place, is_on_gpu: bool) -> View:
+    """Return the view as a kernel gets it. On a GPU the pointer stays aligned, so that loads can be wide."""
+    view = place.view
+    if view.halo or varies(view.offset):
+        return view
+    step = _GPU_ALIGNMENT // view.element(place.storage.value.dtype).bytes if is_on_gpu else 1
+    return replace(view, offset=view.offset % step)
 
 
 def describe_variant(choice: Choice, plans: tuple[Plan, ...], kernels: Iterable[BuiltKernel]) -> Variant:

@@ -59,12 +59,17 @@ def name_functions(kernel: Kernel, prefix: str) -> tuple[dict[str, Function], di
     return named, on_host, {symbol: function for symbol, function in named.items() if function.thread}
 
 
+def aligned_buffers(kernel: Kernel) -> tuple[Buffer, ...]:
+    """Return the buffers that start on 16 bytes on a GPU. `kernel_spec` sees to that for operands."""
+    return (*(operand.buffer for operand in kernel.operands), *kernel.packed, *kernel.workspace)
+
+
 def build_kernel(kernel: Kernel, target: Target) -> BuiltKernel:
     """Compile a kernel. Its symbols hold a hash of their code, so what comes out alike is stored once."""
     named, on_host, on_gpu = name_functions(kernel, UNNAMED)
     definitions = {function: define(symbol, function, target) for symbol, function in on_host.items()}
     hashed, objects = compile_apart(definitions, target)
-    text = emit_kernels(on_gpu, target.gpu, (*kernel.packed, *kernel.workspace)) if target.gpu else ""
+    text = emit_kernels(on_gpu, target.gpu, aligned_buffers(kernel)) if target.gpu else ""
     name = name_for(text.encode())
     hashed |= {function: symbol.replace(UNNAMED, name) for symbol, function in on_gpu.items()}
     symbols = {replace(function, body=()): hashed[function] for function in named.values()}

@@ -94,7 +94,7 @@ struct luthier_gpu {
     OPENCL_FUNCTIONS(OPENCL_POINTER)
     cl_handle platform, device, context, queue;
     uint32_t process, unflushed; /* launches since the queue was last flushed */
-    bool is_profiling, divides_exactly;
+    bool is_profiling, divides_exactly, has_half, has_dot, has_arm_dot;
     uint64_t device_key, driver_key; /* checksums of the device's name, and of the versions */
     gpu_timing *timings;
 };

@@ -150,7 +150,9 @@ static int read_facts(luthier_gpu *gpu, luthier_gpu_facts *facts, luthier_error 
         !READ(IMAGE2D_MAX_HEIGHT, height))
         facts->image_extent = least(width, height);
     if (!READ(SINGLE_FP_CONFIG, arithmetic)) gpu->divides_exactly = arithmetic & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
-    facts->has_half = has_extension(gpu, "cl_khr_fp16");
+    facts->has_half = gpu->has_half = has_extension(gpu, "cl_khr_fp16");
+    gpu->has_dot = has_extension(gpu, "cl_khr_integer_dot_product") && !strncmp(version, "OpenCL 3.", 9);
+    gpu->has_arm_dot = has_extension(gpu, "cl_arm_integer_dot_product_int8");
     facts->most_threads = least(group, *sides), facts->shared_bytes = least(shared, INT32_MAX);
     return luthier_opencl_check(code, error, "read the limits of %s", facts->name) ? LUTHIER_NO_GPU : 0;
 }

@@ -15,22 +15,34 @@ typedef struct {
     uint64_t source_key, device_key, driver_key, size, checksum;
 } cache_header;
 
-/* Denormals are flushed on processors too. Where the driver cannot round quotients and roots correctly, the kernels
- * do it themselves: see codegen/opencl_maths.py. */
-static const char *options_for(const luthier_gpu *gpu) {
-#define OPTIONS "-cl-std=CL1.2 -w -cl-denorms-are-zero"
-    return gpu->divides_exactly ? OPTIONS " -cl-fp32-correctly-rounded-divide-sqrt -DLUTHIER_EXACT_DRIVER" : OPTIONS;
+typedef struct {
+    char text[320];
+} build_options;
+
+/* Denormals are flushed on processors too. Where the driver cannot round quotients and roots correctly, or the device
+ * lacks an extension, the kernels do without: see codegen/opencl_maths.py and codegen/c_products.py. */
+static build_options options_for(const luthier_gpu *gpu, const luthier_gpu_module *modules, size_t count) {
+    bool uses_dot = false; /* which compilers declare only for OpenCL C 3.0 */
+    for (size_t i = 0; i < count && gpu->has_dot; i++) uses_dot |= strstr(modules[i].text, "dot_4x8packed") != NULL;
+    build_options options;
+    snprintf(options.text, sizeof options.text, "%s -w -cl-denorms-are-zero%s%s%s",
+             uses_dot ? "-cl-std=CL3.0 -DLUTHIER_cl_khr_integer_dot_product" : "-cl-std=CL1.2",
+             gpu->divides_exactly ? " -cl-fp32-correctly-rounded-divide-sqrt -DLUTHIER_EXACT_DRIVER" : "",
+             gpu->has_half ? " -DLUTHIER_cl_khr_fp16" : "",
+             gpu->has_arm_dot ? " -DLUTHIER_cl_arm_integer_dot_product_int8" : "");
+    return options;
 }
 
-static cache_header header_for(const luthier_gpu *gpu, const luthier_gpu_module *modules, size_t count) {
-    uint64_t key = luthier_checksum(options_for(gpu), strlen(options_for(gpu)));
+static cache_header header_for(const luthier_gpu *gpu, const luthier_gpu_module *modules, size_t count,
+                               const char *options) {
+    uint64_t key = luthier_checksum(options, strlen(options));
     for (size_t i = 0; i < count; i++)
         key = luthier_scramble(key) + luthier_checksum(modules[i].text, strlen(modules[i].text));
     return (cache_header){"luthier-cl 1", key, gpu->device_key, gpu->driver_key, 0, 0};
 }
 
 /* NULL unless the file is whole, is for this source and driver, and the driver takes it. */
-static cl_handle load_cached(luthier_gpu *gpu, const char *path, cache_header header) {
+static cl_handle load_cached(luthier_gpu *gpu, const char *path, cache_header header, const char *options) {
     size_t size;
     const char *reason, *file = luthier_map_file(path, &size, &reason);
     cl_handle program = NULL;
@@ -41,7 +53,7 @@ static cl_handle load_cached(luthier_gpu *gpu, const char *path, cache_header he
         int32_t code = 0;
         if (!memcmp(file, &header, sizeof header))
             program = gpu->CreateProgramWithBinary(gpu->context, 1, &gpu->device, &length, &binary, NULL, &code);
-        if (program && (code || gpu->BuildProgram(program, 1, &gpu->device, options_for(gpu), NULL, NULL))) {
+        if (program && (code || gpu->BuildProgram(program, 1, &gpu->device, options, NULL, NULL))) {
             gpu->ReleaseProgram(program);
             program = NULL;
         }
@@ -73,8 +85,8 @@ static void report_log(luthier_gpu *gpu, cl_handle program, char *log, size_t ca
     free(whole);
 }
 
-static int compile(luthier_gpu *gpu, const luthier_gpu_module *modules, size_t count, cl_handle *program, char *log,
-                   size_t log_capacity, luthier_error *error) {
+static int compile(luthier_gpu *gpu, const luthier_gpu_module *modules, size_t count, const char *options,
+                   cl_handle *program, char *log, size_t log_capacity, luthier_error *error) {
     const char **texts = calloc(count, sizeof *texts);
     if (!texts) return gpu_no_memory(error);
     for (size_t i = 0; i < count; i++) texts[i] = modules[i].text;
@@ -82,7 +94,7 @@ static int compile(luthier_gpu *gpu, const luthier_gpu_module *modules, size_t c
     *program = gpu->CreateProgramWithSource(gpu->context, (uint32_t)count, texts, NULL, &code);
     free(texts);
     if (code) return luthier_opencl_check(code, error, "take the kernels' source");
-    code = gpu->BuildProgram(*program, 1, &gpu->device, options_for(gpu), NULL, NULL);
+    code = gpu->BuildProgram(*program, 1, &gpu->device, options, NULL, NULL);
     int status = luthier_opencl_check(code, error, "compile the kernels");
     if (status) {
         report_log(gpu, *program, log, log_capacity, error);
@@ -98,7 +110,8 @@ int luthier_opencl_build(luthier_gpu *gpu, const luthier_gpu_module *modules, si
     if (gpu_is_inherited(gpu->process)) return gpu_refuse_child(error, LUTHIER_GPU_FAILED);
     luthier_gpu_program *program = calloc(1, sizeof *program);
     if (!program) return gpu_no_memory(error);
-    cache_header header = header_for(gpu, modules, count);
+    build_options options = options_for(gpu, modules, count);
+    cache_header header = header_for(gpu, modules, count, options.text);
     char path[LUTHIER_LONGEST_PATH];
     unsigned long long name = luthier_scramble(header.source_key) + header.device_key;
     int length = cache_dir ? snprintf(path, sizeof path, "%s/luthier-opencl-%016llx.bin", cache_dir, name) : 0;
@@ -106,9 +119,9 @@ int luthier_opencl_build(luthier_gpu *gpu, const luthier_gpu_module *modules, si
     /* The compiler runs on this thread, and folds constants in its mode. */
     uint32_t mode = system_swap_float_mode(SYSTEM_USUAL_FLOAT_MODE);
     int status = 0;
-    if (is_cached) program->handle = load_cached(gpu, path, header);
+    if (is_cached) program->handle = load_cached(gpu, path, header, options.text);
     if (count && !program->handle) {
-        status = compile(gpu, modules, count, &program->handle, log, log_capacity, error);
+        status = compile(gpu, modules, count, options.text, &program->handle, log, log_capacity, error);
         if (!status && is_cached) store(gpu, path, header, program->handle);
     }
     system_swap_float_mode(mode);
