@@ -1,130 +1,17 @@
 // A stand-in for libcuda, which runs kernels on the processor and ends the process at any misuse of the driver API.
 // CUDA_STAND_IN is the folder that cuda_stand_in.py fills. CUDA_STAND_IN_CARDS lists the cards' architectures.
-// Work waits in its stream until that is synchronised, so nothing can rely on its being done sooner.
 #include <dlfcn.h>
 #include <elf.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
-#include <chrono>
 #include <climits>
-#include <cstdarg>
-#include <cstring>
-#include <fstream>
-#include <functional>
-#include <map>
-#include <mutex>
 #include <sstream>
-#include <string>
 
-#include "cuda_blocks.h"
-
-using std::string;
-using Address = unsigned long long;
-
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NO_BINARY_FOR_GPU = 209 };
-enum { INVALID_PTX = 218, UNSUPPORTED_PTX_VERSION = 222, NOT_FOUND = 500 };
-constexpr size_t PAGE = 4096, MEMORY = 2ul << 30, MOST_THREADS = 1024, MOST_BLOCKS = 0x7FFFFFFF;
-constexpr char POISON = -1;
-
-static string setting(const char *name, const char *usual) { return getenv(name) ? getenv(name) : usual; }
-
-static void violation(const char *format, ...) {
-    char text[512];
-    va_list values;
-    va_start(values, format);
-    vsnprintf(text, sizeof text, format, values);
-    va_end(values);
-    fprintf(stderr, "CUDA stand-in: %s\n", text);
-    // Also in a file, because the agent outlives a child that ends like this.
-    std::ofstream(setting("CUDA_STAND_IN", "") + "/violations", std::ios::app) << text << std::endl;
-    _exit(86);
-}
-
-#define REQUIRE(condition, ...) ((condition) ? (void)0 : violation(__VA_ARGS__))
-
-struct Card {
-    int architecture, retained;
-};
-struct Object {
-    Card *card;
-    const char *kind;
-    bool is_live = true;  // objects are never freed, so that a stale handle is never valid again
-};
-struct Stream : Object {
-    std::vector<std::function<void()>> work;
-};
-struct Event : Object {
-    bool is_recorded, is_done;
-    long order;
-    std::chrono::steady_clock::time_point time;
-};
-struct Function : Object {
-    Entry entry;
-    std::vector<int> sizes;
-    unsigned most_threads;
-    bool meets;
-};
-struct Module : Object {
-    std::map<string, Function *> functions;
-};
-struct Allocation : Object {
-    size_t size;
-};
-
-static std::mutex lock;
-static pid_t started;
-static std::vector<Card> cards;
-static std::map<void *, Object *> objects;
-static std::map<Address, Allocation *> allocations;
-static thread_local std::vector<Card *> contexts;
-
-static struct Leaks {
-    ~Leaks() {
-        if (started != getpid()) return;
-        for (auto &[handle, object] : objects) REQUIRE(!object->is_live, "a leaked %s", object->kind);
-        for (Card &card : cards) REQUIRE(!card.retained, "a leaked context");
-        REQUIRE(contexts.empty(), "a context is still current");
-    }
-} leaks;
-
-#define STARTED                                     \
-    std::lock_guard<std::mutex> held(lock);         \
-    REQUIRE(started, "%s before cuInit", __func__); \
-    REQUIRE(started == getpid(), "%s in a forked child", __func__)
-#define IN_CONTEXT \
-    STARTED;       \
-    REQUIRE(!contexts.empty() && contexts.back()->retained, "%s without a current context", __func__)
-
-template <class Type> static Type *create(const char *kind) {
-    Type *object = new Type{};
-    object->card = contexts.back(), object->kind = kind;
-    objects[object] = object;
-    return object;
-}
-
-template <class Type> static Type *valid(Type *handle, const char *kind) {
-    auto found = objects.find(handle);
-    REQUIRE(found != objects.end() && handle->is_live && !strcmp(handle->kind, kind), "an invalid %s", kind);
-    REQUIRE(handle->card == contexts.back(), "a %s of another context", kind);
-    return handle;
-}
+#include "cuda_work.h"
 
 static Card &card_of(int device) {
     REQUIRE(device >= 0 && device < (int)cards.size(), "an invalid device");
     return cards[device];
 }
-
-static void *inside(Address address, size_t size) {
-    auto found = allocations.upper_bound(address);
-    REQUIRE(found != allocations.begin(), "an address outside any allocation");
-    --found;
-    REQUIRE(address - found->first + size <= found->second->size, "%zu bytes outside any allocation", size);
-    valid(found->second, "allocation");
-    return (void *)address;
-}
-
-static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
 static string recorded(const string &path) { return (std::stringstream() << std::ifstream(path).rdbuf()).str(); }
 
@@ -179,6 +66,7 @@ extern "C" {
 
 int cuGetErrorName(int code, const char **name) {
     static const std::map<int, const char *> NAMES = {
+        {INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE"},
         {OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY"},
         {NO_DEVICE, "CUDA_ERROR_NO_DEVICE"},
         {NO_BINARY_FOR_GPU, "CUDA_ERROR_NO_BINARY_FOR_GPU"},
@@ -265,24 +153,6 @@ int cuCtxGetCurrent(Card **context) {
     return *context = contexts.empty() ? nullptr : contexts.back(), 0;
 }
 
-int cuStreamCreate(Stream **stream, unsigned flags) {
-    IN_CONTEXT;
-    REQUIRE(flags <= 1, "a stream with unknown flags");
-    return *stream = create<Stream>("stream"), 0;
-}
-
-int cuStreamSynchronize(Stream *stream) {
-    IN_CONTEXT;
-    for (auto &each : valid(stream, "stream")->work) each();
-    return stream->work.clear(), 0;
-}
-
-int cuStreamDestroy_v2(Stream *stream) {
-    IN_CONTEXT;
-    REQUIRE(valid(stream, "stream")->work.empty(), "a stream is destroyed with work in it");
-    return stream->is_live = false, 0;
-}
-
 int cuModuleLoadDataEx(Module **module, const char *image, unsigned count, int *options, void **values) {
     IN_CONTEXT;
     bool is_cubin = !strncmp(image, ELFMAG, SELFMAG);
@@ -332,101 +202,23 @@ int cuFuncGetAttribute(int *value, int attribute, Function *function) {
     return *value = valid(function, "function")->most_threads, 0;
 }
 
-// Between inaccessible pages, full of NaN. It is aligned to 16 bytes, less than the driver's 256, to end near the page.
-int cuMemAlloc_v2(Address *address, size_t size) {
-    IN_CONTEXT;
-    REQUIRE(size, "an allocation of 0 bytes");
-    if (size > MEMORY) return OUT_OF_MEMORY;
-    size_t pages = round_up(size, PAGE);
-    char *start = (char *)mmap(nullptr, pages + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + PAGE;
-    if (mprotect(start, pages, PROT_READ | PROT_WRITE)) return OUT_OF_MEMORY;
-    memset(start, POISON, pages);
-    *address = (Address)start + pages - round_up(size, 16);
-    (allocations[*address] = create<Allocation>("allocation"))->size = size;
-    return 0;
+// For tests: how often a function has been called, or how many "kernels", "uploads", "downloads", "copies" within the
+// device, "pageable" transfers and "waits" of the host there have been.
+long stand_in_count(const char *name) {
+    std::lock_guard<std::mutex> held(lock);
+    return counts[name];
 }
 
-int cuMemFree_v2(Address address) {
-    IN_CONTEXT;
-    REQUIRE(allocations.count(address), "an invalid allocation");
-    Allocation *allocation = valid(allocations[address], "allocation");
-    size_t pages = round_up(allocation->size, PAGE);
-    char *start = (char *)(address / PAGE * PAGE), *data = (char *)address;
-    for (char *at = start; at < start + pages; at = at + 1 == data ? data + allocation->size : at + 1)
-        REQUIRE((at >= data && at < data + allocation->size) || *at == POISON, "a kernel wrote outside an allocation");
-    mmap(start, pages, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
-    return allocation->is_live = false, 0;
+long stand_in_live(const char *kind) {
+    std::lock_guard<std::mutex> held(lock);
+    long count = 0;
+    for (auto &[handle, object] : objects) count += object->is_live && !strcmp(object->kind, kind);
+    return count;
 }
 
-int cuMemcpyHtoDAsync_v2(Address to, const void *from, size_t size, Stream *stream) {
-    IN_CONTEXT;
-    inside(to, size);
-    return valid(stream, "stream")->work.push_back([=] { memcpy(inside(to, size), from, size); }), 0;
-}
-
-int cuMemcpyDtoHAsync_v2(void *to, Address from, size_t size, Stream *stream) {
-    IN_CONTEXT;
-    inside(from, size);
-    return valid(stream, "stream")->work.push_back([=] { memcpy(to, inside(from, size), size); }), 0;
-}
-
-int cuMemcpyDtoDAsync_v2(Address to, Address from, size_t size, Stream *stream) {
-    IN_CONTEXT;
-    inside(to, size), inside(from, size);
-    REQUIRE(to + size <= from || from + size <= to, "a copy onto itself");
-    return valid(stream, "stream")->work.push_back([=] { memcpy(inside(to, size), inside(from, size), size); }), 0;
-}
-
-// The real driver cannot count `parameters`. Luthier ends them with a null, and so this one can.
-int cuLaunchKernel(Function *function, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned threads,
-                   unsigned threads_y, unsigned threads_z, unsigned shared, Stream *stream, void **parameters,
-                   void **extra) {
-    IN_CONTEXT;
-    valid(function, "function");
-    REQUIRE(grid_y == 1 && grid_z == 1 && threads_y == 1 && threads_z == 1 && !shared && !extra, "not implemented");
-    REQUIRE(grid && grid <= MOST_BLOCKS, "a grid of %u blocks", grid);
-    REQUIRE(threads && threads <= function->most_threads, "a block of %u threads", threads);
-    std::vector<Address> values, pointers;
-    for (int size : function->sizes) {
-        REQUIRE(*parameters, "too few parameters");
-        values.push_back(0);
-        memcpy(&values.back(), *parameters++, size);
-        if (size == 8) inside(values.back(), 0), pointers.push_back(values.back());
-    }
-    REQUIRE(!*parameters, "too many parameters");
-    valid(stream, "stream")->work.push_back([=] {
-        for (Address each : pointers) inside(each, 0);
-        blocks::run(valid(function, "function")->entry, values.data(), grid, threads, function->meets);
-    });
-    return 0;
-}
-
-int cuEventCreate(Event **event, unsigned flags) {
-    IN_CONTEXT;
-    REQUIRE(!flags, "an event with flags");
-    return *event = create<Event>("event"), 0;
-}
-
-int cuEventRecord(Event *event, Stream *stream) {
-    IN_CONTEXT;
-    static long count;
-    valid(event, "event")->is_recorded = true, event->is_done = false, event->order = count++;
-    valid(stream, "stream")->work.push_back([=] {
-        event->is_done = true, event->time = std::chrono::steady_clock::now();
-    });
-    return 0;
-}
-
-int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
-    IN_CONTEXT;
-    REQUIRE(valid(start, "event")->is_recorded && valid(end, "event")->is_recorded, "an event that was not recorded");
-    REQUIRE(start->is_done && end->is_done, "an event that has not happened yet");
-    REQUIRE(start->order < end->order, "events in the wrong order");
-    return *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count(), 0;
-}
-
-int cuEventDestroy_v2(Event *event) {
-    IN_CONTEXT;
-    return valid(event, "event")->is_live = false, 0;
+// The `number`-th call of a function from now on will do nothing, and return `code`.
+void stand_in_fail(const char *name, long number, int code) {
+    std::lock_guard<std::mutex> held(lock);
+    faults[name] = {counts[name] + number, code};
 }
 }

@@ -109,4 +109,6 @@ class CTable(ctypes.Structure):
         ("state_count", CFUNCTYPE(c_size_t)),
         ("hold", CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)),
         ("count_turns", CFUNCTYPE(None, c_void_p, c_void_p)),
+        ("run_on_stream", CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p)),
+        ("synchronize", CFUNCTYPE(c_int, c_void_p, c_void_p)),
     )

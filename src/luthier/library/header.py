@@ -8,6 +8,8 @@ FUNCTIONS = (
     "describe",
     "open",
     "run",
+    "run_on_stream",
+    "synchronize",
     "output_shapes",
     "reset",
     "close",
@@ -56,6 +58,12 @@ int {prefix}_open(const luthier_options *options, {prefix}_context **context, lu
 /* The caller owns all buffers. Reads the inputs' shapes, and writes the outputs' types and shapes. */
 int {prefix}_run({prefix}_context *context, const luthier_tensor *inputs, size_t input_count,
     luthier_tensor *outputs, size_t output_count, luthier_error *error);
+/* For a CUDA variant: a run whose `data` are device pointers, queued on a cudaStream_t or CUstream. It may return
+ * before the GPU has run it. An error that a kernel finds is then returned by the next call that waits. */
+int {prefix}_run_on_stream({prefix}_context *context, const luthier_tensor *inputs, size_t input_count,
+    luthier_tensor *outputs, size_t output_count, void *stream, luthier_error *error);
+/* Waits for all runs on streams, and returns any error that they have found. */
+int {prefix}_synchronize({prefix}_context *context, luthier_error *error);
 /* Writes the types, shapes and sizes in bytes that a run would give, and reads no data. Where data decides an extent,
  * it writes the bound. */
 int {prefix}_output_shapes({prefix}_context *context, const luthier_tensor *inputs, size_t input_count,
@@ -88,6 +96,13 @@ int {prefix}_open(const luthier_options *options, luthier_context **context, lut
 int {prefix}_run(luthier_context *context, const luthier_tensor *inputs, size_t input_count,
                  luthier_tensor *outputs, size_t output_count, luthier_error *error) {{
     return luthier_function_table.run(context, inputs, input_count, outputs, output_count, error);
+}}
+int {prefix}_run_on_stream(luthier_context *context, const luthier_tensor *inputs, size_t input_count,
+                           luthier_tensor *outputs, size_t output_count, void *stream, luthier_error *error) {{
+    return luthier_function_table.run_on_stream(context, inputs, input_count, outputs, output_count, stream, error);
+}}
+int {prefix}_synchronize(luthier_context *context, luthier_error *error) {{
+    return luthier_function_table.synchronize(context, error);
 }}
 int {prefix}_output_shapes(luthier_context *context, const luthier_tensor *inputs, size_t input_count,
                            luthier_tensor *outputs, size_t output_count, luthier_error *error) {{

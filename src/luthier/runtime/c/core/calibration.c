@@ -44,7 +44,7 @@ static bool create_sample(const luthier_plan *plan, luthier_request *sample) {
     size_t inputs = program->input_count, outputs = program->output_count;
     luthier_tensor *tensors = calloc(inputs + outputs + 1, sizeof *tensors);
     if (!tensors) return false;
-    *sample = (luthier_request){tensors, inputs, tensors + inputs, outputs, true};
+    *sample = (luthier_request){tensors, inputs, tensors + inputs, outputs, .has_switch_data = true};
     for (size_t i = 0; i < inputs + outputs; i++) {
         tensors[i] = i < inputs ? plan->inputs[i] : plan->outputs[i - inputs];
         if (i < inputs) shrink_to_usual(plan, i, &tensors[i]);
@@ -106,7 +106,8 @@ static const luthier_variant *next_rival(const luthier_variant *previous, const 
 static int take_turn(contest *all, luthier_context *context, int64_t end, int64_t deadline, int64_t *fastest) {
     int status;
     int64_t now = system_nanoseconds();
-    luthier_request request = {all->sample.inputs, count_fed(), all->sample.outputs, count_returned(), true};
+    luthier_request request = all->sample;
+    request.input_count = count_fed(), request.output_count = count_returned();
     context->machine.deadline = deadline;
     do {
         int64_t start = now;

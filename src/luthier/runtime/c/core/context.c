@@ -76,20 +76,37 @@ int luthier_open_usual(const char *name, const luthier_setting *setting, luthier
     return variant ? luthier_open_context(variant, setting, weights, context, error) : status;
 }
 
+static int borrow_stream(luthier_context *context, void *stream, luthier_error *error) {
+    const luthier_variant *variant = context->variant;
+    if (variant->gpu && variant->gpu->driver->borrow_stream)
+        return context->machine.engine->borrow(context->machine.session, stream, error);
+    return luthier_fail(error, LUTHIER_BAD_ARGUMENT,
+                        "streams and device pointers need a CUDA variant, and this context runs %s; build with "
+                        "--target cuda, or use a plain run",
+                        variant->name);
+}
+
 int luthier_run_context(luthier_context *context, const luthier_request *request, double *seconds, size_t capacity,
                         luthier_error *error) {
-    const luthier_plan *plan = luthier_bind(context, request, true, error);
-    if (!plan) return LUTHIER_BAD_ARGUMENT;
-    for (size_t i = 0; i < capacity; i++) seconds[i] = 0;
-    for (size_t i = 0; context->machine.turns && i < capacity; i++) context->machine.turns[i] = 0;
-    int status = luthier_begin_state(context, error);
-    if (status == LUTHIER_OK) status = luthier_execute(&context->machine, &plan->routine, seconds, capacity, error);
+    const luthier_machine *machine = &context->machine;
+    const luthier_engine *engine = machine->engine;
+    int status = request->is_on_stream ? borrow_stream(context, request->stream, error) : LUTHIER_OK;
     if (status != LUTHIER_OK) return status;
-    context->stream.runs++;
-    if (plan->size_count) {
+    const luthier_plan *plan = luthier_bind(context, request, true, error);
+    if (!plan) return engine ? engine->end(machine->session, NULL, LUTHIER_BAD_ARGUMENT, error) : LUTHIER_BAD_ARGUMENT;
+    for (size_t i = 0; i < capacity; i++) seconds[i] = 0;
+    for (size_t i = 0; machine->turns && i < capacity; i++) machine->turns[i] = 0;
+    status = luthier_begin_state(context, error);
+    if (status == LUTHIER_OK && engine)
+        status = engine->begin(machine->session, plan, context->shaped, machine->bases, error);
+    if (status == LUTHIER_OK) status = luthier_execute(machine, &plan->routine, seconds, capacity, error);
+    if (status == LUTHIER_OK && plan->size_count) {
         luthier_shape_tensors(context, plan, true);
         luthier_report_shapes(context, request, false);
     }
+    if (engine) status = engine->end(machine->session, context->shaped, status, error);
+    if (status != LUTHIER_OK) return status;
+    context->stream.runs++;
     luthier_advance_state(context, plan);
     return status;
 }

@@ -73,6 +73,8 @@ typedef struct {
     luthier_tensor *outputs;
     size_t output_count;
     bool has_switch_data; /* although the other inputs may have none */
+    bool is_on_stream;    /* and so the tensors are in a CUDA device's memory */
+    void *stream;
 } luthier_request;
 
 /* Finds the plan for the inputs' shapes, and writes the outputs' types and shapes. With `has_data` it also checks the

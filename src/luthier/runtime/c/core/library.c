@@ -44,7 +44,7 @@ static int open_context(const luthier_options *given, luthier_context **result, 
 static int profile(luthier_context *context, const luthier_tensor *inputs, size_t input_count, luthier_tensor *outputs,
                    size_t output_count, double *seconds, size_t capacity, luthier_error *error) {
     if (!context) return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "the context is NULL; open one first");
-    luthier_request request = {inputs, input_count, outputs, output_count, true};
+    luthier_request request = {inputs, input_count, outputs, output_count, .has_switch_data = true};
     return luthier_run_context(context, &request, seconds, seconds ? capacity : 0, error);
 }
 
@@ -53,10 +53,22 @@ static int run(luthier_context *context, const luthier_tensor *inputs, size_t in
     return profile(context, inputs, input_count, outputs, output_count, NULL, 0, error);
 }
 
+static int run_on_stream(luthier_context *context, const luthier_tensor *inputs, size_t input_count,
+                         luthier_tensor *outputs, size_t output_count, void *stream, luthier_error *error) {
+    if (!context) return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "the context is NULL; open one first");
+    luthier_request request = {inputs, input_count, outputs, output_count, true, true, stream};
+    return luthier_run_context(context, &request, NULL, 0, error);
+}
+
+static int synchronize(luthier_context *context, luthier_error *error) {
+    if (!context) return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "the context is NULL; open one first");
+    return context->machine.engine ? context->machine.engine->wait(context->machine.session, error) : LUTHIER_OK;
+}
+
 static int output_shapes(luthier_context *context, const luthier_tensor *inputs, size_t input_count,
                          luthier_tensor *outputs, size_t output_count, size_t *number, luthier_error *error) {
     if (!context) return luthier_fail(error, LUTHIER_BAD_ARGUMENT, "the context is NULL; open one first");
-    luthier_request request = {inputs, input_count, outputs, output_count, number != NULL};
+    luthier_request request = {inputs, input_count, outputs, output_count, .has_switch_data = number != NULL};
     const luthier_plan *plan = luthier_bind(context, &request, false, error);
     if (plan && number) *number = (size_t)(plan - context->variant->plans);
     return plan ? LUTHIER_OK : LUTHIER_BAD_ARGUMENT;
@@ -107,4 +119,6 @@ const luthier_table luthier_function_table = {
     .state_count = state_count,
     .hold = luthier_hold_state,
     .count_turns = count_turns,
+    .run_on_stream = run_on_stream,
+    .synchronize = synchronize,
 };

@@ -117,6 +117,9 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
             step = &sized;
             if (step->amount <= 0 && step->operation != LUTHIER_CHECK) continue;
         }
+        /* Those before the check are the host's. A check reads only sizes, which never come from the GPU. */
+        bool needs_results = engine && step->operation < LUTHIER_CHECK;
+        if (needs_results && (status = engine->settle(machine->session, error)) != LUTHIER_OK) break;
         if ((size_t)step->kernel < capacity && machine->turns)
             count_turn(machine->turns, &routine->steps[next - 1], &counted);
         void *const *operands = machine->pointers + step->first_address;

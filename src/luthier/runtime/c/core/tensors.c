@@ -134,7 +134,13 @@ const luthier_plan *luthier_bind(luthier_context *context, const luthier_request
     const luthier_tensor *flag = side ? matched[side->input] : NULL;
     if (flag && has_data && !check_buffer("input", &program->inputs[side->input], 1, flag, error)) return NULL;
     if (flag && !(request->has_switch_data && flag->data)) return shape_either_side(context, request, error);
-    const luthier_plan *plan = luthier_find_plan(context, flag && *(const uint8_t *)flag->data, error);
+    const luthier_machine *machine = &context->machine;
+    uint8_t value = 0;
+    if (flag && !request->is_on_stream)
+        value = *(const uint8_t *)flag->data;
+    else if (flag && machine->engine->peek(machine->session, side->input, flag->data, &value, error) != LUTHIER_OK)
+        return NULL;
+    const luthier_plan *plan = luthier_find_plan(context, value, error);
     if (!plan) return NULL;
     luthier_shape_tensors(context, plan, false);
     if (has_data && !check_buffers(plan, context->shaped, matched, error)) return NULL;

@@ -1,13 +1,6 @@
 /* gpu.h through CUDA's driver API: memory, launches and their times. */
 #include "gpu_cuda.h"
 
-enum { MOST_PARAMETERS = 1024 }; /* a kernel's take at most 4096 bytes */
-
-struct luthier_gpu_memory {
-    cu_address address;
-    size_t size;
-};
-
 static int allocate(luthier_gpu *gpu, size_t size, size_t width, luthier_gpu_memory **made, luthier_error *error) {
     *made = NULL;
     if (width) return luthier_fail(error, LUTHIER_GPU_FAILED, "CUDA kernels take no images");
@@ -25,38 +18,11 @@ static int allocate(luthier_gpu *gpu, size_t size, size_t width, luthier_gpu_mem
 
 static void release(luthier_gpu *gpu, luthier_gpu_memory *memory) {
     if (memory && !luthier_cuda_enter(gpu, NULL)) {
-        gpu->StreamSynchronize(gpu->stream);
+        luthier_cuda_wait(gpu, NULL);
+        luthier_cuda_forget_graphs(gpu);
         luthier_cuda_leave(gpu, gpu->MemFree(memory->address));
     }
     free(memory);
-}
-
-static int upload(luthier_gpu *gpu, luthier_gpu_memory *to, size_t offset, const void *from, size_t size,
-                  luthier_error *error) {
-    int status = gpu_check_range(offset, size, to->size, error);
-    if (status || !size || (status = luthier_cuda_enter(gpu, error))) return status;
-    int code = gpu->MemcpyHtoDAsync(to->address + offset, from, size, gpu->stream);
-    /* The caller may have pinned its memory, and then the copy has not yet read it. */
-    if (!code) code = gpu->StreamSynchronize(gpu->stream);
-    return luthier_cuda_leave(gpu, luthier_cuda_check(gpu, code, error, "send %zu bytes to the GPU", size));
-}
-
-static int download(luthier_gpu *gpu, void *to, luthier_gpu_memory *from, size_t offset, size_t size,
-                    luthier_error *error) {
-    int status = gpu_check_range(offset, size, from->size, error);
-    if (status || !size || (status = luthier_cuda_enter(gpu, error))) return status;
-    int code = gpu->MemcpyDtoHAsync(to, from->address + offset, size, gpu->stream);
-    if (!code) code = gpu->StreamSynchronize(gpu->stream);
-    return luthier_cuda_leave(gpu, luthier_cuda_check(gpu, code, error, "fetch %zu bytes from the GPU", size));
-}
-
-static int copy(luthier_gpu *gpu, luthier_gpu_memory *to, size_t to_offset, luthier_gpu_memory *from,
-                size_t from_offset, size_t size, luthier_error *error) {
-    int status = gpu_check_range(to_offset, size, to->size, error);
-    if (!status) status = gpu_check_range(from_offset, size, from->size, error);
-    if (status || !size || (status = luthier_cuda_enter(gpu, error))) return status;
-    int code = gpu->MemcpyDtoDAsync(to->address + to_offset, from->address + from_offset, size, gpu->stream);
-    return luthier_cuda_leave(gpu, luthier_cuda_check(gpu, code, error, "copy %zu bytes within the GPU", size));
 }
 
 static void move_timing(gpu_timing **from, gpu_timing **to) {
@@ -65,64 +31,69 @@ static void move_timing(gpu_timing **from, gpu_timing **to) {
 }
 
 /* Leaves the timing first among the spare ones, where it stays if the launch fails. */
-static int start_timing(luthier_gpu *gpu, double *seconds) {
-    if (!gpu->spare_timings && !(gpu->spare_timings = calloc(1, sizeof(gpu_timing)))) return CUDA_ERROR_OUT_OF_MEMORY;
+int luthier_cuda_start_timing(luthier_gpu *gpu, double *seconds, luthier_error *error) {
+    if (!gpu->spare_timings && !(gpu->spare_timings = calloc(1, sizeof(gpu_timing)))) return gpu_no_memory(error);
     gpu_timing *timing = gpu->spare_timings;
     timing->seconds = seconds;
     int code = timing->start ? 0 : gpu->EventCreate(&timing->start, 0);
     if (!code && !timing->end) code = gpu->EventCreate(&timing->end, 0);
-    return code ? code : gpu->EventRecord(timing->start, gpu->stream);
+    return luthier_cuda_check(gpu, code ? code : gpu->EventRecord(timing->start, gpu->stream), error, "time a launch");
+}
+
+int luthier_cuda_stop_timing(luthier_gpu *gpu, luthier_error *error) {
+    int code = gpu->EventRecord(gpu->spare_timings->end, gpu->stream);
+    if (!code) move_timing(&gpu->spare_timings, &gpu->timings);
+    return luthier_cuda_check(gpu, code, error, "time a launch");
 }
 
 static int launch(luthier_gpu *gpu, luthier_gpu_kernel *kernel, size_t groups, size_t threads,
                   const luthier_gpu_argument *arguments, size_t count, double *seconds, luthier_error *error) {
-    if (groups > (size_t)gpu->most_groups || threads > gpu->facts.most_threads || count > MOST_PARAMETERS / 2)
+    if (groups > (size_t)gpu->most_groups || threads > gpu->facts.most_threads || count > CUDA_MOST_PARAMETERS / 2)
         return luthier_fail(error, LUTHIER_GPU_FAILED,
                             "%s needs %zu blocks of %zu threads with %zu operands, and %s allows %d of %zu with %d",
                             kernel->symbol, groups, threads, count, gpu->facts.name, gpu->most_groups,
-                            gpu->facts.most_threads, MOST_PARAMETERS / 2);
-    static const cu_address NOWHERE;
-    const void *parameters[MOST_PARAMETERS + 1], **next = parameters;
+                            gpu->facts.most_threads, CUDA_MOST_PARAMETERS / 2);
+    uintptr_t values[CUDA_MOST_PARAMETERS], *next = values;
     for (const luthier_gpu_argument *given = arguments; given < arguments + count; given++) {
-        if (given->role != LUTHIER_GPU_INTEGER) *next++ = given->memory ? &given->memory->address : &NOWHERE;
-        if (given->role == LUTHIER_GPU_BUFFER || given->role == LUTHIER_GPU_INTEGER) *next++ = &given->number;
+        if (given->role != LUTHIER_GPU_INTEGER) *next++ = given->memory ? given->memory->address : 0;
+        if (given->role == LUTHIER_GPU_BUFFER || given->role == LUTHIER_GPU_INTEGER) *next++ = given->number;
     }
-    *next = NULL; /* so that a kernel that takes more fails at once, and reads nothing stale */
-    int status = groups ? luthier_cuda_enter(gpu, error) : 0;
-    if (status || !groups) return status;
-    int code = seconds ? start_timing(gpu, seconds) : 0;
-    if (!code)
-        code = gpu->LaunchKernel(kernel->handle, (unsigned)groups, 1, 1, (unsigned)threads, 1, 1, 0, gpu->stream,
-                                 (void **)parameters, NULL);
-    if (!code && seconds && !(code = gpu->EventRecord(gpu->spare_timings->end, gpu->stream)))
-        move_timing(&gpu->spare_timings, &gpu->timings);
-    status = luthier_cuda_check(gpu, code, error, "launch %s in %zu blocks of %zu", kernel->symbol, groups, threads);
-    return luthier_cuda_leave(gpu, status);
+    if (!groups) return 0;
+    cuda_command command = {.kind = CUDA_LAUNCH, .kernel = kernel, .groups = groups, .threads = threads};
+    command.count = (size_t)(next - values);
+    if (!seconds) return luthier_cuda_add(gpu, command, values, error);
+    int status = luthier_cuda_submit(gpu, NULL, error);
+    if (status) return status;
+    luthier_cuda_gather(gpu);
+    status = luthier_cuda_add(gpu, command, values, error);
+    return status ? status : luthier_cuda_submit(gpu, seconds, error);
 }
 
 static int finish(luthier_gpu *gpu, luthier_error *error) {
-    int status = luthier_cuda_enter(gpu, error);
-    if (status) return status;
-    int code = gpu->StreamSynchronize(gpu->stream);
+    int status = luthier_cuda_wait(gpu, error), code = 0;
+    bool is_entered = !status && gpu->timings && !(status = luthier_cuda_enter(gpu, error));
     for (gpu_timing *timing; (timing = gpu->timings); move_timing(&gpu->timings, &gpu->spare_timings)) {
         float milliseconds;
-        if (!code && !(code = gpu->EventElapsedTime(&milliseconds, timing->start, timing->end)))
+        if (is_entered && !code && !(code = gpu->EventElapsedTime(&milliseconds, timing->start, timing->end)))
             *timing->seconds += milliseconds * 1e-3;
     }
-    return luthier_cuda_leave(gpu, luthier_cuda_check(gpu, code, error, "finish the kernels"));
+    return is_entered ? luthier_cuda_leave(gpu, luthier_cuda_check(gpu, code, error, "time the kernels")) : status;
 }
 
 static void close_gpu(luthier_gpu *gpu) {
     if (!gpu) return;
     bool is_entered = !luthier_cuda_enter(gpu, NULL);
-    if (is_entered) gpu->StreamSynchronize(gpu->stream);
+    luthier_cuda_wait(gpu, NULL);
+    luthier_cuda_forget_graphs(gpu);
+    if (is_entered && gpu->stage) gpu->MemFreeHost(gpu->stage);
+    if (is_entered && gpu->returned) gpu->EventDestroy(gpu->returned);
     while (gpu->timings) move_timing(&gpu->timings, &gpu->spare_timings);
     for (gpu_timing *timing; (timing = gpu->spare_timings); free(timing)) {
         gpu->spare_timings = timing->next;
         if (is_entered && timing->start) gpu->EventDestroy(timing->start);
         if (is_entered && timing->end) gpu->EventDestroy(timing->end);
     }
-    if (is_entered) luthier_cuda_leave(gpu, gpu->StreamDestroy(gpu->stream));
+    if (is_entered) luthier_cuda_leave(gpu, gpu->StreamDestroy(gpu->own_stream));
     if (!gpu_is_inherited(gpu->process)) gpu->DevicePrimaryCtxRelease(gpu->device);
     free(gpu);
 }
@@ -136,9 +107,16 @@ const luthier_gpu_driver luthier_cuda = {
     .release_program = luthier_cuda_release_program,
     .allocate = allocate,
     .release = release,
-    .upload = upload,
-    .download = download,
-    .copy = copy,
+    .upload = luthier_cuda_upload,
+    .download = luthier_cuda_download,
+    .copy = luthier_cuda_copy,
     .launch = launch,
     .finish = finish,
+    .gather = luthier_cuda_gather,
+    .submit = luthier_cuda_submit,
+    .reserve = luthier_cuda_reserve,
+    .fetch = luthier_cuda_fetch,
+    .borrow_stream = luthier_cuda_borrow_stream,
+    .return_stream = luthier_cuda_return_stream,
+    .check_pointer = luthier_cuda_check_pointer,
 };

@@ -47,6 +47,7 @@ static int find_device(luthier_gpu *gpu, int32_t index, luthier_error *error) {
         return LUTHIER_NO_GPU;
     }
     if (index < 0 || index >= count) return gpu_no_such_device(error, "CUDA", index, count);
+    gpu->ordinal = index;
     return luthier_cuda_check(gpu, gpu->DeviceGet(&gpu->device, index), error, "find its device") ? LUTHIER_NO_GPU : 0;
 }
 
@@ -76,9 +77,10 @@ static int start(luthier_gpu *gpu, luthier_error *error) {
     int code = read_facts(gpu);
     if (!code && !(code = gpu->DevicePrimaryCtxRetain(&gpu->context, gpu->device))) {
         if (!(code = gpu->CtxPushCurrent(gpu->context)))
-            code = luthier_cuda_leave(gpu, gpu->StreamCreate(&gpu->stream, CU_STREAM_NON_BLOCKING));
+            code = luthier_cuda_leave(gpu, gpu->StreamCreate(&gpu->own_stream, CU_STREAM_NON_BLOCKING));
         if (code) gpu->DevicePrimaryCtxRelease(gpu->device);
     }
+    gpu->stream = gpu->own_stream;
     return luthier_cuda_check(gpu, code, error, "open %s", gpu->facts.name) ? LUTHIER_NO_GPU : 0;
 }
 

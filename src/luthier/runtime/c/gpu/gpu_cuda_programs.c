@@ -101,7 +101,8 @@ int luthier_cuda_find_kernel(luthier_gpu *gpu, luthier_gpu_program *program, con
 void luthier_cuda_release_program(luthier_gpu *gpu, luthier_gpu_program *program) {
     if (!program) return;
     if (!luthier_cuda_enter(gpu, NULL)) {
-        gpu->StreamSynchronize(gpu->stream);
+        luthier_cuda_wait(gpu, NULL);
+        luthier_cuda_forget_graphs(gpu);
         for (size_t i = 0; i < program->count; i++) gpu->ModuleUnload(program->modules[i]);
         luthier_cuda_leave(gpu, 0);
     }

@@ -74,6 +74,23 @@ typedef struct {
     int (*launch)(luthier_gpu *gpu, luthier_gpu_kernel *kernel, size_t groups, size_t threads,
                   const luthier_gpu_argument *arguments, size_t count, double *seconds, luthier_error *error);
     int (*finish)(luthier_gpu *gpu, luthier_error *error);
+
+    /* Only CUDA has the rest, which are otherwise NULL. */
+
+    /* Launches and copies from `gather` on are held back until `submit`, a wait or a timed launch. They go as one graph
+     * if the same have come before, or if `seconds` is not NULL: the next `finish` then adds their time to it. */
+    void (*gather)(luthier_gpu *gpu);
+    int (*submit)(luthier_gpu *gpu, double *seconds, luthier_error *error);
+    /* Pins memory, if it can, so that `count` transfers of `size` bytes in all need no wait. Called at most once. */
+    void (*reserve)(luthier_gpu *gpu, size_t size, size_t count);
+    /* As `download`, but the data may arrive as late as the next `finish`. */
+    int (*fetch)(luthier_gpu *gpu, void *to, luthier_gpu_memory *from, size_t offset, size_t size,
+                 luthier_error *error);
+    /* Between these, commands go to the caller's stream. All that came before is finished, or was on such a stream. */
+    int (*borrow_stream)(luthier_gpu *gpu, void *stream, luthier_error *error);
+    int (*return_stream)(luthier_gpu *gpu, luthier_error *error);
+    /* Whether it points into this device's memory. Transfers and copies then take it as an offset into NULL. */
+    int (*check_pointer)(luthier_gpu *gpu, const void *pointer, luthier_error *error);
 } luthier_gpu_driver;
 
 extern const luthier_gpu_driver luthier_opencl, luthier_cuda;

@@ -60,6 +60,10 @@ typedef struct {
     /* From now on `profile` also sets `turns[k]`, for k below its `capacity`, to how often the k-th kernel ran: many
      * times in a loop, and never in a branch that was not taken. NULL turns this off. */
     void (*count_turns)(luthier_context *context, int64_t *turns);
+    /* As the prefixed functions. */
+    int (*run_on_stream)(luthier_context *context, const luthier_tensor *inputs, size_t input_count,
+                         luthier_tensor *outputs, size_t output_count, void *stream, luthier_error *error);
+    int (*synchronize)(luthier_context *context, luthier_error *error);
 } luthier_table;
 
 #endif

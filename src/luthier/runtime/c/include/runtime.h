@@ -48,11 +48,24 @@ typedef struct luthier_engine {
     int (*open)(const luthier_variant *variant, const luthier_setting *setting, luthier_session **session,
                 luthier_error *error);
     void (*close)(luthier_session *session);
+    /* Until `end`, work goes to the caller's stream, and the caller's tensors are on the device. Only for CUDA. */
+    int (*borrow)(luthier_session *session, void *stream, luthier_error *error);
+    /* Reads the first byte of such an input. */
+    int (*peek)(luthier_session *session, size_t input, const void *data, uint8_t *value, luthier_error *error);
+    /* These enclose a run. `shaped` has its inputs and outputs, whose `bases` may be changed to copies on the host. */
+    int (*begin)(luthier_session *session, const luthier_plan *plan, const luthier_tensor *shaped, char **bases,
+                 luthier_error *error);
+    int (*end)(luthier_session *session, const luthier_tensor *shaped, int status, luthier_error *error);
     /* `pointers` holds those of the step's `addresses` that are on the host. `seconds` may be NULL. */
     int (*perform)(luthier_session *session, const luthier_step *step, const luthier_address *addresses,
                    void *const *pointers, double *seconds, luthier_error *error);
-    /* Ends a routine that has got as far as `status`, and gives its final one. The GPU is idle afterwards. */
+    /* Before a step of the host's: sets the GPU to work, and waits for any data that are on their way from it. */
+    int (*settle)(luthier_session *session, luthier_error *error);
+    /* Ends a routine that has got as far as `status`, and gives its final one. The GPU is idle afterwards, unless a
+     * run on the caller's stream has succeeded so far. */
     int (*conclude)(luthier_session *session, int status, luthier_error *error);
+    /* Waits until the GPU is idle, and reports any error that its kernels have found. */
+    int (*wait)(luthier_session *session, luthier_error *error);
     /* Each state has two blocks on the GPU. These fill the start of the current one, and exchange the two. */
     int (*set_state)(luthier_session *session, size_t state, const void *data, size_t size, luthier_error *error);
     void (*swap_state)(luthier_session *session, size_t state);
