@@ -17,7 +17,8 @@ from luthier.schedules.splitting import ceil_divide
 
 GROUP = 4  # terms that one dot product of bytes takes
 _LONGEST_BURST = 8  # lines of a strip. More prefetches at once only wait for each other
-_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+_MANTISSA_BITS, _EXPONENT_BIAS, _EXPONENT_MASK = 23, 127, 0x7F800000
+_TERNARY_LANES = 16  # only AVX-512 has so many, and it masks and sets bits in one instruction
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,12 @@ class Strips:
         """
         half, place = divmod(self._place(term), 16)
         power = _MANTISSA_BITS - place
-        code = _masked(_shifted(word, 16 * half), ((1 << self.form.bits) - 1) << place)
-        raised = Reinterpret(Binary("or", code, Const((_EXPONENT_BIAS + power) << _MANTISSA_BITS, UINT32)), FLOAT32)
+        codes, mask = _shifted(word, 16 * half), ((1 << self.form.bits) - 1) << place
+        exponent = (_EXPONENT_BIAS + power) << _MANTISSA_BITS
+        if self.lanes >= _TERNARY_LANES:
+            raised = Reinterpret(Binary("or", _masked(codes, mask), codes.like(exponent)), FLOAT32)
+        else:  # the half's codes share the setting of every exponent bit, and each one's mask keeps its own
+            raised = Reinterpret(_masked(Binary("or", codes, codes.like(_EXPONENT_MASK)), exponent | mask), FLOAT32)
         if self.zeros and self.zeros.dtype.is_float:
             return raised - 2.0**power - zero
         return raised - (zero + 2.0**power)
