@@ -1,6 +1,7 @@
 """Fused attention: a block of queries against blocks of keys whose scores stay in L1.
 
 The queries lie across the lanes, so softmax needs no sums within a vector. Heads that share keys go together.
+A sole query would leave the other lanes idle, so there the keys lie across them.
 """
 
 from collections.abc import Iterator
@@ -58,7 +59,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         cycles = product_cycles(target, padded, scoring.rows, vectors, depth, unroll, 2)
         if size <= most_dotted_rows(depth, scoring.lanes):  # the tile still serves other sizes, so it still counts
             cycles = cycles / 100 + keys * size * dot_cycles(depth, scoring.lanes)
-        cycles += size * depth + keys * (vectors * _SOFTMAX_CYCLES + (depth + width) / LINE * _LINE_CYCLES)
+        softmax = _SOFTMAX_CYCLES * (vectors if rows > 1 else 1 / scoring.lanes)
+        cycles += size * depth + keys * (softmax + (depth + width) / LINE * _LINE_CYCLES)
         panel = product_cycles(target, size, mixing.rows, mixing.vectors, keys, unroll, 1 + tail_of(task).cycles)
         work.cycles += prod(heads) * count * (cycles + panel * ceil_divide(width, mixing.width))
     cached = keys * sum(task.inputs[n].shape[-1] * task.inputs[n].dtype.bytes for n in task.steps[0].inputs[1:3])
@@ -107,7 +109,7 @@ class _Blocking:
         attention = gathering.attention if gathering else attention
         spans, parts = Spans.of(attention), Parts(attention, self.parts) if self.parts > 1 else None
         scorer = Scorer(attention, self.scoring, self.unroll, self._keys_in_block(attention), self.streams)
-        softmax = Softmax.of(attention, scorer.scores, self.scoring.width)
+        softmax = Softmax.of(attention, scorer.scores, scorer.stride, lanes)
         mixer = Mixer(attention, softmax, self.mixing, self.unroll, self.streams)
         blocks = ceil_divide(attention.rows, self.scoring.width)
         builder = Builder("attention", prod(attention.heads), blocks, self.parts)
@@ -120,8 +122,8 @@ class _Blocking:
         if gathering:
             with builder.when(builder.enters(builder.item[0], blocks)):
                 gathering.copy(builder, unflatten(builder.item[0], attention.heads), lanes)
-        for rows in self._rows(builder, attention):
-            span = spans.span(builder, rows, self.scoring.width) if spans else None
+        for rows in self._rows(builder, attention, min(lanes, scorer.stride)):
+            span = spans.span(builder, rows, scorer.stride) if spans else None
             scorer.load_queries(builder, rows)
             softmax.start(builder, rows)
             with keys_to_read(builder, attention.keys, span, part, self.parts) as (first, count):
@@ -146,10 +148,10 @@ class _Blocking:
         tile = DOTTED_KEYS if is_dotted else self.scoring.rows
         return ceil_divide(size, tile) * tile
 
-    def _rows(self, builder: Builder, attention: Attention) -> Iterator[Rows]:
+    def _rows(self, builder: Builder, attention: Attention, lanes: int) -> Iterator[Rows]:
         """Yield the work item's block of rows: in a branch for each size, or once if their number varies."""
         head, number = unflatten(builder.item[0], attention.heads), builder.item[1]
-        size, lanes = self.scoring.width, self.scoring.lanes
+        size = self.scoring.width
         if varies(attention.rows):
             yield Rows(head, number * size, least(attention.rows - number * size, size), lanes)
             return

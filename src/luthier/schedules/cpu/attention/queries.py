@@ -15,7 +15,7 @@ from luthier.schedules.splitting import vector_loop
 Queries = Callable[[Index, Index], Expr]
 
 
-def read_queries(builder: Builder, attention: Attention, rows: Rows, scratch: Buffer) -> Queries:
+def read_queries(builder: Builder, attention: Attention, rows: Rows, scratch: Buffer, lanes: int) -> Queries:
     """`scratch` takes the rotated queries, as [row][depth]."""
     query, depth = attention.query, attention.depth
     if attention.tables is None:
@@ -23,7 +23,7 @@ def read_queries(builder: Builder, attention: Attention, rows: Rows, scratch: Bu
     width = attention.tables[0].view.shape[-1]
     with builder.loop("row", rows.count) as row:
         place = rows.place(attention, row)
-        for pairs in vector_loop(builder, width // 2, rows.lanes):
+        for pairs in vector_loop(builder, width // 2, lanes):
             positions = pair_at(pairs, width, attention.rotary)
             first, second = (builder.let(query.load((*place, steps))) for steps in positions)
             for steps, own, partner in zip(positions, (first, second), (-second, first), strict=True):
@@ -31,6 +31,6 @@ def read_queries(builder: Builder, attention: Attention, rows: Rows, scratch: Bu
                     table.load(broadcast_indices(table.view.shape, (*place, steps))) for table in attention.tables
                 )
                 builder.store(scratch, row * depth + steps, own * cosine + partner * sine)
-        for steps in vector_loop(builder, depth - width, rows.lanes):
+        for steps in vector_loop(builder, depth - width, lanes):
             builder.store(scratch, row * depth + width + steps, query.load((*place, width + steps)))
     return lambda row, steps: Load(scratch, least(row, rows.count - 1) * depth + steps)

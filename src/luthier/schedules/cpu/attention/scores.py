@@ -44,10 +44,16 @@ class Scorer:
     block: int  # the most keys
     streams: bool
 
+    @property
+    def stride(self) -> int:
+        """From one key's scores to the next's."""
+        return 1 if most(self.attention.rows) == 1 <= self._few else self.tile.width
+
     @cached_property
     def scores(self) -> Buffer:
-        spare = max(self._keys_in_tile(1), DOTTED_KEYS)  # the last key repeats to fill its tile
-        return Buffer("scores", FLOAT32, (self.block + spare) * self.tile.width, "scratch")
+        # The last key repeats to fill its tile, and a sole row's scores are padded to whole vectors.
+        spare = max(self._keys_in_tile(1), DOTTED_KEYS, self.tile.lanes // self.stride)
+        return Buffer("scores", FLOAT32, (self.block + spare) * self.stride, "scratch")
 
     @cached_property
     def _queries(self) -> Buffer:
@@ -72,16 +78,16 @@ class Scorer:
         return tile.rows if tile.by_lane else max(tile.rows, min(tile.rows * tile.vectors, _BUSY_SUMS) // vectors)
 
     def load_queries(self, builder: Builder, rows: Rows) -> None:
-        attention, stride = self.attention, self.tile.width
+        attention, stride, lanes = self.attention, self.stride, self.tile.lanes
         depth, scale = attention.depth, attention.scale / (attention.softcap or 1)
         with builder.loop("row", rows.count) as row:
             prefetch_row(builder, attention.query, rows.place(attention, row), 0, depth, level=2)
-        queries = read_queries(builder, attention, rows, self._rotated)
+        queries = read_queries(builder, attention, rows, self._rotated, lanes)
         for _ in _if_between(builder, rows.count, 1, self._few):
-            with builder.loop("key", self.block) as key:
+            with builder.when(stride - 2), builder.loop("key", self.block) as key:  # the lanes that no row has
                 builder.store(self.scores, key * stride + lane(rows.lanes), ZERO)
             with builder.loop("row", rows.count) as row:
-                for steps in vector_loop(builder, depth, rows.lanes):
+                for steps in vector_loop(builder, depth, lanes):
                     builder.store(self._queries, row * depth + steps, queries(row, steps) * scale)
         for _ in _if_between(builder, rows.count, self._few + 1, stride):
             self._turn_queries(builder, rows, queries, scale)
@@ -162,7 +168,7 @@ class Scorer:
             prefetcher.while_scoring(start, len(places), 0, 1)
             with builder.loop("row", rows.count) as row:
                 for key, score in enumerate(self._dot_products(builder, row, places)):
-                    builder.store(self.scores, (start + key) * self.tile.width + row, score)
+                    builder.store(self.scores, (start + key) * self.stride + row, score)
 
     def _dot_products(self, builder: Builder, row: Index, places: list[Indices]) -> list[Expr]:
         attention, lanes = self.attention, self.tile.lanes
@@ -186,13 +192,15 @@ class Scorer:
         """Loop over the scores, yielding a vector of rows, a key's position in its head and their offset."""
         for vector in rows.vector_loop(builder):
             with builder.loop("key", keys.count) as key:
-                yield vector, keys.first + key, key * self.tile.width + vector
+                yield vector, keys.first + key, key * self.stride + vector
 
     def _add_mask(self, builder: Builder, rows: Rows, keys: Keys) -> None:
         if mask := self.attention.mask:
             for vector, key, offset in self._each_vector(builder, rows, keys):
                 entries = mask.load(broadcast_indices(mask.view.shape, (*rows.place(self.attention, vector), key)))
-                builder.store(self.scores, offset, masked(Load(self.scores, offset), entries))
+                # Rows may share an entry. Compared as a scalar, its result would pass through a general register.
+                spread = builder.variable(entries, rows.lanes)
+                builder.store(self.scores, offset, masked(Load(self.scores, offset), spread))
 
     def _hide_outside(self, builder: Builder, rows: Rows, keys: Keys, span: Span) -> None:
         """Apply the mask of regular rows, unless they all see all of these keys."""
@@ -201,7 +209,7 @@ class Scorer:
         beyond = maximum(span.common_begin - integer(keys.first), integer(keys.first + keys.count) - span.common_end)
         with as_index(builder, "crosses", beyond > 0, 1) as crosses, builder.when(crosses - 1):
             for vector, key, offset in self._each_vector(builder, rows, keys):
-                begin, end = Load(span.bounds, vector), Load(span.bounds, vector + self.tile.width)
+                begin, end = Load(span.bounds, vector), Load(span.bounds, vector + self.stride)
                 is_seen = Binary("and", begin <= integer(key), integer(key) < end)
                 builder.store(self.scores, offset, Select(is_seen, Load(self.scores, offset), ZERO.like(-inf)))
 

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from functools import reduce
+from math import inf
 
 import numpy as np
 
 from luthier.ir.builder import Builder
 from luthier.ir.elementary.exponential import exp_of_negative
 from luthier.ir.expressions import Const, Expr, MultiplyAdd, maximum
-from luthier.ir.loops import Buffer, Load
+from luthier.ir.index import lane
+from luthier.ir.loops import Across, Buffer, Load
 from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
 from luthier.schedules.cpu.tiles import ZERO
@@ -22,16 +24,17 @@ LEAST_PEAK = Const(float(np.finfo(np.float32).min), FLOAT32)
 class Softmax:
     attention: Attention
     scores: Buffer  # [key][row], which the weights replace
-    stride: int
+    stride: int  # 1 for a sole row
+    lanes: int
     peaks: Buffer
     totals: Buffer
     decays: Buffer  # what the earlier blocks' sums are multiplied by, since the peak has risen
     factors: Buffer
 
     @staticmethod
-    def of(attention: Attention, scores: Buffer, stride: int) -> "Softmax":
+    def of(attention: Attention, scores: Buffer, stride: int, lanes: int) -> "Softmax":
         by_row = (Buffer(name, FLOAT32, stride, "scratch") for name in ("peaks", "totals", "decays", "factors"))
-        return Softmax(attention, scores, stride, *by_row)
+        return Softmax(attention, scores, stride, lanes, *by_row)
 
     def start(self, builder: Builder, rows: Rows) -> None:
         for vector in rows.vector_loop(builder):
@@ -39,17 +42,23 @@ class Softmax:
             builder.store(self.totals, vector, ZERO)
 
     def exponentiate(self, builder: Builder, rows: Rows, keys: Keys) -> None:
+        count, stride = keys.count, max(self.stride, self.lanes)
+        if is_sole := self.stride == 1:  # a vector holds several keys, and those past the last get no weight
+            builder.store(self.scores, count + lane(self.lanes), ZERO.like(-inf))
+            count = (count + self.lanes - 1) // self.lanes
         for vector in rows.vector_loop(builder):
-            earlier = builder.let(Load(self.peaks, vector))
-            peak, total = builder.variable(earlier, rows.lanes), builder.variable(ZERO, rows.lanes)
-            for start, size in pieces(builder, keys.count, 4):
-                scores: list[Expr] = [Load(self.scores, (start + key) * self.stride + vector) for key in range(size)]
-                builder.assign(peak, maximum(reduce(maximum, scores), peak))
-            for start, size in pieces(builder, keys.count, 2):
-                for offset in ((start + key) * self.stride + vector for key in range(size)):
+            earlier, first = builder.let(Load(self.peaks, vector)), lane(self.lanes) if is_sole else vector
+            peaks, totals = builder.variable(earlier, self.lanes), builder.variable(ZERO, self.lanes)
+            for start, size in pieces(builder, count, 4):
+                scores: list[Expr] = [Load(self.scores, (start + key) * stride + first) for key in range(size)]
+                builder.assign(peaks, maximum(reduce(maximum, scores), peaks))
+            peak = builder.let(Across("max", peaks)) if is_sole else peaks
+            for start, size in pieces(builder, count, 2):
+                for offset in ((start + key) * stride + first for key in range(size)):
                     weight = builder.let(exp_of_negative(Load(self.scores, offset) - peak))
                     builder.store(self.scores, offset, self._cleared(weight))
-                    builder.assign(total, total + weight)
+                    builder.assign(totals, totals + weight)
+            total = Across("add", totals) if is_sole else totals
             decay = builder.let(exp_of_negative(earlier - peak))
             builder.store(self.decays, vector, self._cleared(decay))
             builder.store(self.totals, vector, MultiplyAdd(Load(self.totals, vector), decay, total))
