@@ -52,6 +52,9 @@ TARGETS = _targets()
 
 
 def arm_target(cpu):
+    if cpu == "max":
+        target = parse_target("aarch64-linux", 2)
+        return replace(target, features=target.features | {"dotprod", "i8mm", "bf16"})
     target = parse_target(f"{CPUS[cpu]} -mcpu={cpu}", 2)
     return replace(target, features=target.features | {"dotprod", "fullfp16"}) if cpu == "cortex-a76" else target
 
@@ -128,9 +131,9 @@ def call_here(path, functions, ranges, memory, at_start):
 
 
 @functools.cache
-def caller(platform, extended=False):
+def caller(platform, cpu=None):
     """On the oldest core that will do, so that an instruction which the target lacks is an error."""
-    cpu = "cortex-a76" if extended else next(cpu for cpu in CPUS if CPUS[cpu] == platform)
+    cpu = cpu or next(cpu for cpu in CPUS if CPUS[cpu] == platform)
     return [*emulator(cpu), build_executable([str(Path(__file__).with_name("call_kernels.c"))], platform)]
 
 
@@ -139,8 +142,8 @@ def call_emulated(path, functions, ranges, memory, at_start, target):
     for function, calls in zip(functions.values(), ranges, strict=True):
         request += integers(function.scratch_size) + listed([*map([*memory].index, function.parameters)], integers)
         request += listed(calls, lambda call: integers(*call))
-    extended = target.has_byte_products or bool(target.half)
-    done = subprocess.run([*caller(target.platform, extended), path], input=request, capture_output=True)
+    cpu = "max" if target.matrix_instructions else "cortex-a76" if target.has_byte_products or target.half else None
+    done = subprocess.run([*caller(target.platform, cpu), path], input=request, capture_output=True)
     assert done.returncode == 0, done.stderr
     start = 0
     for array in memory.values():

@@ -76,9 +76,9 @@ def random_instance(name, make_tracer, target, random, wanted=lambda instance: T
                 return instance, lower(instance, views)
 
 
-def check_bytes(name, target, random):
+def check_bytes(name, target, random, wanted=lambda instance: True):
     activations = "int8" if target.has_lane_products else "uint8"
-    instance, kernel = random_instance(name, lambda: ByteTracer(activations), target, random)
+    instance, kernel = random_instance(name, lambda: ByteTracer(activations), target, random, wanted)
     task = instance.task
 
     def draw(each):

@@ -1,9 +1,15 @@
 """Dot products of words, and rounding to bfloat16. Each has a plain form, for targets without the instruction."""
 
 from luthier.codegen.llvm_text import Text, lane_list, register_lanes, vector_of
+from luthier.ir.fragments import BFMMLA, SMMLA, MatrixInstruction
 from luthier.target.hardware import Target
 
 _PAIRED = {128: "llvm.x86.sse2.pmadd.wd", 256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}
+# The intrinsic, the type of its factors' elements, and that of its totals.
+_MATRICES = {
+    SMMLA: ("llvm.aarch64.neon.smmla.v4i32.v16i8", "i8", "<4 x i32>"),
+    BFMMLA: ("llvm.aarch64.neon.bfmmla", "bfloat", "<4 x float>"),
+}
 
 
 class Dots:
@@ -52,6 +58,11 @@ class Dots:
             first, second = self._byte(left, element == "int8", number), self._byte(right, True, number)
             total = text.compute(f"add {words} {total}, {text.compute(f'mul {words} {first}, {second}')}")
         return total
+
+    def add_matrices(self, instruction: MatrixInstruction, left: str, right: str, total: str) -> str:
+        name, element, totals = _MATRICES[instruction]
+        factors = (self._as(element, instruction.group, side) for side in (left, right))
+        return self._text.call(totals, name, (totals, total), *factors)
 
     def _pairs(self, left: str, right: str, total: str) -> str:
         """Add the products of neighbouring bytes to int16s. x86's instruction saturates, which these cannot reach."""
@@ -111,6 +122,9 @@ class Dots:
         if self._has("avx512bf16"):
             operands = (floats, total), self._as("bfloat", 2, left), self._as("bfloat", 2, right)
             return text.call(floats, f"llvm.x86.avx512bf16.dpbf16ps.{self._bits}", *operands)
+        if self._has("bf16"):
+            operands = (floats, total), self._as("bfloat", 2, right), self._as("bfloat", 2, left)
+            return text.call(floats, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", *operands)
         for instruction, number in (("and", -65536), ("shl", 16)):
             bits = (self._with(instruction, words, side, number) for side in (left, right))
             factors = [(floats, text.once(f"bitcast {words} {word} to {floats}")) for word in bits]
@@ -121,9 +135,11 @@ class Dots:
     def halve(self, value: str) -> str:
         """Return the bits of the nearest bfloat16, with ties to even."""
         text, words, lanes = self._text, self._words, self._lanes
-        halves = vector_of("i16", lanes)
+        halves, brains = vector_of("i16", lanes), vector_of("bfloat", lanes)
+        if "bf16" in self._features:
+            rounded = text.compute(f"fptrunc {self._floats} {value} to {brains}")
+            return text.compute(f"bitcast {brains} {rounded} to {halves}")
         if self._has("avx512bf16") and self._bits >= 256:
-            brains = vector_of("bfloat", lanes)
             rounded = text.call(brains, f"llvm.x86.avx512bf16.cvtneps2bf16.{self._bits}", (self._floats, value))
             return text.compute(f"bitcast {brains} {rounded} to {halves}")
         bits = text.compute(f"bitcast {self._floats} {value} to {words}")
@@ -135,7 +151,7 @@ class Dots:
         return text.compute(f"trunc {words} {self._with('lshr', words, chosen, 16)} to {halves}")
 
     def word(self, value: str, element: str, count: int) -> str:
-        """Pack `count` small elements into 32-bit words, padded with zeros."""
+        """Pack `count` elements into 32-bit words, padded with zeros."""
         text, whole = self._text, 32 // int(element[1:])
         if count == 1:
             return text.compute(f"zext {element} {value} to i32")
@@ -143,4 +159,4 @@ class Dots:
             kind, width = vector_of(element, count), register_lanes(count)
             picks = lane_list("i32", (number if number < count else width for number in range(whole)))
             value = text.compute(f"shufflevector {kind} {value}, {kind} zeroinitializer, {picks}")
-        return text.compute(f"bitcast <{whole * self._lanes} x {element}> {value} to {self._words}")
+        return text.compute(f"bitcast {vector_of(element, max(count, whole))} {value} to {self._words}")

@@ -26,6 +26,7 @@ from luthier.ir.elementary import expand_elementary, has_expansion
 from luthier.ir.elementary.floats import widen_float16
 from luthier.ir.elementary.rare import Rarely
 from luthier.ir.extents import most, varies
+from luthier.ir.fragments import MatrixAdd
 from luthier.ir.index import Index, Var
 from luthier.ir.lanes import lane_distances
 from luthier.ir.tensors import identity
@@ -185,12 +186,18 @@ class _LlvmEmitter:
                 width = register_lanes(lanes)
                 order = (expr.source(number) % width for number in range(width))
                 return text.shuffle(self._value(vector, lanes, values), scalar_type(expr.dtype), width, order)
+            case loops.Shuffle():
+                width = max(2, *(side.lanes for side in expr.operands))
+                first, second = (self._value(side, width, values) for side in expr.operands)
+                picks = [side * register_lanes(width) + slot for side, slot in expr.picks]
+                return text.mix(first, second, scalar_type(expr.dtype), width, picks)
             case loops.LaneBits(operands=(condition,)):
                 return text.lane_bits(self._value(condition, condition.lanes, values), condition.lanes)
             case loops.Narrow() | loops.Across():
                 return self._fewer_lanes(expr, self._value(expr.operands[0], expr.operands[0].lanes, values))
             case loops.Word(operands=(loops.Load() as parts,)) if self._is_loaded_whole(parts):
-                return text.compute(f"load i32, ptr {self._addresses.pointer(parts.buffer, parts.indices[0])}, align 1")
+                pointer = self._addresses.pointer(parts.buffer, parts.indices[0])
+                return text.compute(f"load {vector_of('i32', lanes)}, ptr {pointer}, align 1")
             case loops.Word(operands=(parts,)):
                 whole = self._value(parts, parts.lanes, values)
                 return Dots(text, self._target, lanes).word(whole, scalar_type(parts.dtype), parts.lanes)
@@ -212,6 +219,8 @@ class _LlvmEmitter:
         match expr:
             case loops.DotAdd():
                 return Dots(text, self._target, lanes).add(expr.element, *operands)
+            case MatrixAdd():
+                return Dots(text, self._target, lanes).add_matrices(expr.instruction, *operands)
             case loops.Halve():
                 return Dots(text, self._target, lanes).halve(*operands)
             case ex.Binary():
@@ -229,9 +238,9 @@ class _LlvmEmitter:
         return text.compute(f"bitcast {source} {operands[0]} to {result}")
 
     def _is_loaded_whole(self, parts: loops.Load) -> bool:
-        """Whether to load a word as one i32. NEON has no 32-bit vector, so LLVM would widen and narrow its lanes."""
+        """Whether to load words as i32s. NEON has no 32-bit vector, and LLVM shuffles longer ones badly as bytes."""
         is_run = parts.indices[0].run_start is not None
-        return self._target.has_lane_products and is_run and parts.lanes * parts.dtype.bytes == 4
+        return self._target.has_lane_products and is_run and parts.lanes * parts.dtype.bytes in (4, 8, 16)
 
     def _rounds_at_once(self, cast: ex.Cast, real: ex.Expr) -> bool:
         """Whether rounding and casting can be x86's one instruction that converts to the nearest integer."""

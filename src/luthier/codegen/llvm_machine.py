@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 from luthier.codegen.llvm_functions import emit_module
 from luthier.codegen.llvm_subroutines import UNNAMED, Definition, module_of, name_for
 from luthier.ir.expressions import walk
+from luthier.ir.fragments import MatrixAdd
 from luthier.ir.loops import Function, Pick, parts_of, statements
 from luthier.target.hardware import Target
 
@@ -38,7 +39,7 @@ def _machine(triple: str, features: frozenset[str]) -> llvm.TargetMachine:
 
 def _picks_lanes(function: Function) -> bool:
     values = (value for statement in statements(function.body) for value in parts_of(statement)[0])
-    return any(isinstance(part, Pick) for part in walk(*values))
+    return any(isinstance(part, Pick | MatrixAdd) for part in walk(*values))
 
 
 def _runner(functions: Iterable[Function], target: Target, emit: Callable[..., Any]) -> Callable[[str], Any]:

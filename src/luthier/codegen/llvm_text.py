@@ -150,6 +150,19 @@ class Text:
         vector = f"<{width} x {element}>"
         return self.compute(f"shufflevector {vector} {value}, {vector} zeroinitializer, {lane_list('i32', picks)}")
 
+    def mix(self, first: str, second: str, element: str, lanes: int, picks: list[int]) -> str:
+        """Emit a shuffle of two vectors of `lanes` lanes. The second one's are numbered after the first's register."""
+        vector, picks = vector_of(element, lanes), picks + [0] * (register_lanes(len(picks)) - len(picks))
+        pairs = [pick // 2 for pick in picks[::2]]
+        is_paired = len(pairs) > 1 and picks == [2 * pair + half for pair in pairs for half in (0, 1)]
+        if is_paired and element in ("i32", "float") and lanes > 2:
+            # As 64-bit lanes, it is one zip on ARM. Otherwise LLVM inserts a half, late, and runs out of registers.
+            wide = vector_of("i64", register_lanes(lanes) // 2)
+            first, second = (self.compute(f"bitcast {vector} {side} to {wide}") for side in (first, second))
+            mixed = self.mix(first, second, "i64", register_lanes(lanes) // 2, pairs)
+            return self.compute(f"bitcast {vector_of('i64', len(pairs))} {mixed} to {vector_of(element, len(picks))}")
+        return self.compute(f"shufflevector {vector} {first}, {vector} {second}, {lane_list('i32', picks)}")
+
     def gather(self, values: list[str], element: str) -> str:
         result, vector = "zeroinitializer", vector_of(element, len(values))
         for position, value in enumerate(values):

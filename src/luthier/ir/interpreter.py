@@ -90,6 +90,9 @@ class _WorkItem:
                 return self._whole_vector(evaluator, expr.operands[0])[expr.number]
             case loops.Rotate():
                 return self._whole_vector(evaluator, expr.operands[0])[[*map(expr.source, range(expr.lanes))]]
+            case loops.Shuffle():
+                sides = [self._whole_vector(evaluator, side) for side in expr.operands]
+                return np.array([sides[side][slot] for side, slot in expr.picks])
             case loops.LaneBits():
                 holding = np.flatnonzero(self._whole_vector(evaluator, expr.operands[0]))
                 return np.uint64(sum(1 << int(number) for number in holding))

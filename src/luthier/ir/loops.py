@@ -102,6 +102,18 @@ class Rotate(Expr):
         return number - number % self.group + (number + 1) % self.group
 
 
+class Shuffle(Expr):
+    """A vector of lanes from two values. Each pick is (0 or 1 for the value, its lane)."""
+
+    def __init__(self, first: Expr, second: Expr, picks: Sequence[tuple[int, int]]) -> None:
+        super().__init__(first.dtype, (first, second))
+        self.picks = tuple(picks)
+        self.lanes = len(picks)
+
+    def rebuild(self, operands: Sequence[Expr], indices: Indices) -> Expr:
+        return Shuffle(operands[0], operands[1], self.picks)
+
+
 class Across(Expr):
     """The lanes of a vector, combined into a scalar in any order."""
 

@@ -21,6 +21,7 @@ _DETAILS: dict[type, str] = {
     loops.Narrow: "lanes",
     loops.Pick: "number",
     loops.Rotate: "group",
+    loops.Shuffle: "picks",
     loops.Exchange: "distance",
     loops.Across: "reducer",
     MatrixAdd: "instruction",

@@ -161,6 +161,8 @@ def _check_types(expr: ex.Expr) -> None:
             if isinstance(expr, ex.Select) and types[0] != BOOL:
                 raise _FaultError(f"the condition of a Select is {types[0]}, not bool")
             _check_same_type(f"the sides of a {type(expr).__name__}", *types[-2:])
+        case loops.Shuffle():
+            _check_same_type("the sides of a Shuffle", *types)
         case loops.Across():
             _check_fits(expr.reducer, expr.dtype)
 
@@ -184,6 +186,8 @@ def _check_lanes(expr: ex.Expr) -> None:
         raise _FaultError(f"{expr.operands[0].lanes} lanes are narrowed to {expr.lanes}")
     if isinstance(expr, loops.Pick) and not (0 <= expr.number < expr.operands[0].lanes > 1):
         raise _FaultError(f"lane {expr.number} is picked from {expr.operands[0].lanes}")
+    if isinstance(expr, loops.Shuffle) and any(slot >= expr.operands[side].lanes for side, slot in expr.picks):
+        raise _FaultError(f"a Shuffle picks {expr.picks}, which its values lack")
     if isinstance(expr, loops.Rotate) and expr.lanes % expr.group:
         raise _FaultError(f"{expr.lanes} lanes are rotated in groups of {expr.group}")
 

@@ -78,7 +78,13 @@ class Axis:
         return greatest(begin, 0), least(end, self.taps)
 
     def tiles(
-        self, builder: Builder, most: int, padded: bool, begin: IndexLike = 0, end: IndexLike | None = None
+        self,
+        builder: Builder,
+        most: int,
+        padded: bool,
+        begin: IndexLike = 0,
+        end: IndexLike | None = None,
+        band: int = 1,
     ) -> Iterator[tuple[Index, Index, Needed]]:
         """Loop over the tiles of this axis, yielding (number, start, needed).
 
@@ -86,10 +92,10 @@ class Axis:
         The kernel must then keep within the source as it runs: see `tap_loops` and `guards`.
         """
         if self.is_long or self.varies:
-            for number, start, size in even_tiles(builder, self.result, most, begin, end):
+            for number, start, size in even_tiles(builder, self.result, most, begin, end, band):
                 yield number, start, [[True] * size] * self.taps
             return
-        sizes = [size for size, count in tile_sizes(self.result, most) for _ in range(count)]
+        sizes = [size for size, count in tile_sizes(self.result, most, band) for _ in range(count)]
         starts = [0, *accumulate(sizes)]
 
         def needed(number: int) -> Needed:

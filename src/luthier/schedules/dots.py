@@ -1,16 +1,18 @@
 """What one instruction of a register tile multiplies and adds: single numbers, or words of bytes or bfloat16s."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from luthier.graph.layouts import Layout, storage_of
 from luthier.graph.operands import Operand, within_float16
 from luthier.graph.operators.products import has_narrow_weights
 from luthier.graph.tasks import Step, Task
 from luthier.ir.expressions import Binary, Cast, Const, Expr, MultiplyAdd, Reinterpret, cast, guarded
+from luthier.ir.fragments import MatrixInstruction, instruction_for
 from luthier.ir.index import Index, Indices, lane, least
 from luthier.ir.loops import DotAdd, Halve, Load, Word
-from luthier.ir.types import BY_NAME, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, UINT32, DType
+from luthier.ir.types import BY_NAME, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, UINT32, UINT64, DType
+from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.hardware import Target
 
@@ -30,6 +32,9 @@ class Dot:
     packed: DType = FLOAT32  # what both sides are when they are multiplied
     narrow: DType | None = None  # of weights that stay in 8 or 16 bits in their panels, and are widened to float32
     has_zero: bool = False  # whether those have zero points
+    matrix: MatrixInstruction | None = (
+        None  # if rows are multiplied together. A step is then its depth, as one wide word
+    )
 
     @property
     def stored(self) -> DType:
@@ -71,7 +76,18 @@ class Dot:
         """The element type, as a suffix for an algorithm's name."""
         if self.narrow:
             return f" {self.narrow} weights"
-        return "" if self.size == 4 else f" {self.element.replace('float', 'f').removeprefix('u')}"
+        element = "" if self.size == 4 else f" {self.element.replace('float', 'f').removeprefix('u')}"
+        return f"{element} {self.matrix}" if self.matrix else element
+
+    @property
+    def words(self) -> int:
+        """The 32-bit words of a step."""
+        return self.matrix.depth if self.matrix else 1
+
+    @property
+    def band(self) -> int:
+        """The rows that are multiplied together."""
+        return self.matrix.rows if self.matrix else 1
 
     def steps(self, depth: int) -> int:
         return ceil_divide(depth, self.group)
@@ -89,13 +105,16 @@ class Dot:
         """Load the left word of a step. `at` maps a position in the reduction to indices of the source."""
         if self.group == 1:
             return self.factor(source.load(at(step)))
-        return Word(Load(source.buffer, source.address(at(self._start(step, depth) + lane(min(self.group, depth))))))
+        terms = lane(min(self.group, depth))
+        if self.matrix and terms.lanes < self.group:  # the repeats meet zeros
+            terms = least(lane(self.group), depth - 1)
+        return Word(Load(source.buffer, source.address(at(self._start(step, depth) + terms))))
 
     def right(self, element: Callable[[Index], Expr], step: Index, depth: int) -> Expr:
         """Return the right word of a step, for packing. `element` gives the weight at a position in the reduction."""
         if self.group == 1:
             return element(step) if self.narrow else self.factor(element(step))
-        word: Expr = Const(0, UINT32)
+        word: Expr = Const(0, self.packed)
         for number in range(min(self.group, depth)):
             position = self._start(step, depth) + number
             value = guarded((position - step * self.group,), element(position), 0)
@@ -105,7 +124,7 @@ class Dot:
     def placed(self, value: Expr, number: int) -> Expr:
         """Return a word with this value in slot `number`, and zeros in the others."""
         bits = Halve(value) if value.dtype == FLOAT32 else Reinterpret(value, UINT8)
-        return Binary("shift_left", cast(bits, UINT32), Const(32 // self.group * number, UINT32))
+        return Binary("shift_left", cast(bits, self.packed), Const(8 * self.size * number, self.packed))
 
 
 FLOATS = Dot()
@@ -134,6 +153,14 @@ def dot_of(task: Task, weight: int, target: Target, layout: Layout) -> Dot:
     # Bytes get their scale after the sum, which float16 could not hold.
     if has_narrow_weights(left, right) and (dot == FLOATS or (dot == HALVES and right.bytes == 1)):
         return Dot(narrow=right, has_zero=bool(zero))
+    return dot
+
+
+def choose_matrix(choose: Choose, target: Target, dot: Dot, rows: int) -> Dot:
+    """Choose between a dot product of words and the matrix instruction for its elements, if the target has one."""
+    matrix = instruction_for(target.matrix_instructions, BY_NAME[dot.element]) if dot.element in BY_NAME else None
+    if matrix and dot.group > 1 and choose("matrix_instruction", (rows > 1, rows <= 1)):
+        return replace(dot, group=matrix.terms, packed=UINT64, matrix=matrix)
     return dot
 
 

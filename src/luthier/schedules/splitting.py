@@ -34,8 +34,14 @@ def even_sizes(extent: int, pieces: int) -> list[tuple[int, int]]:
     return [(size + 1, larger), (size, pieces - larger)] if larger else [(size, pieces)]
 
 
-def tile_sizes(extent: int, most: int) -> list[tuple[int, int]]:
-    return even_sizes(extent, ceil_divide(extent, most))
+def tile_sizes(extent: int, most: int, band: int = 1) -> list[tuple[int, int]]:
+    """Return `even_sizes` for the fewest tiles. If `most` is whole bands of rows, so is every tile but the last."""
+    band = 1 if most % band else band
+    sizes = [(size * band, count) for size, count in even_sizes(ceil_divide(extent, band), ceil_divide(extent, most))]
+    if short := -extent % band:
+        size, count = sizes.pop()
+        sizes += [*[(size, count - 1)] * (count > 1), (size - short, 1)]
+    return sizes
 
 
 def share(piece: Index, pieces: int, extent: int) -> tuple[Index, Index]:
@@ -44,14 +50,14 @@ def share(piece: Index, pieces: int, extent: int) -> tuple[Index, Index]:
 
 
 def even_tiles(
-    builder: Builder, extent: IndexLike, most: int, begin: IndexLike = 0, end: IndexLike | None = None
+    builder: Builder, extent: IndexLike, most: int, begin: IndexLike = 0, end: IndexLike | None = None, band: int = 1
 ) -> Iterator[tuple[Index, Index, int]]:
     """Loop over the tiles numbered from `begin` up to `end`, yielding (number, start, size)."""
     if isinstance(extent, Index) or varies(extent):
         yield from _tiles_then_rest(builder, Index.of(extent), most, Index.of(begin), end)
         return
     first = start = 0
-    for size, count in tile_sizes(extent, most):
+    for size, count in tile_sizes(extent, most, band):
         last = first + count
         with builder.loop("tile", last if end is None else least(end, last), greatest(begin, first)) as number:
             yield number, (number - first) * size + start, size

@@ -65,7 +65,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     dot = next((rows.tile.dot for rows in chain if isinstance(rows, DenseRows)), FLOATS)
     # By lane, an iteration should use up a vector of left values.
     by_lane = target.has_lane_products and dot != FLOATS
-    unroll = choose("unroll", (target.lanes(dot.packed.bytes),) if by_lane else (2, 4))
+    unroll = choose("unroll", (target.lanes(min(dot.packed.bytes, 4)),) if by_lane else (2, 4))
     chain = [replace(rows, unroll=unroll) if isinstance(rows, DenseRows) else rows for rows in chain]
 
     def halos(task: Task) -> Halos:

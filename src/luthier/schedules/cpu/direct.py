@@ -31,7 +31,7 @@ from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import cpu_schedule
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Halos, Schedule, Space
-from luthier.schedules.splitting import equal_runs, even_tiles, overlapping_tiles
+from luthier.schedules.splitting import equal_runs, overlapping_tiles
 from luthier.schedules.weights import as_packed
 from luthier.target.hardware import Target
 
@@ -56,7 +56,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     conv = sole_convolution(task, general=True)
     assert conv
     layouts = choose_layouts(choose, task, target, conv, conv)
-    windows = Windows.of(task, target, conv, layouts[conv.source])
+    windows = Windows.of(choose, task, target, conv, layouts[conv.source])
     halo = bool(windows.halo) and choose("halo", (True,) if windows.along_rows else (False, True))
     dense = all(axis.taps == axis.stride == 1 for axis in conv.axes)
     spanning = (halo or not windows.halo) and (dense or choose("spanning", (False, True)))
@@ -211,7 +211,7 @@ def along(start: Index, line: Indices) -> Pixel:
 
 def _convolve(tiles: DirectTiles, product: Product) -> Function:
     conv, builder, extents = tiles.conv, product.builder("direct"), product.extents
-    padded, most = conv.is_padded_in(tiles.source.view), product.tile.rows
+    padded, most, band = conv.is_padded_in(tiles.source.view), product.tile.rows, product.tile.dot.band
 
     def spanning(start: Index) -> Pixel:
         return lambda row: unflatten(start + row, (*conv.lines, conv.columns.result))
@@ -225,14 +225,14 @@ def _convolve(tiles: DirectTiles, product: Product) -> Function:
             for number, start, size in overlapping_tiles(builder, extents.length, most, item.begin, item.end):
                 yield number - item.begin, along(start, unflatten(0, conv.lines)), [[True] * size] * conv.columns.taps
         elif extents.lines == 1 and padded and extents.batches == conv.groups:
-            for number, start, size in even_tiles(builder, extents.length, most, item.begin, item.end):
+            for number, start, size in product.row_tiles(builder, item):
                 yield number - item.begin, spanning(start), [[True] * size] * conv.columns.taps
         elif extents.lines == 1:
-            for number, start, needed in conv.columns.tiles(builder, most, padded, item.begin, item.end):
+            for number, start, needed in conv.columns.tiles(builder, most, padded, item.begin, item.end, band):
                 yield number - item.begin, along(start, unflatten(own_line, conv.lines)), needed
         else:
             with builder.loop("line", item.end, item.begin) as line:
-                for number, start, needed in conv.columns.tiles(builder, most, padded):
+                for number, start, needed in conv.columns.tiles(builder, most, padded, band=band):
                     turn = (line - item.begin) * product.tiles_per_line + number
                     yield turn, along(start, unflatten(line, conv.lines)), needed
 

@@ -10,6 +10,7 @@ from luthier.ir.extents import most
 from luthier.ir.index import Index, lane
 from luthier.ir.loops import Buffer, Load
 from luthier.ir.types import FLOAT16, FLOAT32
+from luthier.schedules.cpu.matrix_tiles import MatrixTile
 from luthier.schedules.cpu.tiles import Emit, Tile, TileShape
 from luthier.schedules.dots import HALVES, LONGEST_RUN
 from luthier.schedules.splitting import ceil_divide, depth_steps, pieces
@@ -74,6 +75,8 @@ class HalfTile(Tile):
 
 def tile_for(builder: Builder, rows: int, columns: int, shape: TileShape, depth: int) -> Tile:
     """Return the register tile that suits the shape's element type, for a sum of `depth` steps."""
+    if shape.dot.matrix:
+        return MatrixTile(builder, rows, columns, shape.lanes, shape.dot)
     if shape.dot == HALVES:
         return HalfTile(builder, rows, columns, shape.lanes, depth)
     return Tile(builder, rows, columns, shape.lanes, dot=shape.dot)

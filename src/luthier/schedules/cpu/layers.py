@@ -121,7 +121,7 @@ def choose_rows(choose: Choose, task: Task, target: Target, layer: Layer, layout
     if conv.is_depthwise:
         shape = depthwise.window_shape(target, conv, task.tensors[conv.source].dtype, layout)
         return DepthwiseRows(shape, depthwise.choose_pixels(choose, target, conv, shape))
-    windows, name = Windows.of(task, target, conv, layout), "project_tile" if layer.step else "expand_tile"
+    windows, name = Windows.of(choose, task, target, conv, layout), "project_tile" if layer.step else "expand_tile"
     skips = windows.dot == FLOATS and _may_skip_zeros(task, conv)
     sparse = {f"sparse {size}": tile for size, tile in sparse_tiles(target, conv.filters).items() if skips}
     answer = choose(name, (*tile_names(target, conv.columns.result, conv.filters, False, windows.dot), *sparse))
@@ -153,7 +153,8 @@ class DenseRows:
         whole, rest = divmod(conv.filters, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
             widening = ceil_divide(conv.columns.result, tile.rows) * steps * vectors * tile.dot.widening_cost(target)
-            products = product_cycles(target, conv.columns.result, tile.rows, vectors, depth, self.unroll, finish)
+            sizes = conv.columns.result, tile.rows, vectors
+            products = product_cycles(target, *sizes, depth, self.unroll, finish)
             cycles += count * (products + widening / 2)
         return cycles
 
@@ -163,10 +164,10 @@ class DenseRows:
         direct = DirectTiles(cut, source, PanelTiles(panels, epilogue, self.unroll))
 
         def emit(builder: Builder, image: Index, y: Index, meanwhile: Meanwhile) -> None:
-            tiles = ceil_divide(conv.columns.result, shape.rows)
+            tiles, padded = ceil_divide(conv.columns.result, shape.rows), cut.conv.is_padded_in(source.view)
             for first, columns in pieces(builder, conv.filters, shape.width):
                 item = Item(zero, first // shape.width, first, columns, zero, zero)
-                for n, start, needed in cut.conv.columns.tiles(builder, shape.rows, cut.conv.is_padded_in(source.view)):
+                for n, start, needed in cut.conv.columns.tiles(builder, shape.rows, padded, band=shape.dot.band):
                     meanwhile(item.panel * tiles + n, panels.count * tiles)
                     direct.compute(builder, item, Part.whole(shape), zero, along(start, (image, y)), needed)
 

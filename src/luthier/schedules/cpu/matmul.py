@@ -16,12 +16,11 @@ from luthier.ir.types import FLOAT64
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
 from luthier.schedules.cpu.products import Extents, choose_product
 from luthier.schedules.cpu.tiles import Panels
-from luthier.schedules.dots import FLOATS, dot_of, element_size, is_tiled
+from luthier.schedules.dots import FLOATS, choose_matrix, dot_of, element_size, is_tiled
 from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
-from luthier.schedules.splitting import even_tiles
 from luthier.schedules.weights import as_packed
 from luthier.target.hardware import Target
 
@@ -59,6 +58,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     assert matmul
     layouts, source = choose_plain_layouts(choose, task, target), task.inputs[matmul.left]
     dot, constant = dot_of(task, matmul.right, target, layouts[matmul.left]), task.inputs[matmul.right].constant
+    dot = choose_matrix(choose, target, dot, matmul.extents.length)
     result_size = element_size(task.output.dtype, layouts[-1])
 
     def in_words(extents: Extents) -> Extents:
@@ -111,7 +111,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
             item = replace(item, batch=flatten(broadcast_indices(shape, batch), shape) if batch else Index.of(0))
             for part in product.depth_parts(builder):
                 ready = tiles.for_part(builder, item, part)
-                for number, start, rows in even_tiles(builder, extents.length, product.tile.rows, item.begin, item.end):
+                for number, start, rows in product.row_tiles(builder, item):
                     compute(ready, batch, item, part, number - item.begin, start, rows)
         kernel = Kernel.packing(operands, pack, builder.finish(), constant)
 

@@ -108,7 +108,8 @@ class PanelTiles:
         partial = part.partial, turn * shape.rows * shape.width, shape.width
         with builder.when(-1 if part.from_zero else part.number - 1):
             tile.load(*partial)
-        yield tile
+        with tile.summing():
+            yield tile
         with builder.when(part.number - 1 if part.from_zero else -1):
             tile.add_stored(*partial)
         with builder.when(-1 - is_last):

@@ -6,6 +6,7 @@ from math import gcd
 
 from luthier.ir.builder import Builder
 from luthier.ir.extents import larger, most, smaller, varies
+from luthier.ir.index import Index
 from luthier.ir.loops import Buffer
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
 from luthier.schedules.cpu.streams import mean_slowdown
@@ -15,7 +16,7 @@ from luthier.schedules.epilogue import Epilogue, Tail
 from luthier.schedules.estimate import Work, crowding, product_cycles
 from luthier.schedules.long_sums import LONGEST_SUM
 from luthier.schedules.space import Choose
-from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, piece_at, share
+from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, even_tiles, piece_at, share
 from luthier.target.hardware import Target
 
 _SHORTEST_PART = 256  # of the depth: a shorter one spends too long on its partial sums
@@ -47,7 +48,7 @@ class Extents:
     @property
     def row_bytes(self) -> int:
         """About the bytes of one row of the left side."""
-        return self.dot.total.bytes * self.depth
+        return max(self.dot.total.bytes, self.dot.packed.bytes) * self.depth
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,10 @@ class Product:
         for first, columns in piece_at(builder, panel, self.extents.columns, self.tile.width):
             yield Item(batch, panel, first, columns, *share(block, self.blocks, self.units))
 
+    def row_tiles(self, builder: Builder, item: Item) -> Iterator[tuple[Index, Index, int]]:
+        """Loop over the tiles of an item of one line, yielding (number, first row, rows)."""
+        return even_tiles(builder, self.extents.length, self.tile.rows, item.begin, item.end, self.tile.dot.band)
+
     def tiles(self, panels: Panels, epilogue: Epilogue) -> PanelTiles:
         # Where there are many blocks, they keep their usual size.
         sized = self.usual if self.usual and self.usual.blocks > 2 * self.threads else self
@@ -217,6 +222,8 @@ class Product:
 def choose_unroll(choose: Choose, target: Target, run: int, dot: Dot = FLOATS) -> int:
     if run <= 4:
         return choose("unroll", [run])
+    if dot.matrix:  # a vector of left values lasts two steps
+        return choose("unroll", [2, 4])
     if not target.has_lane_products:
         return choose("unroll", [2, 4, *([8] if run >= 64 else [])])
     if dot.packed.bytes == 2:

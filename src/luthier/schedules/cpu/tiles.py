@@ -20,12 +20,13 @@ from luthier.schedules.dots import FLOATS, Dot
 from luthier.schedules.estimate import WAY_BYTES
 from luthier.schedules.interleaving import interleaved_loop
 from luthier.schedules.space import Choose
-from luthier.schedules.splitting import ceil_divide, depth_steps, piece_at, vector_loop, vectors_of
+from luthier.schedules.splitting import ceil_divide, depth_steps, piece_at, tile_sizes, vector_loop, vectors_of
 from luthier.target.hardware import Target
 
 LINE = 16  # floats in a cache line
 ZERO = Const(0, FLOAT32)
 Step = tuple[Sequence[Expr | None], Sequence[Expr]]  # a left value for each row, and the vectors of weights
+Grid = Sequence[Sequence[Expr]]  # a value for each row and vector of a tile
 Emit = Callable[[Index, Index, Expr], None]
 _MOST_ROWS = 14  # each may need a general register for its address
 _FEW_ROWS = 4  # up to which a tile may be wider than four vectors
@@ -84,7 +85,7 @@ def with_spare_rows(shape: TileShape, target: Target) -> TileShape:
 
 def _registers_needed(target: Target, rows: int, vectors: int, dot: Dot) -> int:
     if target.has_lane_products:
-        return rows * vectors + rows + 2
+        return ceil_divide(rows, dot.band) * dot.band * (vectors + 1) + 2
     if dot.spare > 1:
         return rows * vectors + dot.spare * (min(rows, vectors) + 2)
     return rows * vectors + min(rows, vectors) + (1 if target.has_fma else 2) + dot.has_zero
@@ -100,11 +101,12 @@ def tile_names(target: Target, rows: int, columns: int, whole: bool, dot: Dot) -
             count
             for count in range(1, min(rows, most_rows) + 1)
             if _registers_needed(target, count, vectors, dot) <= target.registers
+            and (count % dot.band == 0 or count == rows)
         ]
         wasteful = whole and -needed % vectors > needed * _MOST_PADDING
         if vectors <= needed and fitting and (vectors <= 4 or rows <= _FEW_ROWS) and not wasteful:
             # Tiles are evened out, so several limits can give the same tiles.
-            sizes = sorted({ceil_divide(rows, ceil_divide(rows, count)) for count in fitting}, reverse=True)
+            sizes = sorted({tile_sizes(rows, count, dot.band)[0][0] for count in fitting}, reverse=True)
             shapes += [f"{size}x{vectors}" for size in sizes[:4] if size == sizes[0] or size * vectors >= 8]
     return tuple(shapes)
 
@@ -120,6 +122,16 @@ class Tile:
         self._stride = len(self.columns) * lanes  # of its rows in scratch
         widths = [lanes if padded else part.lanes for part in self.columns]
         self.totals = [[builder.variable(Const(0, dot.running), width) for width in widths] for _ in range(rows)]
+        self.held = self.totals  # the registers that take the products
+
+    @contextmanager
+    def summing(self) -> Iterator[None]:
+        """Wrap all of the sum. Within it `held` has the totals, which a matrix instruction arranges in its own way."""
+        yield
+
+    def arranged(self, values: Grid) -> Grid:
+        """Return values for the totals, arranged like `held`."""
+        return values
 
     @contextmanager
     def run(self, terms: int) -> Iterator[None]:

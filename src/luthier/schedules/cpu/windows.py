@@ -10,9 +10,9 @@ from luthier.ir.expressions import Expr, guarded
 from luthier.ir.extents import varies
 from luthier.ir.index import Index, Indices
 from luthier.schedules.convolution import Convolution, convolution_to_lower
-from luthier.schedules.dots import Dot, dot_of
+from luthier.schedules.dots import Dot, choose_matrix, dot_of
 from luthier.schedules.halo import has_halo
-from luthier.schedules.space import Halos
+from luthier.schedules.space import Choose, Halos
 from luthier.target.hardware import Target
 
 
@@ -70,8 +70,12 @@ class Windows:
         return replace(self, along_rows=self.along_rows and has_halo(view, self.halo))
 
     @staticmethod
+    def of(choose: Choose, task: Task, target: Target, conv: Convolution, layout: Layout) -> "Windows":
+        dot = choose_matrix(choose, target, dot_of(task, conv.weight, target, layout), conv.columns.result)
+        return Windows._with(conv, dot, layout)
+
+    @staticmethod
     @lru_cache(maxsize=256)  # every candidate of a task asks, and its halo is slow to work out
-    def of(task: Task, target: Target, conv: Convolution, layout: Layout) -> "Windows":
-        dot = dot_of(task, conv.weight, target, layout)
+    def _with(conv: Convolution, dot: Dot, layout: Layout) -> "Windows":
         is_planar = arrangement_of(layout) == PLAIN != canonical(CHANNELS_LAST, conv.source_shape) or conv.channels == 1
         return Windows(conv, dot, dot.group > 1 and is_planar and conv.columns.dilation == 1 < conv.columns.taps)

@@ -14,19 +14,19 @@ from luthier.ir.expressions import Expr
 from luthier.ir.extents import varies
 from luthier.ir.index import Index, Indices, least, unflatten
 from luthier.ir.loops import Buffer
-from luthier.ir.types import FLOAT32, INT8, INT32
+from luthier.ir.types import FLOAT32, INT8, INT32, UINT32
 from luthier.schedules.cpu.nbit.activations import ITEM_TERMS, Rounded
 from luthier.schedules.cpu.nbit.sums import Region, Sums, code_offset, dot_of
 from luthier.schedules.cpu.nbit.weights import Strips
 from luthier.schedules.cpu.products import Extents, Product
 from luthier.schedules.cpu.streams import AHEAD_BYTES
 from luthier.schedules.cpu.tiles import Panels, TileShape, choose_tile, with_spare_rows
-from luthier.schedules.dots import FLOATS
+from luthier.schedules.dots import FLOATS, choose_matrix
 from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
-from luthier.schedules.splitting import ceil_divide, counts_up_to, even_tiles
+from luthier.schedules.splitting import ceil_divide, counts_up_to
 from luthier.target.hardware import Target
 
 _MOST_ROWS_IN_REGISTERS = 16
@@ -60,9 +60,16 @@ def _applies(task: Task) -> bool:
     return form.block * form.bits % 32 == 0 and 0 not in (form.depth, *task.output.shape)
 
 
+def _of_floats(tile: TileShape) -> TileShape:
+    """Return the tile that takes the scaled sums of this one's blocks, in the same arrangement."""
+    return replace(tile, dot=replace(FLOATS, matrix=tile.dot.matrix))
+
+
 def _choose_blocking(task: Task, target: Target, choose: Choose) -> Blocking:
     form, extents = _encoding(task), _extents(task)
     rows, dot = extents.length, dot_of(target, form.bits, task.steps[0].attributes["rounded"])
+    if form.block % (2 * dot.group) == 0:
+        dot = choose_matrix(choose, target, dot, rows)
     places = ["registers"] * (rows <= _MOST_ROWS_IN_REGISTERS) + ["panel"] * (rows > 1)
     in_panel = choose("unpack_in", places) == "panel"
     # A tile that sums each block apart has two accumulators for each result.
@@ -80,7 +87,7 @@ def _choose_blocking(task: Task, target: Target, choose: Choose) -> Blocking:
     ahead = min(form.blocks, {"middle": usual, "near": usual // 2, "far": 4 * usual, "none": 0}[distance])
     blocks = choose("blocks", counts_up_to(ceil_divide(rows, tile.rows)))
     results = choose("prefetch_results", (False, True))
-    product = Product(extents, replace(tile, dot=FLOATS), 4, parts, blocks, 1, False, results, target.threads)
+    product = Product(extents, _of_floats(tile), 4, parts, blocks, 1, False, results, target.threads)
     return Blocking(product, tile, in_panel, ahead, tile if in_panel else with_spare_rows(tile, halved))
 
 
@@ -94,6 +101,7 @@ def _estimate(task: Task, target: Target, blocking: Blocking) -> list[Work]:
     strips = ceil_divide(product.extents.columns, tile.lanes)
     storing = 1 + 3 * min(1.0, max(0.0, 2 * work.notes["panel_in_l1"] - 0.5))  # dear once it reaches L2
     unpacking = (1.5 if tile.dot == FLOATS else 0.75) + storing * blocking.in_panel
+    unpacking = tile.dot.words * (unpacking + 0.5 * bool(tile.dot.matrix))
     work.cycles += strips * steps * unpacking * (product.blocks if blocking.in_panel else product.tiles_per_line)
     work.cycles += 8 * rows * product.panels * product.parts  # a row's loads start cold in each part
     if tile.dot != FLOATS or not blocking.in_panel:
@@ -113,14 +121,15 @@ def _lower(task: Task, operands: tuple[Operand, ...], usual: Blocking) -> Kernel
     source, *parts = (operands[number] for number in step.inputs)
     if varies(_extents(task).length) and usual.product.units == 1:
         shape = usual.tallest
-    product = replace(usual.product, tile=replace(shape, dot=FLOATS)).resized(_extents(task))
+    product = replace(usual.product, tile=_of_floats(shape)).resized(_extents(task))
     row_shape = task.output.shape[:-1]
     weights, rows = Strips.of(form, parts, shape.lanes), product.extents.length
-    rounded, phases = None, []
+    rounded, phases, offset = None, [], code_offset(shape.dot, weights, usual.in_panel)
     if step.attributes["rounded"]:
         # With one zero point for all, a block's integer sum can start from its correction.
-        rounded = Rounded.of(form, rows, FLOAT32 if shape.dot == FLOATS else INT8, FLOAT32 if weights.zeros else INT32)
-        factor = -1 if weights.zeros else code_offset(shape.dot, form.bits) - form.zero
+        types = FLOAT32 if shape.dot == FLOATS else INT8, FLOAT32 if weights.zeros else INT32
+        rounded = Rounded.of(form, rows, *types, shape.dot.group)
+        factor = -1 if weights.zeros else offset - form.zero
         phases.append(rounded.fill(source, shape.lanes, factor))
 
     def left(row: Index, term: Index) -> Expr:
@@ -128,7 +137,9 @@ def _lower(task: Task, operands: tuple[Operand, ...], usual: Blocking) -> Kernel
 
     builder, part_blocks = product.builder("nbit_matmul"), ceil_divide(form.blocks, product.parts)
     steps = shape.dot.steps(part_blocks * form.block)
-    panel = Buffer("panel", shape.dot.packed, steps * shape.width, "scratch")
+    panel = Buffer(
+        "panel", FLOAT32 if shape.dot == FLOATS else UINT32, steps * shape.width * shape.dot.words, "scratch"
+    )
     as_bytes = None if shape.dot == FLOATS else rounded
     unpacked = panel if usual.in_panel else None
     sums = Sums(builder, weights, shape, left, as_bytes, unpacked, usual.ahead, product.tiles_per_block)
@@ -140,7 +151,7 @@ def _lower(task: Task, operands: tuple[Operand, ...], usual: Blocking) -> Kernel
         for part in product.depth_parts(builder):
             region = Region(strips, part.number * part_blocks, least((part.number + 1) * part_blocks, form.blocks))
             sums.unpack(region)
-            for number, start, count in even_tiles(builder, rows, shape.rows, item.begin, item.end):
+            for number, start, count in product.row_tiles(builder, item):
 
                 def place(row: Index, columns: Index, start: Index = start) -> Indices:
                     return (*unflatten(start + row, row_shape), columns)

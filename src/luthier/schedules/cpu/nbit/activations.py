@@ -13,7 +13,6 @@ from luthier.ir.index import Index, lane, least, unflatten
 from luthier.ir.loops import Across, Buffer, Function, Load, Word
 from luthier.ir.tensors import Reducer
 from luthier.ir.types import FLOAT32, INT8, INT32, DType
-from luthier.schedules.cpu.nbit.weights import GROUP
 from luthier.schedules.splitting import ceil_divide, pieces, vectors_of
 
 # Adding this float rounds a small one to a whole number, which is then the difference of their bits.
@@ -29,17 +28,20 @@ class Rounded:
     values: Buffer
     scales: Buffer  # of each block
     sums: Buffer  # of each block's bytes, which take off the weights' zero point
+    group: int  # bytes in a word
 
     @staticmethod
-    def of(form: Encoding, rows: int, values: DType, sums: DType) -> "Rounded":
+    def of(form: Encoding, rows: int, values: DType, sums: DType, group: int) -> "Rounded":
         blocks = rows * form.blocks
         whole = Buffer("rounded", values, blocks * form.block)
-        return Rounded(form, whole, Buffer("steps", FLOAT32, blocks), Buffer("sums", sums, blocks))
+        return Rounded(form, whole, Buffer("steps", FLOAT32, blocks), Buffer("sums", sums, blocks), group)
 
     def left(self, row: Index, term: Index) -> Expr:
         """Load the float of a term, or the word of bytes that starts at it."""
         start = row * (self.form.blocks * self.form.block) + term
-        return Word(Load(self.values, start + lane(GROUP))) if self.values.dtype == INT8 else Load(self.values, start)
+        return (
+            Word(Load(self.values, start + lane(self.group))) if self.values.dtype == INT8 else Load(self.values, start)
+        )
 
     def number(self, buffer: Buffer, row: Index, block: Index) -> Expr:
         return Load(buffer, row * self.form.blocks + block)
@@ -68,7 +70,7 @@ class Rounded:
             builder.store(self.values, start + lane(whole.lanes), value)
             start += whole.lanes
         if self.values.dtype == INT8:
-            if spare := -sum(whole.lanes for whole in wholes) % GROUP:
+            if spare := -sum(whole.lanes for whole in wholes) % self.group:
                 builder.store(self.values, start + lane(spare), Const(0, INT8))
             builder.store(self.scales, block, scale)
             builder.store(self.sums, block, cast(_across("add", wholes) * factor, self.sums.dtype))

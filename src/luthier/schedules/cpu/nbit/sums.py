@@ -1,18 +1,20 @@
 """The inner loops of a product with n-bit weights: unpacking them, and summing a register tile."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, product
 
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, MultiplyAdd, cast
 from luthier.ir.index import Index, IndexLike, lane, least
-from luthier.ir.loops import Buffer, DotAdd, Load
+from luthier.ir.loops import Buffer, DotAdd, Load, Shuffle
 from luthier.ir.types import FLOAT32, INT32, UINT32
+from luthier.schedules.cpu.half_tiles import tile_for
 from luthier.schedules.cpu.nbit.activations import Rounded
 from luthier.schedules.cpu.nbit.weights import GROUP, Strips
 from luthier.schedules.cpu.streams import Progress
-from luthier.schedules.cpu.tiles import Tile, TileShape
+from luthier.schedules.cpu.tiles import Grid, Tile, TileShape
 from luthier.schedules.dots import FLOATS, Dot
 from luthier.schedules.splitting import pieces
 from luthier.target.hardware import Target
@@ -41,9 +43,14 @@ def dot_of(target: Target, bits: int, rounded: bool) -> Dot:
     return UnsignedWeights(element, GROUP, INT32, instructions, packed=UINT32)
 
 
-def code_offset(dot: Dot, bits: int) -> int:
-    """Return what is taken off each code, so that it fits an instruction that multiplies signed bytes."""
-    return 128 if dot.element == "int8" and bits == 8 else 0
+def code_offset(dot: Dot, weights: Strips, in_panel: bool) -> int:
+    """Return what is taken off each code, so that it fits an instruction that multiplies signed bytes.
+
+    A panel of fragments loses a shared zero point, so that sums start from zero and need no shuffle.
+    """
+    if dot.element == "int8" and weights.form.bits == 8:
+        return 128
+    return weights.form.zero if dot.matrix and in_panel and not weights.zeros else 0
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,10 @@ class Sums:
     panel: Buffer | None  # scratch for the unpacked weights, unless each tile unpacks them in registers
     ahead: int  # how many blocks ahead of its unpacking a strip is prefetched
     turns: int  # the tiles that meet a region
+
+    @property
+    def _offset(self) -> int:
+        return code_offset(self.shape.dot, self.weights, self.panel is not None)
 
     def unpack(self, region: Region) -> None:
         """Fill the panel, if there is one: with bytes as they are coded, or with floats that have their scale."""
@@ -91,7 +102,9 @@ class Sums:
                 self.weights.stream(
                     self.builder, region.strips, Progress(Index.of(0), turn, self.turns, block), self.ahead
                 )
-            self._scale_into(tile, self._block_sums(region, rows, block, count), region, rows, block)
+            with self._block_sums(region, rows, block) as sums:
+                self._sum_block(sums, region, rows, block, count)
+                self._scale_into(tile, sums, region, rows, block)
 
     def _blocks(self, region: Region) -> Iterator[tuple[Index, int]]:
         """Loop over the region's blocks, yielding each one's number and its count of terms."""
@@ -116,21 +129,31 @@ class Sums:
         return self.builder.let(weights.number(weights.zeros, strip, block))
 
     def _unpacked(self, strip: Index, block: Index, start: Index, terms: range, zero: Expr) -> Iterator[Expr]:
-        """Yield the vector of weights for each step of a turn, without their scale."""
-        weights = self.weights
+        """Return the vector of weights for each step of a turn, without their scale."""
+        vectors = self._decoded(strip, block, start, range(0, len(terms) * terms.step, min(terms.step, GROUP)), zero)
+        if not self.shape.dot.matrix:
+            return vectors
+        by_column = [(word, column) for column in range(self.shape.lanes) for word in range(2)]
+        return (Shuffle(first, next(vectors), by_column) for first in vectors)
+
+    def _decoded(self, strip: Index, block: Index, start: Index, terms: range, zero: Expr) -> Iterator[Expr]:
+        """Yield a vector of floats, or of words of bytes, for each of these terms."""
+        weights, offset = self.weights, self._offset
         for term in terms:
             if term % weights.word_terms == 0:
                 word = self.builder.let(weights.word(strip, block, start + term))
             if not self.rounded:
                 yield weights.centred(word, term, zero)
-            elif code_offset(self.shape.dot, weights.form.bits):
-                yield Binary("xor", word, word.like(0x80808080))
+            elif offset:  # raised first, so that no byte borrows from the next
+                raised = word if offset == 128 else weights.as_bytes(word, term) + (128 - offset) * 0x01010101
+                yield Binary("xor", raised, word.like(0x80808080))
             else:
                 yield weights.as_bytes(word, term)
 
     def _in_panel(self, region: Region, term: Index, strip: int) -> Index:
         step = (term - region.begin * self.weights.form.block) // self.shape.dot.group
-        return step * self.shape.width + strip * self.shape.lanes + lane(self.shape.lanes)
+        words = self.shape.lanes * self.shape.dot.words
+        return (step * self.shape.vectors + strip) * words + lane(words)
 
     def _from_panel(self, region: Region, term: Index) -> list[Expr]:
         assert self.panel
@@ -153,15 +176,22 @@ class Sums:
             with builder.when(region.end - form.blocks):
                 add(Index.of(turns * _PANEL_TERMS), rest)
 
-    def _block_sums(self, region: Region, rows: Sequence[Index], block: Index, count: int) -> Tile:
-        """Sum one block without its scales."""
-        builder, shape, strips = self.builder, self.shape, region.strips
-        sums = Tile(builder, len(rows), len(strips) * shape.lanes, shape.lanes, dot=shape.dot)
-        if self.rounded and self.weights.zeros is None:
+    @contextmanager
+    def _block_sums(self, region: Region, rows: Sequence[Index], block: Index) -> Iterator[Tile]:
+        """Yield a tile for one block's sums. They start from what remains of a shared zero point."""
+        builder, weights = self.builder, self.weights
+        sums = tile_for(builder, len(rows), len(region.strips) * self.shape.lanes, self.shape, weights.form.block)
+        if self.rounded and weights.zeros is None and not 0 < self._offset == weights.form.zero:
             for row, totals in zip(rows, sums.totals, strict=True):
                 shift = builder.let(self.rounded.number(self.rounded.sums, row, block))
                 for total in totals:
                     builder.assign(total, shift)
+        with sums.summing():
+            yield sums
+
+    def _sum_block(self, sums: Tile, region: Region, rows: Sequence[Index], block: Index, count: int) -> None:
+        """Sum one block without its scales."""
+        builder, shape, strips = self.builder, self.shape, region.strips
         zeros = [self._zero(strip, block) for strip in strips]
         for start, terms in self._turns(count):
             first = block * self.weights.form.block + start
@@ -178,7 +208,6 @@ class Sums:
             if is_short:
                 for total, pair in zip(chain(*sums.totals), chain(*turn.totals), strict=True):
                     builder.assign(total, DotAdd("int16 pairs", pair, pair.like(0x00010001), total))
-        return sums
 
     def _groups(self, terms: range, is_short: bool) -> Iterator[Sequence[IndexLike]]:
         """Yield a turn's steps, a few at a time."""
@@ -189,16 +218,20 @@ class Sums:
             yield from (terms[at : at + 4] for at in range(0, len(terms), 4))
 
     def _scale_into(self, tile: Tile, sums: Tile, region: Region, rows: Sequence[Index], block: Index) -> None:
-        weights, rounded = self.weights, self.rounded
-        for (number, strip), (turn, row) in product(enumerate(region.strips), enumerate(rows)):
-            value, scale = cast(sums.totals[turn][number], FLOAT32), weights.number(weights.scales, strip, block)
-            if rounded and weights.zeros:
-                zero, offset = (
-                    weights.number(weights.zeros, strip, block),
-                    code_offset(self.shape.dot, weights.form.bits),
-                )
-                value = MultiplyAdd(zero - offset if offset else zero, rounded.number(rounded.sums, row, block), value)
-            if rounded:
-                scale *= rounded.number(rounded.scales, row, block)
-            total = tile.totals[turn][number]
-            self.builder.assign(total, MultiplyAdd(value, scale, total))
+        weights, rounded, strips = self.weights, self.rounded, region.strips
+
+        def by_column(buffer: Buffer) -> Grid:
+            return tile.arranged([[weights.number(buffer, strip, block) for strip in strips]] * len(rows))
+
+        def by_row(buffer: Buffer) -> Grid:
+            assert rounded
+            return tile.arranged([[rounded.number(buffer, row, block)] * len(strips) for row in rows])
+
+        scales, steps = by_column(weights.scales), by_row(rounded.scales) if rounded else None
+        corrections = (by_column(weights.zeros), by_row(rounded.sums)) if rounded and weights.zeros else ()
+        for vector, row in product(range(len(strips)), range(len(tile.held))):
+            value, scale, total = cast(sums.held[row][vector], FLOAT32), scales[row][vector], tile.held[row][vector]
+            if corrections:
+                zero, row_sum = (grid[row][vector] for grid in corrections)
+                value = MultiplyAdd(zero - self._offset if self._offset else zero, row_sum, value)
+            self.builder.assign(total, MultiplyAdd(value, scale * steps[row][vector] if steps else scale, total))
