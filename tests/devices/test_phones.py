@@ -81,6 +81,14 @@ def test_h1_the_agent_wakes_the_cores_to_know_them_and_before_it_measures(phone)
             assert phone.take("affinities")[0] == "f0"
 
 
+def test_on_all_cores_kernels_are_planned_for_the_fast_ones_and_measured_as_a_library_runs_them(phone):
+    with open_device("adb", Access(cores="all")) as device:
+        target = device.target()
+        assert (target.threads, target.fast_cores, target.in_order, target.l2_bytes) == (8, 4, False, 512 << 10)
+        assert measures(device)
+    assert {"0f", "f0"} <= set(phone.take("affinities"))
+
+
 def test_h10_extensions_that_the_large_cores_lack_are_not_used(phone, library):
     chip = CHIPS["Exynos 9810"]
     phone.set_chip(chip)

@@ -13,6 +13,7 @@ from luthier.target.hardware import Target
 _CYCLES_PER_SECOND = 3.3e9
 _MULTIPLIERS, _MULTIPLY_LATENCY, _LOADS, _ISSUE = 2, 4.7, 2, 4.5
 _CALL_CYCLES, _BARRIER_CYCLES, _ITEM_CYCLES = 200, 1500, 25
+_SLOWNESS = 4  # the items that a fast core does while a slow one does one
 _LEAST_SHARED = 1 << 14  # operations
 # What a byte adds to a kernel that has arithmetic to overlap it with.
 _L2_CYCLES, _L3_CYCLES, _EXCHANGE_CYCLES = 0.004, 0.03, 0.4
@@ -83,7 +84,11 @@ class Work:
         """Return the busiest thread's share over the mean: above 1 even for equal shares, as cores' speeds differ."""
         if target.threads == 1:
             return 1.0
-        return (ceil_divide(self.items, target.threads) + 0.1) * target.threads / self.items * self.evenness
+        fast = min(target.fast_cores or target.threads, target.threads)
+        # A slow core takes only the items that it can finish in time (runtime/c/os/pace.h).
+        turns, left = divmod(self.items, _SLOWNESS * fast + target.threads - fast)
+        rounds = _SLOWNESS * turns + min(_SLOWNESS, ceil_divide(left, fast))
+        return (rounds + 0.1) * target.threads / self.items * self.evenness
 
     def seconds(self, target: Target) -> float:
         busy = self.cycles + self.items * _ITEM_CYCLES + self.l2_bytes * _L2_CYCLES + self.l3_bytes * _L3_CYCLES

@@ -24,6 +24,7 @@ class Target:
     l2_bytes: int = 512 << 10  # of one core
     l3_bytes: int = 8 << 20  # shared
     in_order: bool = False  # a load that is used at once stalls the core
+    fast_cores: int = 0  # if threads beyond so many are on slow cores
     gpu: Gpu | None = None  # if kernels run there. The rest then describes its host
     # These two say only which variants it stands for (extensions.py).
     barred: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # extensions that it must not get

@@ -20,18 +20,19 @@ _MOST_COMPARED = 256
 
 @dataclass(frozen=True)
 class Processors:
-    """Some of a machine's cores."""
+    """Some of a machine's cores. If only some are slow, the caches and the order are those of the others."""
 
     kinds: tuple[str, ...]  # of each, the fastest first
     caches: Mapping[int, int]  # bytes of data cache by level, the least that any of them has
     in_order: bool
+    fast: int = 0  # how many are fast, if some are slow
 
     def identity(self, count: int | None = None) -> str:
         """Return the hardware's name in records. `count` is how many of the cores are used, if not all."""
         return " + ".join(f"{kind} x{times}" for kind, times in Counter(self.kinds[:count]).items())
 
     def fit(self, target: Target) -> Target:
-        return replace(target.with_caches(self.caches), in_order=self.in_order)
+        return replace(target.with_caches(self.caches), in_order=self.in_order, fast_cores=self.fast)
 
 
 def read_processors(read: Read, cores: Sequence[int], unknown: str) -> Processors:
@@ -47,14 +48,16 @@ def read_processors(read: Read, cores: Sequence[int], unknown: str) -> Processor
             named[core] = arm.core_name(design) + (f" {speed / 1e6:.2f} GHz" if speed else "")
         else:
             named[core] = " ".join(entry.get("model name", "").split()) or unknown
-    first_of_each_kind = {kind: core for core, kind in reversed(named.items())}
+    slow = slow_cores(read, max(*cores, *entries, 0) + 1)
+    fast = [core for core in cores if core not in slow] or cores
+    first_of_each_kind = {kind: core for core, kind in reversed(named.items()) if core in fast}
     used = {core: _design(entries.get(core, {})) for core in first_of_each_kind.values()}
     caches: dict[int, int] = {}
     for core, design in used.items():
         for level, size in _caches(read, core, design).items():
             caches[level] = min(size, caches.get(level, size))
     kinds = tuple(kind for core, kind in named.items() for _ in range(cores.count(core)))
-    return Processors(kinds, caches, not designs.SMALL.isdisjoint(used.values()))
+    return Processors(kinds, caches, not designs.SMALL.isdisjoint(used.values()), len(fast) % len(cores))
 
 
 def slow_cores(read: Read, count: int) -> set[int]:

@@ -124,6 +124,38 @@ static void parked_cores_keep_their_threads(bool confined, bool pinned, unsigned
     EVENTUALLY(is_at_full_strength(confined, pinned));
 }
 
+static _Atomic unsigned places; /* the cores of the threads that did items */
+
+static int32_t note_place(void *const *arguments, int64_t begin, int64_t end, void *scratch, int64_t done) {
+    (void)arguments, (void)begin, (void)end, (void)scratch, (void)done;
+    places |= own_cores();
+    system_nap();
+    return 0;
+}
+
+static unsigned working_cores(void) {
+    places = 0;
+    luthier_pool_enter(pool);
+    CHECK(luthier_pool_call_each(pool, note_place, NULL) == 0);
+    luthier_pool_leave(pool);
+    return places;
+}
+
+/* Two fast cores and two slow ones. */
+static void a_mixed_team_follows_the_cores(bool forgets) {
+    luthier_pool_destroy(pool);
+    limit_cores(0x33, true);
+    pool = luthier_pool_create(THREADS, 0, &(luthier_cores){.set = {{0x33}}, .fast = 2, .slow = {{0x03}}});
+    for (int round = 0; round < 2; round++) {
+        EVENTUALLY(during_run == 0x30 && threads_on(0x30) == 1 && threads_on(0x03) == 2 && working_cores() == 0x33);
+        limit_cores(0x13, forgets);
+        EVENTUALLY(shares == 1 && during_run == 0x10);
+        limit_cores(0x03, forgets);
+        EVENTUALLY(shares == 2 && during_run == 0x03);
+        limit_cores(0x33, forgets);
+    }
+}
+
 int main(void) {
     for (int kind = 0; kind < 4; kind++) {
         for (int forgets = 0; forgets < 2; forgets++) the_team_follows_the_cores(kind & 1, kind & 2, forgets);
@@ -134,6 +166,7 @@ int main(void) {
     for (int forgets = 0; forgets < 2; forgets++) {
         a_limit_that_comes_in_a_run_is_not_kept(SLOW, forgets);
         a_limit_that_comes_in_a_run_is_not_kept(SLOW | 0x10, forgets);
+        a_mixed_team_follows_the_cores(forgets);
     }
     a_caller_on_one_core_keeps_its_workers();
     luthier_pool_destroy(pool);

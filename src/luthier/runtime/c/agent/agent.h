@@ -118,6 +118,8 @@ typedef void (*share_of_work)(void *argument, int member, int members, void *scr
 void wake_cores(int wanted);
 /* For each child anew, since a thread loses its affinity when all its cores go offline. */
 void keep_to_chosen_cores(void);
+/* The chosen cores if they are of two kinds, and otherwise NULL. */
+const luthier_cores *mixed_cores(void);
 
 void team_start(int threads, size_t scratch_size);
 int32_t team_run(luthier_kernel function, int64_t items, void *const *arguments);

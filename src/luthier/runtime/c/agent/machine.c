@@ -28,6 +28,8 @@ void keep_to_chosen_cores(void) {
     system_confine_thread(&chosen.set);
 }
 
+const luthier_cores *mixed_cores(void) { return chosen.fast ? &chosen : NULL; }
+
 /* Chooses cores by the rule that libraries follow. */
 void answer_hello(request *incoming) {
     int32_t wanted = (int32_t)read_integer(incoming, LUTHIER_CORES_DEFAULT, LUTHIER_CORES_SLOW);

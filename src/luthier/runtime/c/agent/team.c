@@ -39,7 +39,7 @@ void wake_cores(int wanted) {
 
 void team_start(int threads, size_t scratch_size) {
     wake_cores(threads);
-    pool = luthier_pool_create(threads, scratch_size, NULL);
+    pool = luthier_pool_create(threads, scratch_size, mixed_cores());
     if (!pool) child_fails("cannot start %d threads with %zu bytes of scratch each", threads, scratch_size);
     size = threads;
     luthier_pool_enter(pool);
@@ -86,5 +86,5 @@ static int32_t gather(void *const *arguments, int64_t begin, int64_t end, void *
 /* Runs `work` once on each thread, waking those that sleep. */
 void team_each(share_of_work work, void *argument) {
     gathering all = {.work = work, .argument = argument, .deadline = now() + GATHERING_SECONDS};
-    team_run(gather, size, (void *[]){&all});
+    luthier_pool_call_each(pool, gather, (void *[]){&all});
 }

@@ -32,5 +32,7 @@ void luthier_pool_enter(luthier_pool *pool);
  * With `backwards`, each thread starts at the end of its share, whose data a call just before left in its cache. */
 int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items,
                           bool backwards);
+/* The same with an item for each thread, however slow its core is. */
+int32_t luthier_pool_call_each(luthier_pool *pool, luthier_kernel kernel, void *const *arguments);
 /* Restores the calling thread's floating-point mode and cores. The workers fall asleep soon after. */
 void luthier_pool_leave(luthier_pool *pool);

@@ -89,24 +89,26 @@ void luthier_sort_cores(const char *listing, const char *folder, system_cores *a
     luthier_chip *chip = luthier_read_chip(listing, folder);
     if (!chip) return;
     system_remove_cores(allowed, &chip->hidden);
-    if (slow) *slow = slow_cores(chip);
+    *slow = slow_cores(chip);
     free(chip);
 }
 
 luthier_cores luthier_choose_cores(int32_t wanted, int32_t threads) {
     luthier_cores cores = {.set = system_allowed_cores()};
     system_cores slow = {{0}};
-    luthier_sort_cores(LUTHIER_CPU_LISTING, LUTHIER_CPU_FOLDER, &cores.set, wanted == LUTHIER_CORES_ALL ? NULL : &slow);
-    if (wanted != LUTHIER_CORES_ALL) {
+    luthier_sort_cores(LUTHIER_CPU_LISTING, LUTHIER_CPU_FOLDER, &cores.set, &slow);
 #if defined(_WIN32)
-        slow = luthier_least_class(); /* there are no files to read */
+    slow = luthier_least_class(); /* there are no files to read */
 #endif
-        system_cores chosen = cores.set;
-        for (size_t i = 0; i < SYSTEM_CORE_WORDS; i++)
-            chosen.words[i] &= wanted == LUTHIER_CORES_SLOW ? slow.words[i] : ~slow.words[i];
-        int32_t count = system_count_cores(&chosen);
-        cores.confined = count && count < system_count_cores(&cores.set) && (wanted || count >= threads);
-        if (cores.confined) cores.set = chosen;
+    system_cores fast = cores.set;
+    system_remove_cores(&fast, &slow);
+    slow = cores.set;
+    system_remove_cores(&slow, &fast);
+    int32_t fast_count = system_count_cores(&fast);
+    if (fast_count && system_count_cores(&slow)) {
+        cores.confined = wanted ? wanted != LUTHIER_CORES_ALL : fast_count >= threads;
+        if (cores.confined) cores.set = wanted == LUTHIER_CORES_SLOW ? slow : fast;
+        else cores.fast = fast_count, cores.slow = slow;
     }
     int32_t count = system_count_cores(&cores.set), quota = luthier_quota_cores("/proc/self/cgroup", "/sys/fs/cgroup");
     cores.usable = quota < count ? quota : count ? count : 1;

@@ -32,13 +32,19 @@ static inline system_cores lift_affinity(void) {
     return system_confine_thread(&every) ? system_allowed_cores() : (system_cores){{0}};
 }
 
-/* The cores that thread `number` should have. Pinning counts down from the last, which on phones is the fastest. */
+static inline bool is_placed(const luthier_cores *cores) { return cores->confined || cores->pinned || cores->fast; }
+
+/* The cores that thread `number` should have. The fast ones go to the first threads, so the caller has one.
+ * Pinning counts down from the last of a kind, which on phones is the fastest. */
 static inline system_cores find_home(const luthier_cores *cores, int32_t number) {
-    int32_t count = cores->pinned ? system_count_cores(&cores->set) : 0;
-    if (!count) return cores->set;
+    system_cores home = cores->set;
+    if (number < cores->fast) system_remove_cores(&home, &cores->slow);
+    else if (cores->fast) home = cores->slow, number -= cores->fast;
+    int32_t count = cores->pinned ? system_count_cores(&home) : 0;
+    if (!count) return home;
     system_cores one = {{0}};
     for (int core = SYSTEM_MOST_CORES - 1, skipped = 0; core >= 0; core--)
-        if (system_has_core(&cores->set, core) && skipped++ == number % count) system_add_core(&one, core);
+        if (system_has_core(&home, core) && skipped++ == number % count) system_add_core(&one, core);
     return one;
 }
 
@@ -46,7 +52,7 @@ static inline system_cores find_home(const luthier_cores *cores, int32_t number)
  * since moving would erase the affinity that takes it home when the limit widens. */
 static inline system_cores settle(const luthier_cores *cores, int32_t number) {
     system_cores home = find_home(cores, number), allowed = current_cores(&home), place = allowed;
-    if (!cores->confined && !cores->pinned) return allowed;
+    if (!is_placed(cores)) return allowed;
     narrow_cores(&place, &home);
     return !same_cores(&place, &allowed) && system_confine_thread(&place) ? place : allowed;
 }

@@ -3,7 +3,11 @@
  * The caller waits for items and never for threads, so a worker that is asleep or descheduled holds nobody up.
  *
  * Threads that share a core only slow each other down. So the team is no larger than the number of cores that the
- * threads may use between them, and the other workers are parked. The caller reviews this now and then. */
+ * threads may use between them, and the other workers are parked. The caller reviews this now and then.
+ *
+ * Where cores differ, each thread keeps to one kind. Those on slow cores come last in the team. They share the last
+ * items of a call, as many as pace.h allows, and never take another's. */
+#include "pace.h"
 #include "placement.h"
 #include "pool.h"
 
@@ -32,9 +36,10 @@ typedef struct {
     luthier_kernel kernel;
     void *const *arguments;
     int64_t items;
-    int32_t shares;
+    int64_t slow_items; /* of those */
+    int32_t shares, slow_shares; /* the slow ones follow the others */
     bool backwards;
-    int64_t done; /* each thread has its own copy: the end of its last chunk */
+    int64_t done, taken; /* each thread has its own copies: the end of its last chunk, and the items that it did */
 } call;
 
 typedef struct {
@@ -42,6 +47,7 @@ typedef struct {
      * call writes to no member's line. */
     _Alignas(LINE) _Atomic uint64_t claim;
     _Atomic uint64_t finished; /* items that this thread has ever done */
+    _Atomic int64_t ended, taken; /* of the last call with slow items that it worked on: when, and how many items */
 
     _Alignas(LINE) luthier_pool *pool;
     void *scratch;
@@ -56,8 +62,8 @@ struct luthier_pool {
     _Alignas(LINE) _Atomic uint64_t sequence;
     _Atomic(luthier_kernel) kernel;
     _Atomic(void *const *) arguments;
-    _Atomic int64_t items;
-    _Atomic int32_t shares;
+    _Atomic int64_t items, slow_items;
+    _Atomic int32_t shares, slow_shares;
     _Atomic bool backwards;
 
     /* Seldom written. */
@@ -79,7 +85,9 @@ struct luthier_pool {
     char *scratch;
     size_t scratch_size;
     int64_t next_review;
+    int32_t slow_team; /* the last members of the team, who are on slow cores */
     visit stay;
+    pace paces[PACES];
 
     member members[];
 };
@@ -100,10 +108,13 @@ static int32_t do_items(call *current, int64_t from, int64_t to, void *scratch) 
 
 /* Does what is unclaimed of one thread's share. */
 static void drain_share(luthier_pool *pool, call *current, int32_t owner, member *self) {
-    int64_t even = current->items / current->shares, extra = current->items % current->shares;
-    int64_t size = even + (owner < extra);
+    int64_t start = 0, items = current->items - current->slow_items;
+    int32_t place = owner, shares = current->shares;
+    if (owner >= shares) start = items, items = current->slow_items, place -= shares, shares = current->slow_shares;
+    int64_t even = items / shares, extra = items % shares;
+    int64_t size = even + (place < extra);
     if (size == 0) return;
-    int64_t end = even * owner + (owner < extra ? owner : extra) + size;
+    int64_t end = start + even * place + (place < extra ? place : extra) + size;
     uint64_t chunks = 64 - (uint64_t)__builtin_clzll((uint64_t)size);
     if (chunks > MOST_CHUNKS) chunks = MOST_CHUNKS;
 
@@ -122,18 +133,22 @@ static void drain_share(luthier_pool *pool, call *current, int32_t owner, member
         int64_t from = current->backwards ? end - size + after : end - left, to = from + left - after;
         int32_t status = do_items(current, from, to, self->scratch);
         if (status) atomic_store_explicit(&pool->status, status, memory_order_relaxed);
+        if (current->slow_items) {
+            atomic_store_explicit(&self->ended, system_nanoseconds(), memory_order_relaxed);
+            atomic_store_explicit(&self->taken, current->taken += to - from, memory_order_relaxed);
+        }
         uint64_t finished = atomic_load_explicit(&self->finished, memory_order_relaxed);
         atomic_store_explicit(&self->finished, finished + (uint64_t)(to - from), memory_order_release);
     }
 }
 
 static void work(luthier_pool *pool, call *current, member *self) {
-    int32_t owner = (int32_t)(self - pool->members);
-    if (owner >= current->shares) return;
-    for (int32_t visited = 0; visited < current->shares; visited++) {
+    int32_t owner = (int32_t)(self - pool->members), shares = current->shares + current->slow_shares;
+    if (owner >= shares) return;
+    for (int32_t visits = owner < current->shares ? shares : 1; visits; visits--) {
         drain_share(pool, current, owner, self);
         if (atomic_load_explicit(&pool->sequence, memory_order_relaxed) != current->sequence) return;
-        if (++owner == current->shares) owner = 0;
+        if (++owner == shares) owner = 0;
     }
 }
 
@@ -144,7 +159,9 @@ static bool read_call(luthier_pool *pool, call *current) {
     next.kernel = atomic_load_explicit(&pool->kernel, memory_order_acquire);
     next.arguments = atomic_load_explicit(&pool->arguments, memory_order_acquire);
     next.items = atomic_load_explicit(&pool->items, memory_order_acquire);
+    next.slow_items = atomic_load_explicit(&pool->slow_items, memory_order_acquire);
     next.shares = atomic_load_explicit(&pool->shares, memory_order_acquire);
+    next.slow_shares = atomic_load_explicit(&pool->slow_shares, memory_order_acquire);
     next.backwards = atomic_load_explicit(&pool->backwards, memory_order_acquire);
     if (atomic_load_explicit(&pool->sequence, memory_order_relaxed) != next.sequence) return false;
     *current = next;
@@ -241,8 +258,6 @@ static void await_items(luthier_pool *pool) {
     }
 }
 
-static bool is_placed(const luthier_pool *pool) { return pool->cores.confined || pool->cores.pinned; }
-
 static void call_review(luthier_pool *pool, bool any_parked) {
     atomic_fetch_add(&pool->review, 1);
     if (any_parked) system_wake_all(&pool->review);
@@ -256,17 +271,28 @@ static int32_t count_shared_cores(luthier_pool *pool, system_cores *cores) {
     return system_count_cores(cores);
 }
 
+/* Sets `slow_team`, and returns the size of a team for cores of both kinds. Slow members come after all the fast ones,
+ * so they work only if those all have cores. Without any fast core, all members are alike. */
+static int32_t size_mixed_team(luthier_pool *pool, system_cores *cores, int32_t team) {
+    count_shared_cores(pool, cores);
+    system_remove_cores(cores, &pool->cores.slow);
+    int32_t fast = system_count_cores(cores);
+    pool->slow_team = fast >= pool->cores.fast && team > pool->cores.fast ? team - pool->cores.fast : 0;
+    return fast && fast < pool->cores.fast ? fast : team;
+}
+
 /* `is_due`: also asks the workers to look at their cores, if those matter. A later run sees their answers. */
 static void size_team(luthier_pool *pool, bool is_due) {
     atomic_exchange(&pool->cores_changed, false);
     /* A core that the kernel has parked counts, since only more running threads than cores will wake it. */
     system_cores cores = current_cores(&pool->cores.set);
-    if (is_placed(pool)) narrow_cores(&cores, &pool->cores.set);
+    if (is_placed(&pool->cores)) narrow_cores(&cores, &pool->cores.set);
     int32_t count = system_count_cores(&cores), team = pool->threads;
     bool is_short = count && count < pool->threads;
     if (is_short && (count = count_shared_cores(pool, &cores)) < team) team = count;
+    if (pool->cores.fast) team = size_mixed_team(pool, &cores, team);
     int32_t before = atomic_exchange(&pool->team, team);
-    if (team > before || (is_due && (is_short || is_placed(pool)))) call_review(pool, before < pool->threads);
+    if (team > before || (is_due && (is_short || is_placed(&pool->cores)))) call_review(pool, before < pool->threads);
 }
 
 static void review_cores(luthier_pool *pool) {
@@ -312,6 +338,8 @@ luthier_pool *luthier_pool_create(int32_t threads, size_t scratch_size, const lu
     size_t stride = system_round_up(scratch_size + SYSTEM_SPARE, SYSTEM_PAGE);
     pool->threads = threads;
     if (cores) pool->cores = *cores;
+    /* So few threads may be one pool of many, which would crowd the fast cores. The system places them. */
+    if (threads <= pool->cores.fast) pool->cores.fast = 0;
     pool->scratch_size = stride * (size_t)threads;
     pool->scratch = system_map(pool->scratch_size);
     if (pool->scratch) {
@@ -344,36 +372,81 @@ void luthier_pool_enter(luthier_pool *pool) {
         /* A fork leaves the workers behind. If new ones cannot start, the caller does their shares. */
         if (pool->process != system_process()) start_workers(pool);
     }
-    if (pool->threads > 1 || is_placed(pool)) review_cores(pool);
+    if (pool->threads > 1 || is_placed(&pool->cores)) review_cores(pool);
     wake_any_sleepers(pool);
-    if (is_placed(pool)) begin_visit(&pool->stay, &pool->cores);
+    if (is_placed(&pool->cores)) begin_visit(&pool->stay, &pool->cores);
     pool->float_mode = system_swap_float_mode(SYSTEM_KERNEL_FLOAT_MODE);
+}
+
+static int32_t share_out(luthier_pool *pool, call *current) {
+    if (current->items == 1 || current->shares + current->slow_shares == 1)
+        return do_items(current, 0, current->items, pool->members[0].scratch);
+
+    current->sequence = atomic_load_explicit(&pool->sequence, memory_order_relaxed) + 2;
+    atomic_store_explicit(&pool->sequence, current->sequence - 1, memory_order_relaxed);
+    atomic_store_explicit(&pool->kernel, current->kernel, memory_order_release);
+    atomic_store_explicit(&pool->arguments, current->arguments, memory_order_release);
+    atomic_store_explicit(&pool->items, current->items, memory_order_release);
+    atomic_store_explicit(&pool->slow_items, current->slow_items, memory_order_release);
+    atomic_store_explicit(&pool->shares, current->shares, memory_order_release);
+    atomic_store_explicit(&pool->slow_shares, current->slow_shares, memory_order_release);
+    atomic_store_explicit(&pool->backwards, current->backwards, memory_order_release);
+    atomic_store_explicit(&pool->sequence, current->sequence, memory_order_release);
+    pool->issued += (uint64_t)current->items;
+    wake_any_sleepers(pool);
+
+    work(pool, current, &pool->members[0]);
+    await_items(pool);
+
+    int32_t status = atomic_load_explicit(&pool->status, memory_order_relaxed);
+    if (status) atomic_store_explicit(&pool->status, 0, memory_order_relaxed);
+    return status;
+}
+
+/* Of the slowest member in a call that is over, or 0. Times run from its `start`, so to come late is to be slow. */
+static int64_t measure_slowness(const luthier_pool *pool, const call *over, int64_t start) {
+    int64_t fast_time = 1, fast_items = 0, slow_time = 0, slow_items = 1;
+    for (int32_t number = 0; number < over->shares + over->slow_shares; number++) {
+        int64_t time = atomic_load_explicit(&pool->members[number].ended, memory_order_relaxed) - start;
+        int64_t items = atomic_load_explicit(&pool->members[number].taken, memory_order_relaxed);
+        if (time <= 0) continue;
+        if (number < over->shares) {
+            fast_items += items;
+            if (time > fast_time) fast_time = time;
+        } else if ((time + HANDOVER) * slow_items > slow_time * items) {
+            slow_time = time + HANDOVER, slow_items = items;
+        }
+    }
+    if (!slow_time || !fast_items) return 0;
+    return slow_time * EVEN_PACE / fast_time * divide_up(fast_items, over->shares) / slow_items;
+}
+
+static int32_t share_unevenly(luthier_pool *pool, call *current) {
+    pace *known = find_pace(pool->paces, current->kernel);
+    current->shares -= pool->slow_team;
+    current->slow_items = count_slow_items(known, current->items, current->shares, pool->slow_team);
+    if (!current->slow_items) {
+        forget_slowness(known);
+        return share_out(pool, current);
+    }
+    current->slow_shares = pool->slow_team;
+    int64_t start = system_nanoseconds();
+    int32_t status = share_out(pool, current);
+    note_slowness(known, measure_slowness(pool, current, start));
+    return status;
 }
 
 int32_t luthier_pool_call(luthier_pool *pool, luthier_kernel kernel, void *const *arguments, int64_t items,
                           bool backwards) {
     if (items <= 0) return 0;
     int32_t team = atomic_load_explicit(&pool->team, memory_order_relaxed);
-    uint64_t sequence = atomic_load_explicit(&pool->sequence, memory_order_relaxed) + 2;
-    call current = {sequence, kernel, arguments, items, team, backwards, 0};
-    if (items == 1 || team == 1) return do_items(&current, 0, items, pool->members[0].scratch);
+    call current = {.kernel = kernel, .arguments = arguments, .items = items, .shares = team, .backwards = backwards};
+    return pool->slow_team ? share_unevenly(pool, &current) : share_out(pool, &current);
+}
 
-    atomic_store_explicit(&pool->sequence, current.sequence - 1, memory_order_relaxed);
-    atomic_store_explicit(&pool->kernel, kernel, memory_order_release);
-    atomic_store_explicit(&pool->arguments, arguments, memory_order_release);
-    atomic_store_explicit(&pool->items, items, memory_order_release);
-    atomic_store_explicit(&pool->shares, team, memory_order_release);
-    atomic_store_explicit(&pool->backwards, backwards, memory_order_release);
-    atomic_store_explicit(&pool->sequence, current.sequence, memory_order_release);
-    pool->issued += (uint64_t)items;
-    wake_any_sleepers(pool);
-
-    work(pool, &current, &pool->members[0]);
-    await_items(pool);
-
-    int32_t status = atomic_load_explicit(&pool->status, memory_order_relaxed);
-    if (status) atomic_store_explicit(&pool->status, 0, memory_order_relaxed);
-    return status;
+int32_t luthier_pool_call_each(luthier_pool *pool, luthier_kernel kernel, void *const *arguments) {
+    int32_t team = atomic_load_explicit(&pool->team, memory_order_relaxed);
+    return share_out(pool, &(call){.kernel = kernel, .arguments = arguments, .items = pool->threads, .shares = team});
 }
 
 void luthier_pool_leave(luthier_pool *pool) {
