@@ -41,7 +41,8 @@ _CACHES = {
     (64, 512, 4096): (0x41D44, 0x41D48, 0x53002, 0x53003, 0x53004),  # X1, X2, Exynos M3 to M5
     (64, 1024, 8192): (0x41D4E, 0x41D82, 0x41D90),  # X3, X4, C1-Premium
     (64, 2048, 8192): (0x41D85, 0x41D8C),  # X925, C1-Ultra
-    (64, 2048, 12288): (0x51001, 0x51002),  # Oryon: one core's share of its cluster's second level, and the whole
+    # Oryon, and Apple's cores in a virtual machine: one core's share of its cluster's second level, and the whole.
+    (64, 2048, 12288): (0x51001, 0x51002, 0x61000),
     (64, 1024, 32768): (0x41D0C, 0x41D40, 0x41D49, 0x41D4F),  # Neoverse N1, V1, N2, V2
 }
 
