@@ -8,11 +8,18 @@ from math import gcd, prod
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr
-from luthier.ir.index import Index, Indices, flatten, lane
+from luthier.ir.expressions import Expr, MultiplyAdd
+from luthier.ir.index import Index, Indices, flatten, lane, least
 from luthier.ir.loops import Across, Buffer, Function, Load
 from luthier.ir.types import FLOAT32
-from luthier.schedules.convolution import Convolution, Needed, choose_layouts, convolution_to_lower, sole_convolution
+from luthier.schedules.convolution import (
+    Axis,
+    Convolution,
+    Needed,
+    choose_layouts,
+    convolution_to_lower,
+    sole_convolution,
+)
 from luthier.schedules.cpu.depthwise import traffic_bytes
 from luthier.schedules.cpu.direct import load_at_edge, window_taps
 from luthier.schedules.cpu.tiles import Panels, Tile, TileShape
@@ -35,12 +42,21 @@ def _vector_width(target: Target, channels: int) -> int:
     return gcd(channels, target.lanes(4))
 
 
+def _shares_loads(target: Target, axis: Axis, pixels: int, filters: int) -> bool:
+    """Whether to hold a row of taps in registers, and load each pixel once. On x86, a product loads for free."""
+    fits = not axis.is_long and (pixels + axis.taps) * filters + 4 <= target.registers
+    return fits and target.has_lane_products and target.address_bits == 64  # for ARMv7, LLVM loads ahead and spills
+
+
 def _row_cycles(target: Target, conv: Convolution, pixels: int, filters: int, width: int, finish: float) -> float:
     """Estimate the cycles for one row of the result, for so many of its filters."""
-    cycles = 0.0
-    for size, count in tile_sizes(conv.columns.result, pixels):
-        products, loads = size * filters * (1 if target.has_fma else 2), size + filters
+    axis, cycles = conv.columns, 0.0
+    taps = axis.taps if _shares_loads(target, axis, pixels, filters) else 1
+    for size, count in tile_sizes(axis.result, pixels):
+        products = size * filters * (1 if target.has_fma else 2)
+        loads = min(size, ((size - 1) * axis.stride + axis.span) / taps) + filters
         step = max(products / 2, loads / 1.5, (products + loads + 3) / 3.5, 5)
+        step += loads / 4.5 * target.has_lane_products  # loads are instructions of their own
         sums = size * filters * width.bit_length() + filters * ceil_divide(size, target.lanes(4)) * finish
         cycles += count * (conv.taps * (conv.channels // width * step + 3) + sums + 20)
     return cycles
@@ -71,7 +87,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
         conv = convolution_to_lower(task)
         panels, pack = _pack(conv, operands[conv.weight], width)
-        tiles = _Tiles(conv, operands[conv.source], panels, Epilogue.of(task, operands), target.lanes(4))
+        shares = _shares_loads(target, conv.columns, pixels, filters)
+        tiles = _Tiles(conv, operands[conv.source], panels, Epilogue.of(task, operands), target.lanes(4), shares)
         builder = Builder("few_filters", *conv.lines, ceil_divide(conv.columns.result, pixels * _TILES_PER_ITEM))
         *line, block = builder.item
         numbers = block * _TILES_PER_ITEM, (block + 1) * _TILES_PER_ITEM
@@ -100,6 +117,7 @@ class _Tiles:
     panels: Panels
     epilogue: Epilogue
     lanes: int  # of the epilogue
+    shares_loads: bool
 
     @property
     def padded(self) -> bool:
@@ -107,27 +125,16 @@ class _Tiles:
 
     def compute(self, builder: Builder, at: Indices, filters: int, needed: Needed) -> None:
         """Emit the tile whose first result is `at`."""
-        conv, (image, first, *row, start) = self.conv, at
+        axis, (image, first, *row, start) = self.conv.columns, at
         pixels, width = len(needed[0]), self.panels.shape.lanes
         tile = Tile(builder, pixels, filters * width, width)
-
-        def rows() -> Iterator[Indices]:
-            with conv.window_rows(builder, row, self.padded) as down:
-                yield down
-
-        def load(vector: Index, down: Indices, x: Index) -> Expr:
-            return self.source.load((image, vector * width + lane(width), *conv.source_row(row, down), x))
-
-        for down, across, wanted, is_edge in window_taps(builder, conv.columns, self.padded, rows, start, needed):
-            with builder.loop("vector", conv.channels // width) as vector:
-                lefts: list[Expr | None] = [None] * pixels
-                for pixel in (pixel for pixel in range(pixels) if wanted[pixel]):
-                    left, x = partial(load, vector, down), conv.columns.at(start + pixel, across)
-                    lefts[pixel] = load_at_edge(conv.columns, left, x, pixel, pixels) if is_edge else left(x)
-                position = flatten((*down, across), conv.window) * conv.filters + first
-                tile.add(
-                    lefts, self.panels.shape.load(self.panels.buffer, self.panels.offset(0, vector, position), filters)
-                )
+        room = Index.of(0 if self.shares_loads else -1)
+        if self.shares_loads and axis.varies and not self.padded:  # `needed` does not know where the borders are
+            room = least(axis.at(start, 0), axis.source - 1 - axis.at(start + pixels - 1, axis.taps - 1))
+        with builder.when(room):
+            self._add_rows(builder, tile, at, needed)
+        with builder.when(-1 - room):
+            self._add_taps(builder, tile, at, needed)
 
         # The sums meet in scratch, so that the epilogue has vectors of pixels.
         sums = Buffer("sums", FLOAT32, filters * pixels, "scratch")
@@ -139,6 +146,49 @@ class _Tiles:
                 self.epilogue.store(
                     builder, (image, first + own, *row, start + along), Load(sums, own * pixels + along)
                 )
+
+    def _pixel(self, at: Indices, vector: Index, down: Indices, x: Index) -> Expr:
+        (image, _, *row, _), width = at, self.panels.shape.lanes
+        return self.source.load((image, vector * width + lane(width), *self.conv.source_row(row, down), x))
+
+    def _weights(self, tile: Tile, at: Indices, vector: Index, tap: Indices) -> list[Expr]:
+        panels, position = self.panels, flatten(tap, self.conv.window) * self.conv.filters + at[1]
+        return panels.shape.load(panels.buffer, panels.offset(0, vector, position), len(tile.columns))
+
+    def _add_taps(self, builder: Builder, tile: Tile, at: Indices, needed: Needed) -> None:
+        """Sum the window a tap at a time."""
+        conv, (*row, start), pixels = self.conv, at[2:], len(needed[0])
+
+        def rows() -> Iterator[Indices]:
+            with conv.window_rows(builder, row, self.padded) as down:
+                yield down
+
+        for down, across, wanted, is_edge in window_taps(builder, conv.columns, self.padded, rows, start, needed):
+            with builder.loop("vector", conv.channels // self.panels.shape.lanes) as vector:
+                lefts: list[Expr | None] = [None] * pixels
+                for pixel in (pixel for pixel in range(pixels) if wanted[pixel]):
+                    left, x = partial(self._pixel, at, vector, down), conv.columns.at(start + pixel, across)
+                    lefts[pixel] = load_at_edge(conv.columns, left, x, pixel, pixels) if is_edge else left(x)
+                tile.add(lefts, self._weights(tile, at, vector, (*down, across)))
+
+    def _add_rows(self, builder: Builder, tile: Tile, at: Indices, needed: Needed) -> None:
+        """Sum the window a row at a time. A pixel is loaded once, for all the taps that meet it."""
+        conv, axis, (*row, start) = self.conv, self.conv.columns, at[2:]
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for tap, wanted in enumerate(needed):
+            for pixel in (pixel for pixel, has_tap in enumerate(wanted) if has_tap):
+                uses.setdefault(pixel * axis.stride + tap * axis.dilation, []).append((pixel, tap))
+        with (
+            conv.window_rows(builder, row, self.padded) as down,
+            builder.loop("vector", conv.channels // self.panels.shape.lanes) as vector,
+        ):
+            taps = (self._weights(tile, at, vector, (*down, Index.of(tap))) for tap in range(axis.taps))
+            held = [[*map(builder.let, weights)] for weights in taps]
+            for distance in sorted(uses):
+                value = builder.let(self._pixel(at, vector, down, axis.at(start, 0) + distance))
+                for pixel, tap in uses[distance]:
+                    for weights, total in zip(held[tap], tile.totals[pixel], strict=True):
+                        builder.assign(total, MultiplyAdd(value, weights, total))
 
 
 def _applies(task: Task) -> bool:
