@@ -75,6 +75,18 @@ class Gpu:
         return self.units or self.unit.usual_count
 
     @property
+    def multiplies_halves(self) -> bool:
+        """Whether kernels may use float16, and its arithmetic is likely to be faster than float32's."""
+        if self.api == "cuda":  # sm_61 has it at a 64th of the rate
+            return bool(self.half) and self.architecture not in (50, 52, 61)
+        return bool(self.half) and self.family.name not in ("nvidia", "cpu")
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Whether it has the shapes of `mma.sync` that Luthier uses."""
+        return self.architecture >= 80
+
+    @property
     def name(self) -> str:
         """The name of its variant in a library."""
         family = "" if self.family.name == "generic" else f"-{self.family.make.replace('_', '-')}"

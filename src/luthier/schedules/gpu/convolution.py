@@ -4,16 +4,22 @@ from luthier.graph.layouts import IMAGE, PLAIN, Layout
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr, guarded
+from luthier.ir.expressions import Cast, Expr, cast, guarded
 from luthier.ir.extents import larger
 from luthier.ir.index import Index, greatest, least, within
 from luthier.ir.loops import TEXEL
 from luthier.ir.types import DType
-from luthier.schedules.convolution import Convolution
+from luthier.schedules.convolution import Convolution, sole_convolution
 from luthier.schedules.epilogue import layouts_like_result
 from luthier.schedules.gpu.layouts import offered_layouts, without_odd_images
 from luthier.schedules.space import Choose
 from luthier.target.gpus import Gpu
+
+
+def flat_convolution(task: Task) -> Convolution | None:
+    """Return the task's convolution, if it is over two axes and of floats or bytes."""
+    conv = sole_convolution(task, general=True)
+    return conv if conv and not conv.planes else None
 
 
 def choose_layouts(choose: Choose, gpu: Gpu, task: Task, conv: Convolution) -> tuple[Layout, ...]:
@@ -30,5 +36,7 @@ def padded_load(builder: Builder, source: Operand, image: Index, channel: Index,
     """Load an element, or zero outside the tensor. The address is clamped, so that no branch is needed."""
     height, width = source.view.shape[2:]
     nearest = (least(greatest(row, 0), larger(height - 1, 0)), least(greatest(column, 0), larger(width - 1, 0)))
-    value = builder.let(source.load((image, channel, *nearest)))
-    return guarded((*within(row, 0, height), *within(column, 0, width)), value, 0)
+    value = source.load((image, channel, *nearest))
+    # A float16 is widened last, so that a product in float16 can take it as it is.
+    stored = builder.let(value.operands[0] if isinstance(value, Cast) else value)
+    return cast(guarded((*within(row, 0, height), *within(column, 0, width)), stored, 0), value.dtype)

@@ -6,15 +6,15 @@ from luthier.graph.layouts import IMAGE, View
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Const, MultiplyAdd
+from luthier.ir.expressions import Const, MultiplyAdd, cast
 from luthier.ir.index import Index, lane
 from luthier.ir.loops import Buffer, Function
 from luthier.ir.tensors import Shape
-from luthier.ir.types import FLOAT32
-from luthier.schedules.convolution import Convolution, convolution_to_lower, sole_convolution
+from luthier.ir.types import FLOAT32, INT32
+from luthier.schedules.convolution import Convolution, convolution_to_lower
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu import grids
-from luthier.schedules.gpu.convolution import choose_layouts, padded_load
+from luthier.schedules.gpu.convolution import choose_layouts, flat_convolution, padded_load
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, pieces
@@ -30,7 +30,7 @@ def _positions(conv: Convolution, pixels: int, lanes: int) -> Shape:
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv, gpu = sole_convolution(task), grids.gpu_of(target)
+    conv, gpu = flat_convolution(task), grids.gpu_of(target)
     assert conv
     layouts, across = choose_layouts(choose, gpu, task, conv), conv.columns
     lanes = grids.choose_lanes(choose, gpu, conv.channels, IMAGE in layouts)
@@ -38,7 +38,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     positions = prod(_positions(conv, pixels, lanes))
     threads = grids.choose_threads(choose, positions)
     is_unrolled = choose("unrolled", (False, True) if conv.taps <= _MOST_UNROLLED_TAPS else (False,))
-    span = _SPAN if across.is_long else across.taps
+    has_bytes = task.inputs[conv.source].dtype.bytes == 1
+    dtype, span = INT32 if has_bytes else FLOAT32, _SPAN if across.is_long else across.taps
 
     def reached(taps: int) -> list[int]:
         return sorted({pixel * across.stride + tap * across.dilation for pixel in range(pixels) for tap in range(taps)})
@@ -48,22 +49,27 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         across, shape = conv.columns, _positions(conv, pixels, lanes)
         weights, packing = operands[conv.weight], task.inputs[conv.weight].constant
         view = View.dense((conv.rows.taps, across.taps, conv.channels))
-        packed, epilogue = Operand(Buffer("taps", FLOAT32, view.span), view), Epilogue.of(task, operands)
+        packed = Operand(Buffer("taps", weights.dtype if has_bytes else FLOAT32, view.span), view)
+        epilogue = Epilogue.of(task, operands)
         with grids.each_position("depthwise", shape, threads) as (builder, (image, row, run, vector)):
             channel, first = vector * lanes + lane(lanes), run * pixels
-            totals = [builder.variable(Const(0, FLOAT32), lanes) for _ in range(pixels)]
+            totals = [builder.variable(Const(0, dtype), lanes) for _ in range(pixels)]
 
             def add_taps(down: Index, begin: Index, count: int) -> None:
                 place, start = (operands[conv.source], image, channel, conv.rows.at(row, down)), across.at(first, begin)
                 values = {
-                    column: builder.let(padded_load(builder, *place, start + column)) for column in reached(count)
+                    column: builder.let(cast(padded_load(builder, *place, start + column), dtype))
+                    for column in reached(count)
                 }
                 for tap in range(count):
                     at = down, begin + tap
-                    weight = builder.let(packed.load((*at, channel)) if packing else weights.load((channel, 0, *at)))
+                    weight = packed.load((*at, channel)) if packing else weights.load((channel, 0, *at))
+                    weight = builder.let(cast(weight, dtype))
                     for pixel, total in enumerate(totals):
                         value = values[pixel * across.stride + tap * across.dilation]
-                        builder.assign(total, MultiplyAdd(value, weight, total))
+                        builder.assign(
+                            total, total + value * weight if has_bytes else MultiplyAdd(value, weight, total)
+                        )
 
             with builder.loop("tap", 1 if is_unrolled else conv.rows.taps) as looped:
                 for down in range(conv.rows.taps if is_unrolled else 1):
@@ -82,7 +88,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     sums = pixels * (conv.taps + tail_of(task).instructions + 2) * grids.arithmetic_cycles(family, lanes)
     registers = (pixels + len(reached(span)) + 1) * lanes + 12
     grid = grids.Grid.flat(positions, threads, conv.rows.taps * loads + sums, registers)
-    return grids.gpu_schedule("depthwise", task, gpu, layouts, [grid], lower)
+    return grids.gpu_schedule("depthwise" + " int8" * has_bytes, task, gpu, layouts, [grid], lower)
 
 
 def _pack(conv: Convolution, weights: Operand, packed: Operand) -> Function:
@@ -94,7 +100,7 @@ def _pack(conv: Convolution, weights: Operand, packed: Operand) -> Function:
 
 
 def _applies(task: Task) -> bool:
-    conv = sole_convolution(task)
+    conv = flat_convolution(task)
     return conv is not None and conv.is_depthwise
 
 

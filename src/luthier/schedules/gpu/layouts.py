@@ -1,7 +1,4 @@
-"""The layouts that GPU spaces offer: channels-last, plain, images where the device has room for them, and float16.
-
-Kernels widen float16 as they load it, and compute in float32.
-"""
+"""The layouts that GPU spaces offer: channels-last, plain, images where the device has room for them, and float16."""
 
 from collections.abc import Sequence
 from math import prod

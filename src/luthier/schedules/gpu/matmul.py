@@ -8,54 +8,77 @@ from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, Indices, unflatten
+from luthier.ir.types import FLOAT64
 from luthier.schedules.cpu.matmul import Matmul, matmul_of
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu.grids import gpu_of, gpu_schedule
 from luthier.schedules.gpu.layouts import choose_storage
 from luthier.schedules.gpu.tiles import Sides, product_kernel
 from luthier.schedules.gpu.tiling_costs import product_grids
-from luthier.schedules.gpu.tilings import GpuExtents, choose_tiling
+from luthier.schedules.gpu.tilings import GpuExtents, choose_tiling, narrowest_dot
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.space import Choose, Layouts, Schedule, Space
+from luthier.target.gpus import Gpu
 from luthier.target.hardware import Target
 
 
-def _extents(matmul: Matmul) -> GpuExtents:
+def _matmul(task: Task) -> Matmul:
+    matmul = matmul_of(task, any_dot=True)
+    assert matmul
+    return matmul
+
+
+def extents_of(task: Task) -> GpuExtents:
+    matmul = _matmul(task)
     return GpuExtents(prod(matmul.batch_shape), prod(matmul.row_shape), matmul.extents.columns, matmul.extents.depth)
 
 
-def _packs_right(task: Task, matmul: Matmul) -> bool:
+def packs_right(task: Task) -> bool:
+    matmul = _matmul(task)
     return task.inputs[matmul.right].constant and prod(matmul.right_batch_shape) == prod(matmul.batch_shape)
 
 
+def layouts_of(task: Task, gpu: Gpu, choose: Choose) -> Layouts:
+    matmul = _matmul(task)
+    return choose_storage(choose, gpu, task, {"input_layout": matmul.left, "right_layout": matmul.right})
+
+
+def sides_of(task: Task, operands: tuple[Operand, ...]) -> Sides:
+    matmul = _matmul(task)
+    epilogue, source = Epilogue.of(task, operands), operands[matmul.left]
+
+    def place(batch: Index, row: Index) -> Indices:
+        return (*unflatten(batch, matmul.batch_shape), *unflatten(row, matmul.row_shape))
+
+    def left(builder: Builder, batch: Index, row: Index, taps: Indices, depth: Index) -> Expr:
+        return source.load((*broadcast_indices(source.view.shape[:-1], place(batch, row)), depth))
+
+    def right(batch: Index, taps: Indices, depth: Index, column: Index) -> Expr:
+        leading = broadcast_indices(matmul.right_batch_shape, place(batch, Index.of(0))[:-1])
+        return operands[matmul.right].load((*leading, *((column, depth) if matmul.transposed else (depth, column))))
+
+    def store(builder: Builder, batch: Index, row: Index, column: Index, total: Expr) -> None:
+        epilogue.store(builder, (*place(batch, row), column), total)
+
+    return Sides(left, right, store)
+
+
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    matmul, gpu = matmul_of(task), gpu_of(target)
-    assert matmul
-    layouts = choose_storage(choose, gpu, task, {"input_layout": matmul.left, "right_layout": matmul.right})
-    tiling = choose_tiling(choose, gpu, _extents(matmul), packs_right=_packs_right(task, matmul))
+    gpu = gpu_of(target)
+    layouts = layouts_of(task, gpu, choose)
+    dot = narrowest_dot(task, gpu, layouts)
+    tiling = choose_tiling(choose, gpu, extents_of(task), packs_right=packs_right(task), dot=dot)
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        matmul = matmul_of(task)
-        assert matmul
-        epilogue, source = Epilogue.of(task, operands), operands[matmul.left]
+        return product_kernel("matmul", tiling, extents_of(task), sides_of(task, operands), operands, packs_right(task))
 
-        def place(batch: Index, row: Index) -> Indices:
-            return (*unflatten(batch, matmul.batch_shape), *unflatten(row, matmul.row_shape))
-
-        def left(builder: Builder, batch: Index, row: Index, taps: Indices, depth: Index) -> Expr:
-            return source.load((*broadcast_indices(source.view.shape[:-1], place(batch, row)), depth))
-
-        def right(batch: Index, taps: Indices, depth: Index, column: Index) -> Expr:
-            leading = broadcast_indices(matmul.right_batch_shape, place(batch, Index.of(0))[:-1])
-            return operands[matmul.right].load((*leading, *((column, depth) if matmul.transposed else (depth, column))))
-
-        def store(builder: Builder, batch: Index, row: Index, column: Index, total: Expr) -> None:
-            epilogue.store(builder, (*place(batch, row), column), total)
-
-        sides = Sides(left, right, store)
-        return product_kernel("matmul", tiling.resized(_extents(matmul)), sides, operands, _packs_right(task, matmul))
-
-    return gpu_schedule("matmul", task, gpu, layouts, product_grids(tiling, gpu, tail_of(task).instructions), lower)
+    grids = product_grids(tiling, gpu, tail_of(task).instructions)
+    return gpu_schedule(f"matmul{tiling.dot.suffix}", task, gpu, layouts, grids, lower)
 
 
-SPACE = Space("gpu-matmul", 1, lambda task: matmul_of(task) is not None, _make)
+def _applies(task: Task) -> bool:
+    matmul = matmul_of(task, any_dot=True)
+    return matmul is not None and task.inputs[matmul.left].dtype != FLOAT64
+
+
+SPACE = Space("gpu-matmul", 1, _applies, _make)

@@ -2,12 +2,14 @@
 
 from math import prod
 
+from luthier.schedules.dots import HALVES, LONGEST_RUN
 from luthier.schedules.gpu.grids import Grid, arithmetic_cycles, load_cycles
-from luthier.schedules.gpu.tilings import GpuTiling
+from luthier.schedules.gpu.tilings import GpuExtents, GpuTiling
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.gpus import Family, Gpu
 
 _HALF_LOAD = 0.55  # of the cost of loading floats
+_RUN_END = 4  # instructions that add a float16 to its total
 _SECTOR = 32  # bytes: the least that a cache fetches
 # Instructions that find where a load goes: in a matrix, and in a window that may cross a border.
 _ADDRESS, _WINDOW_ADDRESS = 3, 14
@@ -17,7 +19,7 @@ def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: boo
     """`finish` is the epilogue's instructions for each vector of results."""
     family, extents = gpu.family, tiling.extents
     rows, vectors, lanes = tiling.rows, tiling.vectors, tiling.lanes
-    products = rows * vectors * arithmetic_cycles(family, lanes)
+    products, is_half = rows * vectors * _product_cycles(tiling, gpu), tiling.dot == HALVES
     left = _scaled(family, tiling.fetch_lanes if tiling.stage else tiling.left_lanes)
     left *= load_cycles(family, 1, left_is_image)
     right = load_cycles(family, lanes, tiling.storage == "image") * _scaled(family, lanes)
@@ -25,10 +27,11 @@ def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: boo
     # Loads of one step, from registers' nearest source.
     reads = rows / tiling.left_lanes + vectors * ceil_divide(lanes, family.load_lanes)
     registers = (rows + 1) * vectors * max(lanes, family.simd) + rows * (tiling.left_lanes + 1) + 8
+    registers += rows * vectors * lanes // 2 * is_half  # of a run, beside the totals
     # Longer code is slower to fetch, and much slower for a driver to build.
     step = max(products, 8 / family.wave) + 2 / tiling.unroll + 0.003 * products * tiling.unroll
     address = _WINDOW_ADDRESS if prod(extents.taps) > 1 else _ADDRESS
-    local = family.shared_cycles or 0
+    local = (family.shared_cycles or 0) * (_HALF_LOAD if is_half else 1)
     if tiling.stage:
         waits = ceil_divide(ceil_divide(extents.terms, tiling.stage), tiling.splits)
         steps, (lefts, rights) = waits * tiling.stage // tiling.slices, tiling.copies
@@ -52,6 +55,7 @@ def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: boo
         spread = ceil_divide(min(family.wave, tiling.threads), tiling.across)
         loads = steps * (rows / tiling.left_lanes * left * max(1, spread / 4) + vectors * right)
     cycles += steps * (step + reads * (family.wave > 1)) + 8 * rows
+    cycles += is_half * ceil_divide(steps, LONGEST_RUN) * _RUN_END * rows * vectors * arithmetic_cycles(family, lanes)
     stores = rows * vectors / tiling.slices
     if tiling.slices > 1:
         loads += 4 * rows * vectors * local * ceil_divide(lanes, 4)
@@ -75,7 +79,17 @@ def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: boo
         cache_bytes=groups * fetched * steps * tiling.slices + written,
         memory_bytes=tiling.packed_size * width,
     )
-    return [product, _adding(tiling, family, finish)] if tiling.splits > 1 else [product]
+    if tiling.splits == 1:
+        return [product]
+    return [product, adding_grid(extents, tiling.splits, tiling.sum_lanes, tiling.sum_threads, family, finish)]
+
+
+def _product_cycles(tiling: GpuTiling, gpu: Gpu) -> float:
+    """Return the cycles of one vector of multiply-adds."""
+    if tiling.dot.group > 1:
+        # Only an OpenCL driver knows whether it has the instruction.
+        return tiling.lanes * (2 if gpu.api == "opencl" else 1 if gpu.architecture >= 61 else tiling.dot.group)
+    return arithmetic_cycles(gpu.family, ceil_divide(tiling.lanes, 4 // tiling.dot.packed.bytes))
 
 
 def _scaled(family: Family, lanes: int) -> float:
@@ -88,9 +102,8 @@ def _crowding(tiling: GpuTiling) -> float:
     return (1 if min(tiling.across, tiling.down) > 1 else 2) * ceil_divide(tiling.lanes, 4)
 
 
-def _adding(tiling: GpuTiling, family: Family, finish: float) -> Grid:
-    lanes, results = tiling.sum_lanes, tiling.extents.results
-    cycles = (tiling.splits + finish) * arithmetic_cycles(family, lanes) + tiling.splits * load_cycles(family, lanes)
-    groups = ceil_divide(results // lanes, tiling.sum_threads)
-    waits, moved = ceil_divide(tiling.splits * lanes, 16), 4 * results * (tiling.splits + 1)
-    return Grid(groups, tiling.sum_threads, cycles, waits=waits, cache_bytes=moved)
+def adding_grid(extents: GpuExtents, splits: int, lanes: int, threads: int, family: Family, finish: float) -> Grid:
+    """Return the launch that adds the parts of split sums."""
+    cycles = (splits + finish) * arithmetic_cycles(family, lanes) + splits * load_cycles(family, lanes)
+    waits, moved = ceil_divide(splits * lanes, 16), 4 * extents.results * (splits + 1)
+    return Grid(ceil_divide(extents.results // lanes, threads), threads, cycles, waits=waits, cache_bytes=moved)

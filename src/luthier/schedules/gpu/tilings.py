@@ -3,10 +3,14 @@
 from dataclasses import dataclass, replace
 from math import prod
 
+from luthier.graph.layouts import storage_of
+from luthier.graph.tasks import Task
 from luthier.ir.extents import most
 from luthier.ir.index import Index
 from luthier.ir.loops import TEXEL
 from luthier.ir.tensors import Shape
+from luthier.ir.types import FLOAT16, INT32, UINT32
+from luthier.schedules.dots import FLOATS, HALVES, Dot
 from luthier.schedules.gpu.grids import (
     arithmetic_cycles,
     choose_lanes,
@@ -15,7 +19,7 @@ from luthier.schedules.gpu.grids import (
     powers_of_two,
 )
 from luthier.schedules.gpu.layouts import may_halve
-from luthier.schedules.space import Added, Choose, Rejected
+from luthier.schedules.space import Added, Choose, Layouts, Rejected
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.gpus import Gpu
 
@@ -50,10 +54,14 @@ class GpuExtents:
     def terms(self) -> int:
         return prod(self.taps) * self.depth
 
+    def in_steps(self, dot: Dot) -> "GpuExtents":
+        """Return the extents with a word of bytes as one term."""
+        return replace(self, depth=dot.steps(self.depth)) if dot.group > 1 else self
+
 
 @dataclass(frozen=True)
 class GpuTiling:
-    extents: GpuExtents
+    extents: GpuExtents  # in steps of `dot`
     lanes: int
     vectors: int  # of a thread's tile
     rows: int
@@ -69,6 +77,7 @@ class GpuTiling:
     slices: int = 1  # of a group's threads, which split its terms
     splits: int = 1  # groups that split the terms of the same results
     sum_lanes: int = 1  # of the launch that adds their parts
+    dot: Dot = FLOATS
 
     @property
     def threads(self) -> int:
@@ -93,7 +102,8 @@ class GpuTiling:
     @property
     def shared_bytes(self) -> int:
         staged = self.buffers * (self.staged_lefts + self.stage * self.group_columns) if self.stage else 0
-        return 4 * (staged + self.slices * self.group_rows * self.group_columns * (self.slices > 1))
+        joined = self.slices * self.group_rows * self.group_columns * (self.slices > 1)
+        return self.dot.packed.bytes * staged + 4 * joined
 
     @property
     def copies(self) -> tuple[int, int]:
@@ -126,9 +136,31 @@ class GpuTiling:
         """Return the same tiling of extents that may vary. If vectors must be narrower, a tile has more of them."""
         lanes = common_divisor(self.lanes, extents.run or extents.columns)
         vectors = min(self.vectors * self.lanes // lanes, _MOST_NARROWED_VECTORS)
-        splits = max(1, min(self.splits, 4 * _MOST_PARTS // max(most(extents.results), 1)))
+        extents, splits = extents.in_steps(self.dot), affordable_splits(extents, self.splits)
         sum_lanes = min(self.sum_lanes, lanes)
         return replace(self, extents=extents, lanes=lanes, vectors=vectors, splits=splits, sum_lanes=sum_lanes)
+
+
+def split_counts(extents: GpuExtents, pieces: int) -> list[int]:
+    """Return the numbers of groups that may split sums of so many pieces."""
+    most_splits = min(pieces, extents.terms // _FEWEST_TERMS, _MOST_PARTS // max(extents.results, 1))
+    return [count for count in _SPLITS if count <= max(most_splits, 1)]
+
+
+def affordable_splits(extents: GpuExtents, splits: int) -> int:
+    """Return fewer splits where the parts would take too much memory at the largest sizes."""
+    return max(1, min(splits, 4 * _MOST_PARTS // max(most(extents.results), 1)))
+
+
+def narrowest_dot(task: Task, gpu: Gpu, layouts: Layouts) -> Dot:
+    """Return the instruction that the operands of a task's product allow."""
+    left, right = task.steps[0].inputs[:2]
+    source, weights = task.inputs[left], task.inputs[right]
+    if source.dtype.bytes == 1:
+        return Dot(source.dtype.name, 4, INT32, packed=UINT32)
+    # Bytes get their scale after the sum, which float16 could not hold.
+    has_halves = weights.dtype.bytes > 1 if weights.constant else storage_of(layouts[right])
+    return HALVES if gpu.multiplies_halves and storage_of(layouts[left]) and has_halves else FLOATS
 
 
 def choose_tiling(
@@ -140,16 +172,21 @@ def choose_tiling(
     packs_right: bool = False,
     prefix: str = "",
     may_round_right: bool = True,
+    dot: Dot = FLOATS,
 ) -> GpuTiling:
     """Choose the tile, work-group and staging. `left_runs_deep` says that the left side's depth is contiguous."""
+    extents, packs_floats = extents.in_steps(dot), packs_right and dot.packed.is_float
     family, depth = gpu.family, extents.depth
     # With room for a usual last panel. The exact size is known only once the tiles are.
     texels = extents.batches * extents.terms * (extents.columns + 512) // TEXEL
-    may_be_image = packs_right and extents.columns % TEXEL == 0 and gpu.image_extent >= IMAGE_WIDTH
+    may_be_image = packs_floats and extents.columns % TEXEL == 0 and gpu.image_extent >= IMAGE_WIDTH
     storages = ["image", "buffer"] if may_be_image and texels <= IMAGE_WIDTH * gpu.image_extent else ["buffer"]
-    if packs_right and may_round_right and may_halve(gpu, extents.batches * extents.terms * extents.columns):
+    if packs_floats and may_round_right and may_halve(gpu, extents.batches * extents.terms * extents.columns):
         storages.insert(0, "halves")
     storage = choose(f"{prefix}weights", storages)
+    if dot.packed == FLOAT16:
+        offered = ("f32", "f16") if storage == "halves" or not packs_right else ("f32",)
+        dot = HALVES if choose(f"{prefix}arithmetic", Added(offered)) == "f16" else FLOATS
     is_image = result_is_image or storage == "image"
     lanes = choose_lanes(choose, gpu, extents.run or extents.columns, is_image, f"{prefix}lanes")
     vectors = choose(f"{prefix}vectors", range(1, min(_MOST_VECTORS, extents.columns // lanes) + 1))
@@ -165,8 +202,7 @@ def choose_tiling(
     buffers = choose(f"{prefix}buffers", Added((1, 2) if stage else (1,)))
     unroll = choose(f"{prefix}unroll", [count for count in (1, 2, 3, 4, 8) if (stage // slices or depth) % count == 0])
     pieces = ceil_divide(extents.terms, stage) if stage else depth // unroll // slices
-    most_splits = min(pieces, extents.terms // _FEWEST_TERMS, _MOST_PARTS // max(extents.results, 1))
-    splits = choose(f"{prefix}splits", Added(count for count in _SPLITS if count <= max(most_splits, 1)))
+    splits = choose(f"{prefix}splits", Added(split_counts(extents, pieces)))
     sum_lanes = choose(f"{prefix}sum_lanes", [lanes] if result_is_image else powers_of_two(lanes)) if splits > 1 else 1
     rows_first = choose(f"{prefix}rows_first", (True, False))
     if rows * vectors * max(lanes, family.simd) > 2 * family.registers:
@@ -178,7 +214,7 @@ def choose_tiling(
     left_lanes = 4 if is_contiguous and unroll % 4 == 0 and family.wave > 1 else 1
     fetch_lanes = common_divisor(left_lanes, depth) if stage and left_runs_deep else 1
     tile = (lanes, vectors, rows, across, down, unroll, left_lanes, stage, rows_first, storage)
-    tiling = GpuTiling(extents, *tile, buffers, fetch_lanes, slices, splits, sum_lanes)
+    tiling = GpuTiling(extents, *tile, buffers, fetch_lanes, slices, splits, sum_lanes, dot)
     if buffers > 1 and sum(tiling.copies) > _MOST_COPIES:
         raise Rejected(f"a thread would hold more than {_MOST_COPIES} loads for the next stage")
     if tiling.image_rows > gpu.image_extent:
