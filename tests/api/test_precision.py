@@ -86,7 +86,18 @@ def variants(texts, quantised, precision="f32"):
         (["x86-64-v4"], True, "bf16", "x86-64-v4-vnni-bf16 x86-64-v4-vnni x86-64-v4"),
         (["llvm -mcpu=cascadelake -mattr=-avx512vnni"], True, "f32", "x86-64-v4"),
         (["x86-64-windows -mattr=-avx512f,-avxvnni"], True, "f32", "x86-64-v3 x86-64-v2"),
-        (["aarch64-android"], True, "f32", "aarch64-android-dotprod aarch64-android"),
+        (["aarch64-android"], True, "f32", "aarch64-android-dotprod-i8mm aarch64-android-dotprod aarch64-android"),
+        (["aarch64-linux -mattr=-i8mm"], True, "f32", "aarch64-linux-dotprod aarch64-linux"),
+        (["aarch64-linux -mattr=-dotprod"], True, "f32", "aarch64-linux"),
+        (["aarch64-linux -mcpu=cortex-a76"], True, "f32", "aarch64-linux-dotprod aarch64-linux"),
+        (["aarch64-linux -mcpu=cortex-a76 -mattr=+bf16"], False, "bf16", "aarch64-linux-bf16 aarch64-linux"),
+        (["aarch64-linux -mcpu=neoverse-v2"], False, "bf16", "aarch64-linux-bf16 aarch64-linux"),
+        (
+            ["aarch64-linux"],
+            True,
+            "f16",
+            "aarch64-linux-dotprod-f16-i8mm aarch64-linux-dotprod-f16 aarch64-linux-dotprod aarch64-linux",
+        ),
         (["aarch64-linux"], False, "f16", "aarch64-linux-f16 aarch64-linux"),
         (["armv7-linux"], True, "f32", "armv7-linux"),
         (["opencl -device=adreno", "x86-64-v3"], False, "f16", "opencl-adreno-f16 opencl-adreno x86-64-v3"),
@@ -109,6 +120,7 @@ def test_a_detected_machine_gets_only_its_best():
     ("target", "precision", "words"),
     [
         ("x86-64-v3", "bf16", "needs x86-64-v4 with AVX-512 BF16"),
+        ("aarch64-linux -mcpu=cortex-a76", "bf16", "or AArch64 with BF16"),
         ("x86-64-v4", "f16", "needs AArch64 from ARMv8.2"),
         ("x86-64-v4", "int8", "--precision is 'int8'"),
     ],
@@ -246,7 +258,8 @@ def test_narrow_kernels_are_held_against_their_own_peak():
 
     assert shares(False, "direct", []) == {1}
     assert shares(False, "direct bf16", ["avx512bf16"]) == shares(True, "direct int8", []) == {0.5}
-    assert shares(True, "direct int8", ["avx512vnni"]) == {0.25}
+    assert shares(True, "direct int8", ["avx512vnni"]) == shares(False, "direct bf16 bfmmla", ["bf16"]) == {0.25}
+    assert shares(True, "direct int8 smmla", ["dotprod", "i8mm"]) == {0.125}
 
 
 @pytest.mark.slow

@@ -108,7 +108,9 @@ def test_tuning_under_emulation_is_labelled_so(tmp_path):
 
 def test_features_are_the_emulated_cpu_s():
     emulator("cortex-a53")
-    old, new = as_json("devices", "--device", "qemu:cortex-a53", "--device", "qemu:cortex-a76")["devices"]
+    devices = (word for cpu in ("cortex-a53", "cortex-a76", "max") for word in ("--device", f"qemu:{cpu}"))
+    old, new, newest = as_json("devices", *devices)["devices"]
+    assert set(newest["features"]) - set(new["features"]) == {"i8mm", "bf16"}
     assert set(new["features"]) - set(old["features"]) == {"dotprod", "fullfp16"}
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import gcd, log1p
 
 from luthier.graph.tasks import Task
+from luthier.ir.fragments import MatrixInstruction
 from luthier.schedules.space import Halos, Layouts, Lower, Schedule
 from luthier.schedules.splitting import ceil_divide, tile_sizes
 from luthier.target.hardware import Target
@@ -38,14 +39,33 @@ def step_cycles(target: Target, rows: int, vectors: int, unroll: int) -> float:
     return max(limits) + 0.06 * sum(limits[1:])
 
 
+def matrix_step_cycles(target: Target, matrix: MatrixInstruction, rows: int, vectors: int, unroll: int) -> float:
+    """Like `step_cycles`. Rows are rounded up to whole bands, and a shuffle puts each band's words together."""
+    bands = ceil_divide(rows, matrix.rows)
+    products = bands * matrix.rows * vectors
+    others = matrix.depth * vectors + rows / min(unroll, target.lanes(4) // matrix.depth) + (3 + rows) / unroll
+    if target.in_order:
+        return max(products + bands + others, 2 * matrix.depth * _MULTIPLY_LATENCY)
+    return max(products / _MULTIPLIERS, matrix.depth * _MULTIPLY_LATENCY) + bands / _MULTIPLIERS + others / _ISSUE
+
+
 @lru_cache(maxsize=4096)
 def product_cycles(
-    target: Target, extent: int, rows: int, vectors: int, depth: float, unroll: int, finish: float
+    target: Target,
+    extent: int,
+    rows: int,
+    vectors: int,
+    depth: float,
+    unroll: int,
+    finish: float,
+    matrix: MatrixInstruction | None = None,
 ) -> float:
     """Estimate the cycles for one panel over `extent` rows. `finish` is the cycles to store a vector of results."""
+    step = partial(matrix_step_cycles, target, matrix) if matrix else partial(step_cycles, target)
+    finish += bool(matrix) / _MULTIPLIERS  # a shuffle takes each vector out of its fragments
     return sum(
-        count * (depth * step_cycles(target, size, vectors, unroll) + size * vectors * finish + 12)
-        for size, count in tile_sizes(extent, rows)
+        count * (depth * step(size, vectors, unroll) + size * vectors * finish + 12)
+        for size, count in tile_sizes(extent, rows, matrix.rows if matrix else 1)
     )
 
 

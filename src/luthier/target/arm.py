@@ -60,6 +60,11 @@ CPUS = (
     *("a64fx", "ampere1", "carmel", "cortex-a34", "cortex-a320", "exynos-m3", "exynos-m4", "exynos-m5", "falkor"),
     *("krait", "kryo", "oryon-1", "thunderx2t99", "tsv110"),
 )
+# Those with i8mm and bf16. Naming another core saves building the variants that use them.
+_WITH_MATRICES = (
+    *(f"cortex-{name}" for name in ("a320", "a510", "a520", "a710", "a715", "a720", "a725", "x2", "x3", "x4", "x925")),
+    *("ampere1", "neoverse-n2", "neoverse-v1", "neoverse-v2", "oryon-1"),
+)
 # Asking for any of these selects the baseline, which gets its extensions where a model has a use for them.
 FEATURES = (
     *("aes", "bf16", "crc", "crypto", "d32", "dotprod", "fp-armv8", "fp16", "fp16fml", "fullfp16", "i8mm", "lse"),
@@ -84,6 +89,11 @@ def is_32_bit(cpu: str) -> bool:
 
 def is_in_order(cpu: str) -> bool:
     return _CPU_DESIGNS.get(cpu.lower()) in designs.SMALL
+
+
+def lacked_by(cpu: str) -> frozenset[str]:
+    """Return the extensions that a target for this core does not get."""
+    return frozenset(("i8mm", "bf16") if cpu in CPUS and cpu not in _WITH_MATRICES else ())
 
 
 def core_name(design: int) -> str:

@@ -9,7 +9,7 @@ from luthier.target.hardware import Target, architecture
 PRECISIONS = ("f32", "bf16", "f16")
 BYTES = "bytes"
 _OWNERS = {
-    "bf16": "x86-64-v4 with AVX-512 BF16 (Cooper Lake, Sapphire Rapids, Zen 4 and later)",
+    "bf16": "x86-64-v4 with AVX-512 BF16 (Cooper Lake, Sapphire Rapids, Zen 4 and later), or AArch64 with BF16",
     "f16": "AArch64 from ARMv8.2, or a GPU",
 }
 
@@ -19,16 +19,24 @@ class Extension:
     feature: str  # LLVM's name
     use: str  # BYTES, or a precision
     suffix: str  # of a variant's name
+    gain: int  # the products of its instruction, over those of one in float32
+    needs: str = ""  # another extension, which every core with this one has
 
 
-# By architecture and the bytes of a vector, in the order of their suffixes.
+# By architecture and the bytes of a vector, in the order of their suffixes. The newest come last, since a
+# target's variants drop them from the end.
 _EXTENSIONS = {
-    ("x86-64", 32): (Extension("avxvnni", BYTES, "vnni"),),
-    ("x86-64", 64): (Extension("avx512vnni", BYTES, "vnni"), Extension("avx512bf16", "bf16", "bf16")),
-    ("aarch64", 16): (Extension("dotprod", BYTES, "dotprod"), Extension("fullfp16", "f16", "f16")),
+    ("x86-64", 32): (Extension("avxvnni", BYTES, "vnni", 4),),
+    ("x86-64", 64): (Extension("avx512vnni", BYTES, "vnni", 4), Extension("avx512bf16", "bf16", "bf16", 2)),
+    ("aarch64", 16): (
+        Extension("dotprod", BYTES, "dotprod", 4),
+        Extension("fullfp16", "f16", "f16", 2),
+        Extension("i8mm", BYTES, "i8mm", 8, needs="dotprod"),
+        Extension("bf16", "bf16", "bf16", 4),
+    ),
 }
-_USES = {extension.feature: extension.use for extensions in _EXTENSIONS.values() for extension in extensions}
-FEATURES = frozenset(_USES)
+_BY_FEATURE = {extension.feature: extension for extensions in _EXTENSIONS.values() for extension in extensions}
+FEATURES = frozenset(_BY_FEATURE)
 
 
 def multiplies_signed_bytes(platform: str) -> bool:
@@ -41,7 +49,7 @@ def extensions_of(level: Target) -> tuple[Extension, ...]:
 
 
 def uses_of(features: Set[str]) -> set[str]:
-    return {_USES[feature] for feature in features & FEATURES}
+    return {_BY_FEATURE[feature].use for feature in features & FEATURES}
 
 
 def with_extensions(target: Target, features: Set[str]) -> Target:
@@ -60,7 +68,7 @@ def in_float32(target: Target) -> Target:
     if target.gpu:
         gpu = replace(target.gpu, half=0)
         return replace(target, name=gpu.name, gpu=gpu)
-    return with_extensions(target, {feature for feature in target.features if _USES.get(feature) == BYTES})
+    return with_extensions(target, {feature for feature in target.features if uses_of({feature}) == {BYTES}})
 
 
 def detected(level: Target, features: Set[str]) -> Target:
@@ -68,12 +76,19 @@ def detected(level: Target, features: Set[str]) -> Target:
     return replace(level, barred=FEATURES - features, is_detected=True)
 
 
+def _may_join(extension: Extension, others: Set[str]) -> bool:
+    """Whether a variant with the others may have this one too. It has at most one precision."""
+    has_other_precision = extension.use != BYTES and bool(uses_of(others) - {BYTES})
+    return (not extension.needs or extension.needs in others) and not has_other_precision
+
+
 def every_form(level: Target, uses: Set[str] | None = None) -> list[Target]:
     """Return the level with each combination of its extensions, or of those for `uses`, from the most to none."""
     combinations = [frozenset[str]()]
     for extension in extensions_of(level):
         if uses is None or extension.use in uses:
-            combinations = [*(others | {extension.feature} for others in combinations), *combinations]
+            suited = (others for others in combinations if _may_join(extension, others))
+            combinations = [*(others | {extension.feature} for others in suited), *combinations]
     return [with_extensions(level, features) for features in combinations]
 
 
@@ -83,8 +98,10 @@ def extended(target: Target, uses: Set[str]) -> list[Target]:
         # Kernels only load and store float16, which every GPU can.
         gpu = replace(target.gpu, half=1)
         return [replace(target, name=gpu.name, gpu=gpu), target] if "f16" in uses else [target]
-    features = [extension.feature for extension in extensions_of(target) if extension.use in uses]
-    features = [feature for feature in features if feature not in target.barred]
+    features: list[str] = []
+    for extension in extensions_of(target):
+        if extension.use in uses and extension.feature not in target.barred and _may_join(extension, {*features}):
+            features.append(extension.feature)
     variants = [with_extensions(target, set(features[:count])) for count in range(len(features), -1, -1)]
     return variants[:1] if target.is_detected else variants
 
@@ -115,6 +132,5 @@ def require_precision(precision: str, targets: Iterable[Target], subject: str | 
 
 def peak_gain(features: Set[str], use: str) -> int:
     """Return how many times as many products an instruction does for this use as in float32, at most."""
-    if use == BYTES:
-        return 4 if BYTES in uses_of(features) else 2
-    return 2 if use in uses_of(features) else 1
+    gains = (_BY_FEATURE[feature].gain for feature in features if uses_of({feature}) == {use})
+    return max(gains, default=2 if use == BYTES else 1)

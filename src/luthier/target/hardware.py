@@ -75,7 +75,7 @@ class Target:
         """The 16-bit floats that kernels may use, if any: "bf16" or "f16"."""
         if self.gpu:
             return "f16" if self.gpu.half else ""
-        return "bf16" if "avx512bf16" in self.features else "f16" if "fullfp16" in self.features else ""
+        return "bf16" if self.features & {"avx512bf16", "bf16"} else "f16" if "fullfp16" in self.features else ""
 
     @property
     def address_bits(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from luthier.errors import DeviceError, UsageError
+from luthier.target import extensions
 from luthier.target.processors import (
     CPU_FOLDER,
     Processors,
@@ -49,7 +50,7 @@ def host_features() -> frozenset[str]:
     listing = _read(Path("/proc/cpuinfo"))
     flags = _field(listing, "flags") or _field(listing, "Features")
     features = frozenset(_LLVM_NAMES.get(flag, flag) for flag in flags.split())
-    return features - {"dotprod", "fullfp16"} if lacks_extensions(listing) else features
+    return features - extensions.FEATURES if lacks_extensions(listing) else features
 
 
 def host_processors(cores: str | None = None) -> Processors:

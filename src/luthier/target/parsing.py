@@ -212,12 +212,13 @@ def _arm_level(text: str, platform: str, options: Mapping[str, str], attributes:
     _, usual, threads = arm.MODELS.get(options.get("model", ""), (platform, "generic", arm.BASELINES[platform].threads))
     cpu = options.get("mcpu", usual)
     if cpu not in (*arm.CPUS, "generic", "host", "native"):
-        raise unknown("CPU", cpu, arm.CPUS, "leave -mcpu out: every core gets the same instructions")
+        raise unknown("CPU", cpu, arm.CPUS, "leave -mcpu out: the library then serves every core")
     if "-neon" in attributes:
         raise UsageError(f"target {text!r} has no NEON, which Luthier's kernels need", "leave -neon out")
     if platform == "armv7-linux" and options.get("mfloat-abi", "hard") != "hard":
         raise UsageError(f"target {text!r} is for soft floats, and armv7-linux has hard ones", "leave -mfloat-abi out")
-    return replace(arm.for_cpu(platform, cpu), threads=threads)
+    barred = arm.lacked_by(cpu).difference(word.lstrip("+") for word in attributes)
+    return replace(arm.for_cpu(platform, cpu), threads=threads, barred=barred)
 
 
 def _other_platform(text: str, name: str) -> UsageError:

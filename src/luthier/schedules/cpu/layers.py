@@ -154,7 +154,7 @@ class DenseRows:
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
             widening = ceil_divide(conv.columns.result, tile.rows) * steps * vectors * tile.dot.widening_cost(target)
             sizes = conv.columns.result, tile.rows, vectors
-            products = product_cycles(target, *sizes, depth, self.unroll, finish)
+            products = product_cycles(target, *sizes, depth, self.unroll, finish, tile.dot.matrix)
             cycles += count * (products + widening / 2)
         return cycles
 

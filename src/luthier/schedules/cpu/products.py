@@ -171,7 +171,8 @@ class Product:
         depth = extents.depth * tile.dot.cost(extents.depth)
         whole, rest = divmod(extents.columns, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
-            line = product_cycles(target, extents.length, tile.rows, vectors, depth, self.unroll, finish)
+            sizes = extents.length, tile.rows, vectors
+            line = product_cycles(target, *sizes, depth, self.unroll, finish, tile.dot.matrix)
             work.cycles += extents.batches * extents.lines * count * (line + loops * self.tiles_per_line)
         work.cycles *= crowding(tile.rows, tile.dot.size * tile.dot.group * extents.row_stride)
         if extents.in_strips:

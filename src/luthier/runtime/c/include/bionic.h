@@ -18,7 +18,7 @@ struct rlimit {
     unsigned long rlim_cur, rlim_max;
 };
 
-enum { AT_PAGESZ = 6, AT_HWCAP = 16 };
+enum { AT_PAGESZ = 6, AT_HWCAP = 16, AT_HWCAP2 = 26 };
 enum { CLOCK_MONOTONIC = 1 };
 enum { EINTR = 4 };
 enum { FUTEX_WAIT_PRIVATE = 128, FUTEX_WAKE_PRIVATE = 129 };

@@ -60,16 +60,17 @@ uint64_t luthier_detect_features(void) {
 
 #else
 
-/* Bits of the kernel's HWCAP. */
+/* Bits of the kernel's HWCAP and HWCAP2. A kernel without the second gives 0 for it. */
 static const struct {
     const char *name;
-    uint8_t bit;
+    uint8_t word, bit;
     bool is_extension; /* of ARMv8.0 */
 } FEATURES[] = {
 #if defined(__aarch64__)
-    {"dotprod", 20, true}, {"fp-armv8", 0, false}, {"fullfp16", 10, true}, {"neon", 1, false},
+    {"bf16", AT_HWCAP2, 14, true},    {"dotprod", AT_HWCAP, 20, true}, {"fp-armv8", AT_HWCAP, 0, false},
+    {"fullfp16", AT_HWCAP, 10, true}, {"i8mm", AT_HWCAP2, 13, true},   {"neon", AT_HWCAP, 1, false},
 #else
-    {"neon", 12, false}, {"vfp4", 16, false},
+    {"neon", AT_HWCAP, 12, false}, {"vfp4", AT_HWCAP, 16, false},
 #endif
 };
 enum { FEATURE_COUNT = sizeof FEATURES / sizeof *FEATURES };
@@ -93,7 +94,7 @@ static bool may_lack_extensions(void) {
 uint64_t luthier_detect_features(void) {
     uint64_t features = 0, extensions = 0;
     for (int i = 0; i < FEATURE_COUNT; i++) {
-        features |= (uint64_t)(getauxval(AT_HWCAP) >> FEATURES[i].bit & 1) << i;
+        features |= (uint64_t)(getauxval(FEATURES[i].word) >> FEATURES[i].bit & 1) << i;
         extensions |= (uint64_t)FEATURES[i].is_extension << i;
     }
     if (features & extensions && may_lack_extensions()) features &= ~extensions;
