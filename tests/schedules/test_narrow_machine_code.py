@@ -56,7 +56,7 @@ def test_default_loops_multiply_by_lane_and_never_spill(form, layer):
 
 
 @pytest.mark.parametrize(
-    ("form", "product"), [("sdot", r"\tsmlal2?\t"), ("vmlal", r"\tvmlal\.s16\t"), ("fmla", r"\tfmla\tv\d+\.8h")]
+    ("form", "product"), [("smlal", r"\tsmlal2?\t"), ("vmlal", r"\tvmlal\.s16\t"), ("fmla", r"\tfmla\tv\d+\.8h")]
 )
 def test_depthwise_takes_eight_channels_at_once(form, product):
     assembly = default_assembly(form, 96, 28, 96, 3, groups=96)

@@ -12,6 +12,8 @@ from luthier.ir.loops import SIZES, Buffer
 from luthier.ir.types import INT8, UINT8
 from luthier.target.hardware import Target
 
+_DISPLACEMENTS = 4096
+
 
 class Addresses:
     def __init__(self, text: Text, target: Target, checked: Callable[[DataIndex], str]) -> None:
@@ -92,18 +94,31 @@ class Addresses:
 
     def pointer(self, buffer: Buffer, offset: Index) -> str:
         """Return a pointer to the first lane's element. The constant is added last, to become a displacement."""
-        element, known, key = memory_type(buffer.dtype), self._text.scopes[-1].known, (buffer, *offset.terms.items())
-        if key not in known:
-            known[key] = self._moving_part(buffer, element, offset)
-        if offset.constant:
-            return self._text.compute(f"getelementptr {element}, ptr {known[key]}, {self._integer} {offset.constant}")
+        element, known, far = memory_type(buffer.dtype), self._text.scopes[-1].known, self._far_part(buffer, offset)
+        if (key := (buffer, far, *offset.terms.items())) not in known:
+            known[key] = self._moving_part(buffer, element, offset, far)
+        if near := offset.constant - far:
+            return self._text.compute(f"getelementptr {element}, ptr {known[key]}, {self._integer} {near}")
         return known[key]
 
-    def _moving_part(self, buffer: Buffer, element: str, offset: Index) -> str:
+    def _far_part(self, buffer: Buffer, offset: Index) -> int:
+        """Return the part of the constant that no displacement reaches. Neighbours then share a register for it.
+
+        AArch64's displacements count up from 0, in units of the access.
+        """
+        if "fp-armv8" not in self._target.features or offset.run_start is None:
+            return 0
+        reach = _DISPLACEMENTS * min(register_lanes(offset.lanes), self._target.lanes(buffer.dtype.bytes))
+        far = (offset.constant + reach // 2) // reach * reach - reach // 2
+        is_taken = (buffer, far, *offset.terms.items()) in self._text.scopes[-1].known
+        return 0 if 0 <= offset.constant < reach and not is_taken else far
+
+    def _moving_part(self, buffer: Buffer, element: str, offset: Index, far: int) -> str:
         pointer = self.base(buffer)
         terms = {atom: weight for atom, weight in offset.terms.items() if not (isinstance(atom, Var) and atom.is_lane)}
         walked = self._walked(terms)
-        for depth, part in self._by_depth(term for term in terms.items() if term[0] is not walked):
+        parts = self._by_depth(term for term in terms.items() if term[0] is not walked)
+        for depth, part in [*parts, *[(parts[-1][0] if parts else 0, str(far))] * bool(far)]:
             pointer = self._text.once(f"getelementptr {element}, ptr {pointer}, {self._integer} {part}", depth)
         if walked is None:
             return pointer

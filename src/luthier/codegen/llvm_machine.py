@@ -37,15 +37,15 @@ def _machine(triple: str, features: frozenset[str]) -> llvm.TargetMachine:
     return llvm.Target.from_triple(triple).create_target_machine("", enabled, opt=2, reloc="pic", codemodel="small")
 
 
-def _picks_lanes(function: Function) -> bool:
+def _places_loads(function: Function) -> bool:
     values = (value for statement in statements(function.body) for value in parts_of(statement)[0])
-    return any(isinstance(part, Pick | MatrixAdd) for part in walk(*values))
+    return function.places_loads or any(isinstance(part, Pick | MatrixAdd) for part in walk(*values))
 
 
 def _runner(functions: Iterable[Function], target: Target, emit: Callable[..., Any]) -> Callable[[str], Any]:
     """Return what runs LLVM on a module's text, with the options that suit these functions."""
     options = dict(_ALWAYS)
-    if target.has_lane_products and any(map(_picks_lanes, functions)):
+    if target.has_lane_products and any(map(_places_loads, functions)):
         options |= _AS_WRITTEN | (_FEW_REGISTERS if target.registers <= 16 else {})
     return partial(_run, machine=_machine(target.triple, target.features), options=tuple(options.items()), emit=emit)
 

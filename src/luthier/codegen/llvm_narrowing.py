@@ -1,12 +1,13 @@
-"""Short NEON sequences from float32 to bytes and float16. Without them, each clamp is a compare and a select."""
+"""Short NEON sequences for clamps, and from float32 to bytes and float16. Otherwise a clamp compares and selects."""
 
+import math
 from collections.abc import Callable
 
 from luthier.codegen.llvm_arithmetic import Arithmetic
 from luthier.codegen.llvm_text import Text, constant, value_type
 from luthier.ir.elementary.floats import ROUNDERS
 from luthier.ir.expressions import Binary, Cast, Const, Expr, Unary
-from luthier.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
+from luthier.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
 from luthier.target.hardware import Target
 
 _Bounds = list[tuple[str, float]]
@@ -16,8 +17,7 @@ def _clamped(value: Expr, position: int) -> tuple[Expr, _Bounds]:
     """Strip the clamps whose constant is operand `position`. Return the bare value, and each (operation, bound)."""
     if isinstance(value, Binary) and value.operation in ("min", "max"):
         bound = value.operands[position]
-        # Zeros have two signs, which the instructions order and a comparison does not.
-        if isinstance(bound, Const) and abs(bound.value) > 0:
+        if isinstance(bound, Const) and not math.isnan(bound.value):
             inner, bounds = _clamped(value.operands[1 - position], position)
             return inner, [*bounds, (value.operation, bound.value)]
     return value, []
@@ -36,9 +36,35 @@ class Narrowing:
                 return self._to_bytes(real, expr.dtype) if real.dtype == FLOAT32 else None
             case Unary(operation="round", operands=(real,)) if real.dtype == FLOAT32:
                 return self._rounded(real)
-            case Cast(operands=(real,)) | (Binary() as real) if expr.dtype == FLOAT16 and "fullfp16" in self._features:
+            case Cast(operands=(real,)) if expr.dtype == FLOAT16 and "fullfp16" in self._features:
                 return self._to_halves(real)
+            case Cast(operands=(Cast(operands=(Unary(operation="round", operands=(real,)),)) as whole,)):
+                return self._through_bytes(real, whole.dtype) if expr.dtype == real.dtype == FLOAT32 else None
+            case Binary(operation="min" | "max", operands=(bound, value)) if self._has_clamps(expr.dtype):
+                return self._clamp(expr.operation, bound, value)
         return None
+
+    def _has_clamps(self, dtype: DType) -> bool:
+        return {FLOAT32: "fp-armv8", FLOAT16: "fullfp16"}.get(dtype) in self._features
+
+    def _clamp(self, operation: str, bound: Expr, value: Expr) -> str | None:
+        """Clamp by a scalar with the instruction that keeps a NaN. So a bound that is NaN must become infinite."""
+        floats, limit = Arithmetic(self._text, value.dtype, self._lanes), math.inf if operation == "min" else -math.inf
+        if isinstance(bound, Const) and not math.isnan(bound.value):
+            return floats.intrinsic(f"{operation}imum", self._value(value), self._value(bound))
+        if bound.lanes == self._lanes:
+            return None
+        infinity = constant(limit, value.dtype, self._lanes)
+        # LLVM computes this once for all the clamps that share the bound.
+        number = floats.binary(operation, self._value(bound), infinity)
+        return floats.intrinsic(f"{operation}imum", self._value(value), number)
+
+    def _through_bytes(self, real: Expr, dtype: DType) -> str | None:
+        """Round a value that is saturated to bytes and widened again, without leaving float32."""
+        if dtype not in (INT8, UINT8) or _clamped(real, 1)[1][-2:] != [*zip(("max", "min"), dtype.limits, strict=True)]:
+            return None
+        rounder = constant(ROUNDERS[FLOAT32], FLOAT32, self._lanes)
+        return Arithmetic(self._text, FLOAT32, self._lanes).binary("subtract", self._shifted(real), rounder)
 
     def _shifted(self, real: Expr) -> str:
         floats = Arithmetic(self._text, FLOAT32, self._lanes)
@@ -51,7 +77,9 @@ class Narrowing:
     def _to_bytes(self, real: Expr, dtype: DType) -> str:
         floats, words = (value_type(kind, self._lanes) for kind in (FLOAT32, INT32))
         bits = self._text.compute(f"bitcast {floats} {self._shifted(real)} to {words}")
-        return Arithmetic(self._text, INT32, self._lanes).cast(bits, dtype)
+        # In one step, LLVM would use a table look-up, which wants neighbouring registers and one more for the table.
+        halves = Arithmetic(self._text, INT32, self._lanes).cast(bits, INT16)
+        return Arithmetic(self._text, INT16, self._lanes).cast(halves, dtype)
 
     def _rounded(self, real: Expr) -> str | None:
         """Round a clamped value that stays a float, for which ARMv7 would call the C library on each lane."""

@@ -10,12 +10,12 @@ from luthier.ir.index import Index, IndexLike
 from luthier.ir.loops import Buffer, Halve, Load
 from luthier.ir.types import FLOAT32, UINT32, DType
 
-_LARGEST_FLOAT16 = 65504.0
+LARGEST_FLOAT16 = 65504.0
 
 
 def within_float16(value: Expr) -> Expr:
     """Clamp to float16's finite range, since an infinity from a mask of -1e9 would lead to NaNs. A NaN stays one."""
-    return minimum(value.like(_LARGEST_FLOAT16), maximum(value.like(-_LARGEST_FLOAT16), value))
+    return minimum(value.like(LARGEST_FLOAT16), maximum(value.like(-LARGEST_FLOAT16), value))
 
 
 @dataclass(frozen=True)

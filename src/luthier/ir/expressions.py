@@ -16,8 +16,9 @@ UnaryOperation = Literal[
     "negate", "abs", "not", "sqrt", "floor", "ceil", "round", "exp", "log", "tanh", "erf",
     "sin", "cos", "asin", "acos", "atan",
 ]  # fmt: skip
-# "max" is `a > b ? a : b` and "min" its mirror, so a NaN survives only as the second operand. On integers,
-# "divide" and "remainder" round towards zero, and give 0 for a divisor of 0. "round" takes halves to even.
+# "max" is `a > b ? a : b` and "min" its mirror, so a NaN survives only as the second operand. Of 0 and -0, they
+# may give either. On integers, "divide" and "remainder" round towards zero, and give 0 for a divisor of 0.
+# "round" takes halves to even.
 BinaryOperation = Literal[
     "add", "subtract", "multiply", "divide", "remainder", "min", "max", "power",
     "and", "or", "xor", "shift_left", "shift_right",

@@ -8,6 +8,7 @@ from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.extents import Undecided
 from luthier.schedules.automatic import space as automatic
+from luthier.schedules.cpu.stores import shorten_stores
 from luthier.schedules.gpu import automatic as gpu_automatic
 from luthier.schedules.halo import clear_halo
 from luthier.schedules.kernel import Kernel
@@ -50,14 +51,16 @@ def lower(
     try:
         # The auto-scheduler follows the definition, which widens weights itself.
         is_automatic = instance.candidate.space in (automatic.SPACE.name, gpu_automatic.SPACE.name)
-        return _finished(
-            instance.schedule.lower(task, operands if is_automatic else with_narrow_weights(task, operands))
-        )
+        kernel = instance.schedule.lower(task, operands if is_automatic else with_narrow_weights(task, operands))
     except Undecided:  # an extent varies that the template needs fixed, such as a convolution's channels
         if task.steps[0].kind == "procedure":  # it has no definition to fall back on
             raise
         kernel_for_views = gpu_automatic.kernel_for_views if target.gpu else automatic.kernel_for_views
-        return replace(_finished(kernel_for_views(task, target, operands)), is_fallback=True)
+        kernel = replace(kernel_for_views(task, target, operands), is_fallback=True)
+    if target.has_lane_products and not target.gpu:
+        constants = {operand.buffer for operand, own in zip(operands, task.inputs, strict=False) if own.constant}
+        kernel = replace(kernel, phases=tuple(shorten_stores(phase, target, constants) for phase in kernel.phases))
+    return _finished(kernel)
 
 
 def lower_plainly(task: Task, views: Sequence[View] | None = None) -> Kernel:
