@@ -31,13 +31,14 @@ VALUES = {
 }
 
 
+@pytest.mark.parametrize("is_neon", [False, True])
 @pytest.mark.parametrize("name", VALUES)
-def test_results_are_those_of_a_plain_loop(name):
+def test_results_are_those_of_a_plain_loop(name, is_neon):
     (value, is_free), random = VALUES[name], np.random.default_rng(0)
     plain, woven = Builder("plain", 1), Builder("woven", 1)
     with plain.loop("row", ROWS) as row:
         Y.store(plain, at(row), value(row))
-    interleaved_loop(woven, "row", ROWS, lambda row: Y.store(woven, at(row), value(row)))
+    interleaved_loop(woven, "row", ROWS, lambda row: Y.store(woven, at(row), value(row)), is_neon)
     assert any(isinstance(statement, Assign) for statement in statements(woven.finish().body)) == is_free
     inputs = [random.standard_normal((ROWS, LANES), np.float32)]
     expected, found = (run_kernel(Kernel((X, Y), (b.finish(),)), TARGETS[0], inputs, random) for b in (plain, woven))

@@ -135,7 +135,7 @@ class _TiledNest:
         address = result.address(first)
         is_scattered = address.lane is not None and address.stride(address.lane) != 1
         is_long = instruction_count(self.phase.element(first, bindings, initial)) > MOST_UNROLLED
-        tile.finish(store, is_scattered or is_long or bool(contraction.exists))
+        tile.finish(store, is_scattered or is_long or bool(contraction.exists), shape.by_lane)
 
     def _steps(self, builder: Builder, item: Item, turn: Index, outer: Values) -> Iterator[list[Values]]:
         """Open the reduction's loops and yield the steps that run together. Each guard is tested at the earliest."""

@@ -66,11 +66,11 @@ class HalfTile(Tile):
 
     load = add_stored  # a new tile's totals are zero
 
-    def finish(self, emit: Emit, as_loop: bool = False) -> None:
+    def finish(self, emit: Emit, as_loop: bool = False, is_neon: bool = False) -> None:
         if self._kept:
-            self._finish_from(self._kept, emit)
+            self._finish_from(self._kept, emit, is_neon)
         else:
-            super().finish(emit, as_loop)
+            super().finish(emit, as_loop, is_neon)
 
 
 def tile_for(builder: Builder, rows: int, columns: int, shape: TileShape, depth: int) -> Tile:

@@ -122,7 +122,7 @@ class PanelTiles:
             if varies(item.columns):
                 tile.finish_part(store, item.columns)
             else:
-                tile.finish(store, self.epilogue.is_large)
+                tile.finish(store, self.epilogue.is_large, shape.by_lane)
 
     def add(
         self, builder: Builder, tile: Tile, item: Item, part: Part, turn: Index, lefts: Lefts, tap: Tap, block: int = 0

@@ -201,12 +201,12 @@ class Tile:
     def _results(self) -> Sequence[Sequence[Expr]]:
         return self.totals
 
-    def finish(self, emit: Emit, as_loop: bool = False) -> None:
+    def finish(self, emit: Emit, as_loop: bool = False, is_neon: bool = False) -> None:
         """Call `emit(row, columns, totals)` for each vector; with `as_loop`, from a loop over the stored tile."""
         if as_loop:
             stored = Buffer("tile", self._dot.total, len(self.totals) * self._stride, "scratch")
             self.store(stored, Index.of(0), self._stride)
-            self._finish_from(stored, emit)
+            self._finish_from(stored, emit, is_neon)
             return
         for row, totals in enumerate(self._results()):
             for total, columns in zip(totals, self.columns, strict=True):
@@ -220,12 +220,12 @@ class Tile:
             for columns in vector_loop(self._builder, count, self._lanes):
                 emit(row, columns, Load(stored, row * self._stride + columns))
 
-    def _finish_from(self, stored: Buffer, emit: Emit) -> None:
+    def _finish_from(self, stored: Buffer, emit: Emit, is_neon: bool) -> None:
         def finish_row(row: Index) -> None:
             for columns in self.columns:
                 emit(row, columns, Load(stored, row * self._stride + columns))
 
-        interleaved_loop(self._builder, "row", len(self.totals), finish_row)
+        interleaved_loop(self._builder, "row", len(self.totals), finish_row, is_neon)
 
 
 def prefetch_share(

@@ -52,7 +52,7 @@ class Mixer:
                 with builder.when(keys.later - 1):
                     tile.store(self._sums, corner, self._stride)
                 with builder.when(-keys.later):
-                    tile.finish(_shifted(emit, start, column), self.attention.epilogue.is_large)
+                    tile.finish(_shifted(emit, start, column), self.attention.epilogue.is_large, self.tile.by_lane)
 
     def _multiply(self, builder: Builder, tile: Tile, head: Indices, keys: Keys, start: Index, column: Index) -> None:
         attention, weights, stride = self.attention, self.softmax.scores, self.softmax.stride
