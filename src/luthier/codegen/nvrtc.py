@@ -19,10 +19,11 @@ _SMALL_REGISTER_FILES = (53, 62)  # Tegra X1 and X2
 
 @dataclass(frozen=True)
 class Usage:
-    """The resources that one thread of a kernel uses."""
+    """The resources that a kernel uses."""
 
-    registers: int
-    spilled_bytes: int  # that it stores because the registers ran out
+    registers: int  # of one thread
+    spilled_bytes: int  # that a thread stores because the registers ran out
+    shared_bytes: int = 0  # of one block
 
 
 @dataclass(frozen=True)
@@ -142,5 +143,6 @@ def _usage(log: str) -> dict[str, Usage]:
         name = part.partition("'")[0]
         registers, spills = re.search(r"Used (\d+) registers", part), re.search(r"(\d+) bytes spill stores", part)
         if registers and spills:
-            usage[name] = Usage(int(registers[1]), int(spills[1]))
+            shared = re.search(r"(\d+) bytes smem", part)
+            usage[name] = Usage(int(registers[1]), int(spills[1]), int(shared[1]) if shared else 0)
     return usage

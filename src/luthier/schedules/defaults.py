@@ -2,11 +2,24 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import groupby
 
 from luthier.graph.tasks import Task
 from luthier.schedules.catalogue import spaces_for
-from luthier.schedules.space import Answer, Instance, Layouts, Rejected, Space, adapt, instantiate, is_layout_question
+from luthier.schedules.space import (
+    Answer,
+    Candidate,
+    Instance,
+    Layouts,
+    Rejected,
+    Space,
+    adapt,
+    instantiate,
+    is_layout_question,
+)
 from luthier.target.hardware import Target
+
+_FOLLOWED_STARTS = 3
 
 
 def default_schedules(task: Task, target: Target, allow_winograd: bool = True) -> dict[Layouts, Instance]:
@@ -29,6 +42,8 @@ def space_defaults(space: Space, task: Task, target: Target) -> Iterator[Instanc
     previous: dict[str, Answer] = {}
     for layouts in _layout_answers(space, task, target, {}):
         found = descend(space, task, target, previous | layouts)
+        if not previous:
+            found = _from_starts(space, found)
         previous = dict(found.candidate.choices)
         yield found
 
@@ -60,6 +75,19 @@ def descend(space: Space, task: Task, target: Target, start: Mapping[str, Answer
                         best = min(best, adapt(space, task, target, answers | {name: option}), key=_rank)
         if best is before:
             return best
+
+
+def _from_starts(space: Space, best: Instance) -> Instance:
+    """Descend from the most promising of the space's starts too. A run of starts with the same knobs is one contest."""
+    for _, starts in groupby(space.starts(best.task, best.target), set):
+        tried: dict[Candidate, Instance] = {}
+        for start in starts:
+            with suppress(Rejected):
+                instance = adapt(space, best.task, best.target, {**dict(best.candidate.choices), **start})
+                tried[instance.candidate] = instance
+        for instance in sorted(tried.values(), key=_rank)[:_FOLLOWED_STARTS]:
+            best = min(best, descend(space, best.task, best.target, dict(instance.candidate.choices)), key=_rank)
+    return best
 
 
 def _rank(instance: Instance) -> tuple[bool, float]:

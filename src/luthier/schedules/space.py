@@ -59,6 +59,7 @@ class Schedule:
     may_be_default: bool = True  # False if only a trial can show that it works well, or at all
     listing: UserLoops | None = None
     ranged_halos: Callable[[Task], Halos] | None = None  # if other sizes may need wider halos than the usual ones
+    launch_seconds: tuple[float, ...] = ()  # on a GPU, the estimate of each phase
 
     def halos_for(self, task: Task) -> Halos:
         """Return the halos that it would like for the task that `lower` will get."""
@@ -74,6 +75,8 @@ class Space:
     applies: Callable[[Task], bool]
     make: Callable[[Task, Target, Choose], Schedule]
     rounds_more: bool = False  # saves multiplications at a cost in precision, so that --no-winograd bars it
+    # Answers that may lead to a default that no change of a single knob would reach.
+    starts: Callable[[Task, Target], Iterable[Mapping[str, Answer]]] = lambda task, target: ()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Each stored stage is a launch. A thread takes a vector of results, a team of thr
 and a sum of products may be tiled and staged as a matmul is.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
@@ -37,9 +37,10 @@ from luthier.schedules.gpu import grids
 from luthier.schedules.gpu.contractions import GpuContraction, find_contraction
 from luthier.schedules.gpu.layouts import and_halves, fits_image, offered_layouts, without_odd_images
 from luthier.schedules.gpu.tiling_costs import product_grids
+from luthier.schedules.gpu.tiling_starts import tiling_starts
 from luthier.schedules.gpu.tilings import GpuTiling, choose_tiling
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.space import Added, Choose, Schedule, Space
+from luthier.schedules.space import Added, Answer, Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, pieces
 from luthier.schedules.stages import Phase, loads_of, phases_of, starts_from_reals, stored_operands
 from luthier.target.gpus import Gpu
@@ -129,9 +130,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         return Schedule(_ON_HOST, layouts, seconds, lambda task, operands: kernel_for_views(task, target, operands))
     ways: dict[int, _Spread | GpuTiling] = {}
     launches = []
-    analysis = _analysis(task)
-    for number, stage in enumerate(analysis):
-        prefix, result = f"stage{number}_" * (len(analysis) > 1), stage.phase.result
+    for number, stage in enumerate(_analysis(task)):
+        prefix, result = _prefix(task, number), stage.phase.result
         is_last = result is task.output
         layout = canonical(layouts[-1], result.shape) if result.rank == task.output.rank else PLAIN
         is_image = is_last and layout == IMAGE
@@ -148,6 +148,17 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     return grids.gpu_schedule(
         "automatic", task, gpu, layouts, launches, lambda task, operands: _kernel(task, gpu, ways, operands)
     )
+
+
+def _prefix(task: Task, number: int) -> str:
+    return f"stage{number}_" * (len(_analysis(task)) > 1)
+
+
+def _starts(task: Task, target: Target) -> Iterator[dict[str, Answer]]:
+    for number, stage in enumerate(_analysis(task) if runs_on_gpu(task) else ()):
+        if stage.contraction:
+            starts = tiling_starts(grids.gpu_of(target), stage.contraction.extents, prefix := _prefix(task, number))
+            yield from (start | {f"{prefix}tiled": True} for start in starts)
 
 
 def _choose_spread(choose: Choose, gpu: Gpu, analysis: _Analysis, run: int, is_image: bool, prefix: str) -> _Spread:
@@ -297,4 +308,4 @@ def _total(
     return total
 
 
-SPACE = Space("gpu-automatic", 1, lambda task: True, _make)
+SPACE = Space("gpu-automatic", 1, lambda task: True, _make, starts=_starts)

@@ -185,4 +185,4 @@ def gpu_schedule(name: str, task: Task, gpu: Gpu, layouts: Layouts, grids: Seque
     is_safe = gpu.api == "cuda" or all(grid.threads <= _MOST_SAFE_THREADS for grid in grids if grid.barriers)
     is_safe &= all(grid.registers <= family.registers for grid in grids)
     seconds -= (seconds - len(grids) * _LAUNCH_SECONDS[gpu.api]) * _HALVES_SAVE * halved_share(task, layouts)
-    return Schedule(name, layouts, seconds, lower, features, may_be_default=is_safe)
+    return Schedule(name, layouts, seconds, lower, features, may_be_default=is_safe, launch_seconds=tuple(times))

@@ -3,7 +3,7 @@
 A first launch measures the pixels for the guard. Tiles that it refuses get plain sums in the last.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from math import prod
@@ -13,27 +13,30 @@ from luthier.graph.operands import Operand
 from luthier.graph.operators.procedures import holds
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr, MultiplyAdd, cast, guarded
-from luthier.ir.index import Index, IndexLike, Indices, flatten, lane, least
+from luthier.ir.expressions import Expr, MultiplyAdd, cast, guarded, maximum
+from luthier.ir.index import Index, IndexLike, Indices, flatten, lane, least, unflatten
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32, INT32
 from luthier.schedules.convolution import Convolution, convolution_to_lower, sole_convolution
 from luthier.schedules.cpu.tiles import ZERO, TileShape
 from luthier.schedules.cpu.winograd.cook_toom import Algorithm, Matrix, algorithm, transform
 from luthier.schedules.cpu.winograd.filters import Filters
-from luthier.schedules.cpu.winograd.guard import is_safe, pixel_magnitude
+from luthier.schedules.cpu.winograd.guard import NO_MAGNITUDE, is_safe, magnitude_of
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu import grids
 from luthier.schedules.gpu.convolution import choose_layouts, padded_load
 from luthier.schedules.gpu.tiles import GpuPanels, Sides, product_functions
 from luthier.schedules.gpu.tiling_costs import product_grids
+from luthier.schedules.gpu.tiling_starts import tiling_starts
 from luthier.schedules.gpu.tilings import GpuExtents, choose_tiling
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.space import Choose, Schedule, Space
+from luthier.schedules.space import Added, Answer, Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide
+from luthier.schedules.stages import combine
 from luthier.target.hardware import Target
 
 _TAPS = 3
+_SIZES = (2, 4)
 _FEWEST_CHANNELS = 8
 
 
@@ -79,10 +82,21 @@ class _Guard:
         self.magnitudes = Buffer("magnitudes", INT32, prod(geometry.pixels))  # of each pixel
         self.marks = Buffer("safe", INT32, prod(geometry.tiles))  # whether each tile is safe
 
-    def measure(self, lanes: int, threads: int) -> Function:
-        with grids.each_position("measure", self.geometry.pixels, threads) as (builder, (image, y, x)):
-            size = pixel_magnitude(builder, self.filters, lanes, lambda part: self.source.load((image, part, y, x)))
-            builder.store(self.magnitudes, flatten((image, y, x), self.geometry.pixels), size)
+    def measure(self, lanes: int, threads: int, team: int) -> Function:
+        """A team of threads shares each pixel's channels."""
+        pixels, teams = self.geometry.pixels, threads // team
+        builder = Builder("measure", ceil_divide(prod(pixels), teams), threads=threads)
+        number, member = unflatten(builder.thread, (teams, team))
+        own, top = builder.item[0] * teams + number, builder.variable(NO_MAGNITUDE, lanes)
+        # Spare teams repeat the last pixel, because every thread must reach every exchange.
+        image, y, x = unflatten(least(own, prod(pixels) - 1), pixels)
+        for (vector,) in grids.shared_out(builder, (self.geometry.conv.channels // lanes,), team, member):
+            channel = vector * lanes + lane(lanes)
+            size = magnitude_of(self.source.load((image, channel, y, x)), self.filters.scale(channel))
+            builder.assign(top, maximum(size, top))
+        size = grids.across_team(builder, "max", combine("max", [top]), team)
+        with builder.when(prod(pixels) - 1 - own, -member):
+            builder.store(self.magnitudes, own, size)
         return builder.finish()
 
     def mark(self, builder: Builder, tile: Sequence[Index]) -> None:
@@ -114,7 +128,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     conv, gpu = sole_convolution(task), grids.gpu_of(target)
     assert conv
     layouts, family = choose_layouts(choose, gpu, task, conv), gpu.family
-    size = choose("size", (2, 4))
+    size = choose("size", _SIZES)
     geometry = _Geometry(conv, size)
     positions, tiles = geometry.side**2, prod(geometry.tiles)
     # The larger transform would magnify the rounding of its weights too much.
@@ -122,6 +136,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     entering = grids.choose_lanes(choose, gpu, conv.channels, layouts[conv.source] == IMAGE, "input_lanes")
     leaving = grids.choose_lanes(choose, gpu, conv.filters, layouts[-1] == IMAGE, "output_lanes")
     threads = grids.choose_threads(choose, tiles * conv.channels // entering, "transform_threads", 128)
+    team = choose("measure_team", Added(grids.powers_of_two(threads, conv.channels // entering)))
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
         conv = convolution_to_lower(task)
@@ -138,7 +153,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 
         guard, weight = _Guard(geometry, operands[conv.source], leaving), operands[conv.weight]
         phases = (
-            guard.measure(entering, threads),
+            guard.measure(entering, threads, team),
             _transform_input(geometry, guard, inputs, entering, threads),
             *product_functions("multiply", panels.tiling, Sides(left, panels.load, store)),
             _transform_output(geometry, guard, sums, Epilogue.of(task, operands), leaving, threads),
@@ -155,9 +170,14 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     method = geometry.method
     finish = (geometry.side + geometry.size) * method.output_instructions
     finish += geometry.size**2 * tail_of(task).instructions
-    measuring = conv.channels // entering * 2 * (grids.load_cycles(family, entering) + entering)
+    turns, exchanges = ceil_divide(conv.channels // entering, team), team.bit_length() - 1
+    measuring = turns * 2 * (grids.load_cycles(family, entering) + entering)
     launches = [
-        grids.Grid.flat(prod(geometry.pixels), threads, measuring),
+        replace(
+            grids.Grid.flat(prod(geometry.pixels) * team, threads, measuring + 4 * exchanges),
+            barriers=2 * exchanges,
+            cache_bytes=prod(geometry.pixels) * conv.channels * max(4, 32 / (team * entering)),
+        ),
         transforming(conv.channels, entering, 2 * geometry.side * method.input_instructions),
         *product_grids(tiling, gpu, 0),
         transforming(conv.filters, leaving, finish),
@@ -222,6 +242,14 @@ def _pack(geometry: _Geometry, weights: Operand, panels: GpuPanels) -> Function:
     return builder.finish()
 
 
+def _starts(task: Task, target: Target) -> Iterator[dict[str, Answer]]:
+    conv = sole_convolution(task)
+    assert conv
+    for size in _SIZES:
+        starts = tiling_starts(grids.gpu_of(target), _Geometry(conv, size).products)
+        yield from (start | {"size": size} for start in starts)
+
+
 def _applies(task: Task) -> bool:
     conv = sole_convolution(task)
     if conv is None or conv.groups > 1 or not task.inputs[conv.weight].constant:
@@ -230,4 +258,4 @@ def _applies(task: Task) -> bool:
     return is_usual and min(conv.channels, conv.filters) >= _FEWEST_CHANNELS
 
 
-SPACE = Space("gpu-winograd", 1, _applies, _make, rounds_more=True)
+SPACE = Space("gpu-winograd", 1, _applies, _make, rounds_more=True, starts=_starts)
