@@ -59,8 +59,9 @@ class Launch:
         return ceil_divide(self.blocks, self.gpu.unit_count)
 
     @property
-    def warps(self) -> int:
-        return min(self.on_fullest, self.fitting) * ceil_divide(self.threads, WARP)
+    def warps(self) -> float:
+        """A warp that is partly empty counts in part."""
+        return min(self.on_fullest, self.fitting) * self.threads / WARP
 
     @property
     def occupancy(self) -> float:
@@ -118,16 +119,16 @@ def report(title: str, launches: Sequence[Launch]) -> bool:
         print(
             f"{launch.layer[:55]:56}{launch.function:10}{launches.count(launch):4}{arithmetic:11.1%}{time:6.1%}"
             f"{launch.blocks:7}{launch.threads:8}{launch.registers:10}{launch.shared_bytes:7}{launch.fitting:7}"
-            f"{launch.occupancy:10.0%}{per_unit:10.1f}{min(per_unit, 1):9.0%}{launch.spread:7.0%}{launch.warps:9}"
+            f"{launch.occupancy:10.0%}{per_unit:10.1f}{min(per_unit, 1):9.0%}{launch.spread:7.0%}{launch.warps:9.1f}"
             f"{launch.busy:5.0%}{' IDLE' * (launch in heavy and launch.busy < LEAST_BUSY)}"
         )
     copies, least = sum(launch.layer.startswith("copy") for launch in launches), min(launch.busy for launch in heavy)
     mean = sum(launch.busy * time for launch, (_, time) in shares(launches).items())
+    spills = sum(launch.spilled_bytes > 0 for launch in launches)
     print(
-        f"{len(launches)} launches, of which {copies} are copies and {sum(launch.spilled_bytes > 0 for launch in launches)} spill."
-        f" {len(heavy)} kernels have over {LEAST_SHARE:.0%} of the arithmetic or the time, and the least busy of them is at {least:.0%}."
-        f" By time, the card is {mean:.0%} busy."
+        f"{len(launches)} launches, of which {copies} are copies and {spills} spill. By time, they are {mean:.0%} busy."
     )
+    print(f"{len(heavy)} kernels have over {LEAST_SHARE:.0%} of the work, and the least busy is at {least:.0%}.")
     return least >= LEAST_BUSY
 
 

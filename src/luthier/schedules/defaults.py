@@ -19,7 +19,7 @@ from luthier.schedules.space import (
 )
 from luthier.target.hardware import Target
 
-_FOLLOWED_STARTS = 3
+_FOLLOWED_STARTS = 2
 
 
 def default_schedules(task: Task, target: Target, allow_winograd: bool = True) -> dict[Layouts, Instance]:

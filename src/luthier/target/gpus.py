@@ -44,7 +44,7 @@ FAMILIES = {
         Family("valhall", 1, 4, 16, 56, 4, None, _unit(32, 2, 1024, 1 << 15, 10, 0.85, 3), generation_of="mali"),
         # A unit is a subslice of eight execution units.
         Family("intel_graphics", 1, 4, 16, 64, 5, 2.5, _unit(64, 8, 896, 7 << 13, 3, 1.1, 9), subgroup=16),
-        Family("nvidia", 1, 4, 32, 168, 12, 8, multiprocessor(86), subgroup=32),
+        Family("nvidia", 1, 4, 32, 168, 16, 8, multiprocessor(86), subgroup=32),
         # An OpenCL driver that runs on the processor, such as PoCL.
         Family("cpu", 16, 16, 1, 480, 1, 1.5, Unit(1, 1, 4096, 1, 1024, 4, 1, 64, 16, latency=0)),
     )

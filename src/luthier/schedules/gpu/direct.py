@@ -12,6 +12,7 @@ from luthier.schedules.gpu.convolution import choose_layouts, flat_convolution, 
 from luthier.schedules.gpu.grids import gpu_of, gpu_schedule
 from luthier.schedules.gpu.tiles import Sides, product_kernel
 from luthier.schedules.gpu.tiling_costs import product_grids
+from luthier.schedules.gpu.tiling_starts import tiling_starts
 from luthier.schedules.gpu.tilings import GpuExtents, choose_tiling, narrowest_dot
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Layouts, Schedule, Space
@@ -78,4 +79,6 @@ def _applies(task: Task) -> bool:
     return conv is not None and not conv.is_depthwise
 
 
-SPACE = Space("gpu-direct", 1, _applies, _make)
+SPACE = Space(
+    "gpu-direct", 1, _applies, _make, starts=lambda task, target: tiling_starts(gpu_of(target), extents_of(task))
+)

@@ -24,6 +24,7 @@ _MOST_THREADS = 512
 _LAUNCH_SECONDS = {"opencl": 5e-6, "cuda": 2e-6}
 _BARRIER_CYCLES, _THREAD_CYCLES, _GROUP_CYCLES = 30, 20, 40
 _CYCLES_BETWEEN_WAITS = 100  # of a thread, in a kernel that does not count its waits
+_ENOUGH_FILL = 0.6
 _STALLS = 0.8  # cycles that a wave alone on its scheduler waits for its own results, for each that it works
 _IMAGE_SAVING = 0.6
 # Of a kernel's work, if every tensor is in halves. A prior: about half of it is waiting for memory.
@@ -103,6 +104,7 @@ class Grid:
     prefetches: bool = False  # it works while it waits
     cache_bytes: float = 0  # between all units and the device's last cache
     memory_bytes: float = 0  # that come from memory, as weights do
+    result_bytes: float = 0  # that it writes at its end, when there is nothing left to overlap with
 
     @staticmethod
     def flat(positions: int, threads: int, cycles: float, registers: int = 16) -> "Grid":
@@ -122,13 +124,22 @@ class Grid:
         """Return the share of the device's room for threads that it fills."""
         return min(self.groups / gpu.unit_count, self.resident(gpu)) * self.threads / gpu.unit.threads
 
+    def fill(self, gpu: Gpu) -> float:
+        """Return the share of the device that is busy, if each scheduler needs two waves."""
+        fullest, enough = ceil_divide(self.groups or 1, gpu.unit_count), 2 * gpu.unit.schedulers * gpu.family.wave
+        spread = self.groups / (fullest * gpu.unit_count)
+        return spread * min(1.0, min(fullest, self.resident(gpu)) * self.threads / enough)
+
     def seconds(self, gpu: Gpu) -> float:
         """The launch takes as long as its busiest unit, which works through its groups in rounds."""
         unit, resident = gpu.unit, self.resident(gpu)
         rounds, rest = divmod(ceil_divide(self.groups, gpu.unit_count), resident)
         cycles = (rounds and rounds * self._round(gpu, resident)) + (rest and self._round(gpu, rest))
         memory = self.memory_bytes / unit.memory_bytes / gpu.unit_count
-        return _LAUNCH_SECONDS[gpu.api] + _overlapped(cycles, memory) / (1e9 * unit.gigahertz)
+        cycles = _overlapped(cycles, memory) + self.result_bytes / unit.cache_bytes / gpu.unit_count
+        # A device with few waves exposes the stalls that are not counted here, such as those for its first instructions.
+        cycles *= 1 + max(0.0, _ENOUGH_FILL - self.fill(gpu))
+        return _LAUNCH_SECONDS[gpu.api] + cycles / (1e9 * unit.gigahertz)
 
     def _round(self, gpu: Gpu, groups: int) -> float:
         """Return the cycles that a unit takes for so many groups side by side."""
@@ -181,6 +192,7 @@ def gpu_schedule(name: str, task: Task, gpu: Gpu, layouts: Layouts, grids: Seque
         "registers": main.registers,
         "shared_bytes": main.shared_bytes,
         "occupancy": main.occupancy(gpu),
+        "fill": main.fill(gpu),
     }
     is_safe = gpu.api == "cuda" or all(grid.threads <= _MOST_SAFE_THREADS for grid in grids if grid.barriers)
     is_safe &= all(grid.registers <= family.registers for grid in grids)

@@ -15,6 +15,7 @@ from luthier.schedules.gpu.grids import gpu_of, gpu_schedule
 from luthier.schedules.gpu.layouts import choose_storage
 from luthier.schedules.gpu.tiles import Sides, product_kernel
 from luthier.schedules.gpu.tiling_costs import product_grids
+from luthier.schedules.gpu.tiling_starts import tiling_starts
 from luthier.schedules.gpu.tilings import GpuExtents, choose_tiling, narrowest_dot
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Layouts, Schedule, Space
@@ -81,4 +82,6 @@ def _applies(task: Task) -> bool:
     return matmul is not None and task.inputs[matmul.left].dtype != FLOAT64
 
 
-SPACE = Space("gpu-matmul", 1, _applies, _make)
+SPACE = Space(
+    "gpu-matmul", 1, _applies, _make, starts=lambda task, target: tiling_starts(gpu_of(target), extents_of(task))
+)

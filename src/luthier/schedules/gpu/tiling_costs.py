@@ -10,6 +10,8 @@ from luthier.target.gpus import Family, Gpu
 
 _HALF_LOAD = 0.55  # of the cost of loading floats
 _RUN_END = 4  # instructions that add a float16 to its total
+_FLOATS_IN_FLIGHT = 32
+_LINES_A_TURN = 4
 _SECTOR = 32  # bytes: the least that a cache fetches
 # Instructions that find where a load goes: in a matrix, and in a window that may cross a border.
 _ADDRESS, _WINDOW_ADDRESS = 3, 14
@@ -51,9 +53,13 @@ def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: boo
         waits = prod(extents.taps) * ceil_divide(extents.depth // tiling.unroll, tiling.slices * tiling.splits)
         steps, barriers, run = waits * tiling.unroll, 0, extents.depth // (tiling.slices * tiling.splits)
         cycles = prod(extents.taps) * address * rows + waits * rows * (1 + (address > _ADDRESS) * tiling.unroll)
-        # Each line that a wave touches takes the cache a turn.
-        spread = ceil_divide(min(family.wave, tiling.threads), tiling.across)
-        loads = steps * (rows / tiling.left_lanes * left * max(1, spread / 4) + vectors * right)
+        # A load is slower if a wave's threads ask for many lines.
+        lines = min(family.wave, tiling.threads) / tiling.across / _LINES_A_TURN
+        loads = steps * (
+            rows / tiling.left_lanes * left * max(1, lines) + vectors * right * max(1, lines / tiling.down)
+        )
+        # A thread waits again for each batch of loads that its spare registers can take.
+        waits *= ceil_divide(tiling.unroll * (rows + vectors * lanes), _FLOATS_IN_FLIGHT)
     cycles += steps * (step + reads * (family.wave > 1)) + 8 * rows
     cycles += is_half * ceil_divide(steps, LONGEST_RUN) * _RUN_END * rows * vectors * arithmetic_cycles(family, lanes)
     stores = rows * vectors / tiling.slices
@@ -76,7 +82,8 @@ def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: boo
         load_cycles=loads,
         waits=waits,
         prefetches=tiling.buffers > 1,
-        cache_bytes=groups * fetched * steps * tiling.slices + written,
+        cache_bytes=groups * fetched * steps * tiling.slices,
+        result_bytes=written,
         memory_bytes=tiling.packed_size * width,
     )
     if tiling.splits == 1:
