@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ CARDS = {
 }
 
 
+@cache
 def multiprocessor(architecture: int) -> Unit:
     """Return the architecture's unit, or that of the nearest older one."""
     return _MULTIPROCESSORS[max((known for known in _MULTIPROCESSORS if known <= architecture), default=50)]

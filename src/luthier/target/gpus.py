@@ -37,7 +37,7 @@ FAMILIES = {
     family.name: family
     for family in (
         Family("generic", 1, 4, 16, 64, 4, 3, _unit(32, 2, 512, 1 << 15, 8, 0.8, 4)),
-        Family("adreno", 1, 4, 64, 64, 8, 6, _unit(128, 2, 2048, 1 << 16, 3, 0.65, 14), has_images=True),
+        Family("adreno", 1, 4, 64, 72, 8, 6, _unit(128, 2, 2048, 1 << 16, 3, 0.65, 14), has_images=True),
         # Midgard, the Mali-T series. From Bifrost on, lanes are scalar.
         Family("mali", 4, 4, 8, 56, 2, None, _unit(4, 1, 256, 1 << 13, 4, 0.7, 3)),
         Family("bifrost", 1, 4, 8, 56, 4, None, _unit(24, 3, 768, 3 << 13, 6, 0.8, 3), generation_of="mali"),

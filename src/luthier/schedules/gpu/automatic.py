@@ -49,6 +49,7 @@ from luthier.target.hardware import Target
 _ON_HOST = "on the host"
 _HOST_SECONDS, _HOST_SECONDS_PER_OPERATION = 1e-4, 2e-9
 _USUAL_THREADS = 64
+_MANY_RESULTS = 1 << 14
 _FEWEST_TURNS = 4  # of a thread in a split reduction
 _MOST_PARTS = 1 << 20  # of split reductions, in global memory
 _Term = Callable[[Index, Indices], Expr]  # (the number of a vector of results, a position in the reduction)
@@ -156,8 +157,11 @@ def _prefix(task: Task, number: int) -> str:
 
 def _starts(task: Task, target: Target) -> Iterator[dict[str, Answer]]:
     for number, stage in enumerate(_analysis(task) if runs_on_gpu(task) else ()):
+        prefix = _prefix(task, number)
+        if stage.phase.reduction and stage.phase.result.size >= _MANY_RESULTS:  # they need no teams
+            yield {f"{prefix}team": 1, f"{prefix}splits": 1, f"{prefix}threads": _USUAL_THREADS}
         if stage.contraction:
-            starts = tiling_starts(grids.gpu_of(target), stage.contraction.extents, prefix := _prefix(task, number))
+            starts = tiling_starts(grids.gpu_of(target), stage.contraction.extents, prefix)
             yield from (start | {f"{prefix}tiled": True} for start in starts)
 
 

@@ -20,6 +20,7 @@ from luthier.target.hardware import Target
 # A driver may allow a kernel fewer threads than the device, and says so only once it is built. Where threads do not
 # meet, the runtime then launches smaller groups. Where they do, a default keeps to what every driver allows.
 _MOST_SAFE_THREADS = 32
+_MOST_USUAL_THREADS = 256  # drivers rarely allow more to a kernel that holds a tile in registers
 _MOST_THREADS = 512
 _LAUNCH_SECONDS = {"opencl": 5e-6, "cuda": 2e-6}
 _BARRIER_CYCLES, _THREAD_CYCLES, _GROUP_CYCLES = 30, 20, 40
@@ -137,7 +138,7 @@ class Grid:
         cycles = (rounds and rounds * self._round(gpu, resident)) + (rest and self._round(gpu, rest))
         memory = self.memory_bytes / unit.memory_bytes / gpu.unit_count
         cycles = _overlapped(cycles, memory) + self.result_bytes / unit.cache_bytes / gpu.unit_count
-        # A device with few waves exposes the stalls that are not counted here, such as those for its first instructions.
+        # Few waves expose the stalls that are not counted here, such as those for the first instructions.
         cycles *= 1 + max(0.0, _ENOUGH_FILL - self.fill(gpu))
         return _LAUNCH_SECONDS[gpu.api] + cycles / (1e9 * unit.gigahertz)
 
@@ -194,7 +195,9 @@ def gpu_schedule(name: str, task: Task, gpu: Gpu, layouts: Layouts, grids: Seque
         "occupancy": main.occupancy(gpu),
         "fill": main.fill(gpu),
     }
-    is_safe = gpu.api == "cuda" or all(grid.threads <= _MOST_SAFE_THREADS for grid in grids if grid.barriers)
+    is_safe = gpu.api == "cuda" or all(
+        grid.threads <= (_MOST_SAFE_THREADS if grid.barriers else _MOST_USUAL_THREADS) for grid in grids
+    )
     is_safe &= all(grid.registers <= family.registers for grid in grids)
     seconds -= (seconds - len(grids) * _LAUNCH_SECONDS[gpu.api]) * _HALVES_SAVE * halved_share(task, layouts)
     return Schedule(name, layouts, seconds, lower, features, may_be_default=is_safe, launch_seconds=tuple(times))
