@@ -11,7 +11,8 @@ from luthier.compiler.select.recorded import restore
 from luthier.graph.tasks import Task
 from luthier.records import read_records
 from luthier.target import host_features, parse_target
-from tests.compat.model import every_kind_of_layer
+from luthier.target.extensions import BYTES, extended
+from tests.compat.model import every_kind_of_layer, network
 from tests.frontend.models import assert_same, run_reference
 
 RECORDS = Path(__file__).parent / "version1" / "records.jsonl"
@@ -42,6 +43,15 @@ def test_a_released_plan_still_fits_its_model():
     assert found.planned
     assert not found.notes
     assert "strassen" in {setting.space for setting in read_records([RECORDS]).plans[-1].groups if setting}
+
+
+def test_released_records_for_arm_keep_their_variant_and_lend_to_the_newer_one():
+    records, model = read_records([RECORDS.with_name("arm-records.jsonl")]), read_model(network().model, signed=True)
+    newer, released, *_ = extended(parse_target("aarch64-linux", 1), {BYTES, "f16"})
+    assert newer.features - released.features == {"i8mm"}
+    found, lent = (look_up(model, target, records) for target in (released, newer))
+    assert found.planned and not found.skipped and not lent.skipped
+    assert lent.counts["transferred"] >= found.counts["tuned"] >= 6
 
 
 @pytest.mark.skipif(not TARGET.features <= host_features(), reason="this CPU cannot run x86-64-v3")

@@ -107,6 +107,19 @@ def test_sums_of_bfloat16_keep_float32s_precision(in_matrices):
     np.testing.assert_allclose(result[1:], exact[1:], rtol=1e-5)
 
 
+def test_results_are_rounded_to_the_nearest_bfloat16():
+    t = Tracer()
+    t.matmul(t.input(2, 2), t.constant(2, 5), transposed=False)
+    instance = adapt(SPACES["matmul"], t.task(), BF16, {"input_layout": "plain:bf16", "output_layout": "plain:bf16"})
+    kernel = lower(instance, preferred_views(instance))
+    assert "bfcvtn" in assembly_text({"kernel": kernel.phases[-1]}, BF16)
+    left, right = np.float32([[256, 1], [-256, -1]]), np.float32([[1] * 5, [0.5, 1, 1.5, 3, np.inf]])
+    nearest = np.float32([256, 256, 258, 260, np.inf])
+    np.testing.assert_array_equal(
+        run_kernel(kernel, BF16, [left, right], np.random.default_rng(0)), [nearest, -nearest]
+    )
+
+
 def default_of(layer, is_half):
     channels, size, filters, taps = layer
     t, target = (Tracer(), BF16) if is_half else (ByteTracer("int8"), I8MM)
