@@ -12,6 +12,7 @@ from luthier.target import host_platform
 from luthier.toolchain.cache import cached
 from luthier.toolchain.linking import link_objects
 from luthier.toolchain.sources import GPU_SOURCES, RUNTIME_FOLDER
+from tests.schedules.opencl import groups_of
 from tests.toolchain.objects import compile_c
 
 NO_RESOURCES, NO_GPU, GPU_FAILED = 3, 6, 7
@@ -113,7 +114,7 @@ def call_through_driver(functions, memory, gpu):
         copies = {each: driver.put(np.ascontiguousarray(memory[each])) for each in used}
         for symbol, function in functions.items():
             arguments = [(BUFFER, copies[each], 0) for each in function.parameters]
-            driver.launch(driver.find(program, symbol), function.items, function.threads, *arguments)
+            driver.launch(driver.find(program, symbol), groups_of(function, memory), function.threads, *arguments)
         for buffer, copy in copies.items():
             driver.take(copy, memory[buffer])
         driver.call("release_program", program)

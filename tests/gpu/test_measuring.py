@@ -118,6 +118,7 @@ def tasks():
         single("Conv", image, normal(16, 8, 3, 3), normal(16), pads=[1] * 4),
         single("Conv", image, normal(8, 1, 3, 3), group=8, pads=[1] * 4),
         single("MatMul", Fed(normal(13, 40)), normal(40, 24)),
+        single("Attention", Fed(normal(1, 4, 9, 8)), *(Fed(normal(1, 2, 37, 8)) for _ in "kv"), is_causal=1, opset=23),
         single("Softmax", Fed(normal(7, 50))),
         single("LayerNormalization", Fed(normal(5, 48)), normal(48), normal(48)),
         single("MaxPool", image, kernel_shape=[2, 2]),

@@ -7,6 +7,8 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 import numpy as np
 
 from luthier.codegen import emit_kernels
+from luthier.ir.extents import at_sizes, sizes_in
+from luthier.ir.loops import SIZES
 
 _ALL_DEVICES, _READ_WRITE, _FROM_HOST, _BUILD_LOG = c_uint64(0xFFFFFFFF), 1, 32, 0x1183
 _RGBA, _FLOAT, _IMAGE_2D = 0x10B5, 0x10DE, 0x10F1
@@ -62,6 +64,10 @@ class _Device:
 _device = functools.cache(_Device)
 
 
+def groups_of(function, memory):
+    return at_sizes(function.items, {size: int(memory[SIZES][size.number]) for size in sizes_in(function.items)})
+
+
 def call_on_gpu(functions, memory, gpu):
     """`memory` has an array for each buffer. They are changed in place."""
     device = _device()
@@ -76,7 +82,7 @@ def call_on_gpu(functions, memory, gpu):
         ]
         for number, value in enumerate(arguments):
             device.call("clSetKernelArg", kernel, number, c_size_t(ctypes.sizeof(value)), byref(value))
-        sizes = byref(c_size_t(function.items * function.threads)), byref(c_size_t(function.threads))
+        sizes = byref(c_size_t(groups_of(function, memory) * function.threads)), byref(c_size_t(function.threads))
         device.call("clEnqueueNDRangeKernel", device.queue, kernel, 1, None, *sizes, 0, None, None)
         device.call("clReleaseKernel", kernel)
     for buffer, copy in copies.items():

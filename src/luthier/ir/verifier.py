@@ -43,10 +43,16 @@ class _Scope:
     is_conditional: bool = False
 
     def restricted(self, conditions: Indices) -> _Scope:
-        if any(condition.reads_data for condition in conditions):
-            return replace(self, sweeping=frozenset(), is_conditional=True)
-        limited = (variable for condition in conditions for variable in condition.variables)
-        return replace(self, sweeping=self.sweeping.difference(limited), is_conditional=True)
+        sweeping = self.sweeping.difference(*(condition.variables for condition in conditions))
+        if data := [ex.IndexValue(condition) for condition in conditions if condition.reads_data]:
+            # What all threads load from one place lets all of them through, or none.
+            sweeping &= frozenset() if any(map(_is_private, ex.walk(*data))) else {self.function.thread}
+        return replace(self, sweeping=sweeping, is_conditional=True)
+
+
+def _is_private(part: ex.Expr) -> bool:
+    is_scratch = isinstance(part, loops.Load) and part.buffer.scope == "scratch"
+    return is_scratch or isinstance(part, loops.Register)
 
 
 def verify_function(function: loops.Function) -> None:

@@ -21,6 +21,7 @@ from luthier.schedules.cpu import (
     winograd,
 )
 from luthier.schedules.cpu.winograd import rows as winograd_rows
+from luthier.schedules.gpu import attention as gpu_attention
 from luthier.schedules.gpu import automatic as gpu_automatic
 from luthier.schedules.gpu import depthwise as gpu_depthwise
 from luthier.schedules.gpu import direct as gpu_direct
@@ -53,6 +54,7 @@ _GPU_TEMPLATES = (
     gpu_winograd.SPACE,
     gpu_depthwise.SPACE,
     gpu_matmul.SPACE,
+    gpu_attention.SPACE,
     gpu_normalisation.SPACE,
 )
 SPACES = {
