@@ -1,5 +1,6 @@
 // A stand-in for libcuda, which runs kernels on the processor and ends the process at any misuse of the driver API.
 // CUDA_STAND_IN is the folder that cuda_stand_in.py fills. CUDA_STAND_IN_CARDS lists the cards' architectures.
+// With CUDA_STAND_IN_CALLS, the file "calls" lists them. CUDA_STAND_IN_TICK is the events' step, in milliseconds.
 #include <dlfcn.h>
 #include <elf.h>
 
@@ -86,6 +87,7 @@ int cuInit(unsigned flags) {
     REQUIRE(!flags, "cuInit with flags");
     REQUIRE(!started || started == getpid(), "cuInit in a forked child");
     if (started) return 0;
+    note_call(__func__);
     std::istringstream listed(setting("CUDA_STAND_IN_CARDS", "61"));
     for (int architecture; listed >> architecture;) cards.push_back({architecture, 0});
     if (cards.empty()) return NO_DEVICE;

@@ -71,10 +71,16 @@ static struct Leaks {
     }
 } leaks;
 
+static void note_call(const char *name) {
+    if (getenv("CUDA_STAND_IN_CALLS"))
+        std::ofstream(setting("CUDA_STAND_IN", "") + "/calls", std::ios::app) << name << "\n";
+}
+
 #define STARTED                                                     \
     std::lock_guard<std::mutex> held(lock);                         \
     REQUIRE(started, "%s before cuInit", __func__);                 \
     REQUIRE(started == getpid(), "%s in a forked child", __func__); \
+    note_call(__func__);                                            \
     if (++counts[__func__] == faults[__func__].first) return faults[__func__].second
 #define IN_CONTEXT \
     STARTED;       \

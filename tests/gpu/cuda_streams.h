@@ -175,7 +175,9 @@ int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
     REQUIRE(start->has_timing && end->has_timing, "an event without timing");
     REQUIRE(is_reached(start->mark) && is_reached(end->mark), "an event that has not happened yet");
     REQUIRE(start->order < end->order, "events in the wrong order");
-    return *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count(), 0;
+    double tick = std::stod(setting("CUDA_STAND_IN_TICK", "0.0005"));
+    double elapsed = std::chrono::duration<double, std::milli>(*end->time - *start->time).count();
+    return *milliseconds = long(elapsed / tick) * tick, 0;
 }
 
 int cuEventDestroy_v2(Event *event) {

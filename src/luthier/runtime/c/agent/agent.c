@@ -15,6 +15,8 @@ int main(int count, char **arguments) {
     for (;;) {
         request incoming;
         request_receive(&incoming);
+        /* Some GPUs serve one process at a time, and a whole model may need all of their memory. */
+        if (incoming.kind != FRAME_BATCH && incoming.kind != FRAME_READ) release_gpu();
         switch (incoming.kind) {
         case FRAME_HELLO: answer_hello(&incoming); break;
         case FRAME_BATCH: answer_batch(&incoming); break;

@@ -95,6 +95,10 @@ extern const char *agent_path; /* as it was started */
 bool condemn(verdict *result, enum failure failure, const char *format, ...) PRINTF_LIKE(3);
 ending run_in_child(void (*work)(void *), void *argument);
 bool run_or_refuse(void (*work)(void *), void *argument);
+/* Once its work has returned, the child waits for `run_in_child` with the same work, and does it again with its first
+ * argument. Only one child may wait at a time. */
+void child_stays(void);
+void dismiss_child(void);
 void child_begins(int64_t subject, const char *activity, double allowance);
 void child_begins_building(int64_t subject, const char *activity, double allowance);
 _Noreturn void child_fails(const char *format, ...) PRINTF_LIKE(1);
@@ -122,6 +126,7 @@ void keep_to_chosen_cores(void);
 const luthier_cores *mixed_cores(void);
 
 void team_start(int threads, size_t scratch_size);
+void team_stop(void);
 int32_t team_run(luthier_kernel function, int64_t items, void *const *arguments);
 void team_each(share_of_work work, void *argument);
 
@@ -179,6 +184,9 @@ void *child_allocate(size_t size);
 void subject_load(subject *model);
 int subject_open(const subject *model, const char *variant, luthier_context **context, luthier_error *error);
 int subject_run(const subject *model, luthier_context *context, double *seconds, size_t count, luthier_error *error);
+
+/* batch.c: ends the child that has kept a GPU's driver open since the last batch, if there is one. */
+void release_gpu(void);
 
 /* The requests. Each reads its payload and sends one answer or refusal. */
 

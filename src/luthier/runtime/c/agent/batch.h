@@ -39,6 +39,7 @@ typedef struct {
     luthier_gpu_module module;
     luthier_gpu_program *program;
     struct mirror *mirrors; /* of the buffers, on a GPU */
+    size_t passes;          /* over the timed calls, between two of its events */
 } job;
 
 typedef struct {
@@ -86,6 +87,27 @@ typedef struct {
     double magnitude; /* the largest in `expected` */
 } solution;
 
+/* What is known of a job. It is shared with the child, and so survives it. */
+typedef struct {
+    verdict verdict;
+    bool settled; /* failed or dropped: a later child leaves it alone */
+    size_t sample_count;
+    double first_run, fastest;
+} record;
+
+typedef struct {
+    batch work;
+    const solution *known;
+    record *records;
+    double *samples; /* `repeat` for each job */
+    size_t first;    /* the job that this child starts with */
+    double deadline; /* after it, no further job is started */
+} measurement;
+
+/* rounds.c */
+void run_rounds(void *state);
+void settle(measurement *state, size_t index);
+
 /* jobs.c */
 void read_batch(request *incoming, batch *work);
 void job_bind(job *work, void *library, const solution *known);
@@ -93,15 +115,20 @@ void job_release(job *work, const solution *known);
 bool job_set_up(const job *work, const solution *known, verdict *result);
 bool job_run(const invocations *calls, verdict *result);
 void job_poison(const job *work);
+void jobs_forget(void);
 
 /* launches.c */
+#define LONGEST_SPAN 0.25 /* seconds that several passes should take at most, by the host's clock */
 void launches_open(const batch *work);
 bool launches_build(job *work, verdict *result);
 void launches_bind(job *work);
 void launches_upload(const job *work);
 bool launches_run(const job *work, double *seconds, verdict *result);
+bool launches_lengthen(job *work, double seconds, double wall_seconds);
 void launches_download(const job *work);
 void launches_release(job *work);
 
 /* problems.c */
 const solution *solve(batch *work, verdict *result);
+bool solution_rebuild(const problem *task, const void *expected, solution *known);
+void solution_release(solution *known);

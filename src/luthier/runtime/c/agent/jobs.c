@@ -154,7 +154,7 @@ static void bind_calls(const invocations *calls, void *library, const buffer *bu
     }
 }
 
-/* The labelled buffers of this child. They last as long as it does. */
+/* The labelled buffers of this child. They last until its batch is over. */
 static struct {
     size_t label;
     buffer memory;
@@ -231,10 +231,17 @@ static bool are_alike(const invocation *first, const invocation *second) {
            memcmp(first->arguments, second->arguments, first->buffers.count * sizeof *first->arguments) == 0;
 }
 
+static const invocation **done;
+static size_t done_count;
+
+/* Ends what the jobs of a batch have shared. */
+void jobs_forget(void) {
+    while (labelled_count) buffer_release(&labelled[--labelled_count].memory);
+    done_count = 0;
+}
+
 /* Leaves out the packing that an earlier job of this child has done. */
 bool job_set_up(const job *work, const solution *known, verdict *result) {
-    static const invocation **done;
-    static size_t done_count;
     done = realloc(done, (done_count + work->setup.count + 1) * sizeof *done);
     if (!done) child_fails("there is no memory for a job");
     size_t earlier = done_count;

@@ -2,6 +2,13 @@
  * them, which is never timed. */
 #include "batch.h"
 
+/* Seconds between two events. Starting the launches takes some microseconds, which must not count for much either. */
+#define SHORTEST_SPAN 500e-6
+#define FEWEST_TICKS 200
+/* A span's launches must fit in a driver's queue, or in one graph. Each counts for its buffers and a few more. */
+#define MOST_WORDS 16384
+#define LAUNCH_WORDS 16
+
 struct mirror {
     luthier_gpu_memory *memory; /* NULL if no launch uses the buffer */
     enum { HOST_IS_NEWER, BOTH_ALIKE, GPU_IS_NEWER } state;
@@ -19,12 +26,12 @@ static void require(int status) {
 }
 
 void launches_open(const batch *work) {
-    luthier_gpu_facts facts;
+    static luthier_gpu_facts facts;
     driver = work->gpu.driver;
-    require(child_open_gpu(&work->gpu, &gpu, &facts, &error));
+    if (!gpu) require(child_open_gpu(&work->gpu, &gpu, &facts, &error));
     if (strcmp(facts.name, work->gpu_name) != 0)
         child_fails("its GPU was %s, and is now %s", work->gpu_name, facts.name);
-    require(driver->allocate(gpu, sizeof(int32_t), 0, &status_word, &error));
+    if (!status_word) require(driver->allocate(gpu, sizeof(int32_t), 0, &status_word, &error));
 }
 
 static bool find_kernel(job *work, invocation *call, verdict *result) {
@@ -51,6 +58,7 @@ bool launches_build(job *work, verdict *result) {
 }
 
 void launches_bind(job *work) {
+    work->passes = 1;
     work->mirrors = calloc(work->buffer_count + 1, sizeof *work->mirrors);
     if (!work->mirrors) child_fails("there is no memory for a job");
     for (invocation *call = work->timed.items; call < work->timed.items + work->timed.count; call++) {
@@ -94,41 +102,61 @@ void launches_upload(const job *work) {
         if (work->mirrors[number].memory) bring_to_gpu(work, number);
 }
 
-static void launch(const job *work, const invocation *call, double *seconds) {
-    for (size_t index = 0; index < call->buffers.count; index++) {
-        size_t number = call->buffers.items[index];
-        bring_to_gpu(work, number);
-        work->mirrors[number].state = GPU_IS_NEWER;
-    }
-    size_t count = call->buffers.count + (call->reports_errors ? 2 : 0);
-    require(driver->launch(gpu, call->gpu_kernel, (size_t)call->items, call->threads, call->gpu_arguments, count,
-                           seconds, &error));
+/* Times so many passes over these launches, between two events. */
+static void run_span(const job *work, const invocation *first, const invocation *end, size_t passes, double *seconds) {
+    for (const invocation *call = first; call < end; call++)
+        for (size_t index = 0; call->items && index < call->buffers.count; index++) {
+            bring_to_gpu(work, call->buffers.items[index]);
+            work->mirrors[call->buffers.items[index]].state = GPU_IS_NEWER;
+        }
+    require(driver->start_span(gpu, &error));
+    for (size_t pass = 0; pass < passes; pass++)
+        for (const invocation *call = first; call < end; call++)
+            require(driver->launch(gpu, call->gpu_kernel, (size_t)call->items, call->threads, call->gpu_arguments,
+                                   call->buffers.count + (call->reports_errors ? 2 : 0), NULL, &error));
+    require(driver->end_span(gpu, seconds, &error));
+    require(driver->finish(gpu, &error));
 }
 
-/* The seconds are by the device's own events, and by the clock for any call that stays on the host. */
+/* The seconds for one pass are by the device's own events, and by the clock for any call that stays on the host.
+ * Each pass takes the calls in order, so a kernel finds what a pass of its own would have left. */
 bool launches_run(const job *work, double *seconds, verdict *result) {
+    const invocation *end = work->timed.items + work->timed.count;
     int32_t status = 0;
     bool reports_errors = false;
+    for (const invocation *call = work->timed.items; call < end; call++) reports_errors |= call->reports_errors;
+    if (reports_errors) require(driver->upload(gpu, status_word, 0, &status, sizeof status, &error));
     *seconds = 0;
-    for (invocation *call = work->timed.items; call < work->timed.items + work->timed.count; call++) {
-        if (call->reports_errors && !reports_errors) {
-            require(driver->upload(gpu, status_word, 0, &status, sizeof status, &error));
-            reports_errors = true;
-        }
+    for (invocation *call = work->timed.items; call < end; call++) {
         if (call->threads) {
-            if (call->items) launch(work, call, seconds);
+            const invocation *first = call;
+            while (call + 1 < end && call[1].threads) call++;
+            run_span(work, first, call + 1, work->passes, seconds);
             continue;
         }
-        require(driver->finish(gpu, &error));
         launches_download(work);
         double start = now();
         if (!job_run(&(invocations){call, 1}, result)) return false;
         *seconds += now() - start;
     }
-    require(driver->finish(gpu, &error));
+    *seconds /= (double)work->passes;
     if (reports_errors) require(driver->download(gpu, &status, status_word, 0, sizeof status, &error));
     if (status) condemn(result, FAILURE_WRONG_RESULT, "a kernel reported error %d", (int)status);
     return !status;
+}
+
+/* Gives the job more passes, if its last run was too short for the clock. That run took `wall_seconds` in all. */
+bool launches_lengthen(job *work, double seconds, double wall_seconds) {
+    size_t words = 0, before = work->passes;
+    for (const invocation *call = work->timed.items; call < work->timed.items + work->timed.count; call++) {
+        if (!call->threads) return false;
+        words += call->buffers.count + LAUNCH_WORDS;
+    }
+    double ticks = FEWEST_TICKS * driver->tick(gpu), wanted = ticks > SHORTEST_SPAN ? ticks : SHORTEST_SPAN;
+    while (words && seconds * (double)work->passes < wanted && 2 * work->passes * words <= MOST_WORDS &&
+           (wall_seconds *= 2) < LONGEST_SPAN)
+        work->passes *= 2;
+    return work->passes > before;
 }
 
 void launches_release(job *work) {

@@ -10,7 +10,7 @@
 static solution kept[MOST_SOLUTIONS];
 static size_t kept_count;
 
-static void forget(solution *known) {
+void solution_release(solution *known) {
     for (size_t index = 0; index < known->input_count; index++) buffer_release(&known->inputs[index]);
     free(known->inputs);
     buffer_release(&known->identity);
@@ -23,7 +23,7 @@ static void make_room(size_t needed) {
     for (size_t index = 0; index < kept_count; index++) total += kept[index].bytes;
     while (kept_count == MOST_SOLUTIONS || (kept_count > 0 && total > budget)) {
         total -= kept[--kept_count].bytes;
-        forget(&kept[kept_count]);
+        solution_release(&kept[kept_count]);
     }
 }
 
@@ -46,6 +46,16 @@ static bool create_inputs(const problem *task, solution *known) {
         buffer_freeze(memory);
         known->bytes += memory->pages_size;
     }
+    return true;
+}
+
+/* For a child that did not inherit the solution. The inputs are seeded, so they come out the same. */
+bool solution_rebuild(const problem *task, const void *expected, solution *known) {
+    *known = (solution){0};
+    if (!create_inputs(task, known) || !buffer_create(&known->expected, task->result_size)) return false;
+    memcpy(known->expected.data, expected, task->result_size);
+    buffer_freeze(&known->expected);
+    known->magnitude = largest_magnitude(known->expected.data, task->result_dtype, task->result_count);
     return true;
 }
 
@@ -90,7 +100,7 @@ const solution *solve(batch *work, verdict *result) {
     if (!create_inputs(task, &known) || !buffer_create(&known.identity, task->identity.size) ||
         !buffer_create(&known.expected, task->result_size) || !buffer_create_shared(&run.result, task->result_size)) {
         condemn(result, FAILURE_CRASHED, "there is no memory for the inputs and the reference's result");
-        forget(&known);
+        solution_release(&known);
         return NULL;
     }
     ending end = run_in_child(run_reference, &run);
@@ -100,7 +110,7 @@ const solution *solve(batch *work, verdict *result) {
     if (end.verdict.failure) {
         enum failure failure = end.subject == SUBJECT_INPUTS ? FAILURE_BAD_INPUTS : end.verdict.failure;
         condemn(result, failure, "%s%s", end.subject < 0 ? "" : "the reference failed: ", end.verdict.message);
-        forget(&known);
+        solution_release(&known);
         return NULL;
     }
     buffer_freeze(&known.expected);

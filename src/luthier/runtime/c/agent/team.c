@@ -45,6 +45,11 @@ void team_start(int threads, size_t scratch_size) {
     luthier_pool_enter(pool);
 }
 
+void team_stop(void) {
+    luthier_pool_leave(pool);
+    luthier_pool_destroy(pool);
+}
+
 int32_t team_run(luthier_kernel function, int64_t items, void *const *arguments) {
     return luthier_pool_call(pool, function, arguments, items, false);
 }

@@ -46,6 +46,16 @@ int luthier_cuda_stop_timing(luthier_gpu *gpu, luthier_error *error) {
     return luthier_cuda_check(gpu, code, error, "time a launch");
 }
 
+/* A span is a graph, as a library's run is, so the host's time for each launch is no part of it. */
+static int start_span(luthier_gpu *gpu, luthier_error *error) {
+    int status = luthier_cuda_submit(gpu, NULL, error);
+    if (!status) luthier_cuda_gather(gpu);
+    return status;
+}
+
+/* As NVIDIA documents it for cuEventElapsedTime. */
+static double tick(luthier_gpu *gpu) { return (void)gpu, 0.5e-6; }
+
 static int launch(luthier_gpu *gpu, luthier_gpu_kernel *kernel, size_t groups, size_t threads,
                   const luthier_gpu_argument *arguments, size_t count, double *seconds, luthier_error *error) {
     if (groups > (size_t)gpu->most_groups || threads > gpu->facts.most_threads || count > CUDA_MOST_PARAMETERS / 2)
@@ -62,10 +72,8 @@ static int launch(luthier_gpu *gpu, luthier_gpu_kernel *kernel, size_t groups, s
     cuda_command command = {.kind = CUDA_LAUNCH, .kernel = kernel, .groups = groups, .threads = threads};
     command.count = (size_t)(next - values);
     if (!seconds) return luthier_cuda_add(gpu, command, values, error);
-    int status = luthier_cuda_submit(gpu, NULL, error);
-    if (status) return status;
-    luthier_cuda_gather(gpu);
-    status = luthier_cuda_add(gpu, command, values, error);
+    int status = start_span(gpu, error);
+    if (!status) status = luthier_cuda_add(gpu, command, values, error);
     return status ? status : luthier_cuda_submit(gpu, seconds, error);
 }
 
@@ -112,6 +120,9 @@ const luthier_gpu_driver luthier_cuda = {
     .copy = luthier_cuda_copy,
     .launch = launch,
     .finish = finish,
+    .start_span = start_span,
+    .end_span = luthier_cuda_submit,
+    .tick = tick,
     .gather = luthier_cuda_gather,
     .submit = luthier_cuda_submit,
     .reserve = luthier_cuda_reserve,

@@ -117,9 +117,9 @@ static inline luthier_gpu_kernel *gpu_add_kernel(luthier_gpu_kernel **kernels, c
     return *kernels = kernel;
 }
 
-/* A launch whose time the next `finish` collects. */
+/* One launch or several, whose time the next `finish` collects. */
 typedef struct gpu_timing {
     struct gpu_timing *next;
-    void *start, *end; /* events. OpenCL's one event has both times, and is `end` */
+    void *start, *end; /* events. On OpenCL, those of the first launch and of the last, if that is another */
     double *seconds;
 } gpu_timing;

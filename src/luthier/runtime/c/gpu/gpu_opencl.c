@@ -103,31 +103,62 @@ static int32_t set_arguments(luthier_gpu *gpu, cl_handle kernel, const luthier_g
     return code;
 }
 
+/* The latest timing is open until it knows where its seconds go. */
+static gpu_timing *open_span(const luthier_gpu *gpu) {
+    return gpu->timings && !gpu->timings->seconds ? gpu->timings : NULL;
+}
+
+static int start_span(luthier_gpu *gpu, luthier_error *error) {
+    int status = check_process(gpu, error);
+    if (!status && !gpu->is_profiling) status = luthier_opencl_check(start_profiling(gpu), error, "time a launch");
+    if (status) return status;
+    gpu_timing *timing = calloc(1, sizeof *timing);
+    if (!timing) return gpu_no_memory(error);
+    timing->next = gpu->timings, gpu->timings = timing;
+    return 0;
+}
+
+static int end_span(luthier_gpu *gpu, double *seconds, luthier_error *error) {
+    (void)error;
+    gpu->timings->seconds = seconds;
+    return 0;
+}
+
+static double tick(luthier_gpu *gpu) {
+    size_t nanoseconds = 0;
+    gpu->GetDeviceInfo(gpu->device, CL_DEVICE_PROFILING_TIMER_RESOLUTION, sizeof nanoseconds, &nanoseconds, NULL);
+    return 1e-9 * (double)nanoseconds;
+}
+
 static int launch(luthier_gpu *gpu, luthier_gpu_kernel *kernel, size_t groups, size_t threads,
                   const luthier_gpu_argument *arguments, size_t count, double *seconds, luthier_error *error) {
     int status = check_process(gpu, error);
-    if (status || !groups) return status;
-    gpu_timing *timing = seconds ? calloc(1, sizeof *timing) : NULL;
-    if (seconds && !timing) return gpu_no_memory(error);
+    if (status || !groups || (seconds && (status = start_span(gpu, error)))) return status;
+    gpu_timing *span = open_span(gpu);
+    cl_handle event = NULL;
     size_t total = groups * threads;
-    int32_t code = timing && !gpu->is_profiling ? start_profiling(gpu) : 0;
-    if (!code) code = set_arguments(gpu, kernel->handle, arguments, count);
+    int32_t code = set_arguments(gpu, kernel->handle, arguments, count);
     if (!code)
         code = gpu->EnqueueNDRangeKernel(gpu->queue, kernel->handle, 1, NULL, &total, &threads, 0, NULL,
-                                         timing ? &timing->end : NULL);
-    if (code)
-        free(timing);
-    else if (timing)
-        timing->seconds = seconds, timing->next = gpu->timings, gpu->timings = timing;
-    /* A phone's driver may start nothing before a flush, and the GPU would wait for the whole model to be queued. */
-    if (!code && ++gpu->unflushed == LAUNCHES_IN_A_FLUSH) gpu->unflushed = 0, code = gpu->Flush(gpu->queue);
+                                         span ? &event : NULL);
+    if (!code && span) {
+        if (span->end) gpu->ReleaseEvent(span->end);
+        *(span->start ? &span->end : &span->start) = event;
+    }
+    if (seconds) end_span(gpu, seconds, error);
+    /* A phone's driver may start nothing before a flush, and the GPU would wait for the whole model to be queued.
+     * In a span that is welcome, since the GPU then never waits for the host. */
+    if (!code && !open_span(gpu) && ++gpu->unflushed == LAUNCHES_IN_A_FLUSH)
+        gpu->unflushed = 0, code = gpu->Flush(gpu->queue);
     return luthier_opencl_check(code, error, "launch %s in %zu groups of %zu", kernel->symbol, groups, threads);
 }
 
 static int32_t add_time(luthier_gpu *gpu, const gpu_timing *timing) {
+    if (!timing->start || !timing->seconds) return 0;
+    cl_handle last = timing->end ? timing->end : timing->start;
     uint64_t start, end;
-    int32_t code = gpu->GetEventProfilingInfo(timing->end, CL_PROFILING_COMMAND_START, sizeof start, &start, NULL);
-    if (!code) code = gpu->GetEventProfilingInfo(timing->end, CL_PROFILING_COMMAND_END, sizeof end, &end, NULL);
+    int32_t code = gpu->GetEventProfilingInfo(timing->start, CL_PROFILING_COMMAND_START, sizeof start, &start, NULL);
+    if (!code) code = gpu->GetEventProfilingInfo(last, CL_PROFILING_COMMAND_END, sizeof end, &end, NULL);
     if (!code && end > start) *timing->seconds += (double)(end - start) * 1e-9;
     return code;
 }
@@ -135,7 +166,9 @@ static int32_t add_time(luthier_gpu *gpu, const gpu_timing *timing) {
 static void drop_timings(luthier_gpu *gpu) {
     for (gpu_timing *timing; (timing = gpu->timings); free(timing)) {
         gpu->timings = timing->next;
-        if (!gpu_is_inherited(gpu->process)) gpu->ReleaseEvent(timing->end);
+        if (gpu_is_inherited(gpu->process)) continue;
+        if (timing->start) gpu->ReleaseEvent(timing->start);
+        if (timing->end) gpu->ReleaseEvent(timing->end);
     }
 }
 
@@ -173,4 +206,7 @@ const luthier_gpu_driver luthier_opencl = {
     .copy = copy,
     .launch = launch,
     .finish = finish,
+    .start_span = start_span,
+    .end_span = end_span,
+    .tick = tick,
 };

@@ -75,6 +75,13 @@ typedef struct {
                   const luthier_gpu_argument *arguments, size_t count, double *seconds, luthier_error *error);
     int (*finish)(luthier_gpu *gpu, luthier_error *error);
 
+    /* Only launches, which are not timed themselves, may come between these. They run back to back, and the next
+     * `finish` adds to `seconds` the time from the first's start to the last's end. */
+    int (*start_span)(luthier_gpu *gpu, luthier_error *error);
+    int (*end_span)(luthier_gpu *gpu, double *seconds, luthier_error *error);
+    /* The seconds in one step of the events' clock, or 0 if the driver does not say. */
+    double (*tick)(luthier_gpu *gpu);
+
     /* Only CUDA has the rest, which are otherwise NULL. */
 
     /* Launches and copies from `gather` on are held back until `submit`, a wait or a timed launch. They go as one graph
