@@ -73,7 +73,7 @@ def build_driver():
 
     need_nvrtc()
     program("g++")
-    sources = [HERE / name for name in ("cuda_driver.cpp", "cuda_blocks.h", "cuda_device.h", "cuda_tensor_cores.h")]
+    sources = [HERE / "cuda_driver.cpp", *sorted(HERE.glob("cuda_*.h"))]
     command = [*_COMPILE, "-Wall", "-Wextra", "-Werror", sources[0], "-o"]
     keys = [each.read_bytes() for each in sources]
     return cached("libcuda.so.1", keys, lambda output: subprocess.run([*command, output], check=True))

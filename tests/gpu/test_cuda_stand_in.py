@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import struct
 import sys
 import traceback
 from ctypes import byref, c_float, c_size_t, c_void_p
@@ -39,7 +40,8 @@ class Session:
 
     def start(self):
         self.Init(0)
-        self.CtxPushCurrent_v2(self.make("DevicePrimaryCtxRetain", 0))
+        self.context = self.make("DevicePrimaryCtxRetain", 0)
+        self.CtxPushCurrent_v2(self.context)
         self.stream, self.data = self.make("StreamCreate", 1), self.make("MemAlloc_v2", c_size_t(256))
         self.module = self.make("ModuleLoadDataEx", self.cubin, 0, None, None)
         return self
@@ -61,6 +63,20 @@ class Session:
         for event in events:
             self.EventDestroy_v2(event)
         return self
+
+    def copy_in_a_graph(self, host):
+        """From the host to the device, in a CUDA_MEMCPY3D."""
+        copy = struct.pack("32xi4xQ40x32xi4x8xQ32x3Q", 1, host.value, 2, self.data.value, 4, 1, 1)
+        self.make("GraphAddMemcpyNode", self.make("GraphCreate", 0), None, c_size_t(0), copy, self.context)
+
+    def read(self, stream, is_ordered=False):
+        """Prints whether another stream sees what has been launched in this one."""
+        if is_ordered:
+            self.EventRecord(event := self.make("EventCreate", 2), self.stream)
+            self.StreamWaitEvent(stream, event, 0)
+        self.MemcpyDtoHAsync_v2(byref(value := c_float()), self.data, c_size_t(4), stream)
+        self.StreamSynchronize(stream)
+        os.write(1, f"read {value.value}".encode())
 
     def end(self):
         self.StreamSynchronize(self.stream)
@@ -92,6 +108,13 @@ USES = [
     ("a leaked event", lambda s: (s.start().make("EventCreate", 0), s.end())),
     ("a leaked context", lambda s: (s.start().end(), s.make("DevicePrimaryCtxRetain", 0))),
     (f"status {-signal.SIGSEGV}", lambda s: s.start().launch("past_page").end()),
+    (f"status {-signal.SIGSEGV}", lambda s: ctypes.string_at(s.start().launch().time().data, 1)),
+    ("in place of the host's", lambda s: s.start().MemcpyHtoDAsync_v2(s.data, s.data, c_size_t(4), s.stream)),
+    ("pageable memory in a graph", lambda s: s.start().copy_in_a_graph(ctypes.cast(b"four", c_void_p))),
+    ("a leaked allocation", lambda s: (s.start().make("MemAllocHost_v2", c_size_t(4)), s.end())),
+    ("while its owner captures", lambda s: (s.start().StreamBeginCapture_v2(s.stream, 0), s.launch())),
+    ("read nan", lambda s: s.start().launch().read(None)),
+    ("read 1.0", lambda s: s.start().launch().read(None, is_ordered=True)),
     ("wrote outside an allocation", lambda s: s.start().launch("before").end()),
     ("misaligned address", lambda s: s.start().launch("misaligned").end()),
     ("index 8 out of bounds", lambda s: s.start().launch("past_shared").end()),

@@ -18,6 +18,7 @@ MOST_AXES = 8
 MOST_THREADS = 1024
 CORE_CLASSES = (None, "fast", "all", "slow")  # as luthier_options numbers them
 
+BAD_ARGUMENT = 1
 UNSUPPORTED_CPU = 2
 NO_RESOURCES = 3
 BAD_WEIGHTS = 5

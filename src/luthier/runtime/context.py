@@ -82,7 +82,15 @@ class Context:
     def run_error(self, status: int) -> LuthierError:
         if status in (abi.NO_RESOURCES, abi.NO_GPU, abi.GPU_FAILED):
             return DeviceError(self.message(), "load the model again, or run a variant for the processor")
+        if status == abi.BAD_ARGUMENT:
+            return UsageError(self.message())
         return UsageError(self.message(), "check the values of the inputs")
+
+    def shape_error(self) -> UsageError:
+        """Return the error for a failure of `output_shapes`."""
+        has_state = self.table.state_count and self.table.state_count()
+        remedies = "call reset(), change the arrays," if has_state else "change the arrays,"
+        return UsageError(self.message(), f"{remedies} or build the library for their sizes with --dim")
 
     def _change_thread(self) -> None:
         """Watch for signals if this is the main thread. No other runs their handlers."""

@@ -1,4 +1,4 @@
-"""Runs a library on NumPy arrays."""
+"""Runs a library on arrays."""
 
 import ctypes
 import logging
@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from threading import get_ident
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 from numpy import ndarray
@@ -19,6 +19,9 @@ from luthier.library.reading import library_file
 from luthier.library.sizes import switch_of
 from luthier.runtime.calls import Call, Staging, prepared
 from luthier.runtime.context import Context
+from luthier.runtime.cuda import forked_error
+from luthier.runtime.device_runs import DeviceRunner, stream_handle
+from luthier.runtime.dlpack import is_on_cuda
 from luthier.runtime.inputs import Shapes, check_names, listing, shape_error
 from luthier.runtime.library import Library, is_native
 from luthier.runtime.options import (
@@ -141,11 +144,24 @@ class Model:
         self._plan: Any = None  # the description of the plan that the call's outputs are shaped for, if they are
         self._varying: list[int] = []  # the outputs whose extents data decides, in that plan
         self._staging: Staging | None = None  # if the inputs' shapes alone decide that plan and its outputs' shapes
+        self._takes_cuda = library.gpu_apis.get(self.variant) == "cuda" and bool(context.table.run_on_stream)
+        self._gpu, self._process = int(options.gpu), os.getpid()
+        self._device_runner: DeviceRunner | None = None
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        """Run one inference, and return new arrays by name, in order. Ctrl-C ends it between kernels."""
+    @overload
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]: ...
+    @overload
+    def run(self, inputs: Mapping[str, Any], stream: Any = None) -> dict[str, Any]: ...
+    def run(self, inputs: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
+        """Run one inference, and return new arrays by name, in order. Ctrl-C ends it between kernels.
+
+        An input is a NumPy array, or anything with `__dlpack__`. If one is on the CUDA device, so are the outputs.
+        With a CUDA `stream`, the run is only queued there, and `synchronize` raises what it finds wrong in the data.
+        """
         context = self._context
         with context.turn:
+            if stream is not None:
+                return self._run_on_device(inputs, stream_handle(stream))
             if self._staging is None or type(inputs) is not dict or context.thread != get_ident():
                 return self._bind_and_run(inputs)
             # Small arrays like the last ones need only be copied. Every call here would show in a tiny model's time.
@@ -169,6 +185,15 @@ class Model:
                 results[name] = copy()
             return results
 
+    def synchronize(self) -> None:
+        """Wait for all runs that were queued on streams, and raise any error that they have found."""
+        context = self._context
+        with context.turn:
+            context.require_open()
+            if self._device_runner:
+                context.execute(context.table.synchronize, (context.handle, context.error))
+                self._device_runner.retire()
+
     def reset(self) -> None:
         """Empty the caches that the model keeps from run to run, and make its other state zero."""
         with self._context.turn:
@@ -186,7 +211,7 @@ class Model:
         for slot in call.inputs:
             slot.resize(shape_of(inputs[slot.name], slot.tensor))
             if slot.name == self._switch:
-                value = np.asarray(inputs[slot.name])
+                value = np.asarray(() if is_on_cuda(inputs[slot.name]) else inputs[slot.name])
                 if value.dtype == bool and slot.stage is not None:
                     slot.stage[...] = value.any()
                 else:
@@ -209,6 +234,10 @@ class Model:
     def close(self) -> None:
         """Stop the threads and free the memory, once any run under way has ended."""
         self._context.close()
+        with self._context.turn:
+            if self._device_runner:
+                self._device_runner.close()
+            self._device_runner = None
 
     def __enter__(self) -> Self:
         return self
@@ -216,7 +245,23 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _bind_and_run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+    def _run_on_device(self, inputs: Mapping[str, Any], stream: int | None) -> dict[str, Any]:
+        self._context.require_open()
+        if not self._takes_cuda:
+            raise UsageError(
+                f"variant {self.variant} of this library cannot run on a CUDA stream",
+                "leave the stream out, or build the library anew with --target cuda",
+            )
+        if self._process != os.getpid():
+            raise forked_error()
+        check_names(inputs, self.inputs, self.description)
+        if self._device_runner is None:
+            self._device_runner = DeviceRunner(self._context, self._gpu, self.inputs, self.outputs)
+        return self._device_runner.run(inputs, stream)
+
+    def _bind_and_run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Any]:
+        if self._takes_cuda and isinstance(inputs, Mapping) and any(map(is_on_cuda, inputs.values())):
+            return self._run_on_device(inputs, None)
         results: dict[str, Any] = {}
         lent = self._bind(inputs, results)
         self._context.execute(self._run, self._run_arguments)
@@ -282,8 +327,7 @@ class Model:
         context, number = self._context, ctypes.c_size_t()
         context.require_open()
         if context.table.output_shapes(context.handle, *call.arguments, ctypes.addressof(number), context.error):
-            remedies = "call reset(), change the arrays," if self.state else "change the arrays,"
-            raise UsageError(context.message(), f"{remedies} or build the library for their sizes with --dim")
+            raise context.shape_error()
         return number.value
 
 

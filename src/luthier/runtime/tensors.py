@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from luthier.errors import UsageError, quoted
 from luthier.library.abi import numpy_dtype
 from luthier.library.sizes import axis_ranges
+from luthier.runtime import dlpack
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,29 @@ def shape_of(value: Any, tensor: Tensor) -> tuple[int, ...]:
     return tuple(map(int, shape))
 
 
+def _on_host(value: Any) -> NDArray[Any]:
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return np.asarray(value)
+    try:
+        if (kind := dlpack.device_of(value)[0]) not in (dlpack.CPU, dlpack.CUDA_PINNED):
+            raise BufferError(f"it is on a device of DLPack's type {kind}")
+        return dlpack.host_array(value)
+    except (BufferError, TypeError, ValueError, RuntimeError):
+        if not hasattr(value, "__array__"):
+            raise
+    return np.asarray(value)  # which some libraries answer with a copy
+
+
 def as_array(value: ArrayLike, tensor: Tensor) -> NDArray[Any]:
     """Return `value` as an array. Its values are never converted to another type."""
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
+        array = _on_host(value)
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
+        if dlpack.is_on_cuda(value):
+            raise UsageError(
+                f"input {quoted(tensor.name)} is on a CUDA device, and only `run` of a CUDA variant takes it there",
+                "copy it to the host, as with tensor.cpu(), or build the library anew with --target cuda",
+            ) from None
         raise UsageError(f"input {quoted(tensor.name)} is not an array: {error}", "pass a NumPy array") from None
     if array.dtype != tensor.dtype:
         raise UsageError(

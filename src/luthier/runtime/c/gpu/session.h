@@ -24,7 +24,7 @@ struct luthier_session {
     luthier_gpu_memory *status;      /* an int32: 0, or one more than the place of an error among the variant's */
     caller_tensor *tensors;          /* the inputs, and then the outputs */
     bool may_have_failed;            /* a kernel that can set the status has been queued since it was last read */
-    bool is_unchecked;               /* a run has returned since then */
+    bool has_earlier_runs;           /* and not only by the latest run */
     bool is_fetching;                /* data are on their way to the host */
     bool is_on_stream;               /* of the caller */
     bool has_fixed_transfers;        /* every run of this plan makes the same, so that they can be part of a graph */

@@ -75,6 +75,7 @@ static bool has_jumps(const luthier_routine *routine) {
 
 int luthier_session_begin(luthier_session *session, const luthier_plan *plan, const luthier_tensor *shaped,
                           char **bases, luthier_error *error) {
+    session->has_earlier_runs = session->may_have_failed;
     if (session->is_on_stream) return place_tensors(session, plan, shaped, bases + LUTHIER_FIRST_TENSOR, error);
     session->has_fixed_transfers = !plan->size_count && !has_jumps(&plan->routine);
     return LUTHIER_OK;
@@ -92,7 +93,7 @@ int luthier_session_end(luthier_session *session, const luthier_tensor *shaped, 
         tensor->place = ON_HOST;
     }
     if (session->is_fetching) status = luthier_session_conclude(session, status, error);
-    session->is_on_stream = false, session->is_unchecked = session->may_have_failed;
+    session->is_on_stream = false;
     int returned = driver->return_stream(session->gpu, status == LUTHIER_OK ? error : NULL);
     return status == LUTHIER_OK ? returned : status;
 }

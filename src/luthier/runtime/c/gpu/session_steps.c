@@ -60,7 +60,7 @@ static int report(luthier_session *session, int32_t number, luthier_error *error
     if (number < 0 || (size_t)number > needs->error_count)
         return luthier_fail(error, LUTHIER_GPU_FAILED, "a kernel failed with status %d", (int)number);
     return luthier_fail(error, LUTHIER_BAD_DATA, "%s%s", needs->errors[number - 1],
-                        session->is_unchecked ? " (in one of the runs since the last wait)" : "");
+                        session->has_earlier_runs ? " (in one of the runs since the last wait)" : "");
 }
 
 int luthier_session_wait(luthier_session *session, luthier_error *error) {
@@ -72,7 +72,7 @@ int luthier_session_wait(luthier_session *session, luthier_error *error) {
     session->is_fetching = false;
     if (status != LUTHIER_OK || (status = finished) != LUTHIER_OK) return status;
     if (number) status = report(session, number, error);
-    session->may_have_failed = session->is_unchecked = false;
+    session->may_have_failed = session->has_earlier_runs = false;
     return status;
 }
 
@@ -127,7 +127,7 @@ int luthier_session_conclude(luthier_session *session, int status, luthier_error
     if (status == LUTHIER_OK && session->is_on_stream && !is_in_doubt) return luthier_session_settle(session, error);
     /* The first failure is the one to report. */
     luthier_error later;
-    bool may_hide_another = status != LUTHIER_OK && session->is_unchecked;
+    bool may_hide_another = status != LUTHIER_OK && session->has_earlier_runs;
     int waited = luthier_session_wait(session, status == LUTHIER_OK ? error : &later);
     if (may_hide_another && waited != LUTHIER_OK) luthier_explain(error, "; also, %s", later.message);
     return status == LUTHIER_OK ? waited : status;
