@@ -1,8 +1,6 @@
 """The GPU check's models in PyTorch, as a careful user would run them: cuDNN's fastest kernels, in a CUDA graph."""
 
 from collections.abc import Callable
-from statistics import median
-from time import perf_counter
 from typing import Any
 
 import onnx
@@ -10,9 +8,8 @@ import torch
 from onnx import helper, numpy_helper
 from torch.nn import functional
 
+from benchmarks.gpu_check.streams import latencies
 from benchmarks.models import Arrays
-
-_RUNS = 200
 
 
 def _attention(query: Any, key: Any, value: Any, q_num_heads: int, kv_num_heads: int) -> Any:
@@ -71,7 +68,7 @@ def _forward(model: onnx.ModelProto, device: str, dtype: torch.dtype) -> Callabl
 
 @torch.inference_mode()
 def run_in_torch(model: onnx.ModelProto, inputs: Arrays, precision: str, gpu: int) -> tuple[Arrays, str]:
-    """Return the outputs, and a line on their speed. Transfers are timed too, as they are for Luthier."""
+    """Return the outputs, and a line on their speed. As in Luthier, transfers go through pinned memory."""
     (given,), names = map(torch.from_numpy, inputs.values()), [output.name for output in model.graph.output]
     dtype = torch.float16 if precision == "f16" else torch.float32
     if not torch.cuda.is_available():
@@ -90,12 +87,24 @@ def run_in_torch(model: onnx.ModelProto, inputs: Arrays, precision: str, gpu: in
     torch.cuda.synchronize()
     with torch.cuda.graph(graph):
         results = forward(on_gpu)
-    seconds = []
-    for _ in range(_RUNS):
-        start = perf_counter()
-        on_gpu.copy_(given)
+    placed, stages = given.cuda(), [torch.empty(x.shape, dtype=x.dtype, pin_memory=True) for x in (given, *results)]
+    first_stage, *last_stages = (stage.numpy() for stage in stages)
+
+    def from_host() -> list[Any]:
+        first_stage[...] = given.numpy()
+        on_gpu.copy_(stages[0], non_blocking=True)
         graph.replay()
-        outputs = [tensor.cpu().numpy() for tensor in results]
-        seconds.append(perf_counter() - start)
+        for stage, result in zip(stages[1:], results, strict=True):
+            stage.copy_(result, non_blocking=True)
+        torch.cuda.synchronize()
+        return [stage.copy() for stage in last_stages]
+
+    def on_device() -> list[Any]:
+        on_gpu.copy_(placed)
+        graph.replay()
+        outputs = [result.clone() for result in results]  # as Luthier's, they outlive the next run
+        torch.cuda.synchronize()
+        return outputs
+
     versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    return dict(zip(names, outputs, strict=True)), f"median {1e3 * median(seconds):.3f} ms ({versions})"
+    return dict(zip(names, from_host(), strict=True)), f"{latencies(from_host, on_device)} ({versions})"

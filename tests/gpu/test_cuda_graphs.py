@@ -1,9 +1,11 @@
 """The CUDA side of gpu.h with its commands gathered and staged, against NumPy. On a stand-in, never on a GPU."""
 
 import ctypes
+import re
 
 import numpy as np
 
+from luthier.toolchain.sources import INCLUDE_FOLDER
 from tests.gpu.cuda_and_opencl import BUFFER, INTEGER, Driver, module_of
 from tests.gpu.cuda_stand_in import StandIn
 from tests.gpu.cuda_tensors import Device
@@ -14,6 +16,21 @@ SOURCE = """extern "C" __global__ void mix(char *memory, unsigned offset, int st
 WORDS, STAGE, MOST_GRAPHS = 512, 512, 64
 
 
+class CudaDriver(Driver):
+    """With the functions that only CUDA has."""
+
+    def __init__(self):
+        super().__init__("cuda")
+        header = (INCLUDE_FOLDER / "gpu.h").read_text()
+        names = ["api", *re.findall(r"\(\*(\w+)\)\(", header)]
+        table = (ctypes.c_void_p * len(names)).in_dll(self.library, "luthier_cuda")
+        self._addresses = dict(zip(names, table, strict=True))
+
+    def tell(self, name, *arguments):
+        """Calls one that returns nothing."""
+        ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (len(arguments) + 1))(self._addresses[name])(self.gpu, *arguments)
+
+
 class Machine:
     """Does each command on the device and in an array."""
 
@@ -21,7 +38,7 @@ class Machine:
         self.driver, self.words, self.fetched = driver, np.arange(WORDS, dtype=np.uint32), []
         self.program = driver.build(module_of(SOURCE, "cuda"))
         self.kernel, self.memory = driver.find(self.program, "mix"), driver.put(self.words)
-        driver.call("reserve", STAGE, 0)
+        driver.tell("reserve", STAGE, 0)
 
     def mix(self, start, count):
         self.driver.launch(self.kernel, 1, count, (BUFFER, self.memory, 4 * start), (INTEGER, None, start))
@@ -43,7 +60,7 @@ class Machine:
 
     def run(self, commands, seconds=None):
         for command, *operands in commands:
-            self.driver.call("gather")
+            self.driver.tell("gather")
             command(*operands)
         self.driver.call("submit", seconds)
         self.fetch(0, WORDS)
@@ -96,7 +113,7 @@ def check_long_and_timed_sequences(machine, device):
 
 
 def check_all():
-    with Device() as device, Driver("cuda") as driver:
+    with Device() as device, CudaDriver() as driver:
         machine = Machine(driver)
         for check in (check_random_commands, check_long_and_timed_sequences):
             check(machine, device)

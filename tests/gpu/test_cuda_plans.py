@@ -94,9 +94,19 @@ def sizes_that_vary(folder, device):
     for _ in range(3):
         result = net.Softmax(result)
     with load(model := net.model(result), folder, dims={"rows": "0..300"}) as library:
-        plain, queued = check_runs(library, model, device, [net.inputs_at(rows=rows) for rows in (300, 0, 1, 5)])
+        plain, _ = check_runs(library, model, device, [net.inputs_at(rows=rows) for rows in (300, 0, 1, 5)])
         assert (plain["cuGraphLaunch"], plain["cuLaunchKernel"], plain["waits"], plain["pageable"]) == (1, 0, 1, 0)
-        assert (queued["cuGraphLaunch"], queued["waits"]) == (1, 1)  # which is that of the test's own copy
+        stream, given = device.stream(), [device.put(net.normal(rows, 8)) for rows in (300, 5)]
+        with device.counting() as queued:
+            results = [library.run({"x0": tensor}, stream) for tensor in given]
+        assert (queued["cuGraphLaunch"], queued["cuMemcpyDtoHAsync_v2"]) == (2, 0)
+        library.synchronize()
+        del results
+        with device.counting() as queued:
+            results = [library.run({"x0": tensor}, stream) for tensor in given]
+        assert not queued["waits"]
+        for tensor, outputs in zip(given, results, strict=True):
+            assert_same({result: outputs[result].numpy()}, run_reference(model, {"x0": tensor.array}), 1e-5)
 
 
 def state(folder, device):
