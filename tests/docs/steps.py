@@ -61,7 +61,7 @@ def _python_obstacle(text):
         return "is a sketch"
     if any(isinstance(each, str) and re.match(r"adb\b|ssh:|key:", each) for each in constants):
         return "needs a device"
-    return None
+    return "needs PyTorch on a GPU" if "torch.cuda." in text else None
 
 
 def steps(text):

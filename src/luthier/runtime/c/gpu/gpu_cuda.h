@@ -111,8 +111,8 @@ typedef struct {
     cu_address to, from;
     size_t size;
     luthier_gpu_kernel *kernel;
-    size_t groups, threads, count;
-    uintptr_t values[]; /* of `count` parameters */
+    size_t groups, threads;
+    size_t count; /* of parameters, whose values follow as a word each */
 } cuda_command;
 
 /* Commands that were submitted together. */

@@ -15,7 +15,7 @@ static size_t size_of(const cuda_command *command) { return sizeof *command + co
 
 /* Ends them with NULL, so that a kernel that takes more fails at once, and reads nothing stale. */
 static void **point_at_values(cuda_command *command, void **parameters) {
-    for (size_t i = 0; i < command->count; i++) parameters[i] = &command->values[i];
+    for (size_t i = 0; i < command->count; i++) parameters[i] = (uintptr_t *)(command + 1) + i;
     parameters[command->count] = NULL;
     return parameters;
 }
