@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from luthier.compiler.select.recorded import restore
@@ -13,8 +14,12 @@ from luthier.schedules.catalogue import SPACES
 from luthier.schedules.defaults import default_schedules
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import Rejected, adapt
+from luthier.target import parse_target
 from luthier.target.gpus import FAMILIES
 from tests.emulation import oclgrind, opencl
+from tests.gpu.cuda_and_opencl import call_through_driver
+from tests.gpu.cuda_stand_in import StandIn
+from tests.schedules import harness
 from tests.schedules.gpus import LIMITS, NAMES, check, check_halves, gpu_target
 from tests.schedules.harness import Tracer
 
@@ -96,6 +101,61 @@ def test_a_record_from_before_split_sums_keeps_its_meaning():
     assert sum(buffer.size for buffer in function.shared) == 16 * (33 + 32)
     with pytest.raises(Rejected, match='"lanes" is missing'):
         restore(large_product(), gpu_target(0), Setting("gpu-matmul", 1, choices[1:]))
+
+
+# Each has a last stage that is part empty, or a last part that is short or empty.
+SPLIT_SUMS = [
+    {"stage": 8, "buffers": 2, "unroll": 4, "slices": 2, "splits": 4},
+    {"stage": 32, "buffers": 2, "unroll": 2, "slices": 4, "splits": 2},
+    {"stage": 4, "buffers": 2, "unroll": 4, "splits": 12},
+    {"stage": 16, "buffers": 1, "splits": 3},
+    {"stage": 0, "unroll": 2, "slices": 2, "splits": 2},
+]
+
+
+def check_split_sums(api):
+    if api == "cuda":
+        harness.call_on_gpu = call_through_driver
+    convolution, pool, random = Tracer(), Tracer(), np.random.default_rng(0)
+    x, weights = convolution.input(1, 12, 3, 5), convolution.constant(12, 12, 3, 3)
+    convolution.relu(convolution.conv(x, weights, strides=(1, 1), dilations=(1, 1), pads=(1,) * 4, groups=1))
+    pool.reduce_max(pool.input(3, 301), axes=(1,), keep=False)
+    tile = {"lanes": 4, "rows": 3, "threads_down": 2, "threads_across": 2, "input_layout": "channels-last"}
+    cases = [("gpu-direct", convolution, tile | answers) for answers in SPLIT_SUMS]
+    for space, tracer, answers in [*cases, ("gpu-automatic", pool, {"team": 4, "threads": 2, "splits": 8})]:
+        instance = adapt(SPACES[space], tracer.task(), target := gpu_target(0, api), answers)
+        assert answers.items() <= set(instance.candidate.choices)
+        kernel = lower(instance, preferred_views(instance))
+        assert len(kernel.phases) == 2
+        harness.check_kernel(instance.task, kernel, target, random, 2e-5, str(answers))
+
+
+def test_split_sums_are_right_and_clean_under_oclgrind():
+    done = simulate(LIMITS[0], "-c", f"from {__name__} import check_split_sums; check_split_sums('opencl')")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.slow
+def test_split_sums_are_right_on_the_stand_in_for_cuda(tmp_path):
+    StandIn(tmp_path).call(check_split_sums, "cuda")
+
+
+@pytest.mark.parametrize("units", [4, 28, 108, 132])
+def test_a_default_gives_a_small_product_to_every_compute_unit(units):
+    t = Tracer()
+    t.matmul(t.input(49, 4096), t.constant(4096, 256), transposed=False)
+    (default,) = default_schedules(t.task(), parse_target(f"cuda -arch=sm_80 -compute_units={units}")).values()
+    product = lower(default, preferred_views(default)).phases[0]
+    assert 0.8 * units <= product.items <= 8 * units and product.items * product.threads >= 128 * units
+    assert dict(default.candidate.choices)["buffers"] == 2
+
+
+def test_a_default_splits_one_long_sum():
+    t = Tracer()
+    t.reduce_sum(t.input(1 << 22), axes=(0,), keep=False)
+    (default,) = default_schedules(t.task(), parse_target("cuda -model=a100")).values()
+    first, second = lower(default, preferred_views(default)).phases
+    assert first.items >= 108 and second.items == 1
 
 
 def test_weights_that_padding_makes_too_large_for_an_image_are_refused():

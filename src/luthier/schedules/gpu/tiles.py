@@ -12,7 +12,7 @@ from math import prod
 
 from luthier.graph.operands import Operand, within_float16
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Const, Expr, cast, guarded
+from luthier.ir.expressions import Binary, Const, Expr, Guarded, cast, guarded
 from luthier.ir.extents import most
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane, least, unflatten
 from luthier.ir.loops import TEXEL, Buffer, Function, Load, Pick, Register, Word
@@ -228,7 +228,8 @@ class GpuProduct:
         first, count = share_of(self._split, tiling.splits, ceil_divide(self._extents.terms, stage))
         # With two buffers, a thread holds its share of the next stage in registers during this one's products.
         copies = list(self._copies(lefts, rights, unrolled_share)) if tiling.buffers > 1 else []
-        self._fetch(copies, first)
+        with builder.when(count - 1):
+            self._fetch(copies, first)
         with self._turns("stage", count, stage // tiling.slices) as turn:
             start = {buffer: turn % tiling.buffers * (buffer.size // tiling.buffers) for buffer in (lefts, rights)}
             for copy in copies or self._copies(lefts, rights, _looped_share):
@@ -267,14 +268,21 @@ class GpuProduct:
             yield _Copy(exists, step, partial(self._right, vector * lanes), held, rights, offset)
 
     def _fetch(self, copies: Sequence[_Copy], number: Index) -> None:
-        builder, extents = self._builder, self._extents
+        """Nothing here may use what it loads, not even to choose it or zero: the thread would wait for the load."""
+        builder, extents, stage = self._builder, self._extents, self._tiling.stage
         for copy in copies:
-            term = number * self._tiling.stage + copy.step
-            with builder.when(term - extents.terms):
+            term = number * stage + copy.step
+            *taps, depth = unflatten(term, (*extents.taps, extents.depth))
+            with builder.captured() as loads:
+                value = copy.load(tuple(taps), depth)
+            inside = [extents.terms - 1 - term] if extents.terms % stage else []
+            if _is_padded(value):
+                inside, value = [*inside, *value.indices], value.operands[0]
+            if inside:
                 builder.assign(copy.held, copy.held.like(0))
-            with builder.when(copy.exists, extents.terms - 1 - term):
-                *taps, depth = unflatten(term, (*extents.taps, extents.depth))
-                builder.assign(copy.held, copy.load(tuple(taps), depth))
+            with builder.when(copy.exists, *inside):
+                builder.extend(loads)
+                builder.assign(copy.held, value)
 
     def _steps(
         self, start: Index, count: int, left: Callable[[Index, Index], Expr], right: Callable[[Index, Index], Expr]
@@ -292,6 +300,13 @@ class GpuProduct:
         for left, totals in zip(lefts, self._running, strict=True):
             for right, total in zip(rights, totals, strict=True):
                 self._builder.assign(total, self._tiling.dot.add(left, right, total))
+
+
+def _is_padded(value: Expr) -> bool:
+    """Whether the value is zero, in all lanes alike, outside some bounds."""
+    if not isinstance(value, Guarded) or any(index.lane for index in value.indices):
+        return False
+    return isinstance(outside := value.operands[1], Const) and outside.value == 0
 
 
 def _looped_share(builder: Builder, shape: Sequence[int]) -> Iterator[tuple[Index, Indices]]:

@@ -12,9 +12,10 @@ _HALF_LOAD = 0.55  # of the cost of loading floats
 _RUN_END = 4  # instructions that add a float16 to its total
 _FLOATS_IN_FLIGHT = 32
 _LINES_A_TURN = 4
+_STAGE = 30  # instructions of a stage's own, by what ptxas makes of it
 _SECTOR = 32  # bytes: the least that a cache fetches
 # Instructions that find where a load goes: in a matrix, and in a window that may cross a border.
-_ADDRESS, _WINDOW_ADDRESS = 3, 14
+_ADDRESS, _WINDOW_ADDRESS = 3, 20
 
 
 def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: bool = False) -> list[Grid]:
@@ -38,7 +39,7 @@ def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: boo
         waits = ceil_divide(ceil_divide(extents.terms, tiling.stage), tiling.splits)
         steps, (lefts, rights) = waits * tiling.stage // tiling.slices, tiling.copies
         # A loop of copies waits for each few loads, and works out every address anew.
-        cycles = waits * (lefts * (address + 2) + rights * (_ADDRESS + 2) + 8) * (2 if tiling.buffers == 1 else 1)
+        cycles = waits * (lefts * (address + 2) + rights * (_ADDRESS + 2) + _STAGE) * (2 if tiling.buffers == 1 else 1)
         loads = waits * (lefts * (left + 2 * local) + rights * (right + 2 * local * ceil_divide(lanes, 4)))
         loads += steps * local * rows / tiling.left_lanes * _scaled(family, tiling.left_lanes)
         loads += (
