@@ -7,10 +7,11 @@ from luthier.codegen.llvm_arithmetic import Arithmetic
 from luthier.codegen.llvm_text import Text, constant, value_type
 from luthier.ir.elementary.floats import ROUNDERS
 from luthier.ir.expressions import Binary, Cast, Const, Expr, Unary
-from luthier.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
+from luthier.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT32, DType
 from luthier.target.hardware import Target
 
 _Bounds = list[tuple[str, float]]
+_ROUNDER_BITS = 0x4B400000  # of ROUNDERS[FLOAT32], whose last bit is worth 1
 
 
 def _clamped(value: Expr, position: int) -> tuple[Expr, _Bounds]:
@@ -40,9 +41,33 @@ class Narrowing:
                 return self._to_halves(real)
             case Cast(operands=(Cast(operands=(Unary(operation="round", operands=(real,)),)) as whole,)):
                 return self._through_bytes(real, whole.dtype) if expr.dtype == real.dtype == FLOAT32 else None
+            case Cast(operands=(Binary(operation="subtract", operands=(Cast() as whole, Cast() as zero)),)):
+                return self._centred(whole, zero) if expr.dtype == FLOAT32 and "fp-armv8" in self._features else None
             case Binary(operation="min" | "max", operands=(bound, value)) if self._has_clamps(expr.dtype):
                 return self._clamp(expr.operation, bound, value)
+            case Binary(operation="and", operands=(Binary(operation="shift_right") as shift, Const() as mask)):
+                return self._high_bits(*shift.operands, mask)
         return None
+
+    def _centred(self, whole: Cast, zero: Cast) -> str | None:
+        """Convert a byte less its zero point by adding it to a float's bits. `scvtf` runs at a quarter of that rate."""
+        if any(part.dtype != INT32 or part.operands[0].dtype not in (INT8, UINT8) for part in (whole, zero)):
+            return None
+        words, floats = (Arithmetic(self._text, kind, self._lanes) for kind in (INT32, FLOAT32))
+        start = words.binary("subtract", constant(_ROUNDER_BITS, INT32, self._lanes), self._value(zero))
+        bits = f"{value_type(INT32, self._lanes)} {words.binary('add', self._value(whole), start)}"
+        raised = self._text.compute(f"bitcast {bits} to {value_type(FLOAT32, self._lanes)}")
+        return floats.binary("subtract", raised, constant(ROUNDERS[FLOAT32], FLOAT32, self._lanes))
+
+    def _high_bits(self, words: Expr, count: Expr, mask: Const) -> str | None:
+        """Shift each byte of the words, if the mask only clears what came from the next byte."""
+        if words.dtype != UINT32 or self._lanes != 4 or not isinstance(count, Const) or not 0 < count.value < 8:
+            return None
+        if mask.value != (0xFF >> int(count.value)) * 0x01010101:
+            return None
+        parts = self._text.compute(f"bitcast <4 x i32> {self._value(words)} to <16 x i8>")
+        shifted = self._text.compute(f"lshr <16 x i8> {parts}, {constant(count.value, UINT8, 16)}")
+        return self._text.compute(f"bitcast <16 x i8> {shifted} to <4 x i32>")
 
     def _has_clamps(self, dtype: DType) -> bool:
         return {FLOAT32: "fp-armv8", FLOAT16: "fullfp16"}.get(dtype) in self._features

@@ -91,6 +91,16 @@ def _choose_blocking(task: Task, target: Target, choose: Choose) -> Blocking:
     return Blocking(product, tile, in_panel, ahead, tile if in_panel else with_spare_rows(tile, halved))
 
 
+def _spilled(task: Task, target: Target, tile: TileShape) -> int:
+    """Return about how many registers a tile that multiplies by lane lacks, if it unpacks the weights itself."""
+    sums = tile.rows * tile.vectors
+    if tile.dot != FLOATS:  # a turn takes a whole block, so its totals stay too
+        return max(0, 2 * sums + tile.rows + 2 * tile.vectors + 2 - target.registers)
+    # Each place of a code in its half of a word has a mask, and a number to take off for each zero point.
+    places, zeros = 16 // _encoding(task).bits, tile.vectors if task.steps[0].inputs[3:] else 1
+    return max(0, sums + tile.rows + 2 * tile.vectors + places * (1 + zeros) + 3 - target.registers)
+
+
 def _estimate(task: Task, target: Target, blocking: Blocking) -> list[Work]:
     form, tile, product = _encoding(task), blocking.tile, blocking.product
     rows, steps = product.extents.length, tile.dot.steps(form.depth)
@@ -108,6 +118,8 @@ def _estimate(task: Task, target: Target, blocking: Blocking) -> list[Work]:
         work.cycles += strips * form.blocks * rows * (0.5 if tile.dot == FLOATS else 1.5)
         # In a narrow tile, the products wait for the loads of their left values.
         work.cycles *= {1: 1.25, 2: 1.08 if target.has_byte_products and not tile.by_lane else 1}.get(tile.vectors, 1)
+    if tile.by_lane and not blocking.in_panel:
+        work.cycles *= 1 + 0.1 * _spilled(task, target, tile)
     parts = (task.inputs[number] for number in task.steps[0].inputs[1:])
     work.weight_bytes, work.prefetched = sum(prod(part.shape) * part.dtype.bytes for part in parts), True
     if not task.steps[0].attributes["rounded"]:
