@@ -43,8 +43,8 @@ def einsum(t):
     t.einsum(t.input(30, 64), t.input(32, 64), labels=((0, 1), (2, 1)), kept=(0, 2))
 
 
-def nbit(t, rows, rounded):
-    weights = t.constant(96, 256, dtype="uint8"), t.constant(96, 16)
+def nbit(t, rows, rounded, zeros=False):
+    weights = t.constant(96, 256, dtype="uint8"), t.constant(96, 16), *[t.constant(96, 8, dtype="uint8")] * zeros
     t.nbit_matmul(t.input(rows, 512), *weights, rounded=rounded, bits=4, block=32, depth=512, zero=8)
 
 
@@ -63,6 +63,8 @@ PRODUCTS = {
     "lstm": ("recurrent", lstm, 1.05, 8),
     "4-bit floats": ("nbit", lambda t: nbit(t, 1, False), 0.25, 4),
     "4-bit bytes": ("nbit", lambda t: nbit(t, 1, True), 0.8, 4),
+    "4-bit floats with zero points": ("nbit", lambda t: nbit(t, 1, False, True), 0.25, 3),
+    "4 rows of 4-bit bytes": ("nbit", lambda t: nbit(t, 4, True), 0.45, 8),
 }
 
 
@@ -75,6 +77,12 @@ def test_products_load_by_lane_into_several_sums_and_never_spill(name):
         assert not count(STACK, loop)
         assert count(r"\tld", loop) <= loads * count(BY_LANE, loop)
         assert len(set(re.findall(PRODUCT + r"(v\d+).*\[\d\]", loop))) >= sums
+
+
+@pytest.mark.parametrize(("rounded", "most"), [(False, 2.4), (True, 1.0)])
+def test_4_bit_codes_take_few_instructions_to_unpack(rounded, most):
+    main = max(loops_of("nbit", lambda t: nbit(t, 1, rounded)), key=lambda loop: count(BY_LANE, loop))
+    assert count(r"\t(?:and|bic|orr|ushr|fsub)\tv", main) <= most * count(BY_LANE, main)
 
 
 def test_a_mask_that_rows_share_is_compared_as_a_vector():
