@@ -57,6 +57,7 @@ def check_a_run_is_one_graph_and_one_wait(path, device, model):
     with device.counting() as counts:
         assert_right(only(model.run(inputs := sample())), inputs)
     assert counts == {"cuGraphLaunch": 1, "waits": 1, "kernels": kernels, "uploads": 2, "downloads": 2}
+    assert model._context.table.graph_launches(model._context.handle) == 2
     with pytest.raises(UsageError, match=r"out of range[^(]*$"):
         model.run(bad_sample())
     assert_right(only(model.run(inputs := sample())), inputs)

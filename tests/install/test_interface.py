@@ -46,6 +46,9 @@ int main(void) {
     int (*open)(const luthier_options *, det_context **, luthier_error *) = det_open;
     int (*run)(det_context *, const luthier_tensor *, size_t, luthier_tensor *, size_t, luthier_error *) = det_run;
     void (*close)(det_context *) = det_close;
+    int (*queue)(det_context *, const luthier_tensor *, size_t, luthier_tensor *, size_t, void *, luthier_error *) =
+        det_run_on_stream;
+    int (*synchronize)(det_context *, luthier_error *) = det_synchronize;
     static float x[144], y[5];
     luthier_tensor input = {.name = "x0", .dtype = 1, .rank = 4, .shape = {1, 4, 6, 6}, .data = x, .bytes = sizeof x};
     luthier_tensor output = {lists[1](NULL)->name, 1, 0, {0}, y, sizeof y};
@@ -55,6 +58,7 @@ int main(void) {
     _Static_assert(sizeof error.message == 512 && sizeof input.shape == 8 * sizeof(int64_t), "");
     det_context *context;
     if (open(&options, &context, &error) || run(context, &input, 1, &output, 1, NULL)) return 1;
+    if (queue(context, &input, 1, &output, 1, NULL, NULL) != 1 || synchronize(context, NULL)) return 3;
     close(context);
     return describe()[0] == '{' && output.shape[1] == 5 ? 0 : 2;
 }

@@ -112,4 +112,5 @@ class CTable(ctypes.Structure):
         ("count_turns", CFUNCTYPE(None, c_void_p, c_void_p)),
         ("run_on_stream", CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p)),
         ("synchronize", CFUNCTYPE(c_int, c_void_p, c_void_p)),
+        ("graph_launches", CFUNCTYPE(c_uint64, c_void_p)),
     )

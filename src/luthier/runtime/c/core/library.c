@@ -87,6 +87,10 @@ static void count_turns(luthier_context *context, int64_t *turns) {
     if (context) context->machine.turns = turns;
 }
 
+static uint64_t graph_launches(const luthier_context *context) {
+    return context && context->machine.engine ? context->machine.engine->graph_launches(context->machine.session) : 0;
+}
+
 static const char *selected_name(void) {
     luthier_options options;
     luthier_setting setting;
@@ -121,4 +125,5 @@ const luthier_table luthier_function_table = {
     .count_turns = count_turns,
     .run_on_stream = run_on_stream,
     .synchronize = synchronize,
+    .graph_launches = graph_launches,
 };

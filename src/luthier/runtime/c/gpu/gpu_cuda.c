@@ -106,6 +106,8 @@ static void close_gpu(luthier_gpu *gpu) {
     free(gpu);
 }
 
+static uint64_t graph_launches(const luthier_gpu *gpu) { return gpu->graph_launches; }
+
 const luthier_gpu_driver luthier_cuda = {
     .api = "cuda",
     .open = luthier_open_cuda,
@@ -130,4 +132,5 @@ const luthier_gpu_driver luthier_cuda = {
     .borrow_stream = luthier_cuda_borrow_stream,
     .return_stream = luthier_cuda_return_stream,
     .check_pointer = luthier_cuda_check_pointer,
+    .graph_launches = graph_launches,
 };

@@ -143,6 +143,7 @@ struct luthier_gpu {
 
     cuda_graph graphs[CUDA_MOST_GRAPHS];
     uint64_t clock;  /* counts their uses */
+    uint64_t graph_launches;
     size_t patience; /* how many more times than twice commands must come to get a graph */
     bool is_gathering;
     size_t command_count, command_bytes;

@@ -115,7 +115,7 @@ static cu_handle find_graph(luthier_gpu *gpu, bool is_wanted_now) {
     entry->last_use = ++gpu->clock;
     if (!entry->executable && !entry->is_refused && (entry->sightings++ > gpu->patience || is_wanted_now))
         build(gpu, entry);
-    entry->launches += entry->executable != NULL;
+    if (entry->executable) entry->launches++, gpu->graph_launches++;
     return entry->executable;
 }
 

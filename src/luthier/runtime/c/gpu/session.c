@@ -163,6 +163,11 @@ static void swap_state(luthier_session *session, size_t state) {
     pair[1] = old;
 }
 
+static uint64_t graph_launches(const luthier_session *session) {
+    const luthier_gpu_driver *driver = session->needs->driver;
+    return driver->graph_launches ? driver->graph_launches(session->gpu) : 0;
+}
+
 const luthier_engine luthier_gpu_engine = {
     .fits = fits,
     .open = open_session,
@@ -177,4 +182,5 @@ const luthier_engine luthier_gpu_engine = {
     .wait = luthier_session_wait,
     .set_state = set_state,
     .swap_state = swap_state,
+    .graph_launches = graph_launches,
 };

@@ -98,6 +98,7 @@ typedef struct {
     int (*return_stream)(luthier_gpu *gpu, luthier_error *error);
     /* Whether it points into this device's memory. Transfers and copies then take it as an offset into NULL. */
     int (*check_pointer)(luthier_gpu *gpu, const void *pointer, luthier_error *error);
+    uint64_t (*graph_launches)(const luthier_gpu *gpu);
 } luthier_gpu_driver;
 
 extern const luthier_gpu_driver luthier_opencl, luthier_cuda;

@@ -64,6 +64,8 @@ typedef struct {
     int (*run_on_stream)(luthier_context *context, const luthier_tensor *inputs, size_t input_count,
                          luthier_tensor *outputs, size_t output_count, void *stream, luthier_error *error);
     int (*synchronize)(luthier_context *context, luthier_error *error);
+    /* How many CUDA graphs the context has launched. Where the driver refuses one, its steps go one by one. */
+    uint64_t (*graph_launches)(const luthier_context *context);
 } luthier_table;
 
 #endif

@@ -69,4 +69,5 @@ typedef struct luthier_engine {
     /* Each state has two blocks on the GPU. These fill the start of the current one, and exchange the two. */
     int (*set_state)(luthier_session *session, size_t state, const void *data, size_t size, luthier_error *error);
     void (*swap_state)(luthier_session *session, size_t state);
+    uint64_t (*graph_launches)(const luthier_session *session);
 } luthier_engine;
