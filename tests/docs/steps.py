@@ -11,7 +11,12 @@ from tests.docs.pages import blocks
 
 # Anything but these is never reached for, since a page's addresses are made up.
 _DEVICES_HERE = ("local", "qemu")
-_COMMANDS_NOT_RUN = {"demo": "takes 30 s", "serve": "needs a farm", "tracker": "needs a farm"}
+_COMMANDS_NOT_RUN = {
+    "demo": "takes 30 s",
+    "check": "takes 1 min",
+    "serve": "needs a farm",
+    "tracker": "needs a farm",
+}
 _PROMPT = re.compile(r"(\w*)\$ ")
 
 
@@ -43,12 +48,14 @@ class Step:
             return None
         if self.machine or self.values("--tracker"):
             return "needs a farm"
+        if self.words[1] in _COMMANDS_NOT_RUN:
+            return _COMMANDS_NOT_RUN[self.words[1]]
         for device in self.values("--device"):
             if (kind := device.partition(":")[0]) not in _DEVICES_HERE:
                 return f"needs {kind}"
         if self.words[1] == "tune" and not set(self.values("--precision")) <= _precisions_here():
             return "needs 16-bit floats"
-        return _COMMANDS_NOT_RUN.get(self.words[1])
+        return None
 
 
 def _precisions_here():

@@ -1,11 +1,14 @@
 """Fast and slow cores together, with the real pool on a virtual clock."""
 
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from luthier.schedules.estimate import Work
+from luthier.target import parse_target
 from luthier.toolchain.sources import INCLUDE_FOLDER
 from tests.deployment.programs import output_of
 from tests.emulation import program
@@ -65,3 +68,11 @@ def test_a_call_that_is_shorter_than_a_handover_is_left_to_the_fast_cores(times)
 def test_trying_a_core_that_is_too_slow_again_costs_little(times):
     (calls,), ((alone,),) = times([100], [900], calls=3000, counts=[6]), times([100], counts=[6])
     assert (calls > alone).sum() > 1 and calls.mean() < 1.002 * alone
+
+
+@pytest.mark.parametrize("mix", ["1+1", "2+6", "4+4"])
+def test_the_estimate_shares_items_as_the_pool_does(times, mix):
+    fast, slow = MIXES[mix]
+    target = replace(parse_target("aarch64-linux", len(fast) + slow), fast_cores=len(fast))
+    rounds = [Work(int(items)).imbalance(target) * items / target.threads for items in COUNTS]
+    assert np.allclose(rounds, times(fast, [400] * slow, calls=4)[:, -1] / 100_000, rtol=0.02, atol=1.11)

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import luthier
-from luthier.cli import bench, compile, demo, devices, farm, inspect, records, report, run, tasks, tune, weights
+from luthier.cli import bench, check, compile, demo, devices, farm, inspect, records, report, run, tasks, tune, weights
 from luthier.cli.output import INTERRUPTED, note, print_json, tell
 from luthier.errors import DeviceError, LuthierError, OpenDimensions, UsageError
 from luthier.options.building import shell_word
@@ -42,7 +42,7 @@ def application() -> typer.Typer:
     )
     for command in (demo.demo, compile.compile, tune.tune, run.run, bench.bench, tasks.tasks, inspect.inspect):
         app.command()(command)
-    for other in (weights.weights, report.report, devices.devices, farm.tracker, farm.serve):
+    for other in (weights.weights, report.report, devices.devices, check.check, farm.tracker, farm.serve):
         app.command()(other)
     app.add_typer(records.application(), name="records")
     return app

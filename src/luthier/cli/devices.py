@@ -69,13 +69,13 @@ def _check(spec: str, access: Access) -> dict[str, Any]:
 
     try:
         with open_device(spec, access, note=note) as device:
-            return {
-                "device": device.link.name,
-                **device.hardware.summary(),
-                **{api: _gpus(device, api) for api in APIS},
-            }
+            return {"device": device.link.name, **facts_of(device)}
     except DeviceError as error:
         return {"device": spec, "error": error.message, "hint": error.hint}
+
+
+def facts_of(device: Device) -> dict[str, Any]:
+    return {**device.hardware.summary(), **{api: _gpus(device, api) for api in APIS}}
 
 
 def _gpus(device: Device, api: str) -> list[dict[str, Any]]:
@@ -118,6 +118,10 @@ def _show_device(device: Mapping[str, Any]) -> None:
         show(f"{device['device']}: {device['error']}\n  hint: {device['hint']}")
         return
     show(f"{device['device']}: ready, as {device['target']}" + ", with meaningless times" * device["emulated"])
+    show("\n".join(fact_lines(device)))
+
+
+def fact_lines(device: Mapping[str, Any]) -> list[str]:
     lines = {
         "cores": device["hardware"],
         "of": device["all_cores"] if device["all_cores"] != device["hardware"] else "",
@@ -126,9 +130,7 @@ def _show_device(device: Mapping[str, Any]) -> None:
         "GPUs": ", ".join(device["gpus"]),
     }
     lines |= {f"{api} {gpu['index']}": _gpu_text(gpu) for api in APIS for gpu in device[api]}
-    for name, text in lines.items():
-        if text:
-            show(f"  {name:8} {text}")
+    return [f"  {name:8} {text}" for name, text in lines.items() if text]
 
 
 def _show_keys(keys: Sequence[Mapping[str, Any]]) -> None:

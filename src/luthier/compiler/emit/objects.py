@@ -35,7 +35,8 @@ class KernelSpec:
 
     def __post_init__(self) -> None:
         # Caches guide only estimates, so a kernel that was built for one device serves the next.
-        usual = {name: getattr(Target, name) for name in ("l1_bytes", "l2_bytes", "l3_bytes", "in_order")}
+        guides = ("l1_bytes", "l2_bytes", "l3_bytes", "in_order", "fast_cores")
+        usual = {name: getattr(Target, name) for name in guides}
         object.__setattr__(self, "target", replace(self.target, **usual))
 
 

@@ -1,0 +1,1 @@
+"""`luthier check`: whether a device gives the right answers, and how fast."""
