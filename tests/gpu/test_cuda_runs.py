@@ -114,6 +114,16 @@ def check_streams_take_turns_and_outputs_last(path, device, model):
     assert_right(chained.numpy(), samples[0] | {"x1": results[1].numpy()})
 
 
+def check_a_run_follows_the_last_and_precedes_its_readers(path, device, model):
+    samples = [sample(), sample()]
+    with device.counting() as queued:
+        first, second = (only(model.run(on(device, inputs), device.stream())) for inputs in samples)
+    with device.counting() as done:
+        assert_right(device.take(second, device.stream()), samples[1])
+    assert (queued["waits"], queued["copies"], done["copies"]) == (0, 0, 2 * 3)
+    assert_right(first.numpy(), samples[0])
+
+
 def check_memory_is_reused_only_after_its_readers(path, device, model):
     with luthier.load(path) as other:
         stream, reader, inputs = device.stream(), device.stream(), sample()
