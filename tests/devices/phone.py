@@ -39,7 +39,7 @@ def _libc(triple):
 
 
 class Phone:
-    def __init__(self, root, machine="aarch64"):
+    def __init__(self, root, machine="aarch64", core=None):
         """With the machine x86_64, it is Android's emulator, which runs on this machine's own processor."""
         self.root, self.folder = root, root / "data/local/tmp"
         abis, triple = _MACHINES[machine]
@@ -49,7 +49,7 @@ class Phone:
             start = [f"{root}/system/bin/linker64", "--library-path", f"{root}/lib"]
         else:
             libraries = list(Path("/usr", triple, "lib").glob("*.so.*")) or pytest.skip(f"glibc for {triple} is absent")
-            qemu, _, _, *cpu = emulator("cortex-a76" if machine == "aarch64" else "cortex-a7")
+            qemu, _, _, *cpu = emulator(core or ("cortex-a76" if machine == "aarch64" else "cortex-a7"))
             start = [qemu, "-L", str(root), *cpu]
         self.folder.mkdir(parents=True)
         for library in libraries:

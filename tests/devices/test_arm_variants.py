@@ -6,7 +6,6 @@ import pytest
 import luthier
 from luthier.devices import open_device
 from luthier.errors import LuthierError
-from tests.api.models import saved
 from tests.api.test_precision import IMAGE, expected, network
 from tests.cli.commands import as_json
 from tests.emulation import emulator
@@ -35,13 +34,3 @@ def test_each_core_gets_its_variant_and_the_right_answer(instruction, tmp_path):
                 with pytest.raises(LuthierError, match=suffixes["max"].split("-")[-1]):
                     device.run_model(library, {"x": IMAGE}, variant=f"aarch64-linux{suffixes['max']}")
         np.testing.assert_allclose(result, expected(model), atol=tolerance)
-
-
-@pytest.mark.slow
-def test_tuning_checks_both_matrix_instructions_on_the_device(tmp_path):
-    emulator("max")
-    for quantised, precision, _, suffixes in FORMS.values():
-        model = saved(network(quantised), tmp_path / f"{precision}.onnx")
-        flags = ("--device", "qemu:max", "--precision", precision, "--trials", 6, "--threads", 1)
-        result = as_json("tune", model, "-o", tmp_path / f"{precision}.so", *flags)
-        assert (result["variants"], result["failures"]) == ([f"aarch64-linux{suffixes['max']}"], {})

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import luthier
-from luthier.target.extensions import extensions_of, with_extensions
+from luthier.target.extensions import BYTES, extensions_of, with_extensions
 from luthier.target.levels import LEVELS, all_forms
 from luthier.toolchain.platforms import find_platform
 from tests.platforms.models import models
@@ -18,12 +18,19 @@ def every_level(platform):
     return "x86-64" if platform == "x86-64-linux" else platform
 
 
-def target_with(form):
+def forms_like(form):
+    """The variants that are tested with this one. Those with matrix instructions need another emulated core."""
+    forms = all_forms(form.platform)
+    return [other for other in forms if bool(other.matrix_instructions) == bool(form.matrix_instructions)]
+
+
+def target_with(form, precision):
     """A library gains its extensions in order, so a variant that skips one needs a target that leaves that one out."""
-    features = [extension.feature for extension in extensions_of(form)]
+    features = [extension.feature for extension in extensions_of(form) if extension.use in (BYTES, precision)]
+    unused = set(features).difference(*(other.features for other in forms_like(form)))
     while features and features[-1] not in form.features:
         features.pop()
-    if not (skipped := ",".join(f"-{feature}" for feature in features if feature not in form.features)):
+    if not (skipped := ",".join(f"-{feature}" for feature in sorted(unused | set(features) - form.features))):
         return every_level(form.platform)
     level = f"-mcpu={with_extensions(form, set()).name}" if len(LEVELS[form.platform]) > 1 else ""
     return f"llvm -mtriple={form.triple} {level} -mattr={skipped}"
@@ -48,7 +55,8 @@ def _built(root, name, suffix, target, precision):
 def put_libraries(folder, form, kind):
     """Puts the models' libraries in a test's folder, and returns what to link. Builds are kept beside it."""
     root, suffix = folder.parent, suffix_of(form.platform, kind)
-    one = _built(root, "one", suffix, target_with(form), narrowest_precision(all_forms(form.platform)))
+    precision = narrowest_precision([form, *forms_like(form)])
+    one = _built(root, "one", suffix, target_with(form, precision), precision)
     for built in (one, _built(root, "two", suffix, every_level(form.platform), "f32")):
         shutil.copytree(built, folder, dirs_exist_ok=True)
     return [name + (".lib" if suffix == ".dll" else suffix) for name in models()]

@@ -38,14 +38,15 @@ class Machine:
         return [*self.start, build_executable([str(Path(__file__).with_name("launcher.c"))], self.platform), wrapper]
 
 
-def machine_for(platform, folder, start_wine):
+def machine_for(platform, folder, start_wine, form=None):
+    core = "max" if form and form.matrix_instructions else None
     if platform == "x86-64-linux":
         return Machine(platform, [], "local")
     if platform == WINDOWS:
         return Machine(platform, start_wine(), None)
     if cpu := _EMULATED_CPUS.get(platform):
-        return Machine(platform, emulator(cpu), f"qemu:{cpu}")
+        return Machine(platform, emulator(core or cpu), f"qemu:{core or cpu}")
     assert platform in _PHONES, f"Luthier builds for {platform}, and no test can run its code"
-    root = Phone(folder, _PHONES[platform]).root
+    root = Phone(folder, _PHONES[platform], core).root
     environment = {"PHONE_ROOT": str(root), "PATH": f"{root}/host{os.pathsep}{os.environ['PATH']}"}
     return Machine(platform, [str(root / "emulator")], "adb", environment)

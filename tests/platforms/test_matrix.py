@@ -22,16 +22,34 @@ from luthier.tuning.confirm import confirmer as confirming
 from luthier.tuning.measure.builder import KernelBuilder
 from tests.emulation import opencl, program
 from tests.frontend.models import assert_same, run_reference
-from tests.platforms.libraries import KINDS, choosing, narrowest_precision, put_libraries, suffix_of, target_with
+from tests.platforms.libraries import (
+    KINDS,
+    choosing,
+    forms_like,
+    narrowest_precision,
+    put_libraries,
+    suffix_of,
+    target_with,
+)
 from tests.platforms.models import model_to_tune, models
 from tests.toolchain import deployed
 
 TOLERANCES = {None: 2e-5, "f16": 4e-3, "bf16": 2e-2}
 
 
+def _lesser_matrix_forms(platform):
+    return [form for form in all_forms(platform) if form.matrix_instructions][1:]
+
+
 def every_variant(among):
     pairs = [(platform, form) for platform in among for form in all_forms(platform)]
-    return pytest.mark.parametrize(("platform", "form"), pairs, ids=[f"{name}:{form.name}" for name, form in pairs])
+    # Android's kernels are Linux's, so the best of those with matrix instructions stands for them all.
+    pairs = [(name, form) for name, form in pairs if "android" not in name or form not in _lesser_matrix_forms(name)]
+    cases = (
+        pytest.param(name, form, id=f"{name}:{form.name}", marks=[pytest.mark.slow] * bool(form.matrix_instructions))
+        for name, form in pairs
+    )
+    return pytest.mark.parametrize(("platform", "form"), [*cases])
 
 
 def assert_computed_by(form, actual, expected):
@@ -119,8 +137,9 @@ def test_gpu_variants_run_or_fall_back(machine, platform, kind, tmp_path):
 def test_a_short_tune(machine, form, tune):
     if lacked := machine.lacks(form):
         pytest.skip(f"this machine's CPU lacks {', '.join(sorted(lacked))}")
-    runnable = [other for other in all_forms(form.platform) if not machine.lacks(other)]
-    result = tune(target_with(form), machine.device, narrowest_precision(runnable), len(runnable))
+    runnable = [other for other in forms_like(form) if not machine.lacks(other)]
+    precision = narrowest_precision([form, *runnable])
+    result = tune(target_with(form, precision), machine.device, precision, len(runnable))
     assert (result.failures, form.name in result.variants) == ({}, True)
     assert any(entry.machine.features == form.features for entry in read_records([result.records]).entries)
     case = model_to_tune()

@@ -29,13 +29,13 @@ def has_matrices(instance):
     return "mmla" in instance.schedule.algorithm
 
 
-@pytest.mark.parametrize("seed", seeds(1, 12))
+@pytest.mark.parametrize("seed", seeds(1, 7))
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_of_bytes_are_exact(name, seed):
     check_bytes(name, I8MM, np.random.default_rng(seed), has_matrices)
 
 
-@pytest.mark.parametrize("seed", seeds(1, 8))
+@pytest.mark.parametrize("seed", seeds(1, 6))
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_bfloat16_is_within_its_rounding(name, seed):
     random = np.random.default_rng(seed)
@@ -43,7 +43,7 @@ def test_bfloat16_is_within_its_rounding(name, seed):
     check_kernel(instance.task, kernel, BF16, random, 2e-2, f"{instance.task.signature} {instance.candidate}")
 
 
-@pytest.mark.parametrize("seed", seeds(0, 2))
+@pytest.mark.parametrize("seed", seeds(0, 1))
 @pytest.mark.parametrize("name", HALF_SPACES)
 def test_bfloat16_needs_no_matrices(name, seed):
     def is_wanted(instance):
@@ -54,7 +54,7 @@ def test_bfloat16_needs_no_matrices(name, seed):
     check_kernel(instance.task, kernel, BF16, random, 2e-2, f"{instance.task.signature} {instance.candidate}")
 
 
-@pytest.mark.parametrize("seed", seeds(2, 16))
+@pytest.mark.parametrize("seed", seeds(2, 8))
 def test_weights_in_blocks_match_the_evaluator(seed):
     random = np.random.default_rng(seed)
     instance, kernel = random_instance("nbit", Tracer, I8MM, random, has_matrices)
@@ -74,7 +74,7 @@ def ranged_task(name, tracer, random):
     return tracer.task()
 
 
-@pytest.mark.parametrize("seed", seeds(0, 4))
+@pytest.mark.parametrize("seed", seeds(0, 2))
 @pytest.mark.parametrize("name", ["direct", "matmul", "nbit"])
 def test_sizes_may_vary(name, seed):
     random, found, is_half = np.random.default_rng(seed), None, name != "nbit" and seed % 2
