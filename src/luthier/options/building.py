@@ -155,7 +155,7 @@ class BuildOptions(Options):
     precision: str = option(
         ValueType(lambda value, flag: check_precision(value), literal(PRECISIONS)),
         "TYPE",
-        "The lowest that a task may use: f32, bf16 (AVX-512) or f16 (ARMv8.2, GPUs).",
+        "The lowest that a task may use: f32, bf16 (AVX-512, ARMv8.6) or f16 (ARMv8.2, GPUs).",
         "f32",
     )
     no_winograd: bool = option(SWITCH, None, "Plain sums only, which take less memory than Winograd.", False)
