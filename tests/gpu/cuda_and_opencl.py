@@ -22,7 +22,7 @@ BUFFER, IMAGE, ADDRESS, INTEGER = range(4)
 class Facts(ctypes.Structure):
     _fields_ = (
         *(("name", c_char * 128), ("vendor", c_char * 64), ("driver", c_char * 128)),
-        *(("is_processor", ctypes.c_bool), ("has_half", ctypes.c_bool), ("architecture", c_int)),
+        *(("is_processor", ctypes.c_bool), ("has_half", ctypes.c_bool), ("architecture", c_int), ("units", c_int)),
         *((name, c_size_t) for name in ("most_threads", "shared_bytes", "image_extent", "largest_size")),
     )
 

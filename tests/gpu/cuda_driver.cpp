@@ -112,8 +112,8 @@ int cuDeviceGetName(char *name, int capacity, int device) {
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     STARTED;
     int architecture = card_of(device).architecture;
-    std::map<int, int> known = {
-        {1, MOST_THREADS}, {5, MOST_BLOCKS}, {8, 48 << 10}, {75, architecture / 10}, {76, architecture % 10}};
+    std::map<int, int> known = {{1, MOST_THREADS}, {5, MOST_BLOCKS},        {8, 48 << 10},
+                                {16, 20},          {75, architecture / 10}, {76, architecture % 10}};
     REQUIRE(known.count(attribute), "the unknown attribute %d", attribute);
     return *value = known[attribute], 0;
 }

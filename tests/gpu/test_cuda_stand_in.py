@@ -9,6 +9,8 @@ import traceback
 from ctypes import byref, c_float, c_size_t, c_void_p
 
 from luthier.codegen import nvrtc
+from luthier.devices import open_device
+from luthier.target import parse_target
 from tests.gpu.cuda_stand_in import StandIn
 
 BODIES = {
@@ -144,3 +146,12 @@ def test_each_misuse_is_noticed(tmp_path):
     assert good.strip() == "status 0", done.stderr
     for (expected, _), printed in zip(USES[1:], bad, strict=True):
         assert expected in printed and "status 0" not in printed
+
+
+def check_multiprocessors():
+    with open_device() as device:
+        assert device.gpu_target(parse_target("cuda")).gpu.units == 20
+
+
+def test_the_agent_reports_the_multiprocessors(tmp_path):
+    StandIn(tmp_path).call(check_multiprocessors)

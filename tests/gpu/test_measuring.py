@@ -1,5 +1,6 @@
 """The agent on a GPU: its checks, its limits, and drivers that fail."""
 
+import os
 from contextlib import closing
 from dataclasses import replace
 from random import Random
@@ -88,6 +89,7 @@ def test_devices_lists_gpus_with_their_limits(small_gpu):
     (gpu,) = as_json("devices", "--device", "local")["devices"][0]["opencl"]
     found = [gpu[key] for key in ("name", "family", "most_threads", "kernel_threads", "shared_bytes")]
     assert found == ["Mali-G78", "valhall", 256, 128, 16384]
+    assert 1 <= gpu["units"] <= os.cpu_count()  # PoCL's
     assert "opencl 0 Mali-G78 (family valhall" in succeeds("devices", "--device", "local").out
 
 

@@ -7,7 +7,7 @@ import pytest
 from luthier.errors import UsageError
 from luthier.records import Machine, Setting, Trial, append_records
 from luthier.records.entries import now
-from luthier.resolver.targets import recorded_gpus
+from luthier.resolver.targets import recorded_gpus, recorded_machines
 from luthier.target import host_platform, parse_target, parse_targets
 from luthier.target.gpu_fitting import GpuFacts, best_fitting, on_device
 from luthier.target.gpus import Gpu
@@ -85,7 +85,7 @@ def test_a_device_fills_in_the_rest_and_caps_what_is_stated():
     stated = on_device(gpu("opencl -device=mali -max_num_threads=64 -max_shared_memory_per_block=65536"), ADRENO)
     assert (stated.name, stated.most_threads, stated.shared_bytes, stated.image_extent) == ("opencl-mali", 64, 32768, 0)
     assert replace(ADRENO, name="Intel(R) Xeon", vendor="Intel", is_processor=True).family.name == "cpu"
-    card = GpuFacts("cuda", 0, "A100", "NVIDIA", "12", False, 80, 1024, 166912, 0, 0)
+    card = GpuFacts("cuda", 0, "A100", "NVIDIA", "12", False, 80, 1024, 166912, 0, 0, units=108)
     assert on_device(gpu("cuda"), card) == gpu("cuda -model=a100")
     assert on_device(gpu("cuda -model=1080ti"), card).name == "cuda-sm61"
 
@@ -103,12 +103,45 @@ def test_a_device_fills_in_the_rest_and_caps_what_is_stated():
 )
 def test_each_generation_of_mali_has_its_own_estimates_and_shares_records(name, family, simd):
     facts = replace(ADRENO, name=name, vendor="ARM")
-    released = {"opencl", "family=mali", "most_threads=512", "shared_bytes=32768"}
+    released = frozenset({"opencl", "family=mali", "most_threads=512", "shared_bytes=32768"})
     for text in ("opencl", "opencl -device=mali", "opencl -device=bifrost"):
         found = on_device(gpu(text), facts)
         assert (found.family.name, found.family.simd, found.name, found.tags) == (family, simd, "opencl-mali", released)
-        (target,) = recorded_gpus([parse_target(text)], [Machine("aarch64-android", released, 1, name)]).values()
+        (target,) = recorded_gpus([parse_target(text)], {Machine("aarch64-android", released, 1, name): 0}).values()
         assert target.gpu == found
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("cuda -arch=sm_61", 28),
+        ("cuda -model=1080", 20),
+        ("cuda -model=h100 -compute_units=114", 114),
+        ("opencl -device=valhall", 10),
+        ("opencl -device=adreno -compute_units=6", 6),
+    ],
+)
+def test_compute_units_come_from_the_string_or_a_prior_and_leave_the_tags_alone(text, count):
+    assert gpu(text).unit_count == count
+    assert gpu(text).tags == replace(gpu(text), units=1).tags
+
+
+def test_a_device_gives_its_compute_units_unless_they_are_stated():
+    facts = replace(ADRENO, units=2)
+    assert [on_device(gpu(text), facts).units for text in ("opencl", "opencl -compute_units=5")] == [2, 5]
+    assert on_device(gpu("opencl"), replace(ADRENO, name="Iris Xe", vendor="Intel", units=96)).units == 12
+
+
+@pytest.mark.parametrize(
+    ("recorded", "text", "count"),
+    [(114, "cuda", 114), (114, "cuda -compute_units=7", 7), (0, "cuda", 108), (0, "cuda -arch=sm_80 -model=a10", 72)],
+)
+def test_compile_gets_the_compute_units_that_tune_saw(recorded, text, count, tmp_path):
+    machine = Machine("x86-64-linux", gpu("cuda -arch=sm_80").tags, 1, "card")
+    trial = Trial("trial", "x", machine, Setting("s", 1, ()), "warm", "b", now(), (1.0,), units=recorded)
+    append_records(tmp_path / "r", [trial])
+    (target,) = recorded_gpus([parse_target(text)], recorded_machines([tmp_path / "r"])).values()
+    assert target.gpu.unit_count == count
 
 
 def test_two_generations_of_mali_are_one_variant():

@@ -19,7 +19,7 @@ from luthier.devices.jobs import Coldness, Job
 from luthier.library.program import Module
 
 MAGIC = b"LTHR"
-VERSION = 6
+VERSION = 7
 LARGEST_PAYLOAD = 1 << 33  # the agent's limit too
 HEADER = struct.Struct("<4sHHQ")
 

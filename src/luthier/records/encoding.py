@@ -96,6 +96,7 @@ class _TrialLine(_Line, tag="trial", omit_defaults=True):
     retimed: bool = False
     default: bool = False
     error: Annotated[float, Meta(gt=1e-9, lt=1e3)] | None = None
+    units: Annotated[int, Meta(ge=0, lt=1 << 31)] = 0
 
 
 class _ConversionLine(_TrialLine, tag="conversion"):
@@ -206,6 +207,7 @@ def _line(entry: Entry) -> _AnyLine:
         retimed=entry.retimed,
         default=entry.default,
         error=entry.error or None,
+        units=entry.units,
         **common,
     )
 
@@ -251,6 +253,7 @@ def _entry(line: _AnyLine, origin: str) -> Entry:
         retimed=line.retimed,
         default=line.default,
         error=line.error,
+        units=line.units,
         origin=origin,
     )
 

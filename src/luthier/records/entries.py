@@ -71,6 +71,7 @@ class Trial:
     retimed: bool = False  # an earlier trial's schedule, measured once more
     default: bool = False  # what the task gets without records, in these layouts
     error: float | None = None  # relative; only where one sample sums up many measurements
+    units: int = 0  # a GPU's compute units, which decide its defaults but are no part of its identity
     origin: str = field(default="", compare=False)  # file and line
 
 

@@ -138,7 +138,7 @@ def _distil(series: Sequence[Trial]) -> Iterator[Trial]:
     # With the last date, since that tells whether a plan still stands.
     last = max(series, key=lambda trial: (trial.date, trial.batch))
     batch = hashlib.sha256("".join(sorted(map(encode, series))).encode()).hexdigest()[:12]
-    blank = Trial(last.kind, last.task, last.machine, last.setting, last.cache, batch, last.date)
+    blank = Trial(last.kind, last.task, last.machine, last.setting, last.cache, batch, last.date, units=last.units)
     for setting, score in winners.values():
         yield replace(blank, setting=setting, samples=(score.seconds,), default=setting in defaults, error=score.error)
     yield from (replace(trial, incumbent=None) for trial in series if trial.failure in BARRING_FAILURES)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from luthier.options.building import BuildOptions
 from luthier.target import Target, for_platform, host_platform, parse_targets
-from luthier.target.compute_units import units_named
 from luthier.target.extensions import every_form
 from luthier.target.gpu_fitting import as_stated, best_fitting, family_named, with_generation
 from luthier.target.gpus import Gpu
@@ -41,25 +40,25 @@ def targets_without_device(options: BuildOptions) -> Sequence[Target]:
     return distinct(for_platform(found.get(target.name, target), target.platform) for target in targets)
 
 
-def recorded_machines(paths: Iterable[Path]) -> list[Machine]:
-    """Return the machines in the records, the latest first."""
+def recorded_machines(paths: Iterable[Path]) -> dict[Machine, int]:
+    """Return the machines in the records, the latest first, each with its GPU's compute units or 0."""
     from luthier.records import read_records
 
     records = read_records(paths)
-    entries: list[Trial | PlanRecord] = [
-        *(trial for trials in records.trials.values() for trial in trials),
-        *records.plans,
-    ]
-    return list(dict.fromkeys(entry.machine for entry in sorted(entries, key=lambda entry: entry.date, reverse=True)))
+    trials = sorted((trial for own in records.trials.values() for trial in own), key=lambda trial: trial.date)
+    units = {trial.machine: trial.units for trial in trials if trial.units}
+    entries: list[Trial | PlanRecord] = [*trials, *records.plans]
+    entries.sort(key=lambda entry: entry.date, reverse=True)
+    return {entry.machine: units.get(entry.machine, 0) for entry in entries}
 
 
-def recorded_gpus(targets: Sequence[Target], machines: Sequence[Machine]) -> dict[str, Target]:
+def recorded_gpus(targets: Sequence[Target], machines: Mapping[Machine, int]) -> dict[str, Target]:
     """Return each GPU target, by name, as it was when it was last measured."""
     platforms: dict[Gpu, str] = {}
-    for machine in machines:
+    for machine, units in machines.items():
         if (gpu := Gpu.from_tags(machine.features)) and machine.platform in LEVELS:
             gpu = with_generation(gpu, family_named(machine.device))
-            platforms.setdefault(replace(gpu, half=0, units=units_named(machine.device)), machine.platform)
+            platforms.setdefault(replace(gpu, half=0, units=units), machine.platform)
     names = {target.name for target in targets}
     return {
         target.name: gpu_target(as_stated(gpu, target.gpu), platforms[gpu])

@@ -1,6 +1,5 @@
 """What one compute unit of a GPU (a multiprocessor, a shader core) holds and does, and how many a device has."""
 
-import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -76,11 +75,3 @@ CARDS = {
 def multiprocessor(architecture: int) -> Unit:
     """Return the architecture's unit, or that of the nearest older one."""
     return _MULTIPROCESSORS[max((known for known in _MULTIPROCESSORS if known <= architecture), default=50)]
-
-
-def units_named(device: str) -> int:
-    """Return the units that a device's name tells, as "Mali-G76 MC4" and "NVIDIA A100-SXM4" do, or else 0."""
-    if cores := re.search(r"\bM[CP](\d{1,2})\b", device):
-        return int(cores[1])
-    words = re.findall("[a-z0-9]+", device.lower().replace(" ti", "ti"))
-    return next((CARDS[word][1] for word in words if word in CARDS), 0)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from luthier.target.compute_units import units_named
 from luthier.target.gpus import FAMILIES, Family, Gpu
 
 _LIMITS = ("most_threads", "shared_bytes", "image_extent")
@@ -36,6 +35,13 @@ class GpuFacts:
     image_extent: int
     kernel_threads: int  # the limit of one small kernel, if that is known; otherwise 0
     has_half: bool = False  # float16 arithmetic
+    units: int = 0  # compute units, as the driver counts them
+
+    @property
+    def whole_units(self) -> int:
+        """The units that each hold whole work-groups. Intel's driver counts their parts."""
+        parts = self.family.unit.schedulers if self.family.name == "intel_graphics" else 1
+        return -(-max(self.units, 0) // parts)
 
     @property
     def family(self) -> Family:
@@ -64,15 +70,16 @@ def on_device(gpu: Gpu, facts: GpuFacts) -> Gpu:
         "image_extent": facts.image_extent if family.has_images else 0,
     }
     limits |= {name: min(getattr(gpu, name), limits[name]) for name in _LIMITS if name in gpu.stated}
-    limits["units"] = gpu.units if "units" in gpu.stated else units_named(facts.name)
+    limits["units"] = gpu.units if "units" in gpu.stated else facts.whole_units
     architecture = gpu.architecture if "architecture" in gpu.stated else facts.architecture
     fitted = replace(gpu, family=family, architecture=architecture if gpu.api == "cuda" else 0, later_architectures=())
     return replace(fitted, **limits)  # type: ignore[arg-type]
 
 
 def as_stated(recorded: Gpu, gpu: Gpu) -> Gpu:
-    """Return the recorded GPU for a target string. Records tell of compute units only by the device's name."""
-    return replace(recorded, units=gpu.units if "units" in gpu.stated else recorded.units, stated=gpu.stated)
+    """Return the recorded GPU for a target string. Older records do not say how many units it had."""
+    keeps_own = "units" in gpu.stated or ("architecture" in gpu.stated and not recorded.units)
+    return replace(recorded, units=gpu.units if keeps_own else recorded.units, stated=gpu.stated)
 
 
 def best_fitting(gpu: Gpu, recorded: Sequence[Gpu], taken: Collection[str] = ()) -> Gpu | None:

@@ -62,7 +62,7 @@ class Gpu:
     image_extent: int = 0  # the most texels along a side; 0 if images are not used
     architecture: int = 0  # CUDA's, such as 61
     half: int = 0  # 1 if kernels may use float16
-    units: int = 0  # compute units, if they are known. They guide only the estimate, so records do not hold them
+    units: int = 0  # compute units, if they are known. They guide only the estimate, so they are not among its tags
     later_architectures: tuple[int, ...] = field(default=(), compare=False)  # that get machine code too
     stated: frozenset[str] = field(default=frozenset(), compare=False)  # the fields that a target string gave
 

@@ -163,6 +163,7 @@ class Batches:
                     incumbent=anchor if number else None,
                     retimed=retimed,
                     default=history.is_default(instances[number]),
+                    units=history.target.gpu.units if history.target.gpu else 0,
                 )
             )
         history.add(trials, pending.layouts)

@@ -71,6 +71,7 @@ void answer_gpu(request *incoming) {
         write_integer((int64_t)facts->image_extent);
         write_integer((int64_t)found->kernel_threads);
         write_integer(facts->has_half);
+        write_integer(facts->units);
     }
     send_frame(FRAME_ANSWER);
 }

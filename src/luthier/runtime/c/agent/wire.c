@@ -1,7 +1,7 @@
 /* Reading requests and writing answers. Every supported processor is little-endian, as the frames are. */
 #include "agent.h"
 
-#define PROTOCOL_VERSION 6
+#define PROTOCOL_VERSION 7
 #define MAGIC "LTHR"
 #define LARGEST_PAYLOAD ((uint64_t)(SIZE_MAX > UINT32_MAX ? LARGEST_BUFFER >> 7 : LARGEST_BUFFER))
 #define IDLE_MILLISECONDS 500

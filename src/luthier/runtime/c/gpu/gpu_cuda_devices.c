@@ -62,6 +62,7 @@ static int read_facts(luthier_gpu *gpu) {
     if (!code) code = READ(MAX_THREADS_PER_BLOCK, threads);
     if (!code) code = READ(MAX_GRID_DIM_X, gpu->most_groups);
     if (!code) code = READ(MAX_SHARED_MEMORY_PER_BLOCK, shared);
+    if (!code) code = READ(MULTIPROCESSOR_COUNT, facts->units);
     if (!code) code = READ(COMPUTE_CAPABILITY_MAJOR, major);
     if (!code) code = READ(COMPUTE_CAPABILITY_MINOR, minor);
     snprintf(facts->vendor, sizeof facts->vendor, "NVIDIA");

@@ -149,6 +149,7 @@ static int read_facts(luthier_gpu *gpu, luthier_gpu_facts *facts, luthier_error 
     if (!READ(IMAGE_SUPPORT, has_images) && has_images && !READ(IMAGE2D_MAX_WIDTH, width) &&
         !READ(IMAGE2D_MAX_HEIGHT, height))
         facts->image_extent = least(width, height);
+    if (READ(MAX_COMPUTE_UNITS, facts->units)) facts->units = 0;
     if (!READ(SINGLE_FP_CONFIG, arithmetic)) gpu->divides_exactly = arithmetic & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
     facts->has_half = gpu->has_half = has_extension(gpu, "cl_khr_fp16");
     gpu->has_dot = has_extension(gpu, "cl_khr_integer_dot_product") && !strncmp(version, "OpenCL 3.", 9);

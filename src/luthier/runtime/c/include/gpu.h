@@ -19,6 +19,7 @@ typedef struct {
     bool is_processor;     /* the driver runs kernels on the CPU */
     bool has_half;         /* float16 arithmetic */
     int32_t architecture;  /* CUDA's, such as 61 */
+    int32_t units;         /* compute units, or multiprocessors; 0 if the driver does not say */
     size_t most_threads;   /* in a work-group */
     size_t shared_bytes;   /* of local memory */
     size_t image_extent;   /* the most texels along either side; 0 without images */
