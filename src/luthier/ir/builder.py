@@ -156,7 +156,7 @@ class Builder:
         errors: dict[str, None] = {}
         roots: list[Expr] = []
         every: list[Index] = []
-        meets = False
+        meets = exchanges = False
         for statement in statements(tuple(body)):
             values, indices = parts_of(statement)
             every += indices
@@ -166,6 +166,7 @@ class Builder:
                 buffers[statement.buffer] = None
         for part in walk(*roots):
             meets |= isinstance(part, Exchange | MatrixAdd)
+            exchanges |= isinstance(part, Exchange)
             if isinstance(part, Load):
                 buffers[part.buffer] = None
             every += part.indices
@@ -178,5 +179,5 @@ class Builder:
             tuple(buffer for buffer in buffers if buffer.scope in scopes)
             for scopes in (("global", "image"), ("scratch",), ("shared",))
         )
-        on_gpu = (self._thread if self.threads else None, shared, meets)
+        on_gpu = (self._thread if self.threads else None, shared, meets, exchanges)
         return Function(self._name, self._item, tuple(body), parameters, scratch, tuple(errors), self._done, *on_gpu)

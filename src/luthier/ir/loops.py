@@ -255,6 +255,7 @@ class Function:
     thread: Var | None = None  # within a work-group; None on a processor
     shared: tuple[Buffer, ...] = ()
     is_cooperative: bool = False  # its threads meet, so a work-group must have exactly their number
+    exchanges: bool = False  # they pass values to one another, which may take local memory besides `shared`
     places_loads: bool = False  # as early as its registers allow, so they are best left where they are
 
     @property

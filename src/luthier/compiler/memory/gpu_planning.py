@@ -106,8 +106,7 @@ class GpuPlanWriter(PlanWriter):
     def _dispatch(self, launch: Launch, function: Function, addresses: Mapping[Buffer, Address]) -> Dispatch:
         call = self._call(launch, function, addresses)
         shared = (
-            sum(buffer.bytes for buffer in function.shared)
-            + _MAILBOX_BYTES * function.threads * function.is_cooperative
+            sum(buffer.bytes for buffer in function.shared) + _MAILBOX_BYTES * function.threads * function.exchanges
         )
         code = GpuFunction(call.symbol, function.threads, function.is_cooperative, shared)
         return Dispatch(code, call.items, call.arguments, call.kernel, call.errors, call.is_undo)
