@@ -5,9 +5,7 @@ import logging
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,24 +14,18 @@ import numpy as np
 import onnx
 
 import luthier
+from benchmarks.gpu_check.kernels import check_kernels, report
 from benchmarks.gpu_check.models import MODELS, SMALL_MODELS, TOKEN, decoder
 from benchmarks.models import Arrays
-from luthier.compiler.pipeline import read_model
-from luthier.devices import Access, Device, Timing, open_device
+from luthier.devices import Access, Device, open_device
 from luthier.errors import DeviceError, DeviceLost, LuthierError, UsageError
 from luthier.frontend import import_model
 from luthier.graph.evaluate import evaluate_graph
-from luthier.graph.tasks import Task
 from luthier.runtime.model import Model
-from luthier.schedules.catalogue import SPACES, spaces_for
-from luthier.schedules.space import Instance, Rejected, Space, instantiate
 from luthier.target import Target, host_platform, parse_target
 from luthier.target.gpus import APIS
-from luthier.tuning.measure.builder import KernelBuilder
-from luthier.tuning.measure.runner import KernelRunner
 
 TOLERANCES = {"f32": 2e-4, "f16": 3e-2}  # of an output's largest value
-_MOST_TRIES = 1000
 
 
 def find_targets(device: Device, asked: Sequence[str]) -> dict[str, Target]:
@@ -60,42 +52,11 @@ def describe(device: Device, target: Target) -> str:
         f"{gpu.name} on {facts.name} ({facts.vendor}, driver {facts.driver}), device {device.link.name}",
         f"  work-groups of up to {gpu.most_threads} threads and {gpu.shared_bytes >> 10} KiB of local memory",
     ]
+    if gpu.api == "opencl" and not facts.has_half:
+        lines.append("  it lacks cl_khr_fp16, so f16 kernels store halves and multiply in float32")
     if facts.is_processor or device.hardware.emulated:
         lines.append("  this is a CPU implementation, not a GPU: its times say nothing about any GPU")
     return "\n".join(lines)
-
-
-def random_instance(space: Space, task: Task, target: Target, random: np.random.Generator) -> Instance:
-    for _ in range(_MOST_TRIES):
-        try:
-            return instantiate(space, task, target, {}, lambda _, options: options[random.integers(len(options))])
-        except Rejected as reason:
-            last = reason
-    raise DeviceError(f"no {space.name} schedule of {task.summary} fits this GPU: {last}")
-
-
-def check_kernels(device: Device, target: Target, count: int, seed: int) -> bool:
-    """Return whether random kernels match their tasks' plain loops, which run on the device's processor."""
-    tasks = [task for make in SMALL_MODELS.values() for task in read_model(make()[0]).tasks]
-    random, is_right = np.random.default_rng(seed), True
-    with closing(KernelBuilder(timeout=120)) as builder:
-        runner, timing = KernelRunner(device, builder, target), Timing(1, number=1, repeat=1, timeout=60, drop_ratio=0)
-        for space in (space for name, space in SPACES.items() if name.startswith("gpu-")):
-            fitting = [task for task in tasks if space in spaces_for(task, target)]
-            outcomes, problems = Counter[str](), []
-            for number, share in Counter(random.integers(len(fitting), size=count)).items():
-                instances = [random_instance(space, fitting[number], target, random) for _ in range(share)]
-                for instance, result in zip(instances, runner.measure(instances, timing), strict=True):
-                    # A limit that shows only in the compiled kernel is no fault: tuning passes over such a candidate.
-                    outcomes[{None: "right", "invalid": "beyond a limit"}.get(result.failure, result.failure)] += 1
-                    if result.failure not in (None, "invalid"):
-                        problems.append(f"{instance.task.summary}, {instance.candidate}: {result.message}")
-            has_passed = outcomes["right"] > 0 and not problems
-            _report(space.name, has_passed, ", ".join(f"{number} {kind}" for kind, number in outcomes.most_common()))
-            for problem in problems[:3]:
-                print(f"      {problem}")
-            is_right &= has_passed
-    return is_right
 
 
 def reference(model: onnx.ModelProto, inputs: Arrays) -> Arrays:
@@ -104,7 +65,7 @@ def reference(model: onnx.ModelProto, inputs: Arrays) -> Arrays:
 
 def compare(name: str, actual: Arrays, expected: Arrays, precision: str = "f32", remark: str = "") -> bool:
     difference = np.max([np.abs(actual[key] - array).max() / np.abs(array).max() for key, array in expected.items()])
-    return _report(name, difference <= TOLERANCES[precision], f"off by {difference:.1e}{remark}")
+    return report(name, difference <= TOLERANCES[precision], f"off by {difference:.1e}{remark}")
 
 
 def compile_for(target: Target, model: onnx.ModelProto, library: Path, precision: Any = "f32", **more: Any) -> str:
@@ -129,7 +90,7 @@ def check_models(device: Device, target: Target, folder: Path) -> bool:
         except DeviceLost:
             raise
         except DeviceError as error:
-            is_right &= _report(name, False, error.message)
+            is_right &= report(name, False, error.message)
     return is_right
 
 
@@ -150,7 +111,7 @@ def check_state(target: Target, folder: Path, gpu: int | None) -> bool:
     try:
         actual = steps(luthier.load(folder / "decoder.so", variant=variant, gpu=gpu))
     except LuthierError as error:
-        return _report("state", False, error.message)
+        return report("state", False, error.message)
     return compare("state", actual, steps(luthier.load(folder / "processor.so")))
 
 
@@ -172,7 +133,7 @@ class Race:
             try:
                 is_right &= entrant(text, target, precision)
             except (LuthierError, RuntimeError) as error:  # time on a GPU is short, so the rest still runs
-                is_right &= _report(entrant.__name__.lstrip("_"), False, str(error))
+                is_right &= report(entrant.__name__.lstrip("_"), False, str(error))
         return is_right
 
     def _untuned(self, text: str, target: Target, precision: str) -> bool:
@@ -188,7 +149,7 @@ class Race:
         )
         failures = "".join(f", {count} {kind}" for kind, count in result.failures.items())
         summary = f"{result.trials} trials{failures}, {len(result.unmeasured)} tasks not reached"
-        is_right = _report("tuning", result.trials > 0 and "wrong_result" not in result.failures, summary)
+        is_right = report("tuning", result.trials > 0 and "wrong_result" not in result.failures, summary)
         return self._measure("tuned", library, result.variants[0], precision) and is_right
 
     def _pytorch(self, text: str, target: Target, precision: str) -> bool:
@@ -208,11 +169,6 @@ class Race:
         flags = ["--variant", variant, "--device", spec, "--gpu", str(gpu or 0), "--input", self._folder / "inputs.npz"]
         bench = subprocess.run([sys.executable, "-m", "luthier", "bench", library, "--profile", *flags])
         return is_right and bench.returncode == 0
-
-
-def _report(name: str, has_passed: bool, details: str) -> bool:
-    print(f"  {'ok' if has_passed else 'FAILED':6} {name:18} {details}", flush=True)
-    return bool(has_passed)
 
 
 def check(arguments: argparse.Namespace) -> bool:

@@ -76,6 +76,21 @@ def attention() -> Model:
     return graph.model(graph.random.integers(100, size=23), hidden, node("ReduceMean", hidden, graph.constant([0])))
 
 
+def narrow_products(dtype: Any) -> list[onnx.ModelProto]:
+    """Return layers of floats or of uint8, each large enough for float16, on sizes that leave tails."""
+    has_bytes, models = dtype == np.uint8, []
+    for operator, shape, weights, attributes in (
+        ("Conv", (1, 32, 13, 11), (40, 32, 3, 3), {"pads": [1] * 4}),
+        ("Conv", (1, 32, 13, 11), (32, 1, 3, 3), {"pads": [1] * 4, "group": 32}),
+        ("MatMul", (37, 208), (208, 60), {}),
+    ):
+        graph = _Graph()
+        weight = graph.constant(graph.random.integers(-127, 128, weights).astype(np.int8 if has_bytes else dtype))
+        result = graph.node(operator + "Integer" * has_bytes, "input", weight, **attributes)
+        models.append(graph.model(np.zeros(shape, dtype), result)[0])
+    return models
+
+
 def decoder() -> tuple[onnx.ModelProto, dict[str, str]]:
     """Return attention over a ring of four keys, with its state: the ring is overwritten, and the position swapped."""
     graph = _Graph()

@@ -34,6 +34,7 @@ static stand_in_thread *running;
 #define VECTORS(name, type)                        \
     struct alignas(8) name##2 { type x, y; };      \
     struct alignas(16) name##4 { type x, y, z, w; }
+using ushort2 = struct { unsigned short x, y; };
 VECTORS(float, float);
 VECTORS(int, int);
 VECTORS(uint, unsigned);
@@ -48,6 +49,7 @@ static inline unsigned short half_bits(double value) { return __builtin_bit_cast
 static inline float cvt_f32_f16_fh(unsigned short bits) { return half_value(bits); }
 static inline unsigned short cvt_rn_f16_f32_hf(float value) { return half_bits(value); }
 static inline unsigned mov_b32_rhh(Pair<unsigned short> parts) { return parts.low | (unsigned)parts.high << 16; }
+static inline void mov_b32_hhr(Pair<unsigned short *> parts, unsigned word) { *parts.low = word, *parts.high = word >> 16; }
 
 #if __CUDA_ARCH__ >= 530
 static inline unsigned fma_rn_f16x2_rrrr(unsigned a, unsigned b, unsigned c) {

@@ -35,7 +35,10 @@ def without_assembly(text):
         result, given = re.fullmatch(r"(\{.*?\}|%\d+), (.*)", found[2]).groups()
         if opcode.startswith("mma."):
             return f'mma("{opcode}", __COUNTER__, {filled(result, "&")}, {filled(given)});'
-        return f"{filled(result)} = {opcode.replace('.', '_')}_{''.join(constraints)}({filled(given)});"
+        name = f"{opcode.replace('.', '_')}_{''.join(constraints)}"
+        if result.startswith("{"):
+            return f"{name}({filled(result, '&')}, {filled(given)});"
+        return f"{filled(result)} = {name}({filled(given)});"
 
     return _ASSEMBLY.sub(call, text)
 

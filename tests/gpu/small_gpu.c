@@ -6,6 +6,7 @@
  * SMALL_GPU_KERNEL_LIMIT  the work-group limit of every kernel but the agent's probe
  * SMALL_GPU_NAME          the device's
  * SMALL_GPU_EXTENSIONS    the device's, in place of the real ones
+ * SMALL_GPU_PRELUDE       text that goes before each program, such as the functions of those extensions
  * SMALL_GPU_VERSION       the device's, in place of the real one
  * SMALL_GPU_SKEW          1 or -1: results are as far from zero, or as near to it, as OpenCL allows
  * SMALL_GPU_FAULTS        a letter for each distinct program, in the order that they are first seen: b fails to build,
@@ -168,7 +169,11 @@ void *clCreateProgramWithSource(void *context, uint32_t count, const char **text
     made->fault = made->is_probe ? '.' : fault_of(hash);
     char *whole = getenv("SMALL_GPU_SKEW") ? skewed(count, texts) : NULL;
     if (whole) count = 1, texts = (const char **)&whole;
-    made->handle = REAL(clCreateProgramWithSource)(context, count, texts, lengths, code);
+    const char *joined[count + 1];
+    joined[0] = setting("SMALL_GPU_PRELUDE", "\n");
+    memcpy(joined + 1, texts, count * sizeof *texts);
+    if (lengths) abort();
+    made->handle = REAL(clCreateProgramWithSource)(context, count + 1, joined, NULL, code);
     free(whole);
     return made->handle;
 }

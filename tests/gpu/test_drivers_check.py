@@ -10,7 +10,9 @@ from tests.emulation import opencl
 from tests.gpu.cuda_stand_in import StandIn
 
 BRIEFLY = ("--kernels", "2", "--time", "0")
-CHECKS = [*(name for name in SPACES if name.startswith("gpu-")), *gpu_check.SMALL_MODELS, "state"]
+BYTES = [f"gpu-{name}:{dtype}" for name in ("direct", "matmul", "depthwise") for dtype in ("int8", "uint8")]
+CHECKS = [*(name for name in SPACES if name.startswith("gpu-")), *BYTES, *gpu_check.SMALL_MODELS, "state"]
+ON_AMPERE = ["gpu-direct:f16", "gpu-matmul:f16", "cuda-mma:f16", "cuda-mma:int8", "cuda-mma:uint8"]
 
 
 def verdicts(text):
@@ -36,7 +38,7 @@ def test_a_wrong_answer_fails_and_a_processor_is_labelled(capsys, monkeypatch):
 @pytest.mark.slow
 def test_cuda(tmp_path):
     text = StandIn(tmp_path).run("-m", "benchmarks.gpu_check", "--target", "cuda", *BRIEFLY, cards="86")
-    assert verdicts(text) == dict.fromkeys(CHECKS, "ok") and "cuda-sm86 on CPU stand-in" in text
+    assert verdicts(text) == dict.fromkeys([*CHECKS, *ON_AMPERE], "ok") and "cuda-sm86 on CPU stand-in" in text
 
 
 @pytest.mark.slow

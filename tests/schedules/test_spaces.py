@@ -240,7 +240,7 @@ MAKERS = {
     )
 }
 # A procedure has no choices, and no expression to evaluate. Each is compared with ONNX Runtime among the operators.
-NAMES = [name for name in SPACES if name != "procedure" and not name.startswith("gpu-")]
+NAMES = [name for name in SPACES if name != "procedure" and not name.startswith(("gpu-", "cuda-"))]
 
 
 def random_task(name, random):

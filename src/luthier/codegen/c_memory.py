@@ -64,7 +64,9 @@ class KernelSource:
         """Return the small lanes of these words. They cost nothing until one of them is used apart."""
         kind, lanes = self.dialect.type(dtype), tuple[str, ...]()
         for word in words:
-            parts = tuple(f"(({kind})({word} >> {bit}))" for bit in range(0, 32, 8 * dtype.bytes))
+            parts = tuple(f"(({kind})({word} >> {bit}))" for bit in range(0, 32, 8))
+            if dtype == FLOAT16:
+                parts = (f"luthier_halves({word}).x", f"luthier_halves({word}).y")
             self._wholes[parts] = word
             lanes += parts
         return lanes

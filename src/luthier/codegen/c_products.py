@@ -49,6 +49,13 @@ static __device__ __forceinline__ int luthier_dot_{name}(unsigned a, unsigned b,
 #endif
   return total;
 }}"""
+# Unlike a shift, this costs nothing: an instruction on halves can take either part of a register.
+_CUDA_HALVES = """
+static __device__ __forceinline__ ushort2 luthier_halves(unsigned word) {
+  ushort2 parts;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(parts.x), "=h"(parts.y) : "r"(word));
+  return parts;
+}"""
 HELPERS = {
     "opencl": {
         "half": _HALF,
@@ -56,6 +63,7 @@ HELPERS = {
         "dot_uint8": _OPENCL_DOT.format(name="uint8", sign="u", byte="uchar", arm=_ARM_UNSIGNED),
     },
     "cuda": {
+        "halves": _CUDA_HALVES,
         "dot_int8": _CUDA_DOT.format(name="int8", sign="s", byte="signed"),
         "dot_uint8": _CUDA_DOT.format(name="uint8", sign="u", byte="unsigned"),
     },

@@ -13,10 +13,10 @@ from luthier.compiler.select.recorded import Restorer, measured_options, model_c
 from luthier.compiler.select.transfer import Lenders, Transfer
 from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task
-from luthier.records import Records, Trial
+from luthier.records import PlanRecord, Records, Trial
 from luthier.records.ranking import rank
 from luthier.records.storage import abridged, without_collection
-from luthier.schedules.catalogue import USERS, barred_spaces, is_tunable
+from luthier.schedules.catalogue import UNPROVEN, USERS, barred_spaces, is_tunable
 from luthier.schedules.space import Rejected
 from luthier.target.hardware import Target
 
@@ -52,10 +52,12 @@ def look_up(
 ) -> Lookup:
     """Return the schedules for one variant. Nothing is measured.
 
-    `records` come from `read_records(paths)`. Those of `device`, an identity, are preferred.
+    `records` come from `read_records(paths)`. Those of `device`, an identity, are preferred, and only they can choose
+    an unproven space. For a GPU it defaults to the one that was measured last.
     `defaults`, for the same target and without measurements, saves working them out.
     """
     base = defaults or Costs(target)
+    device = device or _latest_gpu(records, target)
     tasks = [task for task in partition.tasks if is_tunable(task)]
     cache, skipped = model_coldness(partition, target), list[str]()
     measured: dict[Task, list[Option]] = {}
@@ -85,6 +87,12 @@ def look_up(
     )
 
 
+def _latest_gpu(records: Records, target: Target) -> str | None:
+    measured = (entry for entry in records.entries if isinstance(entry, Trial | PlanRecord)) if target.gpu else ()
+    own = ((entry.date, entry.machine.device) for entry in measured if entry.machine.matches(target))
+    return max(own, default=(None, None))[1]
+
+
 def _options(
     task: Task, trials: Sequence[Trial], base: Costs, device: str | None, cache: str, skipped: list[str]
 ) -> list[Option]:
@@ -103,7 +111,8 @@ def _options(
 
     for key in sorted(series, key=misfit):
         restorer.screen(series[key])
-        scores = {setting: score for setting, score in rank(series[key]).items() if setting.space not in barred}
+        unusable = barred if key[0] == device else barred | UNPROVEN
+        scores = {setting: score for setting, score in rank(series[key]).items() if setting.space not in unusable}
         if options := measured_options(scores, restorer, base.defaults(task).values(), series[key]):
             break
     skipped += restorer.skipped(trials)
@@ -120,6 +129,7 @@ def _planned(
         if plan.model == partition.signature
         and plan.machine.matches(base.target)
         and plan.winograd == partition.winograd
+        and (plan.machine.device == device or UNPROVEN.isdisjoint(own.space for own in plan.groups if own))
     ]
     if not plans:
         return None

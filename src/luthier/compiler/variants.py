@@ -68,15 +68,17 @@ class Chooser:
         self.partition, self.wanted = partition, wanted
         self.defaults: Callable[[Target], Costs] = cache(Costs)
         self._restored: dict[Schedules, Choice | None] = {}
+        self.gpus: dict[Target, str] = {}  # the identities of those that are attached
         self.uses = uses_for(partition, wanted.precision)
         self.levels = all_forms(wanted.platform, self.uses)
 
     def for_targets(self, records: Records, device: str | None) -> Variants:
-        lookups = [self.look_up(target, records, device) for target in self.wanted.targets]
+        """`device` is the processor whose records are preferred."""
+        lookups = [self.look_up(target, records, None if target.gpu else device) for target in self.wanted.targets]
         return Variants([lookup.choice for lookup in lookups], lookups)
 
     def look_up(self, target: Target, records: Records, device: str | None) -> Lookup:
-        return look_up(self.partition, target, records, device, self.defaults(target))
+        return look_up(self.partition, target, records, device or self.gpus.get(target), self.defaults(target))
 
     def level(self, features: frozenset[str], threads: int) -> Target:
         """Return the target with these features. It has the usual caches, which guide only estimates."""

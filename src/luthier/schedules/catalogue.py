@@ -27,6 +27,7 @@ from luthier.schedules.gpu import depthwise as gpu_depthwise
 from luthier.schedules.gpu import direct as gpu_direct
 from luthier.schedules.gpu import matmul as gpu_matmul
 from luthier.schedules.gpu import normalisation as gpu_normalisation
+from luthier.schedules.gpu import tensor_cores
 from luthier.schedules.gpu import winograd as gpu_winograd
 from luthier.schedules.listing import CODE
 from luthier.schedules.space import Added, Answer, Candidate, Instance, Rejected, Schedule, Space, instantiate
@@ -57,9 +58,10 @@ _GPU_TEMPLATES = (
     gpu_attention.SPACE,
     gpu_normalisation.SPACE,
 )
-SPACES = {
-    space.name: space for space in (*_TEMPLATES, automatic.SPACE, procedure.SPACE, *_GPU_TEMPLATES, gpu_automatic.SPACE)
-}
+_GPU_SPACES = (*_GPU_TEMPLATES, gpu_automatic.SPACE, tensor_cores.SPACE)
+SPACES = {space.name: space for space in (*_TEMPLATES, automatic.SPACE, procedure.SPACE, *_GPU_SPACES)}
+# No real device has run these, so only a trial on the very device may choose them.
+UNPROVEN = frozenset({tensor_cores.SPACE.name})
 # Starts the name of each space that `luthier.template` adds to SPACES.
 USERS = "template:"
 # Strassen's errors follow the largest of the rows, columns and channels that it combines.
@@ -73,6 +75,12 @@ def template_name(space: str) -> str:
 def users_spaces_for(task: Task) -> list[Space]:
     """Return the users' templates that apply. They take part in searches only, never in defaults or similar tasks."""
     return [space for name, space in SPACES.items() if name.startswith(USERS) and space.applies(task)]
+
+
+def unproven_spaces_for(task: Task, target: Target) -> list[Space]:
+    """Return the unproven spaces that apply. They take part in searches only, never in defaults or transfers."""
+    applies = tensor_cores.SPACE.applies(task) and tensor_cores.instruction_of(task, target)
+    return [tensor_cores.SPACE] if applies and gpu_automatic.runs_on_gpu(task) else []
 
 
 def automatic_space(target: Target) -> Space:
@@ -116,7 +124,7 @@ def resolve(task: Task, target: Target, candidate: Candidate) -> Instance:
     if is_users and space is None:
         raise Rejected(f"{title} is not registered: build from a Python program that registers it")
     runs_anywhere = is_users or candidate.space in ("placing", "procedure")
-    is_foreign = not runs_anywhere and candidate.space.startswith("gpu-") != bool(target.gpu)
+    is_foreign = not runs_anywhere and (space in _GPU_SPACES) != bool(target.gpu)
     if space is None or is_foreign or not space.applies(task):
         raise Rejected(f'there is no schedule space "{candidate.space}" for {task.summary}')
     answers = dict(candidate.choices)

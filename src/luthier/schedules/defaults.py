@@ -43,7 +43,7 @@ def space_defaults(space: Space, task: Task, target: Target) -> Iterator[Instanc
     for layouts in _layout_answers(space, task, target, {}):
         found = descend(space, task, target, previous | layouts)
         if not previous:
-            found = _from_starts(space, found)
+            found = from_starts(space, found)
         previous = dict(found.candidate.choices)
         yield found
 
@@ -77,7 +77,7 @@ def descend(space: Space, task: Task, target: Target, start: Mapping[str, Answer
             return best
 
 
-def _from_starts(space: Space, best: Instance) -> Instance:
+def from_starts(space: Space, best: Instance) -> Instance:
     """Descend from the most promising of the space's starts too. A run of starts with the same knobs is one contest."""
     for _, starts in groupby(space.starts(best.task, best.target), set):
         tried: dict[Candidate, Instance] = {}

@@ -60,6 +60,8 @@ class ModelTuner:
         session.listen_to(*(station.device for station in self._stations))
         session.run_limit = run_limit(self._partition, session)
         _note_unmeasured_variants(self._chooser.wanted, self._stations, session)
+        for station in self._stations:
+            self._chooser.gpus |= {own: station.device.identity_for(own) for own in station.targets if own.gpu}
         with closing(KernelBuilder(session.options.build_timeout)) as builder:
             self._assembler = assembler = PooledAssembler(self._partition, builder)
             startup = session.now() - session.started

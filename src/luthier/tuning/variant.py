@@ -98,8 +98,8 @@ class VariantTuner:
             self.verdict = confirmer.unopposed
         if self.verdict.refused:
             session.note(
-                f"a plan with Winograd or a user's template moved the outputs by {self.verdict.refused:.1g} of their "
-                "largest value, so a more precise one is used"
+                "a plan with Winograd, tensor cores or a user's template moved the outputs by "
+                f"{self.verdict.refused:.1g} of their largest value, so a more precise one is used"
             )
         session.record([self._plan_record(self.verdict, batches.runner.peak())])
 

@@ -7,10 +7,11 @@ from luthier.compiler.select.choice import Choice
 from luthier.compiler.select.narrow import rounds_to_bytes
 from luthier.graph.fusion import Partition
 from luthier.graph.sensitivity import sensitive_values
-from luthier.schedules.catalogue import SPACES, USERS
+from luthier.schedules.catalogue import SPACES, UNPROVEN, USERS
 
 # Checks of single kernels use random weights, and miss a model that enlarges rounding errors.
 _WINOGRAD_DEVIATION, _TEMPLATE_DEVIATION = 1e-4, 5e-5
+_UNPROVEN_DEVIATION = 5e-2  # far above rounding, and far below a misplaced term
 # Where values are rounded this coarsely, any two plans differ by some of those roundings.
 _COARSE_DEVIATIONS = {"": 0.0, "f16": 1e-2, "bf16": 4e-2, "bytes": 4e-2}
 
@@ -25,7 +26,9 @@ def deviation_allowed(choice: Choice) -> float:
     # Where scores are ranked, any rounding may swap a near tie, and with it whole rows of an output.
     steps = (step for instance in choice.selection.instances.values() for step in instance.task.steps)
     ranks = any(step.operator in ("top_positions", "suppress") for step in steps)
-    return max(coarse, _WINOGRAD_DEVIATION) if any(space.rounds_more for space in spaces) and not ranks else inf
+    if any(space.rounds_more for space in spaces) and not ranks:
+        return max(coarse, _WINOGRAD_DEVIATION)
+    return _UNPROVEN_DEVIATION if any(space.name in UNPROVEN for space in spaces) and not ranks else inf
 
 
 def cautious_plan(partition: Partition, fast: Choice, plain: Choice) -> Choice | None:

@@ -32,11 +32,17 @@ def choose_layouts(choose: Choose, gpu: Gpu, task: Task, conv: Convolution) -> t
     return without_odd_images(gpu, task, layouts_like_result(task, result, {conv.weight: PLAIN, conv.source: source}))
 
 
-def padded_load(builder: Builder, source: Operand, image: Index, channel: Index, row: Index, column: Index) -> Expr:
-    """Load an element, or zero outside the tensor. The address is clamped, so that no branch is needed."""
-    height, width = source.view.shape[2:]
+def padded_load(
+    builder: Builder, source: Operand, image: Index, channel: Index, *place: Index, is_prefetch: bool = False
+) -> Expr:
+    """Load an element, or zero outside the tensor. The address is clamped, so that no branch is needed.
+
+    A prefetch is skipped there all the same, since replacing its value with zero would wait for it.
+    """
+    (row, column), (height, width) = place, source.view.shape[2:]
     nearest = (least(greatest(row, 0), larger(height - 1, 0)), least(greatest(column, 0), larger(width - 1, 0)))
     value = source.load((image, channel, *nearest))
     # A float16 is widened last, so that a product in float16 can take it as it is.
-    stored = builder.let(value.operands[0] if isinstance(value, Cast) else value)
-    return cast(guarded((*within(row, 0, height), *within(column, 0, width)), stored, 0), value.dtype)
+    stored = value.operands[0] if isinstance(value, Cast) else value
+    inside = (*within(row, 0, height), *within(column, 0, width))
+    return cast(guarded(inside, stored if is_prefetch else builder.let(stored), 0), value.dtype)

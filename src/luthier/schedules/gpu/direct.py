@@ -40,14 +40,14 @@ def layouts_of(task: Task, gpu: Gpu, choose: Choose) -> Layouts:
     return choose_layouts(choose, gpu, task, _convolution(task))
 
 
-def sides_of(task: Task, operands: tuple[Operand, ...]) -> Sides:
+def sides_of(task: Task, operands: tuple[Operand, ...], prefetches: bool) -> Sides:
     conv, epilogue, extents = _convolution(task), Epilogue.of(task, operands), extents_of(task)
     pixels, filters, depth = (conv.images, conv.rows.result, conv.columns.result), extents.columns, extents.depth
 
     def left(builder: Builder, group: Index, pixel: Index, taps: Indices, channel: Index) -> Expr:
         image, row, column = unflatten(pixel, pixels)
         at = conv.rows.at(row, taps[0]), conv.columns.at(column, taps[1])
-        return padded_load(builder, operands[conv.source], image, group * depth + channel, *at)
+        return padded_load(builder, operands[conv.source], image, group * depth + channel, *at, is_prefetch=prefetches)
 
     def right(group: Index, taps: Indices, channel: Index, column: Index) -> Expr:
         return operands[conv.weight].load((group * filters + column, channel, *taps))
@@ -67,7 +67,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     tiling = choose_tiling(choose, gpu, extents_of(task), layouts[-1] == IMAGE, runs_deep, constant, dot=dot)
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        return product_kernel("convolve", tiling, extents_of(task), sides_of(task, operands), operands, constant)
+        sides = sides_of(task, operands, prefetches=tiling.buffers > 1)
+        return product_kernel("convolve", tiling, extents_of(task), sides, operands, constant)
 
     finish = tail_of(task).instructions + (-1 if layouts[-1] == IMAGE else 0)
     grids = product_grids(tiling, gpu, finish, source_layout == IMAGE)

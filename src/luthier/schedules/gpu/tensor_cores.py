@@ -3,7 +3,9 @@
 No real GPU has run these kernels, so only a trial on the device itself can choose one.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from math import prod
 
 from luthier.graph.operands import Operand
@@ -19,7 +21,7 @@ from luthier.schedules.gpu.tiling_costs import adding_grid
 from luthier.schedules.gpu.tilings import GpuExtents, affordable_splits, split_counts
 from luthier.schedules.gpu.warp_tiles import CHUNK, WarpProduct, WarpTiling, pack_fragments
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.space import Choose, Rejected, Schedule, Space
+from luthier.schedules.space import Answer, Choose, Rejected, Schedule, Space
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.gpus import Gpu
 from luthier.target.hardware import Target
@@ -28,6 +30,7 @@ _ROWS = (1, 2, 3, 4, 7, 8)
 _MOST_WARPS, _MOST_FRAGMENTS, _MOST_STAGE_STEPS = 8, 16, 16
 _MOST_COPIES = 12  # chunks of a stage that one thread holds in registers
 _PRODUCT_CYCLES = 8
+_WINDOW_ADDRESS = 12  # instructions that find a chunk in a window that may cross a border
 _LEAST_SHARED_BYTES = 4 << 10
 
 
@@ -67,14 +70,15 @@ def _grids(tiling: WarpTiling, gpu: Gpu, finish: float, packs_right: bool) -> li
     stages, fragments = ceil_divide(tiling.stages, tiling.splits), tiling.rows * tiling.columns
     # A chunk that is not whole, or not packed, is gathered from single terms.
     loads = lefts * (terms if extents.depth % terms else 1) + rights * (1 if packs_right else terms)
+    address = _WINDOW_ADDRESS if prod(extents.taps) > 1 else 2
     words = tiling.steps * (2 * tiling.rows + 4 * tiling.columns)
     stores = ceil_divide(tiling.group_rows * tiling.group_columns, tiling.lanes * tiling.threads)
-    cycles = stages * (tiling.steps * fragments * _PRODUCT_CYCLES + words / 3 + 8 * loads + 8)
+    cycles = stages * (tiling.steps * fragments * _PRODUCT_CYCLES + words / 3 + 4 * loads + lefts * address + 20)
     cycles += 4 * fragments + stores * (tiling.lanes * (tiling.slices + finish * (tiling.splits == 1)) + 12)
     loading = stages * (loads * load_cycles(gpu.family, CHUNK) + (words + CHUNK * (lefts + rights)) * local)
     loading += 8 * fragments * local + stores * load_cycles(gpu.family, tiling.lanes)
     groups = tiling.splits * extents.batches * prod(tiling.blocks)
-    product = Grid(
+    first = Grid(
         groups,
         tiling.threads,
         cycles,
@@ -88,7 +92,7 @@ def _grids(tiling: WarpTiling, gpu: Gpu, finish: float, packs_right: bool) -> li
         memory_bytes=tiling.instruction.element.bytes * prod(tiling.panels_shape),
     )
     second = adding_grid(extents, tiling.splits, tiling.lanes, min(tiling.threads, 64), gpu.family, finish)
-    return [product, second] if tiling.splits > 1 else [product]
+    return [first, second] if tiling.splits > 1 else [first]
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
@@ -99,7 +103,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     usual = _choose_tiling(choose, instruction, form.extents_of(task))
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        extents, sides = form.extents_of(task), form.sides_of(task, operands)
+        extents = form.extents_of(task)
+        sides = direct.sides_of(task, operands, prefetches=True) if form is direct else matmul.sides_of(task, operands)
         tiling = replace(usual, extents=extents, splits=affordable_splits(extents, usual.splits))
         if not form.packs_right(task):
             return Kernel(operands, WarpProduct(tiling, sides, None).functions())
@@ -112,4 +117,16 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     return replace(gpu_schedule(name, task, gpu, layouts, grids, lower), may_be_default=False)
 
 
-SPACE = Space("cuda-mma", 1, lambda task: direct.SPACE.applies(task) or matmul.SPACE.applies(task), _make)
+def _starts(task: Task, target: Target) -> Iterator[dict[str, Answer]]:
+    """Yield the usual tilings, since a warp's tile and a block's shape must change together."""
+    names = ("rows", "columns", "warps_down", "warps_across", "slices", "steps", "splits")
+    blocks = ((1, 1, 4), (1, 2, 2), (2, 1, 2), (2, 2, 1), (2, 2, 2), (1, 4, 1))
+    for tile, block, splits in product(((2, 2), (4, 2), (7, 2), (4, 4)), blocks, (1, 3, 6)):
+        yield dict(zip(names, (*tile, *block, 2, splits), strict=True))
+
+
+def _applies(task: Task) -> bool:
+    return direct.SPACE.applies(task) or matmul.SPACE.applies(task)
+
+
+SPACE = Space("cuda-mma", 1, _applies, _make, starts=_starts)

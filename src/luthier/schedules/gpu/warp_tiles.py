@@ -184,7 +184,8 @@ class WarpProduct:
         places += [(exists, number * CHUNK) for exists, (number,) in rights]
         held = [builder.variable(Const(0, UINT32), CHUNK) for _ in places]
 
-        def fetch(stage: Index) -> None:
+        def fetch(number: Index) -> None:
+            stage = least(number, tiling.stages - 1)  # as it is. Told so, the algebra gives all threads the same tap
             chunks = [self._left_chunk(stage, *at) for _, at in lefts]
             chunks += [self._right_chunk(stage, *at) for _, at in rights]
             for register, chunk in zip(held, chunks, strict=True):

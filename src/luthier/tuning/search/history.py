@@ -10,7 +10,7 @@ from luthier.compiler.select.recorded import Restorer, measured_options
 from luthier.graph.tasks import Task
 from luthier.records import Setting, Trial
 from luthier.records.ranking import Score, rank
-from luthier.schedules.catalogue import SPACES, spaces_for, users_spaces_for
+from luthier.schedules.catalogue import SPACES, UNPROVEN, spaces_for, unproven_spaces_for, users_spaces_for
 from luthier.schedules.space import Candidate, Instance, Layouts
 
 # A restored schedule takes time and memory, so a long history keeps only its fastest and a sample of the others.
@@ -35,7 +35,7 @@ class Measured:
 class TaskHistory:
     def __init__(self, task: Task, defaults: Costs, earlier: Sequence[Trial] = (), is_ranged: bool = False) -> None:
         self.task, self.target, self._defaults = task, defaults.target, defaults
-        self.spaces = spaces_for(task, self.target)
+        self.spaces = [*spaces_for(task, self.target), *unproven_spaces_for(task, self.target)]
         self.templates = [] if is_ranged else users_spaces_for(task)
         self.restorer = Restorer(task, self.target)
         self.restorer.screen(earlier)
@@ -123,8 +123,8 @@ class TaskHistory:
         return max(0.0, 1 - self.measured[0].score.seconds / self._seconds(earlier[-1]))
 
     def options(self, plain: bool = False) -> list[Option]:
-        """Return the measured schedules for selection. If `plain`, only from Luthier's own spaces of plain sums."""
-        trusted = {space.name for space in self.spaces if not space.rounds_more}
+        """Return the measured schedules for selection. If `plain`, only from Luthier's proven spaces of plain sums."""
+        trusted = {space.name for space in self.spaces if not space.rounds_more} - UNPROVEN
         scores = {setting: score for setting, score in self._scores.items() if not plain or setting.space in trusted}
         if not scores:
             return []

@@ -8,7 +8,8 @@ from itertools import product
 from luthier.compiler.select.costs import Costs
 from luthier.compiler.select.recorded import layout_answers
 from luthier.graph.tasks import Task
-from luthier.schedules.defaults import descend, space_defaults
+from luthier.schedules.catalogue import UNPROVEN
+from luthier.schedules.defaults import descend, from_starts, space_defaults
 from luthier.schedules.space import Instance, Layouts, Rejected, Space
 from luthier.tuning.search.hints import Hints
 from luthier.tuning.search.history import TaskHistory
@@ -36,9 +37,9 @@ class Seeds:
         """Return what every tuner tries: defaults, what records suggest, and the best schedule in rival layouts."""
         task = history.task
         defaults = self._of_spaces(history, layouts)
-        hopeful = [
-            default for default in defaults if default.schedule.seconds <= _HOPELESS * defaults[0].schedule.seconds
-        ]
+        # An unproven space's estimate is unproven too.
+        limit = _HOPELESS * defaults[0].schedule.seconds
+        hopeful = [own for own in defaults if own.schedule.seconds <= limit or own.candidate.space in UNPROVEN]
         seeds: list[Instance | None] = [*hopeful, self._informed.defaults(task)[layouts]]
         seeds += self._hints.schedules(defaults, history.target)
         seeds += self._fitted(self._similar.leaders(history, twins_only=True), history, layouts)
@@ -112,7 +113,7 @@ def _defaults_like(default: Instance, space: Space, history: TaskHistory) -> Ite
     with suppress(Rejected):
         guess = descend(space, history.task, history.target, layout_answers(default.candidate.choices))
         if guess.schedule.layouts == layouts:
-            yield guess
+            yield from_starts(space, guess)
     yield from (
         default
         for default in space_defaults(space, history.task, history.target)
