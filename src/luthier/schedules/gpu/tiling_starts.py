@@ -10,7 +10,9 @@ from luthier.target.gpus import Gpu
 
 _FEWEST_PRODUCTS = 1 << 22  # below this, the launch takes longer than any tiling can save
 _LANES = 4
-_TILES = ((4, 1), (5, 1), (7, 1), (8, 1), (4, 2), (5, 2), (7, 2), (8, 2))  # rows and vectors
+# Rows and vectors.
+_STAGED_TILES = ((4, 1), (5, 1), (6, 1), (7, 1), (8, 1), (4, 2), (5, 2), (7, 2), (8, 2))
+_PLAIN_TILES = ((4, 1), (5, 1), (3, 2), (4, 2))
 # Threads down and across, and slices.
 _STAGED_GROUPS = (
     (16, 32, 1),
@@ -32,7 +34,8 @@ def tiling_starts(gpu: Gpu, extents: GpuExtents, prefix: str = "") -> Iterator[d
     if extents.results * extents.terms < _FEWEST_PRODUCTS or gpu.family.wave == 1:
         return
     is_staged = gpu.api == "cuda"  # a default on OpenCL cannot count on groups that are large enough
-    for (rows, vectors), (down, across, slices) in product(_TILES, _STAGED_GROUPS if is_staged else _PLAIN_GROUPS):
+    shapes = product(_STAGED_TILES, _STAGED_GROUPS) if is_staged else product(_PLAIN_TILES, _PLAIN_GROUPS)
+    for (rows, vectors), (down, across, slices) in shapes:
         sides = rows * down, _LANES * vectors * across
         groups = extents.batches * ceil_divide(extents.rows, sides[0]) * ceil_divide(extents.columns, sides[1])
         stage = is_staged * (64 if sum(sides) <= 64 else 32 if sum(sides) * (1 + slices) <= 288 else 16)

@@ -36,6 +36,8 @@ from luthier.schedules.stages import combine
 from luthier.target.hardware import Target
 
 _TAPS = 3
+_INSTRUCTIONS_A_FETCH = 100
+_LEAST_FILL = 0.5
 _SIZES = (2, 4)
 _FEWEST_CHANNELS = 8
 
@@ -161,11 +163,13 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         return Kernel(operands, phases, (_pack(geometry, weight, panels), *guard.filters.prepare(weight)))
 
     def transforming(channels: int, lanes: int, instructions: int) -> grids.Grid:
-        cycles = instructions * grids.arithmetic_cycles(family, lanes) + positions * (
-            3 * grids.load_cycles(family, lanes) + 3
-        )
+        cycles = instructions * grids.arithmetic_cycles(family, lanes) + 4 * positions
         grid = grids.Grid.flat(tiles * channels // lanes, threads, cycles, positions * lanes + 12)
-        return replace(grid, waits=3, cache_bytes=8 * positions * tiles * channels)
+        # Neighbouring threads take neighbouring channels, so a wave's loads cost by their bytes.
+        loads = 2 * positions * family.load_cycles * lanes / family.load_lanes
+        # The code has no loop, so a thread also waits for its instructions.
+        waits = 3 + cycles / _INSTRUCTIONS_A_FETCH
+        return replace(grid, load_cycles=loads, waits=waits, cache_bytes=8 * positions * tiles * channels)
 
     method = geometry.method
     finish = (geometry.side + geometry.size) * method.output_instructions
@@ -182,7 +186,10 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         *product_grids(tiling, gpu, 0),
         transforming(conv.filters, leaving, finish),
     ]
-    return grids.gpu_schedule(f"winograd F({geometry.size}x{geometry.size},3x3)", task, gpu, layouts, launches, lower)
+    schedule = grids.gpu_schedule(f"winograd F({size}x{size},3x3)", task, gpu, layouts, launches, lower)
+    # With too few tiles to fill a card, the time is all latency, and only a trial can show a gain over plain sums.
+    fills = gpu.api != "cuda" or min(grid.fill(gpu) for grid in launches) >= _LEAST_FILL
+    return replace(schedule, may_be_default=schedule.may_be_default and fills)
 
 
 def _both_ways(builder: Builder, matrix: Matrix, values: Sequence[Sequence[Expr]]) -> list[list[Expr]]:
@@ -245,9 +252,11 @@ def _pack(geometry: _Geometry, weights: Operand, panels: GpuPanels) -> Function:
 def _starts(task: Task, target: Target) -> Iterator[dict[str, Answer]]:
     conv = sole_convolution(task)
     assert conv
+    gpu = grids.gpu_of(target)
+    lanes = 1 if gpu.api == "cuda" else 4  # a card needs all the threads that it can get
+    transforms = {"input_lanes": lanes, "output_lanes": lanes, "transform_threads": 32, "measure_team": 16}
     for size in _SIZES:
-        starts = tiling_starts(grids.gpu_of(target), _Geometry(conv, size).products)
-        yield from (start | {"size": size} for start in starts)
+        yield from (start | transforms | {"size": size} for start in tiling_starts(gpu, _Geometry(conv, size).products))
 
 
 def _applies(task: Task) -> bool:
