@@ -19,16 +19,19 @@ from luthier.ir.expressions import Const
 from luthier.ir.loops import Buffer, DotAdd, Load
 from luthier.ir.types import INT32, UINT32
 from luthier.schedules.catalogue import SPACES
-from luthier.schedules.defaults import descend
+from luthier.schedules.defaults import default_schedules, descend
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import adapt
 from luthier.target import parse_target
 from tests.emulation import oclgrind
+from tests.frontend.models import Net
 from tests.gpu import narrow
 from tests.gpu.cuda_and_opencl import call_through_driver
 from tests.gpu.cuda_stand_in import StandIn, need_nvrtc
+from tests.gpu.libraries import assemble, check_runs
 from tests.gpu.small_gpu import small_gpu, small_gpu_library  # noqa: F401
 from tests.schedules import harness
+from tests.schedules.test_narrow_spaces import ByteTracer
 
 # ruff: noqa: F811
 
@@ -208,3 +211,26 @@ def test_a_library_for_many_cards_has_dp4a_in_those_that_can_run_it():
         True,
         True,
     ]
+
+
+def test_a_record_of_the_auto_scheduler_still_serves_a_product_of_bytes():
+    (t := ByteTracer("uint8")).matmul(t.input(8, 64), t.constant(64, 16), transposed=False)
+    task, target = t.task(), narrow.target_for(61, 0, 0)
+    older = setting_of(adapt(SPACES["gpu-automatic"], task, target, {}))
+    assert restore(task, target, older).schedule.algorithm == "automatic"
+    assert {own.schedule.algorithm for own in default_schedules(task, target).values()} == {"matmul int8"}
+
+
+def check_views_off_alignment(folder):
+    """Products read and write runs of whole vectors, in views that start one and three elements into their tensors."""
+    net = Net()
+    x = net.Reshape(net.Slice(net.Neg(net.input(133)), [1], [129]), [8, 16])
+    y = net.Reshape(net.MatMul(x, net.normal(16, 8)), [64])
+    net.Abs(net.Concat(net.Neg(net.input(3)), y, axis=0))
+    case = net.case()
+    check_runs(assemble(case.model, narrow.target_for(61, 0, 0)), case.model, [case.inputs], Path(folder), 1e-5)
+
+
+@slow
+def test_wide_accesses_stay_aligned_in_views_that_are_not(tmp_path):
+    StandIn(tmp_path / "stand-in").call(check_views_off_alignment, str(tmp_path))

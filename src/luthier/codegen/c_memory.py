@@ -170,8 +170,8 @@ class KernelSource:
             words = parts if dtype.bytes == 4 else self.words(parts, dtype)
             for first in range(0, len(words), count):
                 whole = self.dialect.vector_of.format(chunk, ", ".join(words[first : first + count]))
-                place = self._chunk(buffer, start + 4 * first // dtype.bytes, chunk)
-                self.line(f"{place} = {whole if count > 1 else words[first]};")
+                destination = self._chunk(buffer, start + 4 * first // dtype.bytes, chunk)
+                self.line(f"{destination} = {whole if count > 1 else words[first]};")
         else:
             for place, part in zip(each_lane(offset, lanes), self.lanes(value, lanes), strict=True):
                 if dtype == FLOAT16 and self.dialect.has_vectors:

@@ -39,7 +39,7 @@ def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: boo
         waits = ceil_divide(ceil_divide(extents.terms, tiling.stage), tiling.splits)
         steps, (lefts, rights) = waits * tiling.stage // tiling.slices, tiling.copies
         # A loop of copies waits for each few loads, and works out every address anew.
-        cycles = waits * (lefts * (address + 2) + rights * (_ADDRESS + 2) + _STAGE) * (2 if tiling.buffers == 1 else 1)
+        cycles: float = waits * (lefts * (address + 2) + rights * (_ADDRESS + 2) + _STAGE) * (3 - tiling.buffers)
         loads = waits * (lefts * (left + 2 * local) + rights * (right + 2 * local * ceil_divide(lanes, 4)))
         loads += steps * local * rows / tiling.left_lanes * _scaled(family, tiling.left_lanes)
         loads += (
