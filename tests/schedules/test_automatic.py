@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from luthier.graph.layouts import PLAIN
 from luthier.ir.loops import Assign, Store, statements
 from luthier.schedules.automatic.space import SPACE
-from luthier.schedules.defaults import space_defaults
+from luthier.schedules.defaults import default_schedules, space_defaults
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import adapt, instantiate
 from tests.emulation import CPUS
@@ -92,6 +93,18 @@ def test_a_split_sum_matches_the_evaluator(name, parts):
     kernel = lower(instance, preferred_views(instance))
     assert kernel.phases[0].items >= parts
     check_kernel(instance.task, kernel, TARGETS[-1], np.random.default_rng(0), 1e-4)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("target", [TARGETS[-1], arm_target("cortex-a53")], ids=lambda target: target.name)
+def test_by_default_one_row_reads_a_right_side_that_is_no_constant_in_place(target, is_transposed):
+    t = Tracer()
+    t.matmul(t.input(3, 1, 203), t.input(3, 203, 203), transposed=is_transposed)
+    instance = default_schedules(t.task(), target)[(PLAIN,) * 3]
+    kernel = lower(instance, preferred_views(instance))
+    assert not kernel.workspace
+    assert dict(instance.candidate.choices)["lanes0"].startswith("reduction") == is_transposed
+    check_kernel(instance.task, kernel, target, np.random.default_rng(0))
 
 
 def test_one_long_sum_is_shared_among_threads_by_default():

@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from luthier.graph.layouts import PLAIN
 from luthier.ir.expressions import walk
 from luthier.ir.extents import at_sizes, extent_of, sizes_in
 from luthier.ir.index import Size
 from luthier.ir.loops import parts_of, statements
 from luthier.schedules.automatic.space import SPACE
-from luthier.schedules.defaults import space_defaults
+from luthier.schedules.defaults import default_schedules, space_defaults
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.schedules.space import adapt
 from tests.emulation import CPUS
@@ -113,6 +114,19 @@ def test_a_split_sum_matches_the_evaluator(name):
     assert at_sizes(kernel.phases[0].items, usual) >= 8
     for length in (1, 7, 8, 4099, 140001):
         check_kernel(ranged, kernel, target, np.random.default_rng(0), 1e-4, sizes={LENGTH: length})
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_product_that_reads_its_right_side_in_place_for_one_row_is_right_for_several(is_transposed):
+    t, keys, random = Tracer(), Size(1, "keys", 1, 90), np.random.default_rng(0)
+    left = t.input(2, extent_of(ROWS), 37 if is_transposed else extent_of(keys))
+    t.matmul(left, t.input(2, extent_of(keys), 37), transposed=is_transposed)
+    ranged, target = t.task(), TARGETS[-1]
+    instance = default_schedules(ranged.at({ROWS: 1, keys: 64}), target)[(PLAIN,) * 3]
+    assert instance.candidate.space == "automatic"
+    kernel = lower(instance, ranged_views(instance, ranged), ranged)
+    for sizes in valid_sizes(ranged, random, 4):
+        check_kernel(ranged, kernel, target, random, sizes=sizes)
 
 
 def test_a_global_pool_that_threads_split_by_rows_matches_the_evaluator():

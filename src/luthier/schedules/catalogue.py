@@ -100,6 +100,8 @@ def spaces_for(task: Task, target: Target, allow_winograd: bool = True) -> list[
     is_norm = all(space in (normalisation.SPACE, group_norm.SPACE) for space in spaces)
     if not spaces or (is_norm and (normalisation.rows_of(task) is None or normalisation.is_over_pixels(task))):
         spaces.append(automatic_space(target))
+    elif matmul.SPACE in spaces and matmul.uses_right_once(task):
+        spaces.append(automatic.SPACE)
     return spaces
 
 

@@ -308,6 +308,8 @@ def _cost(tiling: Tiling, phase: Phase, operands: Operands, lanes: int) -> Tilin
             per_vector += (max(0.0, cycles - 0.5) / 2 + _row_penalty(tiling, leaf, operands)) if by_row else 0
         elif by_row:
             per_vector += cycles
+        elif tiling.factors and not (tiling.rows or tiling.packed) and cycles >= max(width, 2):
+            per_column += 3 * cycles  # lanes are loaded one by one, and there are no other rows' products to hide that
         else:
             # Unpacked vectors straddle cache lines, and long strides between steps crowd into few sets.
             per_column += cycles + 0.5 * bool(tiling.rows)

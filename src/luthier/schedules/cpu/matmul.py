@@ -12,7 +12,7 @@ from luthier.ir.extents import varies
 from luthier.ir.index import Index, IndexLike, Indices, flatten, unflatten
 from luthier.ir.loops import Load
 from luthier.ir.tensors import Shape
-from luthier.ir.types import FLOAT64
+from luthier.ir.types import FLOAT32, FLOAT64
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
 from luthier.schedules.cpu.products import Extents, choose_product
 from luthier.schedules.cpu.tiles import Panels
@@ -53,6 +53,14 @@ def matmul_of(task: Task, any_dot: bool = False) -> Matmul | None:
     return Matmul(left, right, step.attributes["transposed"], batch, rows, right_batch, extents)
 
 
+def uses_right_once(task: Task) -> bool:
+    """Whether one row of floats meets a right side that is no constant. Packing would take longer than the product."""
+    matmul = matmul_of(task)
+    if matmul is None or task.inputs[matmul.right].constant or task.inputs[matmul.right].dtype != FLOAT32:
+        return False
+    return matmul.extents.length == 1 and matmul.extents.batches == prod(matmul.right_batch_shape)
+
+
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     matmul = matmul_of(task, any_dot=True)
     assert matmul
@@ -71,6 +79,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         elements = prod(task.inputs[matmul.right].shape)
         packing = elements * (1 if matmul.transposed else 0.3)
         phases.append(Work(prod(matmul.right_batch_shape) * usual.panels, packing))
+        if uses_right_once(task):  # it is read, written and read again, with little arithmetic to hide that
+            phases[-1].read(target, 3 * FLOAT32.bytes * elements, 2 * FLOAT32.bytes * elements / target.threads)
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
         matmul = matmul_of(task, any_dot=True)
