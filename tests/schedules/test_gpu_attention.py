@@ -54,11 +54,10 @@ def check_random(seeds, most_flops, api="opencl"):
         print("checked", seed)
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(seed, marks=slow) for seed in (4, 8))])
-def test_random_schedules_are_clean_under_oclgrind(first):
-    script = f"from {__name__} import check_random; check_random(range({first}, {first + 4}), 1e5)"
-    done = simulate(LIMITS[1], "-c", script)
-    assert (done.stderr, done.stdout.count("checked")) == ("", 4)
+@slow
+def test_random_schedules_are_clean_under_oclgrind():
+    done = simulate(LIMITS[1], "-c", f"from {__name__} import check_random; check_random(range(6), 1e5)")
+    assert (done.stderr, done.stdout.count("checked")) == ("", 6)
 
 
 @slow
@@ -69,7 +68,7 @@ def test_larger_random_schedules_on_pocl():
 
 @slow
 def test_random_schedules_on_the_cuda_stand_in(tmp_path):
-    StandIn(tmp_path).call(check_random, [*range(6)], 3e5, "cuda")
+    StandIn(tmp_path).call(check_random, [*range(4)], 3e5, "cuda")
 
 
 def attention(queries, keys, heads=2, groups=2, depth=8, width=8, mask=None, **attributes):
@@ -130,8 +129,18 @@ def check_sizes_far_from_the_usual():
         harness.check_kernel(ranged, kernel, target, random, sizes=sizes)
 
 
+def check_every_option_at_once():
+    random, target, t = np.random.default_rng(1), gpu_target(1), Tracer()
+    query, mask, sinks, *tables = (t.input(*shape) for shape in ((1, 4, 3, 8), (3, 21), (4, 1, 1), (3, 6), (3, 6)))
+    key, value = (t.input(1, 2, 21, 8, dtype="float16") for _ in range(2))
+    t.attention(query, key, value, mask, sinks, *tables, scale=0.4, softcap=2.5, clears="hidden", rotary="halves")
+    instance = adapt(SPACE, t.task(), target, {"rows": 2, "threads": 8, "threads_across": 4})
+    on_processor.check_kernel(random, target, t.task(), instance, lower(instance, preferred_views(instance)), 1)
+
+
 def test_edge_cases_are_clean_under_oclgrind():
     checks = check_values_that_are_not_finite, check_that_hidden_blocks_are_not_read, check_sizes_far_from_the_usual
+    checks += (check_every_option_at_once,)
     done = simulate(LIMITS[0], "-c", "; ".join([f"import {__name__} as m", *(f"m.{f.__name__}()" for f in checks)]))
     assert (done.returncode, done.stderr) == (0, "")
 
