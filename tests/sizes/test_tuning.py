@@ -8,11 +8,13 @@ from luthier.api.inputs import graph_inputs
 from luthier.compiler.pipeline import choose, read_model
 from luthier.compiler.select.costs import Costs, Option
 from luthier.compiler.select.packings import packing_of
+from luthier.compiler.select.selection import select
 from luthier.errors import UsageError
 from luthier.ir.extents import Dim
 from luthier.schedules.catalogue import SPACES
 from luthier.schedules.space import adapt
 from luthier.target import parse_target
+from luthier.target.extensions import with_extensions
 from luthier.tuning.size_classes import group_weights
 from tests.cli.commands import succeeds
 from tests.frontend.models import assert_same, run_reference
@@ -74,6 +76,16 @@ def test_classes_share_a_packing_if_it_costs_little(slowdown, packings):
         measured[task] = [Option(best, 1e-9, lambda rival=rival: [Option(rival, 1e-9 * slowdown)])]
     chosen = choose(partition, Costs(target).derived(measured)).selection.instances.values()
     assert len(set(map(packing_of, chosen))) == packings
+
+
+def test_one_row_shares_the_packing_of_a_matrix_instruction():
+    net = RangedNet(n=(1, 64, (1, 40)))
+    model = net.model(net.MatMul(net.ranged("n", 512), net.constant(net.normal(512, 512))))
+    partition = read_model(model, dims={"n": Dim(*net.dims["n"])})
+    costs = Costs(with_extensions(parse_target("aarch64-linux", 1), {"bf16"}))
+    alone, together = select(partition, costs), choose(partition, costs).selection
+    assert [found.schedule.algorithm for found in alone.instances.values()] == ["matmul bf16", "matmul bf16 bfmmla"]
+    assert [found.schedule.algorithm for found in together.instances.values()] == ["matmul bf16 bfmmla"] * 2
 
 
 @pytest.mark.slow

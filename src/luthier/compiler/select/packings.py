@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 from luthier.compiler.select.costs import Costs
 from luthier.compiler.select.selection import Selection
@@ -12,14 +13,14 @@ from luthier.schedules.catalogue import SPACES
 from luthier.schedules.space import Instance, Rejected, adapt
 
 _MOST_SLOWDOWN = 1.04  # of a kernel. A second packing takes memory, and a stream of sizes pushes it out of the caches
-_IN_STRIPS = ("matmul", "nbit")  # spaces whose packing no knob changes
 
 Packing = tuple[str, float | None]
 
 
 def packing_of(instance: Instance) -> Packing:
     """Return what decides how a schedule packs its weights: its algorithm, and the width of its panels."""
-    return instance.schedule.algorithm, instance.schedule.features.get("tile_vectors")
+    is_in_strips = instance.candidate.space == "matmul"  # which are one vector wide, whatever the tile
+    return instance.schedule.algorithm, 1 if is_in_strips else instance.schedule.features.get("tile_vectors")
 
 
 def share_packings(selection: Selection, costs: Costs) -> Selection:
@@ -31,7 +32,7 @@ def share_packings(selection: Selection, costs: Costs) -> Selection:
             weights
             and group.ranged != group.task
             and packing_of(instance)[1]
-            and instance.candidate.space not in _IN_STRIPS
+            and instance.candidate.space != "nbit"  # whose packing no knob changes
         ):
             layers.setdefault((group.name, weights), []).append(group)
 
@@ -70,9 +71,10 @@ def _repacked(instance: Instance, packing: Packing, costs: Costs) -> tuple[Insta
 
 
 def _retiled(instance: Instance) -> Iterator[Instance]:
-    for tile in instance.questions.get("tile", ()):
+    questions = instance.questions
+    for tile, in_matrices in product(questions.get("tile", ()), questions.get("matrix_instruction", (False,))):
         with suppress(Rejected):
-            answers = dict(instance.candidate.choices) | {"tile": tile}
+            answers = dict(instance.candidate.choices) | {"tile": tile, "matrix_instruction": in_matrices}
             other = adapt(SPACES[instance.candidate.space], instance.task, instance.target, answers)
             if other.schedule.may_be_default:
                 yield other
