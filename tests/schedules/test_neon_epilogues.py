@@ -9,6 +9,7 @@ from benchmarks.mca.assembly import blocks_of, loops_of, multiply_adds, uses_sta
 from luthier.codegen import assembly_text
 from luthier.graph.layouts import storage_of
 from luthier.ir.evaluate import evaluate
+from luthier.ir.printer import format_function
 from luthier.schedules.catalogue import SPACES
 from luthier.schedules.defaults import default_schedules
 from luthier.schedules.lowering import lower, preferred_views
@@ -16,6 +17,7 @@ from luthier.schedules.space import adapt, instantiate
 from tests.emulation import CPUS
 from tests.schedules.harness import Tracer, arm_target, awkward_views, run_kernel
 from tests.schedules.test_narrow_spaces import seeds
+from tests.sizes import test_convolutions as ranged
 
 HALVES = {"input_layout": "channels-last:f16", "output_layout": "channels-last:f16"}
 
@@ -71,6 +73,30 @@ def test_requantised_products_and_residuals_are_exact(seed):
         t.scaled_sum(y, t.constant(), t.input(*y.shape, dtype="int8"), t.constant(), t.constant())
         t.saturate(next(reversed(t.builder.producers)), to="int8")
     check_bytes("direct", t.task(), [*CPUS][seed % len(CPUS)], random)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 12))
+def test_the_taps_of_a_first_layer_share_their_pixels(seed):
+    random, t, cpu = np.random.default_rng(seed), Tracer(), [*CPUS][(seed + 1) % len(CPUS)]
+    dtype, taps = ("float32", "int8")[seed % 2], (3, 7, 2, 5)[seed % 4]
+    convolve(t, 3, (5, 27), 19, (3, taps), 1 + seed // 2 % 2, dtype=dtype)
+    layout = "plain:f16" if seed % 12 == 0 else "plain"
+    given = {"input_layout": layout, "halo": True} if seed % 2 else {"input_layout": layout}
+    instance = instantiate(
+        SPACES["direct"], t.task(), arm_target(cpu), given, lambda _, each: each[random.integers(len(each))]
+    )
+    inputs = [random.integers(-3, 4, operand.shape).astype(dtype) for operand in instance.task.inputs]
+    assert instance.schedule.layouts[0] == layout and "channel" in format_function(
+        lower(instance, preferred_views(instance)).phases[0]
+    )
+    np.testing.assert_array_equal(*run(instance, inputs, random), err_msg=str(instance.candidate))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 8))
+def test_depthwise_bytes_are_exact_at_sizes_that_vary(seed):
+    target = arm_target("cortex-a76")
+    target = replace(target, features=target.features - {"fullfp16"})  # which would round the results
+    ranged.check_bytes(("depthwise", "depthwise-3d", "bands")[seed % 3], target, np.random.default_rng(seed), 3)
 
 
 @pytest.mark.parametrize(("channels", "answers"), [(8, {}), (8, HALVES), (136, HALVES)])

@@ -22,9 +22,9 @@ from luthier.schedules.convolution import (
     convolution_to_lower,
     sole_convolution,
 )
-from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
+from luthier.schedules.cpu.panel_tiles import Item, Lefts, PanelTiles, Part
 from luthier.schedules.cpu.products import Extents, Product, choose_product
-from luthier.schedules.cpu.tiles import Panels, TileShape
+from luthier.schedules.cpu.tiles import Panels, Tile, TileShape
 from luthier.schedules.cpu.windows import Windows
 from luthier.schedules.dots import element_size
 from luthier.schedules.epilogue import Epilogue, tail_of
@@ -38,6 +38,7 @@ from luthier.target.hardware import Target
 Pixel = Callable[[Index], Indices]  # maps a tile's row to its image, and its place on each axis
 # In a line of so many tiles, computing a few pixels twice costs little. Code for each smaller tile is slow to build.
 _FEWEST_OVERLAPPING = 64
+_MOST_SHARING = 7  # taps of a row, which are unrolled
 
 
 def _extents(windows: Windows, layout: Layout, spanning: bool, result_size: int) -> Extents:
@@ -153,9 +154,33 @@ class DirectTiles:
                 with conv.window_rows(builder, row, padded) as down, tile.run(terms):
                     yield down
 
+            if self._shares_pixels:
+                for down in rows():
+                    taps = [(Index.of(tap), wanted) for tap, wanted in enumerate(needed) if any(wanted)]
+                    places = [
+                        (flatten((*down, tap), conv.window), partial(lefts, down, tap, own, False)) for tap, own in taps
+                    ]
+                    self._add_row(builder, tile, item, places)
+                return
             for down, across, wanted, is_edge in window_taps(builder, conv.columns, padded, rows, start, needed):
                 values, tap = partial(lefts, down, across, wanted, is_edge), flatten((*down, across), conv.window)
                 self.tiles.add(builder, tile, item, part, turn, values, (tap, conv.taps), block_width(view.layout))
+
+    @property
+    def _shares_pixels(self) -> bool:
+        """Whether the taps of a row go together, so that they take a plain source's pixels from the same vectors."""
+        shape, across, layout = self.tiles.panels.shape, self.windows.whole.columns, self.source.view.layout
+        is_plain = arrangement_of(layout) == PLAIN and self.conv.may_read_plain and self.conv.channels > 1
+        is_near = across.stride <= 2 and across.dilation == 1 and across.taps <= _MOST_SHARING and not across.varies
+        is_by_lane = shape.by_lane and not shape.dot.matrix and self.tiles.wide is None
+        return is_plain and is_near and is_by_lane and self.conv.columns.taps > 1
+
+    def _add_row(self, builder: Builder, tile: Tile, item: Item, taps: Sequence[tuple[Index, Lefts]]) -> None:
+        """Add a row of the window, a channel at a time."""
+        panels, channels = self.tiles.panels, self.windows.steps
+        weights = partial(panels.vectors, item.batch, item.panel, count=len(tile.columns))
+        with builder.loop("channel", channels) as step:
+            tile.add_steps(panels.shape, [(lefts(step), weights(tap * channels + step)) for tap, lefts in taps])
 
 
 def window_taps(
