@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.mca.assembly import blocks_of, loops_of, multiply_adds, uses_stack
+from benchmarks.mca.assembly import blocks_of, loops_of, uses_stack
 from luthier.codegen import assembly_text
 from luthier.graph.layouts import storage_of
 from luthier.ir.evaluate import evaluate
@@ -116,22 +116,35 @@ def test_clamps_keep_nans_and_ignore_bounds_that_are_nan(channels, answers):
         assert np.isnan(actual[0, :, 0, 0]).all()
 
 
-@pytest.mark.parametrize("kind", ["f32", "f16", "int8"])
-@pytest.mark.parametrize(("channels", "size", "stride"), [(144, 56, 1), (96, 112, 2), (576, 14, 2)])
-def test_default_depthwise_loops_never_spill(kind, channels, size, stride):
-    t, target = Tracer(), arm_target("cortex-a76")
-    sums = convolve(
-        t, channels, (size, size), channels, (3, 3), stride, channels, "int8" if kind == "int8" else "float32"
-    )
-    if kind == "int8":
+# Channels, size, filters, taps, stride and groups, from MobileNetV2.
+LAYERS = {
+    "depthwise": (96, 112, 96, 3, 2, 96),
+    "short-sum": (24, 56, 144, 1, 1, 1),
+    "wide-depthwise": (144, 56, 144, 3, 1, 144),
+    "first": (3, 224, 32, 3, 2, 1),
+    "few-pixels": (160, 7, 960, 1, 1, 1),
+}
+EXTENSIONS = {"f32": (), "f16": ("fullfp16",), "int8": ("dotprod",), "i8mm": ("dotprod", "i8mm")}
+
+
+@pytest.mark.parametrize("kind", EXTENSIONS)
+@pytest.mark.parametrize(
+    "layer", [pytest.param(name, marks=[pytest.mark.slow] * (n > 1)) for n, name in enumerate(LAYERS)]
+)
+def test_default_loops_never_spill_with_their_epilogues(kind, layer):
+    t, target, dtype = Tracer(), arm_target("cortex-a76"), "float32" if kind[0] == "f" else "int8"
+    channels, size, filters, taps, stride, groups = LAYERS[layer]
+    sums = convolve(t, channels, (size, size), filters, (taps, taps), stride, groups, dtype)
+    if dtype == "int8":
         requantised(t, sums)
     else:
-        t.clip(t.add(sums, t.constant(channels, 1, 1)), t.constant(), t.constant())
-    target = replace(target, features=target.features - {"fullfp16"} if kind == "f32" else target.features)
-    best = min(default_schedules(t.task(), target).values(), key=lambda instance: instance.schedule.seconds)
+        t.clip(t.add(sums, t.constant(filters, 1, 1)), t.constant(), t.constant())
+    target = replace(target, features=target.features - {"dotprod", "fullfp16"} | {*EXTENSIONS[kind]})
+    best = min(default_schedules(t.task(), target, False).values(), key=lambda instance: instance.schedule.seconds)
     assert bool(storage_of(best.schedule.layouts[0])) == (kind == "f16")
     blocks = blocks_of(assembly_text({"kernel": lower(best, preferred_views(best)).phases[-1]}, target))
+    products = ("sdot", "smmla") if dtype == "int8" else "fmla"
     loops = [[line for block in loop for line in block.instructions] for loop in loops_of(blocks)]
-    hot = [line for loop in loops if any(map(multiply_adds, loop)) for line in loop]
-    assert not [*filter(uses_stack, hot)]
-    assert sum(line.startswith("sdot" if kind == "int8" else "fmla") for line in hot) >= 24
+    hot = [line for loop in loops if any(line.startswith(products) for line in loop) for line in loop]
+    assert sum(line.startswith(products) for line in hot) >= 24
+    assert not [*filter(uses_stack, hot)], best.candidate

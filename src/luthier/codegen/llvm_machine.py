@@ -9,9 +9,10 @@ import llvmlite.binding as llvm
 
 from luthier.codegen.llvm_functions import emit_module
 from luthier.codegen.llvm_subroutines import UNNAMED, Definition, module_of, name_for
-from luthier.ir.expressions import walk
+from luthier.ir.expressions import Expr, MultiplyAdd, Unary, walk
 from luthier.ir.fragments import MatrixAdd
 from luthier.ir.loops import Function, Pick, parts_of, statements
+from luthier.ir.types import FLOAT16
 from luthier.target.hardware import Target
 
 _Options = tuple[tuple[str, tuple[str, str]], ...]
@@ -25,8 +26,10 @@ _AS_WRITTEN = {
     **dict.fromkeys(("enable-misched", "enable-post-misched", "aarch64-enable-ldst-opt"), ("false", "true")),
     "pre-RA-sched": ("source", "default"),
 }
+# The constants that narrow results to bytes or float16 would be hoisted, and take the registers of the tile's sums.
+_NO_HOISTING = {"disable-machine-licm": ("true", "false")}
 # On ARMv7, hoisted constants would push the sums into the half of the registers that lanes must come from.
-_FEW_REGISTERS = {"disable-machine-licm": ("true", "false"), "greedy-reverse-local-assignment": ("true", "false")}
+_FEW_REGISTERS = {**_NO_HOISTING, "greedy-reverse-local-assignment": ("true", "false")}
 
 
 @cache
@@ -37,16 +40,24 @@ def _machine(triple: str, features: frozenset[str]) -> llvm.TargetMachine:
     return llvm.Target.from_triple(triple).create_target_machine("", enabled, opt=2, reloc="pic", codemodel="small")
 
 
-def _places_loads(function: Function) -> bool:
-    values = (value for statement in statements(function.body) for value in parts_of(statement)[0])
-    return function.places_loads or any(isinstance(part, Pick | MatrixAdd) for part in walk(*values))
+def _is_narrow(value: Expr) -> bool:
+    is_half_product = isinstance(value, MultiplyAdd) and value.dtype == FLOAT16
+    return is_half_product or (isinstance(value, Unary) and value.operation == "round")
+
+
+def _neon_options(function: Function, target: Target) -> dict[str, tuple[str, str]]:
+    parts = list(walk(*(value for statement in statements(function.body) for value in parts_of(statement)[0])))
+    if not any(isinstance(part, Pick | MatrixAdd) for part in parts):
+        return _AS_WRITTEN if function.places_loads else {}
+    narrows = any(map(_is_narrow, parts))
+    return _AS_WRITTEN | (_FEW_REGISTERS if target.registers <= 16 else _NO_HOISTING if narrows else {})
 
 
 def _runner(functions: Iterable[Function], target: Target, emit: Callable[..., Any]) -> Callable[[str], Any]:
     """Return what runs LLVM on a module's text, with the options that suit these functions."""
     options = dict(_ALWAYS)
-    if target.has_lane_products and any(map(_places_loads, functions)):
-        options |= _AS_WRITTEN | (_FEW_REGISTERS if target.registers <= 16 else {})
+    for function in functions if target.has_lane_products else ():
+        options |= _neon_options(function, target)
     return partial(_run, machine=_machine(target.triple, target.features), options=tuple(options.items()), emit=emit)
 
 

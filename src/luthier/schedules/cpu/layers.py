@@ -1,6 +1,7 @@
 """The layers of a chain, and for each kind of layer a way to compute one row of its result."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Protocol
@@ -149,7 +150,7 @@ class DenseRows:
     def cycles(self, target: Target, layer: Layer) -> float:
         conv, tile, cycles = self.windows.conv, self.tile, 0.0
         steps = conv.taps * self.windows.steps
-        depth, finish = steps * tile.dot.cost(steps), layer.tail.cycles * (tile.lanes // target.lanes(4))
+        depth, finish = steps * tile.cost(steps), layer.tail.cycles * (tile.lanes // target.lanes(4))
         whole, rest = divmod(conv.filters, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
             widening = ceil_divide(conv.columns.result, tile.rows) * steps * vectors * tile.dot.widening_cost(target)
@@ -235,9 +236,13 @@ class DepthwiseRows:
     def bind(self, conv: Convolution, operands: Sequence[Operand], source: Operand, epilogue: Epilogue) -> BoundRows:
         panels, pack = depthwise.pack_windows(conv, operands[conv.weight], self.shape)
         row = depthwise.DepthwiseRow(conv, source.load, panels, self.pixels, epilogue)
-        return BoundRows(
-            lambda builder, image, y, _: row.compute(builder, (image, y), Index.of(0), conv.channels), (pack,)
-        )
+
+        def emit(builder: Builder, image: Index, y: Index, _meanwhile: Meanwhile) -> None:
+            # On AArch64 it is a function of its own, or the other layers' addresses would crowd out its own.
+            with builder.subroutine() if self.shape.ahead else nullcontext():
+                row.compute(builder, (image, y), Index.of(0), conv.channels)
+
+        return BoundRows(emit, (pack,))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const, Expr
@@ -65,11 +65,12 @@ class MatrixTile(Tile):
         self.held = [[builder.variable(value, self._lanes) for value in row] for row in self.arranged(self.totals)]
         yield
         places = _places(self._matrix.totals)
-        for row, totals in enumerate(self.totals):
-            top = row - row % band
-            slots = [(top + at // width, places.index((row - top, at % width))) for at in range(self._lanes)]
-            for vector, total in enumerate(totals):
-                builder.assign(total, _gathered([(self.held[part][vector], slot) for part, slot in slots]))
+        # A band's first row comes last, and so can overwrite a fragment. One spare register is then enough.
+        for top, vector in product(range(0, len(self.totals), band), range(len(self.columns))):
+            for row in reversed(range(top, min(top + band, len(self.totals)))):
+                slots = [(top + at // width, places.index((row - top, at % width))) for at in range(self._lanes)]
+                picks = [(self.held[part][vector], slot) for part, slot in slots]
+                builder.assign(self.totals[row][vector], _gathered(picks))
 
     def add_steps(self, shape: TileShape, steps: Sequence[Step]) -> None:
         builder, matrix, together = self._builder, self._matrix, self._lanes // self._matrix.depth

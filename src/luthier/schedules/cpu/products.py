@@ -168,7 +168,7 @@ class Product:
         work = Work(extents.batches * self.blocks * self.panels, prefetched=prefetched, notes=tile.notes)
         finish = (tail.cycles + 2 * (self.parts - 1)) * tile.lanes / target.lanes(tile.dot.total.bytes)
         loops = (3 * extents.taps + 12) * self.parts - 12
-        depth = extents.depth * tile.dot.cost(extents.depth)
+        depth = extents.depth * tile.cost(extents.depth)
         whole, rest = divmod(extents.columns, tile.width)
         for count, vectors in ((whole, tile.vectors), (rest > 0, ceil_divide(rest, tile.lanes))):
             sizes = extents.length, tile.rows, vectors

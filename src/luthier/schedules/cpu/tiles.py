@@ -30,6 +30,8 @@ Grid = Sequence[Sequence[Expr]]  # a value for each row and vector of a tile
 Emit = Callable[[Index, Index, Expr], None]
 _MOST_ROWS = 14  # each may need a general register for its address
 _FEW_ROWS = 4  # up to which a tile may be wider than four vectors
+# Lanes of 16 bits come from the first 16 registers, and LLVM is apt to give 8 of those to the sums.
+_MOST_SHORT_ROWS = 8
 _MOST_AHEAD = 4
 _MOST_PADDING = 0.04  # of the columns
 
@@ -46,6 +48,11 @@ class TileShape:
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    def cost(self, terms: int) -> float:
+        """Return the instructions for one product of vectors, with the spills that too many rows are likely to add."""
+        is_crowded = self.by_lane and self.dot.packed.bytes == 2 and self.rows > _MOST_SHORT_ROWS
+        return self.dot.cost(terms) * (1.25 if is_crowded else 1)
 
     def load(self, buffer: Buffer, start: Index, count: int) -> list[Expr]:
         """Return the first `count` vectors of one reduction step of a panel."""
