@@ -46,7 +46,7 @@ class Narrowing:
             case Binary(operation="min" | "max", operands=(bound, value)) if self._has_clamps(expr.dtype):
                 return self._clamp(expr.operation, bound, value)
             case Binary(operation="and", operands=(Binary(operation="shift_right") as shift, Const() as mask)):
-                return self._high_bits(*shift.operands, mask)
+                return self._high_bits(shift.operands[0], shift.operands[1], mask)
         return None
 
     def _centred(self, whole: Cast, zero: Cast) -> str | None:

@@ -229,7 +229,8 @@ class DepthwiseRow:
 
         `numbers` are those at which the tiles begin and end, if not all are wanted.
         """
-        for _, start, needed in self.conv.columns.tiles(builder, self.pixels, padded, *numbers):
+        begin, end = numbers or (Index.of(0), None)
+        for _, start, needed in self.conv.columns.tiles(builder, self.pixels, padded, begin, end):
             for offset, width in pieces(builder, count, self.panels.shape.width):
                 self._tile(builder, (line[0], first + offset, *line[1:], start), width, needed, padded)
 

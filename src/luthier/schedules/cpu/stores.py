@@ -99,7 +99,7 @@ def _side_by_side(first: Expr, second: Expr) -> Expr:
 def _step(value: Expr) -> Hashable:
     """Return what tells an operation or a constant from others, whatever its operands' values are."""
     detail = repr(value.value) if isinstance(value, Const) else getattr(value, "operation", None)
-    return type(value), detail, value.dtype, tuple(operand.dtype for operand in value.operands)
+    return type(value).__name__, detail, value.dtype, tuple(operand.dtype for operand in value.operands)
 
 
 class _Sharing:
