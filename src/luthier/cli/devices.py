@@ -94,6 +94,7 @@ def _gpu_text(gpu: Mapping[str, Any]) -> str:
     limits = gpu_limits_text(gpu["most_threads"], gpu["shared_bytes"], gpu["image_extent"])
     if 0 < gpu["kernel_threads"] < gpu["most_threads"]:
         limits += f"; a kernel gets work-groups of {gpu['kernel_threads']:,} at most"
+    limits += f"; {gpu['units']} compute units" * bool(gpu["units"])
     limits += "; float16" * bool(gpu["has_half"])
     return f"{gpu['name']} ({kind}, driver {gpu['driver']}): {limits}"
 
