@@ -22,6 +22,7 @@ from benchmarks.options import positive
 from luthier.runtime.model import Model
 
 SOURCES = Path(__file__).with_name("c")
+_USUAL_MODELS = ("resnet50", "mobilenetv2", "minilm", "rfb320", "cls", "silero")
 _TURN_SECONDS = 0.04
 _PROCESS = ctypes.CDLL(None)
 
@@ -57,7 +58,7 @@ def race(name: str, path: Path, folder: Path, slow: int, fast: int, rounds: int)
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.uneven", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["resnet50", "mobilenetv2", "minilm"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=_USUAL_MODELS)
     parser.add_argument("--rounds", type=positive, default=9)
     options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
     if len(cores) < 2:

@@ -17,15 +17,15 @@ import luthier
 from benchmarks.gpu_check.kernels import check_kernels, report
 from benchmarks.gpu_check.models import MODELS, SMALL_MODELS, TOKEN, decoder
 from benchmarks.models import Arrays
+from luthier.checking.answers import reference
+from luthier.checking.findings import TOLERANCES, difference
 from luthier.devices import Access, Device, open_device
 from luthier.errors import DeviceError, DeviceLost, LuthierError, UsageError
-from luthier.frontend import import_model
-from luthier.graph.evaluate import evaluate_graph
 from luthier.runtime.model import Model
 from luthier.target import Target, host_platform, parse_target
 from luthier.target.gpus import APIS
 
-TOLERANCES = {"f32": 2e-4, "f16": 3e-2}  # of an output's largest value
+PRECISIONS = ("f32", "f16")
 
 
 def find_targets(device: Device, asked: Sequence[str]) -> dict[str, Target]:
@@ -59,13 +59,9 @@ def describe(device: Device, target: Target) -> str:
     return "\n".join(lines)
 
 
-def reference(model: onnx.ModelProto, inputs: Arrays) -> Arrays:
-    return evaluate_graph(import_model(model), inputs, precise=True)
-
-
 def compare(name: str, actual: Arrays, expected: Arrays, precision: str = "f32", remark: str = "") -> bool:
-    difference = np.max([np.abs(actual[key] - array).max() / np.abs(array).max() for key, array in expected.items()])
-    return report(name, difference <= TOLERANCES[precision], f"off by {difference:.1e}{remark}")
+    gap = difference(actual, expected)
+    return report(name, gap <= TOLERANCES[precision], f"off by {gap:.1e}{remark}")
 
 
 def compile_for(target: Target, model: onnx.ModelProto, library: Path, precision: Any = "f32", **more: Any) -> str:
@@ -203,7 +199,7 @@ def main(given: Sequence[str] | None = None) -> int:
     parser.add_argument("--trials", type=int, help="for each tune, in place of --time")
     parser.add_argument("--tuner", help="as for luthier tune; ga needs no XGBoost")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["resnet50", "mobilenetv2", "bert-base"])
-    parser.add_argument("--precisions", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args(given)
     if arguments.kernels < 1 or arguments.seed < 0:

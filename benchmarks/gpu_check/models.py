@@ -1,79 +1,18 @@
 """The GPU check's seeded models, built here because a GPU's machine may have no network and no exporter."""
 
 from collections.abc import Callable
-from math import sqrt
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from benchmarks.models import BERT_VOCABULARY, IMAGE, Arrays
+from benchmarks.models import BERT_VOCABULARY, IMAGE
+from luthier.checking.graphs import Model, SeededGraph
+from luthier.checking.models import attention, convolutions
 from luthier.cli.resnet import INPUT, resnet18
 
-Model = tuple[onnx.ModelProto, Arrays]
 TOKEN = (1, 2, 1, 16)  # the decoder's input
-
-
-class _Graph:
-    def __init__(self) -> None:
-        self.random = np.random.default_rng(0)
-        self._nodes: list[onnx.NodeProto] = []
-        self._constants: list[onnx.TensorProto] = []
-
-    def constant(self, array: Any) -> str:
-        self._constants.append(numpy_helper.from_array(np.asarray(array), f"constant{len(self._constants)}"))
-        return self._constants[-1].name
-
-    def weight(self, *shape: int, scale: float = 0.1) -> str:
-        return self.constant(self.random.standard_normal(shape, np.float32) * np.float32(scale))
-
-    def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        self._nodes.append(helper.make_node(operator, inputs, [f"value{len(self._nodes)}"], **attributes))
-        return self._nodes[-1].output[0]
-
-    def convolution(
-        self, x: str, channels: int, filters: int, size: int = 1, stride: int = 1, groups: int = 1, gain: float = 1.4
-    ) -> str:
-        """Add a convolution with its batch norm folded in. The default gain keeps activations near 1 through a ReLU."""
-        depth = channels // groups
-        weights = self.weight(filters, depth, size, size, scale=gain / sqrt(depth * size * size)), self.weight(filters)
-        return self.node("Conv", x, *weights, strides=[stride] * 2, pads=[size // 2] * 4, group=groups)
-
-    def linear(self, x: str, inputs: int, outputs: int) -> str:
-        return self.node("Gemm", x, self.weight(outputs, inputs, scale=inputs**-0.5), self.weight(outputs), transB=1)
-
-    def classifier(self, x: str, channels: int) -> Model:
-        scores = self.linear(self.node("Flatten", self.node("GlobalAveragePool", x)), channels, 1000)
-        return self.model(self.random.standard_normal(IMAGE, np.float32), scores)
-
-    def model(self, given: Any, *outputs: str, opset: int = 23) -> Model:
-        described = helper.make_tensor_value_info("input", helper.np_dtype_to_tensor_dtype(given.dtype), given.shape)
-        results = [onnx.ValueInfoProto(name=name) for name in outputs]
-        graph = helper.make_graph(self._nodes, "check", [described], results, self._constants)
-        opsets = [helper.make_opsetid("", opset)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=11), {"input": given}
-
-
-def convolutions() -> Model:
-    graph, pads = _Graph(), [1] * 4
-    node, weight = graph.node, graph.weight
-    stem = node("Relu", node("Conv", "input", weight(16, 3, 3, 3), weight(16), pads=pads, strides=[2, 2]))
-    block = node("Relu", node("Add", node("Conv", stem, weight(16, 16, 3, 3), pads=pads), stem))
-    spread = node("Conv", block, weight(16, 1, 3, 3, scale=0.5), pads=pads, group=16)
-    features = node("MaxPool", node("Conv", spread, weight(40, 16, 1, 1)), kernel_shape=[3, 3], strides=[2, 2])
-    scores = node("MatMul", node("Flatten", node("GlobalAveragePool", features)), weight(40, 10, scale=1))
-    return graph.model(graph.random.standard_normal((1, 3, 37, 45), np.float32), features, scores)
-
-
-def attention() -> Model:
-    graph = _Graph()
-    node, weight = graph.node, graph.weight
-    words = node("LayerNormalization", node("Gather", weight(100, 64), "input"), weight(64, scale=1), weight(64))
-    queries, keys = (node("MatMul", words, weight(64, 64)) for _ in range(2))
-    shares = node("Softmax", node("MatMul", queries, node("Transpose", keys)))
-    hidden = node("Erf", node("MatMul", node("MatMul", shares, words), weight(64, 72)))
-    return graph.model(graph.random.integers(100, size=23), hidden, node("ReduceMean", hidden, graph.constant([0])))
 
 
 def narrow_products(dtype: Any) -> list[onnx.ModelProto]:
@@ -84,7 +23,7 @@ def narrow_products(dtype: Any) -> list[onnx.ModelProto]:
         ("Conv", (1, 32, 13, 11), (32, 1, 3, 3), {"pads": [1] * 4, "group": 32}),
         ("MatMul", (37, 208), (208, 60), {}),
     ):
-        graph = _Graph()
+        graph = SeededGraph()
         weight = graph.constant(graph.random.integers(-127, 128, weights).astype(np.int8 if has_bytes else dtype))
         result = graph.node(operator + "Integer" * has_bytes, "input", weight, **attributes)
         models.append(graph.model(np.zeros(shape, dtype), result)[0])
@@ -93,7 +32,7 @@ def narrow_products(dtype: Any) -> list[onnx.ModelProto]:
 
 def decoder() -> tuple[onnx.ModelProto, dict[str, str]]:
     """Return attention over a ring of four keys, with its state: the ring is overwritten, and the position swapped."""
-    graph = _Graph()
+    graph = SeededGraph()
     ring = graph.node("TensorScatter", "ring", "input", "position", mode="circular")
     position = graph.node("Add", "position", graph.constant([1]))
     result = graph.node("Attention", "input", ring, ring)
@@ -104,7 +43,7 @@ def decoder() -> tuple[onnx.ModelProto, dict[str, str]]:
 
 
 def resnet50() -> Model:
-    graph = _Graph()
+    graph = SeededGraph()
     node, convolution = graph.node, graph.convolution
     x = node("Relu", convolution("input", 3, 64, 7, 2))
     x, channels = node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
@@ -119,7 +58,7 @@ def resnet50() -> Model:
 
 
 def mobilenetv2() -> Model:
-    graph = _Graph()
+    graph = SeededGraph()
     node, convolution = graph.node, graph.convolution
     limits = graph.constant(np.float32(0)), graph.constant(np.float32(6))
     x, channels = node("Clip", convolution("input", 3, 32, 3, 2), *limits), 32
@@ -136,7 +75,7 @@ def mobilenetv2() -> Model:
 
 def bert_base() -> Model:
     """Return BERT-base's encoder, on 128 tokens with no padding."""
-    graph, tokens, width = _Graph(), 128, 768
+    graph, tokens, width = SeededGraph(), 128, 768
     node, weight, linear = graph.node, graph.weight, graph.linear
     batched, flat = graph.constant([1, tokens, width]), graph.constant([tokens, width])
 

@@ -15,9 +15,9 @@ from luthier.checking.privacy import anonymous
 from luthier.compiler.pipeline import read_model
 from luthier.devices import Device
 from luthier.errors import DeviceError
-from luthier.schedules.catalogue import SPACES
+from luthier.schedules.catalogue import SPACES, UNPROVEN
 from luthier.target import parse_target
-from luthier.target.extensions import BYTES, extensions_of
+from luthier.target.extensions import BYTES, extended, extensions_of
 from tests.api.models import saved, small_net
 from tests.cli.commands import command, refusal
 from tests.devices.conftest import phone  # noqa: F401
@@ -67,7 +67,22 @@ def test_the_models_use_every_template(name):
     target = parse_target(name, 4)
     choices = (answers.spread_choice(read_model(make()[0], signed=True), target) for make in MAKERS)
     used = {instance.candidate.space for choice in choices for instance in choice.selection.instances.values()}
-    assert {name for name in SPACES if name.startswith("gpu-") == bool(target.gpu)} - used <= {"procedure"}
+    own = {name for name in SPACES if name.startswith("gpu-") == bool(target.gpu)}
+    assert own - used <= {"procedure", *UNPROVEN}, "only tuning may use an unproven space"
+
+
+@pytest.mark.parametrize(
+    ("name", "use", "precision", "algorithm"),
+    [
+        ("aarch64-linux", BYTES, "int8", "smmla"),
+        ("aarch64-linux", "bf16", "bf16", "bfmmla"),
+        ("opencl -device=adreno", "f16", "f16", "f16"),
+    ],
+)
+def test_the_models_use_the_narrow_instructions(name, use, precision, algorithm):
+    form, make = extended(parse_target(name, 4), {use})[0], answers.MODELS[precision][0]
+    choice = answers.spread_choice(read_model(make()[0], signed=True, winograd=False), form)
+    assert any(instance.schedule.algorithm.endswith(algorithm) for instance in choice.selection.instances.values())
 
 
 def test_a_wrong_instruction_is_caught_in_the_variant_that_has_it(phone, only, no_gpu, monkeypatch):  # noqa: F811

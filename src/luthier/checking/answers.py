@@ -17,13 +17,14 @@ from luthier.devices import Device
 from luthier.frontend import import_model
 from luthier.graph.evaluate import evaluate_graph
 from luthier.graph.fusion import Partition
+from luthier.graph.layouts import storage_of
 from luthier.schedules.catalogue import spaces_for
 from luthier.target import Target
 from luthier.target.extensions import BYTES, PRECISIONS, extended, multiplies_signed_bytes
 
 Maker = Callable[[], Model]
 
-_FLOATS = (models.convolutions, models.blocks, models.attention, models.sequence)
+_FLOATS = (models.products, models.convolutions, models.blocks, models.attention, models.sequence)
 MODELS: Mapping[str, Sequence[Maker]] = {
     **dict.fromkeys(PRECISIONS, _FLOATS),
     "int8": (models.quantised,),
@@ -42,11 +43,12 @@ def reference(model: onnx.ModelProto, inputs: Arrays) -> Arrays:
 
 
 def spread_choice(model: Partition, target: Target) -> Choice:
-    """Return a choice that uses as many of the templates as it can, and not only those that are fastest here."""
+    """Return a choice that uses as many templates as it can, and 16 bits wherever it can, even if that is slower."""
     costs, uses, replaced = Costs(target), Counter[str](), {}
     for task in model.tasks:
         space = min(spaces_for(task, target), key=lambda space: uses[space.name])
-        replaced[task] = costs.defaults_among(task, [space])
+        offered = costs.defaults_among(task, [space])
+        replaced[task] = {layouts: offered[layouts] for layouts in offered if storage_of(layouts[0])} or offered
         uses[space.name] += 1
     return choose(model, costs.derived({}, replaced))
 

@@ -8,6 +8,14 @@ import numpy as np
 from luthier.checking.graphs import Model, SeededGraph
 
 
+def products() -> Model:
+    """Return layers with enough weights to be kept in 16 bits."""
+    graph = SeededGraph()
+    rows = graph.node("Reshape", graph.convolution("input", 32, 40, 3), graph.constant([40, 143]))
+    result = graph.node("MatMul", rows, graph.weight(143, 60))
+    return graph.model(graph.random.standard_normal((1, 32, 13, 11), np.float32), result)
+
+
 def convolutions() -> Model:
     graph, pads = SeededGraph(), [1] * 4
     node, weight = graph.node, graph.weight
@@ -23,7 +31,7 @@ def attention() -> Model:
     graph = SeededGraph()
     node, weight = graph.node, graph.weight
     words = node("LayerNormalization", node("Gather", weight(100, 64), "input"), weight(64, scale=1), weight(64))
-    queries, keys = (node("MatMul", words, weight(64, 64)) for _ in range(2))
+    queries, keys = (node("MatMul", words, weight(64, 64, scale=0.04)) for _ in range(2))
     shares = node("Softmax", node("MatMul", queries, node("Transpose", keys)))
     hidden = node("Erf", node("MatMul", node("MatMul", shares, words), weight(64, 72)))
     return graph.model(graph.random.integers(100, size=23), hidden, node("ReduceMean", hidden, graph.constant([0])))
@@ -69,8 +77,8 @@ def quantised() -> Model:
     x = rounded(node("Conv", rounded("input"), weight(40, 19, 3, 3), pads=[1] * 4))
     x = rounded(node("Conv", x, weight(40, 1, 3, 3), pads=[1] * 4, group=40))
     rows = node("Reshape", rounded(node("Conv", x, weight(21, 40, 1, 1))), constant([21, 143]))
-    products = node("MatMul", rounded(rows), weight(143, 37, depth=143))
-    return graph.model(graph.random.standard_normal((1, 19, 11, 13), np.float32), products)
+    result = node("MatMul", rounded(rows), weight(143, 37, depth=143))
+    return graph.model(graph.random.standard_normal((1, 19, 11, 13), np.float32), result)
 
 
 def four_bits() -> Model:
@@ -78,13 +86,13 @@ def four_bits() -> Model:
     graph, depth, columns, block = SeededGraph(), 96, 43, 32
     first, sizes = graph.node("Gather", "input", graph.constant([0])), {"K": depth, "N": columns, "block_size": block}
 
-    def product(rows: str, level: int) -> str:
+    def multiplied(rows: str, level: int) -> str:
         codes = graph.constant(graph.random.integers(0, 256, (columns, depth // block, block // 2), np.uint8))
         scales = graph.weight(columns * depth // block)
         return graph.node("MatMulNBits", rows, codes, scales, domain="com.microsoft", accuracy_level=level, **sizes)
 
-    products = [product(rows, level) for rows in (first, "input") for level in (0, 4)]
-    return graph.model(graph.random.standard_normal((19, depth), np.float32), *products)
+    results = [multiplied(rows, level) for rows in (first, "input") for level in (0, 4)]
+    return graph.model(graph.random.standard_normal((19, depth), np.float32), *results)
 
 
 def mobile_net() -> Model:

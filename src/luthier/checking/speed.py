@@ -14,9 +14,9 @@ from luthier.api.inputs import model_inputs
 from luthier.api.tuning import TuneResult, Tuning
 from luthier.checking.findings import difference
 from luthier.checking.graphs import Arrays
+from luthier.compiler.select.deviation import ranks_scores
 from luthier.compiler.select.narrow import rounds_to_bytes
 from luthier.devices import Device
-from luthier.graph.tasks import Task
 from luthier.options.building import BuildOptions, CompileOptions
 from luthier.options.running import RunOptions
 from luthier.options.tuning import DeviceOptions, TuneOptions
@@ -27,10 +27,6 @@ from luthier.tuning.progress import Observer
 
 _TOLERANCE = 1e-3  # of an output's largest value. A deep model adds up more rounding than the small ones
 _TURNS, _TURN_SECONDS = 3, 0.3
-
-
-def ranks_scores(task: Task) -> bool:
-    return any(step.operator in ("top_positions", "suppress") for step in task.steps)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from luthier.compiler.select.choice import Choice
 from luthier.compiler.select.narrow import rounds_to_bytes
 from luthier.graph.fusion import Partition
 from luthier.graph.sensitivity import sensitive_values
+from luthier.graph.tasks import Task
 from luthier.schedules.catalogue import SPACES, UNPROVEN, USERS
 
 # Checks of single kernels use random weights, and miss a model that enlarges rounding errors.
@@ -16,6 +17,11 @@ _UNPROVEN_DEVIATION = 5e-2  # far above rounding, and far below a misplaced term
 _COARSE_DEVIATIONS = {"": 0.0, "f16": 1e-2, "bf16": 4e-2, "bytes": 4e-2}
 
 
+def ranks_scores(task: Task) -> bool:
+    """If it does, any rounding may swap a near tie, and with it whole rows of an output."""
+    return any(step.operator in ("top_positions", "suppress") for step in task.steps)
+
+
 def deviation_allowed(choice: Choice) -> float:
     """Return the relative difference allowed. It has no limit for plain sums, which are as right as the reference."""
     spaces = [SPACES[instance.candidate.space] for instance in choice.selection.instances.values()]
@@ -23,9 +29,7 @@ def deviation_allowed(choice: Choice) -> float:
     coarse = _COARSE_DEVIATIONS["bytes" if is_quantised else choice.selection.target.half]
     if any(space.name.startswith(USERS) for space in spaces):
         return max(coarse, _TEMPLATE_DEVIATION)
-    # Where scores are ranked, any rounding may swap a near tie, and with it whole rows of an output.
-    steps = (step for instance in choice.selection.instances.values() for step in instance.task.steps)
-    ranks = any(step.operator in ("top_positions", "suppress") for step in steps)
+    ranks = any(ranks_scores(instance.task) for instance in choice.selection.instances.values())
     if any(space.rounds_more for space in spaces) and not ranks:
         return max(coarse, _WINOGRAD_DEVIATION)
     return _UNPROVEN_DEVIATION if any(space.name in UNPROVEN for space in spaces) and not ranks else inf
