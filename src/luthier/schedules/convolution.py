@@ -84,6 +84,7 @@ class Axis:
         padded: bool,
         begin: IndexLike = 0,
         end: IndexLike | None = None,
+        *,
         band: int = 1,
     ) -> Iterator[tuple[Index, Index, Needed]]:
         """Loop over the tiles of this axis, yielding (number, start, needed).

@@ -253,7 +253,7 @@ def _convolve(tiles: DirectTiles, product: Product) -> Function:
             for number, start, size in product.row_tiles(builder, item):
                 yield number - item.begin, spanning(start), [[True] * size] * conv.columns.taps
         elif extents.lines == 1:
-            for number, start, needed in conv.columns.tiles(builder, most, padded, item.begin, item.end, band):
+            for number, start, needed in conv.columns.tiles(builder, most, padded, item.begin, item.end, band=band):
                 yield number - item.begin, along(start, unflatten(own_line, conv.lines)), needed
         else:
             with builder.loop("line", item.end, item.begin) as line:
