@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from luthier.codegen import assembly_text
@@ -10,19 +11,23 @@ from luthier.schedules.catalogue import SPACES
 from luthier.schedules.defaults import space_defaults
 from luthier.schedules.lowering import lower, preferred_views
 from luthier.target import parse_target
-from tests.schedules.harness import Tracer
+from tests.schedules.harness import Tracer, check_kernel
 from tests.schedules.test_machine_code import innermost_loops
 
+BASELINE = parse_target("aarch64-linux", 1)
+TARGET = replace(BASELINE, features=BASELINE.features | {"dotprod"})
 BY_LANE, PRODUCT, STACK = r"\t(?:fmla|sdot)\t.*\[\d\]", r"\t(?:fmla|sdot)\t", r"\bsp\b"
+
+
+def default_kernel(space, make):
+    make(t := Tracer())
+    best = min(space_defaults(SPACES[space], t.task(), TARGET), key=lambda instance: instance.schedule.seconds)
+    return best.task, lower(best, preferred_views(best))
 
 
 def loops_of(space, make):
     """The innermost loops of the default kernel."""
-    make(t := Tracer())
-    target = parse_target("aarch64-linux", 1)
-    target = replace(target, features=target.features | {"dotprod"})
-    best = min(space_defaults(SPACES[space], t.task(), target), key=lambda instance: instance.schedule.seconds)
-    return innermost_loops(assembly_text({"kernel": lower(best, preferred_views(best)).phases[-1]}, target))
+    return innermost_loops(assembly_text({"kernel": default_kernel(space, make)[1].phases[-1]}, TARGET))
 
 
 def count(pattern, loop):
@@ -53,6 +58,10 @@ def lstm(t):
     t.recurrent_step(*operands, backwards=False)
 
 
+def bytes_with_zero_points(t):
+    t.matmul(t.input(1, 64), t.constant(64, 64, dtype="uint8"), t.constant(64, dtype="uint8"), transposed=False)
+
+
 # A space, a task, and in its loops the most loads for each product and the fewest sums.
 PRODUCTS = {
     "upsampling": ("automatic", upsampling, 0.25, 16),
@@ -60,6 +69,7 @@ PRODUCTS = {
     "prompt": ("attention", lambda t: attention(t, 32), 0.3, 16),
     "sole query": ("attention", lambda t: attention(t, 1), 1.05, 8),
     "one row": ("matmul", lambda t: t.matmul(t.input(1, 256), t.constant(256, 128), transposed=False), 1.05, 8),
+    "8-bit weights": ("matmul", bytes_with_zero_points, 1.2, 8),
     "lstm": ("recurrent", lstm, 1.05, 8),
     "4-bit floats": ("nbit", lambda t: nbit(t, 1, False), 0.25, 4),
     "4-bit bytes": ("nbit", lambda t: nbit(t, 1, True), 0.8, 4),
@@ -79,6 +89,11 @@ def test_products_load_by_lane_into_several_sums_and_never_spill(name):
         assert len(set(re.findall(PRODUCT + r"(v\d+).*\[\d\]", loop))) >= sums
 
 
+@pytest.mark.parametrize("name", ["upsampling", "sole query", "8-bit weights", "4-bit floats", "4-bit bytes"])
+def test_those_loops_match_the_evaluator_under_emulation(name):
+    check_kernel(*default_kernel(*PRODUCTS[name][:2]), TARGET, np.random.default_rng(0), 2e-5)
+
+
 @pytest.mark.parametrize(("rounded", "most"), [(False, 2.4), (True, 1.0)])
 def test_4_bit_codes_take_few_instructions_to_unpack(rounded, most):
     main = max(loops_of("nbit", lambda t: nbit(t, 1, rounded)), key=lambda loop: count(BY_LANE, loop))
@@ -94,8 +109,12 @@ def test_a_mask_that_rows_share_is_compared_as_a_vector():
 @pytest.mark.parametrize("filters", [1, 3])
 def test_few_filters_load_a_pixel_once_for_a_row_of_taps(filters):
     geometry = {"strides": (1, 1), "pads": (0,) * 4, "dilations": (1, 1), "groups": 1}
-    loops = loops_of("few_filters", lambda t: t.conv(t.input(1, 32, 8, 38), t.constant(filters, 32, 3, 3), **geometry))
-    main = max(loops, key=lambda loop: count(PRODUCT, loop))
+
+    def layer(t):
+        t.conv(t.input(1, 32, 8, 38), t.constant(filters, 32, 3, 3), **geometry)
+
+    check_kernel(*default_kernel("few_filters", layer), TARGET, np.random.default_rng(0), 2e-5)
+    main = max(loops_of("few_filters", layer), key=lambda loop: count(PRODUCT, loop))
     assert count(r"\tld", main) + count(r"\tldp", main) < count(PRODUCT, main) / 2 and not count(STACK, main)
 
 
