@@ -34,7 +34,10 @@ def attention() -> Model:
     queries, keys = (node("MatMul", words, weight(64, 64, scale=0.04)) for _ in range(2))
     shares = node("Softmax", node("MatMul", queries, node("Transpose", keys)))
     hidden = node("Erf", node("MatMul", node("MatMul", shares, words), weight(64, 72)))
-    return graph.model(graph.random.integers(100, size=23), hidden, node("ReduceMean", hidden, graph.constant([0])))
+    heads, groups = (node("Reshape", x, graph.constant([1, count, -1, 8])) for x, count in ((queries, 2), (keys, 1)))
+    causal = node("Attention", heads, groups, groups, is_causal=1)
+    mean = node("ReduceMean", hidden, graph.constant([0]))
+    return graph.model(graph.random.integers(100, size=23), hidden, mean, causal)
 
 
 def blocks() -> Model:
