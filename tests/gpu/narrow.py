@@ -23,15 +23,15 @@ from tests.schedules.test_spaces import pick
 MMA = tensor_cores.SPACE
 
 
-def _extent(random, number, is_ranged, *options):
+def _extent(random, number, is_ranged, *options, fewest=1):
     most = pick(random, *options)
-    return extent_of(Size(number, f"size{number}", 1, most)) if is_ranged else most
+    return extent_of(Size(number, f"size{number}", fewest, most)) if is_ranged else most
 
 
 def matmul(t, random, is_ranged):
     batch, is_constant, transposed = pick(random, (), (), (2,)), random.random() < 0.7, pick(random, False, True)
     rows = _extent(random, 0, is_ranged, 2, 9, 16, 37)
-    depth = _extent(random, 1, is_ranged and not is_constant, 3, 16, 37, 64, 160, 384)
+    depth = _extent(random, 1, is_ranged and not is_constant, 3, 16, 37, 64, 160, 384, fewest=0)
     columns = _extent(random, 2, is_ranged and not is_constant, 2, 7, 16, 24, 72)
     shape = (*pick(random, (), batch), *((columns, depth) if transposed else (depth, columns)))
     right = (t.constant if is_constant else t.input)(*shape)
@@ -122,7 +122,7 @@ def check(device, form, element, seed, most_flops=4e5):
     task, instance, kernel = random_kernel(form, element, target, random, is_ranged, most_flops)
     note = f"{task.signature} {instance.candidate} {[operand.view for operand in kernel.operands]}"
     with patch.object(harness, "call_on_gpu", call_through_driver):
-        for sizes in harness.valid_sizes(task, random, 3)[1:] if is_ranged else [None]:
+        for sizes in harness.valid_sizes(task, random, 3) if is_ranged else [None]:
             if element == "float16":
                 # Tensor cores sum in float32, so they round only their factors and the result.
                 harness.check_kernel(task, kernel, target, random, 2e-3 if "mma" in form else 6e-3, note, sizes)

@@ -13,11 +13,13 @@ import numpy as np
 import pytest
 
 from luthier.codegen import emit_kernels, nvrtc
+from luthier.compiler.select.costs import Costs
 from luthier.compiler.select.recorded import restore, setting_of
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const
 from luthier.ir.loops import Buffer, DotAdd, Load
 from luthier.ir.types import INT32, UINT32
+from luthier.library.program import Dispatch
 from luthier.schedules.catalogue import SPACES
 from luthier.schedules.defaults import default_schedules, descend
 from luthier.schedules.lowering import lower, preferred_views
@@ -234,3 +236,18 @@ def check_views_off_alignment(folder):
 @slow
 def test_wide_accesses_stay_aligned_in_views_that_are_not(tmp_path):
     StandIn(tmp_path / "stand-in").call(check_views_off_alignment, str(tmp_path))
+
+
+def test_a_staged_kernel_asks_for_no_more_local_memory_than_it_declares():
+    """A schedule may fill the device's, and a library that asked for more would not open there."""
+    net = Net()
+    net.MatMul(net.input(16, 32), net.normal(32, 16))
+
+    def staged(model, target):
+        (task,), answers = model.tasks, {"threads_down": 16, "lanes": 4, "stage": 32}
+        instance = adapt(SPACES["gpu-matmul"], task, target, answers)
+        return Costs(target).derived({}, {task: {instance.schedule.layouts: instance}})
+
+    (plan,) = assemble(net.case().model, narrow.target_for("opencl", 0, 0), costs=staged).variants[0].plans
+    (launch,) = (step for step in plan.steps if isinstance(step, Dispatch))
+    assert launch.function.shared_bytes == 4 * 32 * (16 + 1 + 4)
