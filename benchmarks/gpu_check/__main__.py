@@ -16,6 +16,7 @@ import onnx
 import luthier
 from benchmarks.gpu_check.kernels import check_kernels, report
 from benchmarks.gpu_check.models import MODELS, SMALL_MODELS, TOKEN, decoder
+from benchmarks.gpu_check.streams import check_streams, time_model
 from benchmarks.models import Arrays
 from luthier.checking.answers import reference
 from luthier.checking.findings import TOLERANCES, difference
@@ -111,6 +112,18 @@ def check_state(target: Target, folder: Path, gpu: int | None) -> bool:
     return compare("state", actual, steps(luthier.load(folder / "processor.so")))
 
 
+def check_cuda(target: Target, folder: Path, gpu: int | None) -> bool:
+    """Return whether graphs, streams and device tensors give what a first, plain run does."""
+    model, words = SMALL_MODELS["attention"]()
+    variant = compile_for(target, model, folder / "streams.so")
+    try:
+        with luthier.load(folder / "streams.so", variant=variant, gpu=gpu) as library:
+            verdicts = [report(*outcome) for outcome in check_streams(library, words, gpu or 0)]
+    except (LuthierError, RuntimeError) as error:
+        return report("streams", False, str(error))
+    return all(verdicts)
+
+
 class Race:
     """One model in Luthier, untuned and tuned, and in PyTorch. All are held against Luthier's plain sums on the CPU."""
 
@@ -134,7 +147,8 @@ class Race:
 
     def _untuned(self, text: str, target: Target, precision: str) -> bool:
         library = self._folder / f"untuned_{precision}.so"
-        return self._measure("untuned", library, compile_for(target, self._model, library, precision), precision)
+        variant = compile_for(target, self._model, library, precision)
+        return self._measure("untuned", target, library, variant, precision)
 
     def _tuned(self, text: str, target: Target, precision: Any) -> bool:
         library, arguments = self._folder / f"tuned_{precision}.so", self._arguments
@@ -146,7 +160,7 @@ class Race:
         failures = "".join(f", {count} {kind}" for kind, count in result.failures.items())
         summary = f"{result.trials} trials{failures}, {len(result.unmeasured)} tasks not reached"
         is_right = report("tuning", result.trials > 0 and "wrong_result" not in result.failures, summary)
-        return self._measure("tuned", library, result.variants[0], precision) and is_right
+        return self._measure("tuned", target, library, result.variants[0], precision) and is_right
 
     def _pytorch(self, text: str, target: Target, precision: str) -> bool:
         if self._arguments.device != "local" or not find_spec("torch"):
@@ -157,18 +171,21 @@ class Race:
         actual, speed = run_in_torch(self._model, self._inputs, precision, self._arguments.gpu or 0)
         return compare("PyTorch", actual, self._expected, precision, f", {speed}")
 
-    def _measure(self, name: str, library: Path, variant: str, precision: str) -> bool:
+    def _measure(self, name: str, target: Target, library: Path, variant: str, precision: str) -> bool:
         """Checks the answers, and prints the profile and the latency."""
         spec, gpu = self._arguments.device, self._arguments.gpu
         with open_device(spec, Access(gpu=gpu)) as device:
             is_right = compare(name, device.run_model(library, self._inputs, variant), self._expected, precision)
         flags = ["--variant", variant, "--device", spec, "--gpu", str(gpu or 0), "--input", self._folder / "inputs.npz"]
         bench = subprocess.run([sys.executable, "-m", "luthier", "bench", library, "--profile", *flags])
+        if spec == "local" and target.gpu and target.gpu.api == "cuda":
+            with luthier.load(library, variant=variant, gpu=gpu) as model:
+                print(f"  from Python, as PyTorch is timed: {time_model(model, self._inputs, gpu or 0)}", flush=True)
         return is_right and bench.returncode == 0
 
 
 def check(arguments: argparse.Namespace) -> bool:
-    passed = {}
+    passed, are_streams_right = {}, True
     with open_device(arguments.device, Access(gpu=arguments.gpu)) as device:
         targets = find_targets(device, arguments.target)
         for text, target in targets.items():
@@ -178,7 +195,9 @@ def check(arguments: argparse.Namespace) -> bool:
                 is_state_right = arguments.device != "local" or check_state(target, Path(folder), arguments.gpu)
                 if check_models(device, target, Path(folder)) and are_kernels_right and is_state_right:
                     passed[text] = target
-    is_right = len(passed) == len(targets)
+                if arguments.device == "local" and target.gpu and target.gpu.api == "cuda":
+                    are_streams_right &= check_cuda(target, Path(folder), arguments.gpu)
+    is_right = len(passed) == len(targets) and are_streams_right
     if passed and arguments.time not in ("0", "0s"):
         text = next(iter(passed))
         for name in arguments.models:

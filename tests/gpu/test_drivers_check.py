@@ -1,13 +1,18 @@
 """`make gpu-check`, on PoCL and on the stand-in for CUDA."""
 
+import ctypes
 import re
+from argparse import Namespace
+from pathlib import Path
 
 import pytest
 
 from benchmarks.gpu_check import __main__ as gpu_check
 from luthier.schedules.catalogue import SPACES
+from luthier.target import parse_target
 from tests.emulation import opencl
 from tests.gpu.cuda_stand_in import StandIn
+from tests.gpu.cuda_tensors import Device
 
 BRIEFLY = ("--kernels", "2", "--time", "0")
 BYTES = [f"gpu-{name}:{dtype}" for name in ("direct", "matmul", "depthwise") for dtype in ("int8", "uint8")]
@@ -38,7 +43,23 @@ def test_a_wrong_answer_fails_and_a_processor_is_labelled(capsys, monkeypatch):
 @pytest.mark.slow
 def test_cuda(tmp_path):
     text = StandIn(tmp_path).run("-m", "benchmarks.gpu_check", "--target", "cuda", *BRIEFLY, cards="86")
-    assert verdicts(text) == dict.fromkeys([*CHECKS, *ON_AMPERE], "ok") and "cuda-sm86 on CPU stand-in" in text
+    assert verdicts(text) == dict.fromkeys([*CHECKS, *ON_AMPERE, "graphs", "streams"], "ok")
+    assert "cuda-sm86 on CPU stand-in" in text
+
+
+def time_and_check_with_a_refused_graph(folder):
+    target, arguments = parse_target("cuda -arch=sm_61", 1), Namespace(device="local", gpu=None)
+    assert gpu_check.Race("attention", arguments, Path(folder))._untuned("cuda", target, "f32")
+    with Device() as device:
+        device.driver.stand_in_fail(b"cuGraphCreate", ctypes.c_long(1), 1)
+        assert not gpu_check.check_cuda(target, Path(folder), None)
+
+
+@pytest.mark.slow
+def test_cuda_is_timed_from_python_and_a_refused_graph_shows(tmp_path):
+    text = StandIn(tmp_path / "stand-in").call(time_and_check_with_a_refused_graph, str(tmp_path))
+    assert verdicts(text) == {"untuned": "ok", "graphs": "FAILED", "streams": "ok"}
+    assert re.search(r"[\d.]+ ms with transfers, [\d.]+ ms on device tensors", text)
 
 
 @pytest.mark.slow

@@ -70,8 +70,9 @@ static int add_node(luthier_gpu *gpu, cu_handle graph, cuda_command *command, cu
 static void build(luthier_gpu *gpu, cuda_graph *entry) {
     cu_handle graph, last = NULL;
     entry->is_refused = true;
-    if (!(entry->commands = malloc(entry->size)) || gpu->GraphCreate(&graph, 0)) return;
+    if (!(entry->commands = malloc(entry->size))) return;
     memcpy(entry->commands, gpu->commands, entry->size);
+    if (gpu->GraphCreate(&graph, 0)) return;
     int code = 0;
     EACH_COMMAND(command) code = code ? code : add_node(gpu, graph, command, &last);
     entry->is_refused = code || gpu->GraphInstantiateWithFlags(&entry->executable, graph, 0);
