@@ -5,12 +5,14 @@ import re
 from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from benchmarks.gpu_check import __main__ as gpu_check
 from luthier.schedules.catalogue import SPACES
 from luthier.target import parse_target
 from tests.emulation import opencl
+from tests.frontend.models import Fed, single
 from tests.gpu.cuda_stand_in import StandIn
 from tests.gpu.cuda_tensors import Device
 
@@ -48,6 +50,8 @@ def test_cuda(tmp_path):
 
 
 def time_and_check_with_a_refused_graph(folder):
+    case = single("Gather", np.eye(6, dtype=np.float32), Fed([3, 1, 4, 1, 5]))  # one kernel builds sooner
+    gpu_check.MODELS["attention"] = gpu_check.SMALL_MODELS["attention"] = lambda: (case.model, case.inputs)
     target, arguments = parse_target("cuda -arch=sm_61", 1), Namespace(device="local", gpu=None)
     assert gpu_check.Race("attention", arguments, Path(folder))._untuned("cuda", target, "f32")
     with Device() as device:
