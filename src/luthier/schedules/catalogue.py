@@ -134,8 +134,9 @@ def resolve(task: Task, target: Target, candidate: Candidate) -> Instance:
     def refuse(name: str, options: Sequence[Answer]) -> Answer:
         if is_users and name == CODE:
             raise Rejected(f"{title} has changed since it was measured: tune again")
-        if isinstance(options, Added) and name not in answers:
-            return options[0]
+        if name not in answers and isinstance(options, Added):
+            first: Answer = options[0]
+            return first
         problem = f"is {answers[name]!r}" if name in answers else "is missing"
         raise Rejected(f'choice "{name}" {problem}, and must be one of {list(options)}')
 

@@ -82,5 +82,7 @@ def _paying_blocks(partition: Partition, costs: Costs) -> list[Group]:
 def _pays(whole: Group, parts: Sequence[Group], costs: Costs) -> bool:
     """Whether a block is faster as one kernel. A measurement is never weighed against an estimate."""
     if not all(costs.is_measured(group.task) for group in (whole, *parts)):
+        if costs.target.gpu:  # no template fuses a block there, so it would save no launch
+            return False
         return costs.estimate(whole.task) < sum(costs.estimate(part.task) for part in parts)
     return costs.best(whole.task) < sum(costs.best(part.task) for part in parts)

@@ -156,7 +156,10 @@ def _prefix(task: Task, number: int) -> str:
 
 
 def _starts(task: Task, target: Target) -> Iterator[dict[str, Answer]]:
-    for number, stage in enumerate(_analysis(task) if runs_on_gpu(task) else ()):
+    is_block = sum(step.operator == "conv" for step in task.steps) > 1
+    if is_block or not runs_on_gpu(task):  # by default, a block runs as its parts
+        return
+    for number, stage in enumerate(_analysis(task)):
         prefix = _prefix(task, number)
         if stage.phase.reduction and stage.phase.result.size >= _MANY_RESULTS:  # they need no teams
             yield {f"{prefix}team": 1, f"{prefix}splits": 1, f"{prefix}threads": _USUAL_THREADS}
