@@ -14,16 +14,6 @@ struct KernelNodeParams {
     void **kernelParams, **extra, *kern, *ctx;
 };
 
-struct Memcpy2D {
-    size_t srcXInBytes, srcY;
-    int srcMemoryType;
-    Address srcHost, srcDevice, srcArray;
-    size_t srcPitch, dstXInBytes, dstY;
-    int dstMemoryType;
-    Address dstHost, dstDevice, dstArray;
-    size_t dstPitch, WidthInBytes, Height;
-};
-
 struct Memcpy3D {
     size_t srcXInBytes, srcY, srcZ, srcLOD;
     int srcMemoryType;
@@ -87,6 +77,15 @@ static Work copying(Address to, int to_type, Address from, int from_type, size_t
     };
 }
 
+static void check_plane(const Memcpy3D *copy) {
+    REQUIRE(!copy->srcLOD && !copy->dstLOD && !copy->reserved0 && !copy->reserved1, "a reserved field is set");
+    REQUIRE(copy->WidthInBytes && copy->Height && copy->Depth == 1, "a copy that is not one plane");
+    REQUIRE(!(copy->srcXInBytes | copy->srcY | copy->srcZ | copy->dstXInBytes | copy->dstY | copy->dstZ),
+            "not implemented");
+    for (size_t height : {copy->srcHeight, copy->dstHeight})
+        REQUIRE(!height || height >= copy->Height, "a height of %zu", height);
+}
+
 static int add_node(Node **node, Graph *graph, Node *const *dependencies, size_t count, Work work) {
     std::set<Node *> known(valid(graph, "graph")->nodes.begin(), graph->nodes.end());
     for (size_t number = 0; number < count; number++)
@@ -125,10 +124,10 @@ int cuMemcpyDtoDAsync_v2(Address to, Address from, size_t size, Stream *stream) 
     return enqueue(stream, copying(to, DEVICE_MEMORY, from, DEVICE_MEMORY, size));
 }
 
-int cuMemcpy2DAsync_v2(const Memcpy2D *copy, Stream *stream) {
+int cuMemcpy3DAsync_v2(const Memcpy3D *copy, Stream *stream) {
     IN_CONTEXT;
+    check_plane(copy);
     REQUIRE(copy->srcMemoryType == DEVICE_MEMORY && copy->dstMemoryType == DEVICE_MEMORY, "not implemented");
-    REQUIRE(!copy->srcXInBytes && !copy->srcY && !copy->dstXInBytes && !copy->dstY, "not implemented");
     for (size_t pitch : {copy->srcPitch, copy->dstPitch})
         REQUIRE(pitch >= copy->WidthInBytes && pitch <= MOST_PITCH, "a pitch of %zu", pitch);
     for (size_t row = 0; row < copy->Height; row++)
@@ -153,10 +152,8 @@ int cuGraphAddMemcpyNode(Node **node, Graph *graph, Node *const *dependencies, s
                          Card *context) {
     IN_CONTEXT;
     REQUIRE(context == contexts.back(), "a node of another context");
-    REQUIRE(!copy->srcLOD && !copy->dstLOD && !copy->reserved0 && !copy->reserved1, "a reserved field is set");
-    REQUIRE(copy->WidthInBytes && copy->Height == 1 && copy->Depth == 1, "a copy that is not one row");
-    REQUIRE(!(copy->srcXInBytes | copy->srcY | copy->srcZ | copy->dstXInBytes | copy->dstY | copy->dstZ),
-            "not implemented");
+    check_plane(copy);
+    REQUIRE(copy->Height == 1, "a copy that is not one row");
     for (size_t pitch : {copy->srcPitch, copy->dstPitch})
         if (pitch && (pitch < copy->WidthInBytes || pitch > MOST_PITCH)) return INVALID_VALUE;
     Address to = copy->dstMemoryType == HOST_MEMORY ? copy->dstHost : copy->dstDevice;
@@ -179,6 +176,11 @@ int cuGraphDestroy(Graph *graph) {
     IN_CONTEXT;
     for (Node *node : valid(graph, "graph")->nodes) delete node;
     return graph->is_live = false, 0;
+}
+
+int cuGraphUpload(Executable *executable, Stream *stream) {
+    IN_CONTEXT;
+    return follow(ordered(stream), valid(executable, "executable graph")->last_launch), 0;
 }
 
 int cuGraphLaunch(Executable *executable, Stream *stream) {

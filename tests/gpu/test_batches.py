@@ -5,6 +5,7 @@ import signal
 import time
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -154,6 +155,9 @@ def measure_on_cuda():
 def test_cuda_starts_once_and_times_a_tiny_kernel_as_a_graph(tmp_path):
     stand_in = StandIn(tmp_path)
     stand_in.call(measure_on_cuda, CUDA_STAND_IN_CALLS="1", CUDA_STAND_IN_TICK="2")
-    calls = Counter(stand_in.take("calls"))
+    calls = Counter(in_order := stand_in.take("calls"))
     assert calls["cuInit"] == 2 and calls["cuGraphLaunch"] > 0
     assert calls["cuModuleUnload"] >= 6 and calls["cuGraphExecDestroy"] == calls["cuGraphInstantiateWithFlags"]
+    # A new graph is sent to the device before the clock starts.
+    steps = [name for name in in_order if name.startswith(("cuGraphInstantiate", "cuGraphUpload", "cuEventRecord"))]
+    assert {then for first, then in pairwise(steps) if first == "cuGraphInstantiateWithFlags"} == {"cuGraphUpload"}

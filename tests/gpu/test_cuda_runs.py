@@ -251,6 +251,7 @@ def check_a_forked_child(path, device, model):
 def check_the_driver_failing(path, device, model):
     """Each call fails in turn. Luthier either says so or does without it, and the next runs are right."""
     optional = "GraphCreate GraphAddKernelNode_v2 GraphAddMemcpyNode GraphInstantiateWithFlags MemAllocHost_v2"
+    optional += " GraphUpload"
     needed = "GraphLaunch LaunchKernel MemcpyHtoDAsync_v2 MemcpyDtoHAsync_v2 MemcpyDtoDAsync_v2 MemAlloc_v2"
     needed += " EventCreate EventRecord StreamWaitEvent StreamGetCtx PointerGetAttributes"
     given, stream = {name: only(model.run(sample(), 0)) for name in ["x1"]}, device.stream()

@@ -31,7 +31,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "MemcpyHtoDAsync_v2": (c_void_p, c_void_p, c_size_t, c_void_p),
     "MemcpyDtoHAsync_v2": (c_void_p, c_void_p, c_size_t, c_void_p),
     "MemcpyDtoDAsync_v2": (c_void_p, c_void_p, c_size_t, c_void_p),
-    "Memcpy2DAsync_v2": (c_void_p, c_void_p),
+    "Memcpy3DAsync_v2": (c_void_p, c_void_p),  # the 2D one may refuse pitches that the driver did not choose
     "StreamSynchronize": (c_void_p,),
     "StreamWaitEvent": (c_void_p, c_void_p, c_uint),
     "EventCreate": (c_void_p, c_uint),
@@ -46,18 +46,22 @@ class _Side(ctypes.Structure):
     _fields_ = (
         ("x", c_size_t),
         ("y", c_size_t),
+        ("z", c_size_t),
+        ("level", c_size_t),
         ("type", c_int),
         ("host", c_void_p),
         ("device", c_void_p),
         ("array", c_void_p),
+        ("reserved", c_void_p),
         ("pitch", c_size_t),
+        ("height", c_size_t),
     )
 
 
 class _Rows(ctypes.Structure):
-    """CUDA_MEMCPY2D_v2."""
+    """CUDA_MEMCPY3D_v2."""
 
-    _fields_ = (("source", _Side), ("destination", _Side), ("width", c_size_t), ("height", c_size_t))
+    _fields_ = (("source", _Side), ("destination", _Side), ("width_height_depth", c_size_t * 3))
 
 
 class Card:
@@ -171,10 +175,10 @@ def gather(block: Block, address: int, axes: Sequence[tuple[int, int]], width: i
         destination = block.address + sum(index * loop[2] for index, loop in zip(indices, loops, strict=True))
         if rows:
             sides = (
-                _Side(type=_DEVICE_MEMORY, device=start, pitch=pitch)
+                _Side(type=_DEVICE_MEMORY, device=start, pitch=pitch, height=rows[0])
                 for start, pitch in ((source, rows[1]), (destination, rows[2]))
             )
-            block.card.call("Memcpy2DAsync_v2", byref(_Rows(*sides, width, rows[0])), stream)
+            block.card.call("Memcpy3DAsync_v2", byref(_Rows(*sides, (width, rows[0], 1))), stream)
         else:
             block.card.call("MemcpyDtoDAsync_v2", destination, source, width, stream)
     return True

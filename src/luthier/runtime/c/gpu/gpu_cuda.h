@@ -90,6 +90,7 @@ typedef struct {
       const cu_copy_node *copy, cu_handle context)                                                                    \
     X(GraphInstantiateWithFlags, "", cu_handle *executable, cu_handle graph, unsigned long long flags)                \
     X(GraphDestroy, "", cu_handle graph)                                                                              \
+    X(GraphUpload, "", cu_handle executable, cu_handle stream)                                                        \
     X(GraphLaunch, "", cu_handle executable, cu_handle stream)                                                        \
     X(GraphExecDestroy, "", cu_handle executable)                                                                     \
     X(EventCreate, "", cu_handle *event, unsigned flags)                                                              \

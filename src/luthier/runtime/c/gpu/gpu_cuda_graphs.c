@@ -77,6 +77,8 @@ static void build(luthier_gpu *gpu, cuda_graph *entry) {
     EACH_COMMAND(command) code = code ? code : add_node(gpu, graph, command, &last);
     entry->is_refused = code || gpu->GraphInstantiateWithFlags(&entry->executable, graph, 0);
     if (entry->is_refused) entry->executable = NULL;
+    /* Its first launch would do this, but then it would count in that launch's time. */
+    if (entry->executable) gpu->GraphUpload(entry->executable, gpu->stream);
     gpu->GraphDestroy(graph);
 }
 
