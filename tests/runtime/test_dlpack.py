@@ -57,3 +57,12 @@ def test_pytorch_agrees_on_types_strides_and_ownership(name):
         assert owner() is not None and taken.dtype == tensor.dtype and taken.tolist() == values.tolist()
         del taken
         assert owner() is None
+
+
+@pytest.mark.slow
+def test_a_view_that_pytorch_negates_lazily_keeps_its_sign():
+    import torch
+
+    tensor = torch.tensor([1 + 2j, 3 - 4j]).conj().imag
+    assert as_array(tensor, Tensor("x", np.dtype(np.float32), (2,))).tolist() == [-2, 4]
+    assert torch.from_dlpack(dlpack.borrow(tensor).capsule).tolist() == [-2, 4]

@@ -82,7 +82,7 @@ def is_on_cuda(value: Any) -> bool:
 
 def borrow(value: Any, stream: int | None = None) -> Loan:
     """Return the memory of `value`, whose lender makes `stream` wait until it is written."""
-    capsule = _capsule_of(value, VERSION, **({} if stream is None else {"stream": stream}))
+    capsule = _capsule_of(_resolved(value), VERSION, **({} if stream is None else {"stream": stream}))
     tensor, _ = _contents(capsule)
     kind, size = _KINDS.get(tensor.code, f"DLPack type {tensor.code} of size "), tensor.bits // 8
     dtype = "bool" if (kind, size) == ("bool", 1) else f"{kind}{tensor.bits}" + f"x{tensor.lanes}" * (tensor.lanes != 1)
@@ -94,7 +94,7 @@ def borrow(value: Any, stream: int | None = None) -> Loan:
 def host_array(value: Any) -> NDArray[Any]:
     """Return a view of a tensor in the host's memory."""
     try:
-        return np.from_dlpack(value)
+        return np.from_dlpack(_resolved(value))
     except (BufferError, RuntimeError):
         if (loan := borrow(value)).dtype != "bfloat16":  # the one type of Luthier's that NumPy refuses
             raise
@@ -124,6 +124,11 @@ def lend(
     if versioned and is_copy:
         versioned.flags |= _IS_COPIED
     return capsule
+
+
+def _resolved(value: Any) -> Any:
+    """PyTorch lends a view that it negates lazily, such as `z.conj().imag`, without the sign."""
+    return value.resolve_neg() if hasattr(value, "resolve_neg") else value
 
 
 def _view(
