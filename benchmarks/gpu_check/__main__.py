@@ -71,7 +71,7 @@ def compile_for(target: Target, model: onnx.ModelProto, library: Path, precision
     assert gpu
     text = f"cuda -arch=sm_{gpu.architecture}" if gpu.api == "cuda" else f"opencl -device={gpu.family.name}"
     text += f" -max_num_threads={gpu.most_threads} -max_shared_memory_per_block={gpu.shared_bytes}"
-    text += f" -texture_spatial_limit={gpu.image_extent}"
+    text += f" -texture_spatial_limit={gpu.image_extent}" + f" -compute_units={gpu.units}" * bool(gpu.units)
     host = None if target.platform == host_platform() else target.platform.replace("x86-64-linux", "x86-64")
     return luthier.compile(model, library, targets=[text], target_host=host, precision=precision, **more).variants[0]
 

@@ -12,12 +12,18 @@ from benchmarks.gpu_check.streams import latencies
 from benchmarks.models import Arrays
 
 
-def _attention(query: Any, key: Any, value: Any, q_num_heads: int, kv_num_heads: int) -> Any:
-    heads = (x.unflatten(2, (q_num_heads, -1)).transpose(1, 2) for x in (query, key, value))
-    return functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+def _attention(
+    query: Any, key: Any, value: Any, q_num_heads: int = 0, kv_num_heads: int = 0, is_causal: int = 0
+) -> Any:
+    if q_num_heads:
+        heads = (x.unflatten(2, (q_num_heads, -1)).transpose(1, 2) for x in (query, key, value))
+        return _attention(*heads, is_causal=is_causal).transpose(1, 2).flatten(2)
+    if (repeats := query.shape[1] // key.shape[1]) > 1:
+        key, value = (x.repeat_interleave(repeats, 1) for x in (key, value))
+    return functional.scaled_dot_product_attention(query, key, value, is_causal=bool(is_causal))
 
 
-# Only as the models in gpu_models.py use them.
+# Only as the check's models use them.
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": torch.add,
     "Attention": _attention,

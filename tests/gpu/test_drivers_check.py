@@ -3,6 +3,7 @@
 import ctypes
 import re
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +75,23 @@ def test_a_model_is_timed_untuned_and_tuned_and_checked_in_pytorch(capfd):
     text = capfd.readouterr().out
     assert verdicts(text) == dict.fromkeys([*CHECKS, "untuned", "tuning", "tuned", "PyTorch"], "ok")
     assert text.count("kernels take") == text.count("\nmedian ") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", gpu_check.SMALL_MODELS)
+def test_pytorch_runs_the_small_models(name):
+    from benchmarks.gpu_check.pytorch import run_in_torch
+
+    model, inputs = gpu_check.SMALL_MODELS[name]()
+    assert gpu_check.compare(name, run_in_torch(model, inputs, "f32", 0)[0], gpu_check.reference(model, inputs))
+
+
+@pytest.mark.parametrize("text", ["cuda -arch=sm_90 -compute_units=78", "opencl -device=adreno"])
+def test_untuned_kernels_are_for_the_very_device(text, monkeypatch):
+    monkeypatch.setattr(gpu_check.luthier, "compile", lambda *_, targets, **__: Namespace(variants=targets))
+    target = parse_target(text, 1)
+    built_for = parse_target(gpu_check.compile_for(target, None, Path()), 1).gpu
+    assert replace(built_for, stated=target.gpu.stated) == target.gpu and built_for.units == target.gpu.units
 
 
 def test_without_a_gpu(capsys, monkeypatch, tmp_path):
