@@ -41,7 +41,7 @@ _CONVERSION_SHARE = 0.08  # of the time
 _CONVERSION_NEIGHBOURS = 3
 _FINALISTS = 4
 _SHARED_SECONDS = 2.0  # for a batch on a device that others may be waiting for
-_LEAST_GPU_BATCH = 5  # each batch opens the driver and builds the incumbent again
+_LEAST_GPU_BATCH = 5  # each batch builds the incumbent again
 
 
 @dataclass(frozen=True)
