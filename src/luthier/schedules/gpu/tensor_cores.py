@@ -91,7 +91,7 @@ def _grids(tiling: WarpTiling, gpu: Gpu, finish: float, packs_right: bool) -> li
         cache_bytes=4 * (groups * stages * tiling.stage_words + tiling.splits * extents.results),
         memory_bytes=tiling.instruction.element.bytes * prod(tiling.panels_shape),
     )
-    second = adding_grid(extents, tiling.splits, tiling.lanes, min(tiling.threads, 64), gpu.family, finish)
+    second = adding_grid(extents, tiling.splits, tiling.lanes, tiling.threads, gpu.family, finish)
     return [first, second] if tiling.splits > 1 else [first]
 
 

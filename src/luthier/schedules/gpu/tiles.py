@@ -19,7 +19,7 @@ from luthier.ir.loops import TEXEL, Buffer, Function, Load, Pick, Register, Word
 from luthier.ir.types import FLOAT16, FLOAT32, DType
 from luthier.schedules.dots import FLOATS, HALVES, LONGEST_RUN, Dot
 from luthier.schedules.gpu.grids import common_divisor, each_position, shared_out
-from luthier.schedules.gpu.tilings import IMAGE_WIDTH, GpuExtents, GpuTiling
+from luthier.schedules.gpu.tilings import IMAGE_WIDTH, MOST_ADDING_THREADS, GpuExtents, GpuTiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.splitting import ceil_divide, remainders
 from luthier.schedules.weights import NarrowWeights
@@ -83,7 +83,7 @@ def _as_factors(sides: Sides, dot: Dot, depth: int) -> Sides:
 def product_functions(name: str, tiling: GpuTiling, sides: Sides) -> tuple[Function, ...]:
     parts = Parts(tiling.extents, tiling.splits, tiling.dot.total, sides.store)
     product = GpuProduct(name, tiling, sides, parts).function()
-    return product, *parts.adding(tiling.sum_lanes, tiling.sum_threads)
+    return product, *parts.adding(tiling.sum_lanes, tiling.threads)
 
 
 class Parts:
@@ -102,7 +102,7 @@ class Parts:
     def adding(self, lanes: int, threads: int) -> tuple[Function, ...]:
         if not self._buffer:
             return ()
-        _, batches, rows, columns = self._shape
+        (_, batches, rows, columns), threads = self._shape, min(threads, MOST_ADDING_THREADS)
         with each_position("add_parts", (batches, rows, columns // lanes), threads) as (builder, (batch, row, vector)):
             at = (batch, row, vector * lanes + lane(lanes))
             self._store(builder, *at, _sum_of_parts(builder, self._buffer, self._shape, at))

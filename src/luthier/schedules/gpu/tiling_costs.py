@@ -4,7 +4,7 @@ from math import prod
 
 from luthier.schedules.dots import HALVES, LONGEST_RUN
 from luthier.schedules.gpu.grids import Grid, arithmetic_cycles, load_cycles
-from luthier.schedules.gpu.tilings import GpuExtents, GpuTiling
+from luthier.schedules.gpu.tilings import MOST_ADDING_THREADS, GpuExtents, GpuTiling
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.gpus import Family, Gpu
 
@@ -89,7 +89,7 @@ def product_grids(tiling: GpuTiling, gpu: Gpu, finish: float, left_is_image: boo
     )
     if tiling.splits == 1:
         return [product]
-    return [product, adding_grid(extents, tiling.splits, tiling.sum_lanes, tiling.sum_threads, family, finish)]
+    return [product, adding_grid(extents, tiling.splits, tiling.sum_lanes, tiling.threads, family, finish)]
 
 
 def _product_cycles(tiling: GpuTiling, gpu: Gpu) -> float:
@@ -112,6 +112,7 @@ def _crowding(tiling: GpuTiling) -> float:
 
 def adding_grid(extents: GpuExtents, splits: int, lanes: int, threads: int, family: Family, finish: float) -> Grid:
     """Return the launch that adds the parts of split sums."""
+    threads = min(threads, MOST_ADDING_THREADS)
     cycles = (splits + finish) * arithmetic_cycles(family, lanes) + splits * load_cycles(family, lanes)
     waits, moved = ceil_divide(splits * lanes, 16), 4 * extents.results * (splits + 1)
     return Grid(ceil_divide(extents.results // lanes, threads), threads, cycles, waits=waits, cache_bytes=moved)

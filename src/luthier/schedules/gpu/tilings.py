@@ -32,6 +32,7 @@ _STAGES = (3, 4, 8, 16, 32, 64, 128)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 18, 24, 32, 48, 64)
 _FEWEST_TERMS = 4  # in one part of a split sum
 _MOST_PARTS = 1 << 23  # partial sums in global memory
+MOST_ADDING_THREADS = 64  # in a group of the launch that adds the parts
 IMAGE_WIDTH = 1024  # texels
 
 
@@ -82,10 +83,6 @@ class GpuTiling:
     @property
     def threads(self) -> int:
         return self.slices * self.down * self.across
-
-    @property
-    def sum_threads(self) -> int:
-        return min(self.threads, 64)
 
     @property
     def staged_lefts(self) -> int:

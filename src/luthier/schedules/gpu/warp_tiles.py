@@ -172,7 +172,7 @@ class WarpProduct:
             column += self._block[1] * tiling.group_columns
             with builder.when(extents.rows - 1 - row, extents.columns - 1 - column):
                 parts.store(self._split, builder, self._batch, row, column + lane(tiling.lanes), total)
-        return builder.finish(), *parts.adding(tiling.lanes, min(tiling.threads, 64))
+        return builder.finish(), *parts.adding(tiling.lanes, tiling.threads)
 
     def _sum(self) -> None:
         """A thread loads its share of the next stage during this one's products, so one barrier a stage is enough."""
