@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod, sqrt
 
-from luthier.compiler.select.narrow import multiplies_bytes, rounds_to_bytes
+from luthier.compiler.select.narrow import is_byte_product, multiplies_bytes, rounds_to_bytes
 from luthier.devices import Input
 from luthier.graph.sparsity import DENSITY
 from luthier.graph.tasks import Task
@@ -27,7 +27,7 @@ def tolerance(task: Task, half: str = "") -> float:
     """
     if rounds_to_bytes(task) and task.output.dtype.bytes == 1:
         return 1.0
-    if rounds_to_bytes(task) and task.output.dtype.is_float and not multiplies_bytes(task):
+    if rounds_to_bytes(task) and task.output.dtype.is_float and _sums_floats(task):
         return _ONE_STEP  # floats that are summed in another order may round to the next one
     widened = {task.tensors[step.inputs[1]] for step in narrow_steps(task)}  # which is exact
     widened |= {task.tensors[n] for step in task.steps if step.operator == "nbit_matmul" for n in step.inputs[1:]}
@@ -39,6 +39,12 @@ def tolerance(task: Task, half: str = "") -> float:
     # Sums of bfloat16s are float32, so their length does not matter.
     rounding = _HALF_TOLERANCES[half] * (1 if half == "bf16" else growth)
     return max(base * growth, rounding * (4 if task.output.size < _FEW_RESULTS else 1))
+
+
+def _sums_floats(task: Task) -> bool:
+    """Whether not all of its sums are exact ones of bytes. A block may have both kinds."""
+    has_others = any(step.kind == "anchor" and not is_byte_product(task, step) for step in task.steps)
+    return has_others or not multiplies_bytes(task)
 
 
 def seeded_inputs(task: Task) -> tuple[Input, ...]:
