@@ -125,6 +125,19 @@ def test_names_paths_and_addresses_are_taken_out():
 
 
 @pytest.mark.parametrize(
+    "said",
+    [
+        "ssh: connect to host {} port 22: No route to host",
+        "ssh: Could not resolve hostname {}: Name or service not known",
+        "Connection to {} closed by remote host.",
+        "cannot reach the tracker at {}:9190",
+    ],
+)
+def test_hosts_behind_an_alias_or_a_key_are_taken_out(said):
+    assert anonymous(said.format("pi.smith.example"), ["ssh:board"]) == said.replace(":9190", "").format("<name>")
+
+
+@pytest.mark.parametrize(
     ("actual", "expected", "gap"),
     [
         ([1, 3], [1, 4], 0.25),
