@@ -120,6 +120,28 @@ def test_results_are_rounded_to_the_nearest_bfloat16():
     )
 
 
+@pytest.mark.parametrize(
+    ("taps", "in_matrices"),
+    [
+        (3, True),
+        (3, False),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(2, True), (7, True), (21, False)]),
+    ],
+)
+def test_a_nan_reaches_only_the_windows_that_hold_it(taps, in_matrices):
+    t, random = Tracer(), np.random.default_rng(0)
+    geometry = {"strides": (1, 1), "pads": (1,) * 4, "dilations": (1, 1), "groups": 1}
+    t.conv(t.input(1, 3, 3, taps + 12), t.constant(4, 3, 2, taps), **geometry)
+    answers = {"input_layout": "plain:bf16", "output_layout": "plain", "matrix_instruction": in_matrices}
+    instance = adapt(SPACES["direct"], task := t.task(), BF16, answers)
+    assert has_matrices(instance) == in_matrices and instance.schedule.layouts[0] == "plain:bf16"
+    pixels, weights = (random.integers(1, 9, operand.shape).astype(np.float32) for operand in task.inputs)
+    pixels[0, 1, 0, taps + 5] = np.nan
+    exact = evaluate(task.output, dict(zip(task.tensors, (pixels, weights), strict=False)), precise=True)
+    result = run_kernel(lower(instance, preferred_views(instance)), BF16, [pixels, weights], random)
+    np.testing.assert_array_equal(result, exact)
+
+
 def default_of(layer, is_half):
     channels, size, filters, taps = layer
     t, target = (Tracer(), BF16) if is_half else (ByteTracer("int8"), I8MM)

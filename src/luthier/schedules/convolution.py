@@ -77,6 +77,14 @@ class Axis:
         begin, end = (self.dilation - 1 - start) // self.dilation, (self.source - 1 - start) // self.dilation + 1
         return greatest(begin, 0), least(end, self.taps)
 
+    def uses(self, needed: Needed) -> dict[int, list[tuple[int, int]]]:
+        """Return the (pixel, tap) pairs of a tile that meet each place of the source, counted from its first."""
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for tap, pixels in enumerate(needed):
+            for pixel in (pixel for pixel, has_tap in enumerate(pixels) if has_tap):
+                uses.setdefault(pixel * self.stride + tap * self.dilation, []).append((pixel, tap))
+        return uses
+
     def tiles(
         self,
         builder: Builder,

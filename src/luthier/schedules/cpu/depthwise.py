@@ -253,10 +253,7 @@ class DepthwiseRow:
 
         def add(turn: Index, rows: _Rows, first: Index, wanted: Needed, is_edge: bool = False) -> None:
             """Accumulate the taps of a window row from `first` on, for the pixels that use them."""
-            uses: dict[int, list[tuple[int, int]]] = {}
-            for tap, pixels in enumerate(wanted):
-                for pixel in (pixel for pixel, has_tap in enumerate(pixels) if has_tap):
-                    uses.setdefault(pixel * across.stride + tap * across.dilation, []).append((pixel, tap))
+            uses = across.uses(wanted)
             position = flatten((turn, *rows.position, first), (conv.group_channels, *window))
             offsets = (self.panels.offset(0, panel, position + tap) for tap in range(len(wanted)))
             parts = vectors_of(len(tile.columns) * lanes, lanes)

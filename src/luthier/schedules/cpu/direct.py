@@ -70,8 +70,8 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     work = product.work(target, tail_of(task), source_bytes // skipped)
     # A word that is not one run of memory is put together from its elements.
     is_channels_last = canonical(CHANNELS_LAST, conv.source_shape) == arrangement_of(layouts[conv.source])
-    is_run = is_channels_last and conv.group_channels >= windows.dot.group
-    work.cycles *= 1 if windows.dot.group == 1 or windows.along_rows or is_run else 2
+    run = windows.row_terms if windows.along_rows else conv.group_channels if is_channels_last else 1
+    work.cycles *= 1 if run >= windows.dot.group else 2
     if conv.halo and not halo:
         for axis in conv.axes:
             work.cycles *= max(0.5, 1 - 0.7 * sum(axis.margin) / axis.result / axis.taps)
@@ -140,8 +140,8 @@ class DirectTiles:
         ) -> list[Expr | None]:
             def left(number: int) -> Expr:
                 image, *row, column = pixels[number]
-                load = partial(self.windows.left, self.source, image, item.batch, step, conv.source_row(row, down))
-                x = conv.columns.at(column, across)
+                y, x = conv.source_row(row, down), conv.columns.at(column, across)
+                load = partial(self.windows.left, self.source, image, item.batch, step, y, across)
                 return load_at_edge(conv.columns, load, x, number, len(pixels)) if is_edge else load(x)
 
             return [left(number) if has_tap else None for number, has_tap in enumerate(wanted)]

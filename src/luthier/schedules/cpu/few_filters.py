@@ -174,10 +174,7 @@ class _Tiles:
     def _add_rows(self, builder: Builder, tile: Tile, at: Indices, needed: Needed) -> None:
         """Sum the window a row at a time. A pixel is loaded once, for all the taps that meet it."""
         conv, axis, (*row, start) = self.conv, self.conv.columns, at[2:]
-        uses: dict[int, list[tuple[int, int]]] = {}
-        for tap, wanted in enumerate(needed):
-            for pixel in (pixel for pixel, has_tap in enumerate(wanted) if has_tap):
-                uses.setdefault(pixel * axis.stride + tap * axis.dilation, []).append((pixel, tap))
+        uses = axis.uses(needed)
         with (
             conv.window_rows(builder, row, self.padded) as down,
             builder.loop("vector", conv.channels // self.panels.shape.lanes) as vector,

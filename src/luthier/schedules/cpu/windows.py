@@ -53,18 +53,27 @@ class Windows:
         channels = self.whole.group_channels
         return channels if self.along_rows else self.dot.steps(channels)
 
-    def left(self, source: Operand, image: Index, group: Index, step: Index, y: Indices, x: Index) -> Expr:
+    @property
+    def row_terms(self) -> int:
+        """The pixels that a row's words take. Only bytes may overrun the window, as 0 times a float may be NaN."""
+        taps = self.whole.columns.taps
+        return self.dot.group * self.dot.steps(taps) if self.dot.size == 1 else taps
+
+    def left(self, source: Operand, image: Index, group: Index, step: Index, y: Indices, tap: Index, x: Index) -> Expr:
         channels, dot = self.whole.group_channels, self.dot
         if self.along_rows:
-            return dot.left(source, lambda more: (image, group * channels + step, *y, x + more), Index.of(0), dot.group)
+            line = image, group * channels + step, *y
+            if self.row_terms % dot.group == 0:
+                return dot.left(source, lambda more: (*line, x + more), Index.of(0), dot.group)
+            return dot.left(source, lambda more: (*line, x - tap * dot.group + more), tap, self.row_terms)
         return dot.left(source, lambda channel: (image, group * channels + channel, *y, x), step, channels)
 
     def right(self, weight: Operand, filters: Index, step: Index, y: Indices, x: Index) -> Expr:
         taps, dot = self.whole.columns.taps, self.dot
         if not self.along_rows:
             return dot.right(lambda channel: weight.load((filters, channel, *y, x)), step, weight.view.shape[1])
-        padded = dot.group * self.conv.columns.taps
-        return dot.right(lambda tap: guarded((taps - 1 - tap,), weight.load((filters, step, *y, tap)), 0), x, padded)
+        terms = self.row_terms
+        return dot.right(lambda tap: guarded((taps - 1 - tap,), weight.load((filters, step, *y, tap)), 0), x, terms)
 
     def fitted(self, view: View) -> "Windows":
         return replace(self, along_rows=self.along_rows and has_halo(view, self.halo))
