@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from luthier.api.tuning import tune
     from luthier.api.weights import weights
     from luthier.runtime import load
+    from luthier.session import InferenceSession
     from luthier.tuning.stepwise import Builder, Runner, extract_tasks, tune_tasks
 
 __all__ = [
     "Builder",
+    "InferenceSession",
     "LuthierError",
     "Runner",
     "backend",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Imported on first use, so that a program that only runs a library never loads the compiler.
 _HOMES = {
+    "InferenceSession": "luthier.session",
     "compile": "luthier.api.compiling",
     "load": "luthier.runtime",
     "tune": "luthier.api.tuning",

@@ -85,6 +85,11 @@ def listed(names: Iterable[object], most: int = 20) -> str:
     return ", ".join(every[:most]) + rest or "none"
 
 
+def outside_range(size: str) -> str:
+    """Return how a run's error begins when data takes a size out of its range. A session knows the error by it."""
+    return f"the size {size}, which data decides, is outside its range"
+
+
 def flag_name(name: str) -> str:
     """Return an input's name as --shape and --const read it back: as it is, or else as a JSON string."""
     is_plain = name.isprintable() and name == name.strip() and not name.startswith('"')

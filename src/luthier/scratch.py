@@ -39,7 +39,7 @@ class OwnedFolder:
                 raise
             with suppress(OSError):  # where there are no locks, nothing is taken for abandoned
                 fcntl.flock(self._lock, fcntl.LOCK_EX)
-            if _is_lock_of(self.path, self._lock):
+            if is_same_file(self.path / _LOCK, self._lock):
                 return
             os.close(self._lock)
 
@@ -93,7 +93,7 @@ def remove_abandoned(parent: Path) -> None:
                 continue
             stack.callback(os.close, lock := _open_lock(folder))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if _is_lock_of(folder, lock):
+            if is_same_file(folder / _LOCK, lock):
                 shutil.rmtree(folder)
 
 
@@ -106,9 +106,9 @@ def _open_lock(folder: Path) -> int:
     return os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
 
-def _is_lock_of(folder: Path, lock: int) -> bool:
-    """Whether the open file is still the folder's lock. Its last holder may have removed it."""
+def is_same_file(path: Path, lock: int) -> bool:
+    """Whether the open lock file is still the one at this path. Its last holder may have removed it."""
     try:
-        return os.path.samestat(os.fstat(lock), (folder / _LOCK).stat())
+        return os.path.samestat(os.fstat(lock), path.stat())
     except FileNotFoundError:
         return False

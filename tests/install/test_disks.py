@@ -11,7 +11,7 @@ from luthier.target import host_platform
 from tests.api.models import saved, small_net
 from tests.install.environments import output_of, with_mounts
 
-SHOW_CACHE = "from luthier.toolchain.folders import cache_folder; print(cache_folder())"
+SHOW_CACHE = "from luthier.folders import cache_folder; print(cache_folder())"
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_the_cache_leaves_a_home_that_will_not_do(folders, options):
     home, temporary, _ = folders
     settings = os.environ | {"HOME": str(home), "TMPDIR": str(temporary), "XDG_CACHE_HOME": ""}
     found = output_of(*with_mounts({home: options}), sys.executable, "-c", SHOW_CACHE, env=settings).strip()
-    assert found == str(home / ".cache/luthier/toolchain" if options == "rw" else temporary / "luthier-cache-0")
+    assert found == f"{home / '.cache/luthier' if options == 'rw' else temporary / 'luthier-cache-0'}/toolchain"
 
 
 @pytest.mark.slow

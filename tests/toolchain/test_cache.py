@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from luthier.folders import cache_folder
 from luthier.toolchain import build_executable
 from luthier.toolchain.cache import cached
-from luthier.toolchain.folders import cache_folder
 from tests.emulation import wait_until
 from tests.runtime.programs import PLATFORM, affine, write
 
@@ -29,7 +29,7 @@ def empty(tmp_path, monkeypatch):
     """Where the cache would be, and where it would move to."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    return tmp_path / "cache/luthier/toolchain", tmp_path / f"luthier-cache-{os.getuid()}"
+    return tmp_path / "cache/luthier/toolchain", tmp_path / f"luthier-cache-{os.getuid()}/toolchain"
 
 
 def test_two_first_runs_at_once_after_one_that_was_killed(tmp_path):
@@ -98,9 +98,9 @@ def test_a_fallback_that_someone_else_prepared_is_not_used(empty, tmp_path, monk
     else:
         named.mkdir()
         named.chmod(0o770 if flaw == "open" else 0o700)
-    folder = cache_folder()
+    folder = cache_folder().parent
     assert folder.resolve() != named.resolve() and folder.parent == tmp_path
-    assert folder.stat().st_mode & 0o777 == 0o700 and cache_folder() == folder
+    assert folder.stat().st_mode & 0o777 == 0o700 and cache_folder().parent == folder
 
 
 def test_a_user_without_a_home_gets_the_fallback(empty, tmp_path, monkeypatch):
@@ -111,4 +111,4 @@ def test_a_user_without_a_home_gets_the_fallback(empty, tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.delenv("HOME", raising=False)
     monkeypatch.setattr("pwd.getpwuid", unknown)
-    assert [cache_folder()] == [*tmp_path.iterdir()] == [empty[1]]
+    assert cache_folder() == empty[1] and [*tmp_path.iterdir()] == [empty[1].parent]

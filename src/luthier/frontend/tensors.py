@@ -30,6 +30,20 @@ def element_type(number: int, owner: str) -> DType:
     return dtype
 
 
+def side_file(model_path: Path, location: str, stored: str) -> Path:
+    """Return a file of external data, which must lie in the model's folder. `stored` starts an error's message."""
+    # A cache may keep both files as links into one store, so the folder of the link's target counts too.
+    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    path = (folders[0] / location).resolve()
+    if not any(path.is_relative_to(folder) for folder in folders):
+        raise ModelError(
+            f"{stored}, which is outside the model's folder", "save the model with its data file beside it"
+        )
+    if not path.is_file():
+        raise ModelError(f"{stored}, which is missing", f"copy that file into {plain(str(folders[0]))}")
+    return path
+
+
 class TensorReader:
     """Reads one model's tensors. Each read gives a new value, and all that come from one tensor share its array."""
 
@@ -74,19 +88,11 @@ class TensorReader:
         stored = f"{owner} is stored in {quoted(location)}"
         if self._path is None:
             raise ModelError(f"{stored}, and a model in memory has no folder", "pass the model's path instead")
-        # A cache may keep both files as links into one store, so the folder of the link's target counts too.
-        folders = (self._path.parent.resolve(), self._path.resolve().parent)
         offset = int(entries.get("offset") or 0)
         if offset < 0 or int(entries.get("length") or size) != size:
             raise ValueError(f"its offset and length in {quoted(location)} do not fit {size:,} bytes")
         try:
-            path = (folders[0] / location).resolve()
-            if not any(path.is_relative_to(folder) for folder in folders):
-                raise ModelError(
-                    f"{stored}, which is outside the model's folder", "save the model with its data file beside it"
-                )
-            if not path.is_file():
-                raise ModelError(f"{stored}, which is missing", f"copy that file into {plain(str(folders[0]))}")
+            path = side_file(self._path, location, stored)
             if (actual := path.stat().st_size) < offset + size:
                 raise ModelError(
                     f"{stored}, which is too short: it has {actual:,} bytes, and the tensor ends at {offset + size:,}",

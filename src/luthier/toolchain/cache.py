@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from luthier.toolchain.folders import cache_folder, work_folder
+from luthier.folders import cache_folder, work_folder
 
 
 def cached(name: str, ingredients: Iterable[str | bytes], build: Callable[[Path], None]) -> Path:

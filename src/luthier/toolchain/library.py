@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from luthier.folders import remove_leftovers, work_folder
 from luthier.library import abi
 from luthier.library.embedding import fill_weights
 from luthier.library.header import FUNCTIONS, header_text
@@ -12,7 +13,6 @@ from luthier.library.tables import write_tables
 from luthier.library.weights_file import write_separate
 from luthier.scratch import put_in_place
 from luthier.toolchain.compiling import compile_once, object_file
-from luthier.toolchain.folders import remove_leftovers, work_folder
 from luthier.toolchain.interface import toolchain_for
 from luthier.toolchain.linking import link_shared, link_static
 from luthier.toolchain.outputs import check_output_path

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from luthier.errors import ToolchainError
+from luthier.folders import work_folder
 from luthier.toolchain import coff_objects, elf_objects
 from luthier.toolchain.cache import cached
 from luthier.toolchain.compiling import object_file
-from luthier.toolchain.folders import work_folder
 from luthier.toolchain.interface import toolchain_for
 from luthier.toolchain.platforms import find_platform
 from luthier.toolchain.sources import RUNTIME_FOLDER

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from luthier.errors import ToolchainError
-from luthier.toolchain.folders import cannot_write, has_room
+from luthier.folders import cannot_write, has_room
 
 Command = Sequence[str | Path]
 

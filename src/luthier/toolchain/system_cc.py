@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from luthier.errors import ToolchainError
-from luthier.toolchain.folders import work_folder
+from luthier.folders import work_folder
 from luthier.toolchain.process import Command, run_tool
 
 _LINK = ("-s", "-Wl,-Bsymbolic,-znow,-zrelro,-znoexecstack,--as-needed")

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from luthier.errors import quoted
+from luthier.errors import outside_range, quoted
 from luthier.frontend.sizes.bounds import Bounds, Interval
 from luthier.frontend.sizes.float_sizes import reals, truncated
 from luthier.frontend.sizes.shape_arithmetic import LARGEST_SHAPE, compute_on_extents
@@ -137,7 +137,7 @@ class SizingBuilder(GraphBuilder):
 
     def set_size(self, size: Size, scalar: Value, node: str) -> int:
         name = size.name.rstrip("'")
-        message = f"the size {name}, which data decides, is outside its range {size.low}..{size.high}"
+        message = f"{outside_range(name)} {size.low}..{size.high}"
         self.unfolded("set_size", scalar, name=node, number=size.number, low=size.low, high=size.high, message=message)
         self.table.sources[size] = scalar
         return extent_of(size)

@@ -22,11 +22,11 @@ def has_room(folder: Path) -> bool:
     return shutil.disk_usage(folder).free >= _ROOM
 
 
-def cache_folder() -> Path:
-    """Return the user's cache, or a private folder among the temporary files where that will not do."""
+def cache_folder(part: str = "toolchain") -> Path:
+    """Return a part of the user's cache, or of a private folder among the temporary files where that will not do."""
     usable = []
-    for folder in _candidates():
-        # The agent is started from the cache.
+    for folder in _candidates(part):
+        # The agent is started from the cache, and libraries are loaded from it.
         if has_room(folder) and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
             return folder
         usable.append(folder)
@@ -75,17 +75,19 @@ def cannot_write(parent: Path | None, reason: str) -> ToolchainError:
     )
 
 
-def _candidates() -> Iterator[Path]:
+def _candidates(part: str) -> Iterator[Path]:
     """Yield the folders that can be written and trusted, best first."""
     with suppress(RuntimeError):  # a user without a home
         own = platformdirs.user_cache_path("luthier")
-        if own.is_absolute() and _claim(Path(os.path.realpath(own))) and _claim(own / "toolchain"):
-            yield own / "toolchain"
+        if own.is_absolute() and _claim(Path(os.path.realpath(own))) and _claim(own / part):
+            yield own / part
     with suppress(OSError):
         temporary = Path(tempfile.gettempdir())
         named = temporary / f"luthier-cache-{os.getuid()}"
         # Anyone may have taken that name first.
-        yield named if not named.is_symlink() and _claim(named, closed=0o077) else _until_exit(temporary)
+        private = named if not named.is_symlink() and _claim(named, closed=0o077) else _until_exit(temporary)
+        (private / part).mkdir(mode=0o700, exist_ok=True)
+        yield private / part
 
 
 def _claim(folder: Path, closed: int = stat.S_IWOTH) -> bool:

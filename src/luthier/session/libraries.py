@@ -1,0 +1,196 @@
+"""A session's libraries: finds the one that takes a run's inputs, among those open or cached, or builds it."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+
+from luthier.errors import DeviceError, ModelError, UsageError, outside_range
+from luthier.folders import work_folder
+from luthier.scratch import put_in_place
+from luthier.session.cache import Entry, source_digest
+from luthier.session.contexts import Contexts
+from luthier.session.interface import Feed, Interface
+from luthier.session.recipes import Recipe, grown
+from luthier.target import host_cpu_name, host_features
+
+if TYPE_CHECKING:
+    from luthier.api.tuning import TuneResult
+    from luthier.options.values import Duration
+    from luthier.session.compiling import Compiler
+
+Signature = tuple[tuple[int, ...], ...]  # the shapes of a run's inputs
+
+_RECIPES = "recipes.json"
+_MOST_RECIPES = 16  # of a model that needs a library for each size
+_MOST_SIGNATURES = 4096
+_LARGEST_BOUND = 1 << 24
+
+
+class Library:
+    """An open library, with the sizes that it has run and a copy of one run's inputs, for tuning."""
+
+    def __init__(self, recipe: Recipe, contexts: Contexts) -> None:
+        self.recipe, self.contexts = recipe, contexts
+        self.met: Counter[Signature] = Counter()
+        self.sample: Feed = {}
+
+
+class Libraries:
+    def __init__(self, entry: Entry, interface: Interface, threads: int) -> None:
+        self._entry, self._interface, self._threads = entry, interface, threads
+        self._machine = f"{host_cpu_name()} {sorted(host_features())} {threads} {source_digest()}"
+        self._open: list[Library] = []  # the newest first. Replaced and never changed, so that runs need no lock
+        self._seeds = count()
+
+    @property
+    def paths(self) -> list[Path]:
+        return [library.contexts.path for library in self._open]
+
+    def run(self, feed: Feed) -> Feed:
+        signature = tuple([array.shape for array in feed.values()])
+        refused: list[Recipe] = []
+        for library in self._open:
+            if signature in library.met and not library.recipe.consts:
+                break
+        else:
+            library = self._library_for(feed, refused)
+        while True:
+            recipe = library.recipe
+            inputs = {name: feed[name] for name in recipe.ranges} if recipe.consts else feed
+            try:
+                results = library.contexts.run(inputs)
+                break
+            except UsageError as error:
+                passed = [name for name in recipe.bounds if outside_range(name) in error.message]
+                if passed and recipe.bounds[passed[0]][1] < _LARGEST_BOUND:
+                    with self._entry.building():
+                        library = self._first_of([recipe.with_wider_bound(passed[0])], feed, recipe)
+                elif recipe.is_exact or library.contexts.takes(inputs):
+                    raise
+                else:  # a range may leave out sizes at which the model is valid, as where two axes broadcast
+                    refused.append(recipe)
+                    library = self._library_for(feed, refused)
+        if signature in library.met or len(library.met) < _MOST_SIGNATURES:
+            library.met[signature] += 1
+        if not library.sample:
+            library.sample = {name: array.copy() for name, array in feed.items()}
+        return results
+
+    def tune(self, time: Duration | None, trials: int | None) -> TuneResult:
+        """Share the budget among the libraries that have run, by their runs. Return the busiest one's result."""
+        from luthier.options.tuning import DEFAULT_SECONDS, TuneOptions
+
+        budget = TuneOptions(DEFAULT_SECONDS if time is None and trials is None else time, trials)  # type: ignore[arg-type]
+        used = sorted((x for x in self._open if x.sample), key=lambda x: -x.met.total()) or [self._without_a_run()]
+        shares = [x.met.total() + 1 for x in used]
+        results = []
+        for library, share in zip(used, np.divide(shares, sum(shares)).tolist(), strict=True):
+            own = replace(budget, time=budget.time and budget.time * share, trials=trials and round(trials * share))
+            recipe = library.recipe.tuned_for(library.met.copy(), list(library.sample))
+            with work_folder(self._entry.cache) as folder:
+                result = self._compiler(folder).tune(recipe, library.sample, own)
+                with self._entry.building():
+                    path = self._keep(recipe, result.library, library.recipe).contexts.path
+            results.append(replace(result, library=path, header=path.with_suffix(".h"), files=(path,)))
+        return results[0]
+
+    def _without_a_run(self) -> Library:
+        inputs = self._interface.inputs
+        if not all(x.has_rank and not any(map(x.is_open, range(len(x.shape)))) for x in inputs):
+            raise UsageError("this session has met no sizes to tune for", "run it on some usual inputs first")
+        zeros = {x.name: np.zeros(x.shape, x.dtype) for x in inputs}  # type: ignore[arg-type]
+        if (library := self._library_for(zeros, [])).recipe.consts:
+            raise UsageError("this model's shapes depend on its inputs' values", "run it on some usual inputs first")
+        return library
+
+    def _library_for(self, feed: Feed, refused: list[Recipe]) -> Library:
+        for name, array in feed.items():
+            self._interface.by_name[name].check(array.shape)
+        if library := self._existing(feed, refused):
+            return library
+        with self._entry.building():
+            if library := self._existing(feed, refused):  # which was built while we waited
+                return library
+            like = [recipe for recipe in self._recipes() if recipe not in refused and recipe.is_like(feed)]
+            # One that takes the inputs already was built for another processor or version, or its file has gone.
+            if stored := next((recipe for recipe in like if recipe.takes(feed)), None):
+                with suppress(ModelError):
+                    return self._first_of([stored], feed, stored)
+            base = next((recipe for recipe in like if not recipe.is_exact), like[0] if like else None)
+            if not refused and (wider := list(grown(base, feed, self._interface))):
+                with suppress(ModelError, DeviceError):
+                    return self._first_of(wider, feed, base)
+            return self._first_of([Recipe.exactly(feed, self._interface)], feed, None)
+
+    def _existing(self, feed: Feed, refused: list[Recipe]) -> Library | None:
+        for library in self._open:
+            if library.recipe not in refused and library.recipe.takes(feed):
+                return library
+        for recipe in self._recipes():
+            if recipe not in refused and recipe.takes(feed):
+                with suppress(UsageError, OSError):  # a file that is missing or damaged is built again
+                    os.utime(self._path(recipe))
+                    return self._add(recipe, Contexts(self._path(recipe), self._threads, self._seeds), None)
+        return None
+
+    def _first_of(self, recipes: list[Recipe], feed: Feed, replaced: Recipe | None) -> Library:
+        """Build and open the first recipe that can be. The caller has the turn to build."""
+        logging.getLogger("luthier").info("compiling %s", self._interface.file_name)
+        with work_folder(self._entry.cache) as folder:
+            compiler = self._compiler(folder)
+            for recipe in recipes[:-1]:
+                with suppress(ModelError, DeviceError):  # such as a tensor that would be too large
+                    return self._keep(compiler.compile(recipe, feed), compiler.output, replaced)
+            return self._keep(compiler.compile(recipes[-1], feed), compiler.output, replaced)
+
+    def _keep(self, recipe: Recipe, draft: Path, replaced: Recipe | None) -> Library:
+        """Open a new library, and move it into the cache, where it may be removed at any time."""
+        contexts = Contexts(draft, self._threads, self._seeds)
+        contexts.path = self._path(recipe)
+        put_in_place({draft: contexts.path})
+        recipes = [recipe, *(x for x in self._recipes() if x not in (recipe, replaced))][:_MOST_RECIPES]
+        self._entry.write(_RECIPES, recipes)
+        for file in self._entry.folder.glob("*.so"):
+            if not file.name.startswith(tuple(map(_digest, recipes))):
+                file.unlink(missing_ok=True)
+        self._entry.trim_cache(spared=contexts.path)
+        return self._add(recipe, contexts, replaced)
+
+    def _add(self, recipe: Recipe, contexts: Contexts, replaced: Recipe | None) -> Library:
+        """Put a library first. It takes over from those that it makes needless, whose memory is then freed."""
+        library, kept = Library(recipe, contexts), []
+        for other in self._open:
+            if other.recipe == replaced or recipe.covers(other.recipe):
+                library.met.update(other.met.copy())
+                library.sample = library.sample or other.sample
+            else:
+                kept.append(other)
+        self._open = [library, *kept][:_MOST_RECIPES]
+        return library
+
+    def _recipes(self) -> list[Recipe]:
+        return self._entry.read(_RECIPES, list[Recipe]) or []
+
+    def _path(self, recipe: Recipe) -> Path:
+        return self._entry.folder / f"{_digest(recipe)}-{_digest(self._machine)}.so"
+
+    def _compiler(self, folder: Path) -> Compiler:
+        from luthier.session.compiling import Compiler
+
+        model = self._entry.model_folder / self._interface.file_name
+        return Compiler(model, self._entry.records, self._threads, folder / "model.so")
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:16]
