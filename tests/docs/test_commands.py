@@ -19,6 +19,7 @@ from tests.devices.phone import SERIAL, Phone
 from tests.docs.pages import CHECKOUT, PAGES, prose
 from tests.docs.reader import Reader
 from tests.docs.steps import Step, steps
+from tests.session.conftest import cache  # noqa: F401 (the pages' sessions must not fill the user's cache)
 from tests.template.conftest import _own_registries  # noqa: F401 (the pages register operators and templates)
 
 COMMAND_LINE = typer.main.get_command(application())

@@ -183,7 +183,7 @@ def agent_answers(folder):
         Kind.PEAK: reals(1e11, 1e10),
         Kind.GPU: integers(0)
         + b"".join(map(string, ("", "Mali-G76", "ARM Ltd.", "OpenCL 2")))
-        + integers(0, 0, 256, 1 << 15, 0, 1 << 30, 1),
+        + integers(0, 0, 256, 1 << 15, 0, 1 << 30, 1, 10),
     }
     answers, ask, places = [], Agent.ask, defaultdict(list)
 
