@@ -12,8 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 from luthier.errors import ModelError
 from luthier.frontend import import_model, parse_model
 from luthier.frontend.files import read_onnx
+from luthier.frontend.lifting import FEWEST_LIFTED, lift_tensors
 from luthier.frontend.tensors import TensorReader
-from luthier.frontend.wire.lifting import FEWEST_LIFTED, lift_tensors
 from luthier.graph.evaluate import evaluate_graph
 from tests.frontend.models import Net
 

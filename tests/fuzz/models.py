@@ -13,8 +13,8 @@ import luthier
 from luthier.compiler.pipeline import read_model
 from luthier.errors import ModelError
 from luthier.frontend.files import read_onnx
+from luthier.frontend.lifting import FEWEST_LIFTED
 from luthier.frontend.operators import CONVERTERS
-from luthier.frontend.wire.lifting import FEWEST_LIFTED
 from tests.frontend.catalogue import CASES
 from tests.fuzz.spoiling import ODD_INTEGERS, ODD_REALS, ODD_TEXTS, spoil_bytes
 from tests.graph.quantised_models import quantise, residual, sequence

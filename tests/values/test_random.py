@@ -10,7 +10,7 @@ from onnx import TensorProto
 import luthier
 from luthier.frontend import import_model
 from luthier.graph.evaluate import evaluate_graph
-from luthier.graph.operators.random.threefry import threefry
+from luthier.graph.operators.threefry import threefry
 from luthier.ir.evaluate import evaluate
 from luthier.ir.tensors import compute, placeholder
 from luthier.ir.types import UINT32

@@ -10,7 +10,7 @@ from typing import Any
 from luthier.devices.hardware import Hardware
 from luthier.errors import DeviceError, DeviceLost, UsageError
 from luthier.library.program import Core
-from luthier.toolchain.kinds import core_of
+from luthier.target.kinds import core_of
 
 Description = Mapping[str, Any]
 

@@ -11,7 +11,7 @@ from luthier.library.program import Core
 from luthier.records import Machine, Records
 from luthier.target import level_name
 from luthier.target.extensions import uses_of
-from luthier.toolchain.kinds import core_of
+from luthier.target.kinds import core_of
 
 
 def recorded_fleet(chooser: Chooser, records: Records, attached: Collection[Machine] = ()) -> Fleet | None:

@@ -6,7 +6,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from luthier.errors import ModelError
-from luthier.frontend.wire.lifting import Lifted, lift_tensors
+from luthier.frontend.lifting import Lifted, lift_tensors
 from luthier.frontend.wording import plain
 
 EXPORT_AGAIN = "export the model again, and check it with onnx.checker.check_model"

@@ -18,13 +18,13 @@ from luthier.frontend.files import EXPORT_AGAIN
 from luthier.frontend.functions import function_body, has_body
 from luthier.frontend.halves import Halves
 from luthier.frontend.lists.values import require_tensors
-from luthier.frontend.nbit.codes import SubByte, check_sub_bytes
 from luthier.frontend.operators import CONVERTERS
 from luthier.frontend.operators.legacy.experimental import early_form
 from luthier.frontend.operators.legacy.opsets import OLDEST_CONVERTED, is_outdated, upgraded
 from luthier.frontend.ordering import needed_nodes
 from luthier.frontend.refusals import NotKnown, OpenSize, Refusal, Unbounded, Unbuildable, UndecidedShape, Unsupported
 from luthier.frontend.schemas import check_inputs, read_attributes
+from luthier.frontend.sub_bytes import SubByte, check_sub_bytes
 from luthier.frontend.support import MOST_NODES, too_many_nodes
 from luthier.frontend.tensors import TensorReader
 from luthier.frontend.wording import node_name

@@ -8,8 +8,8 @@ import onnx
 
 from luthier.errors import ModelError, quoted
 from luthier.frontend.files import EXPORT_AGAIN
-from luthier.frontend.nbit.codes import SUB_BYTE_TYPES, SubByte, unpacked
-from luthier.frontend.wire.lifting import Lifted
+from luthier.frontend.lifting import Lifted
+from luthier.frontend.sub_bytes import SUB_BYTE_TYPES, SubByte, unpacked
 from luthier.frontend.wording import as_text, plain
 from luthier.graph.builder import check_size, constant
 from luthier.graph.nodes import Value

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from luthier.frontend.calls import CONVERTERS, NodeCall, checked_axis, converts
 from luthier.frontend.operators.constants import positions
-from luthier.frontend.operators.nbit.weights import dequantised_blocks
+from luthier.frontend.operators.nbit import dequantised_blocks
 from luthier.graph.nodes import Value
 from luthier.ir.extents import require
 from luthier.ir.types import FLOAT32, INT32, INT64, UINT8, DType

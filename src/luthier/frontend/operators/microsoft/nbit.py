@@ -7,12 +7,12 @@ import numpy as np
 
 from luthier.frontend.calls import NodeCall, checked_axis
 from luthier.frontend.declarations import INT, Required, microsoft
-from luthier.frontend.nbit.codes import SubByte, packed, unpacked
 from luthier.frontend.operators.indexing import require_elements
-from luthier.frontend.operators.nbit.weights import encoded, rearranged
+from luthier.frontend.operators.nbit import encoded, rearranged
 from luthier.frontend.refusals import Unsupported
+from luthier.frontend.sub_bytes import SubByte, packed, unpacked
 from luthier.graph.nodes import Value
-from luthier.graph.operators.nbit.encoding import Encoding
+from luthier.graph.operators.nbit_encoding import Encoding
 from luthier.ir.evaluate import Array
 from luthier.ir.types import FLOAT32, INT64, UINT8
 

@@ -11,10 +11,10 @@ from luthier.graph.passes.quantisation.moving import dequantise_apart, keep_narr
 from luthier.graph.passes.quantisation.nbit import keep_packed
 from luthier.graph.passes.quantisation.products import integer_product
 from luthier.graph.passes.quantisation.scaling import fold_scaling
+from luthier.graph.passes.quantisation.weights import share_transposed, widen_late, widens_weights
 from luthier.graph.passes.rewriting import Rewriter, Rule, rewrite
 from luthier.graph.passes.rows import keep_rows
 from luthier.graph.passes.views import merge_views
-from luthier.graph.passes.weights import share_transposed, widen_late, widens_weights
 from luthier.ir.types import INT8, UINT8
 
 __all__ = ["dequantise_apart", "fuse_quantised"]

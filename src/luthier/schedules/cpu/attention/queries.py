@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from luthier.graph.operators.attention.rotary import pair_at
 from luthier.graph.operators.broadcasting import broadcast_indices
+from luthier.graph.operators.rotary import pair_at
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, least

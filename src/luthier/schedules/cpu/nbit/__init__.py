@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from luthier.graph.operands import Operand
-from luthier.graph.operators.nbit.encoding import Encoding
+from luthier.graph.operators.nbit_encoding import Encoding
 from luthier.graph.tasks import Task
 from luthier.ir.expressions import Expr
 from luthier.ir.extents import varies

@@ -6,7 +6,7 @@ from functools import reduce
 from math import prod
 
 from luthier.graph.operands import Operand
-from luthier.graph.operators.nbit.encoding import LARGEST_BYTE, Encoding, byte_factor
+from luthier.graph.operators.nbit_encoding import LARGEST_BYTE, Encoding, byte_factor
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, Reinterpret, cast
 from luthier.ir.index import Index, lane, least, unflatten

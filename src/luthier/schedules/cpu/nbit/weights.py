@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from luthier.graph.operands import Operand
-from luthier.graph.operators.nbit.encoding import Encoding
+from luthier.graph.operators.nbit_encoding import Encoding
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, IndexValue, Reinterpret, cast
 from luthier.ir.extents import larger

@@ -10,7 +10,7 @@ from dataclasses import replace
 from luthier.graph.layouts import PLAIN, Layout, arrangement_of, canonical, head_layouts
 from luthier.graph.operands import Operand
 from luthier.graph.operators.attention import heads_per_key
-from luthier.graph.operators.attention.rotary import rotated
+from luthier.graph.operators.rotary import rotated
 from luthier.graph.tasks import Task
 from luthier.ir.expressions import Expr
 from luthier.ir.extents import Undecided, most

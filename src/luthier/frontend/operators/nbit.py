@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from luthier.frontend.calls import NodeCall, checked_axis
-from luthier.frontend.nbit.codes import bits_of, packed
+from luthier.frontend.sub_bytes import bits_of, packed
 from luthier.graph.builder import constant
 from luthier.graph.nodes import Value
-from luthier.graph.operators.nbit.encoding import Encoding
+from luthier.graph.operators.nbit_encoding import Encoding
 from luthier.ir.evaluate import Array
 from luthier.ir.types import INT8
 

@@ -5,8 +5,8 @@ from math import tau
 
 from luthier.graph.operands import Operand
 from luthier.graph.operators.procedures import Procedure, procedure
-from luthier.graph.operators.random.threefry import Words, shifted_right, threefry
 from luthier.graph.operators.registry import operator
+from luthier.graph.operators.threefry import Words, shifted_right, threefry
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const, Expr, IndexValue, Unary, cast
 from luthier.ir.index import Indices, flatten

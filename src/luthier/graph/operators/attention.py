@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from math import inf
 from typing import TypeVar
 
-from luthier.graph.operators.attention.rotary import rotated
 from luthier.graph.operators.broadcasting import broadcast_indices, broadcast_shape
 from luthier.graph.operators.products import matmul
 from luthier.graph.operators.registry import operator
+from luthier.graph.operators.rotary import rotated
 from luthier.ir.expressions import Compare, Expr, Select, Unary, cast, maximum
 from luthier.ir.extents import varies
 from luthier.ir.index import Indices

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from luthier.graph.operators.movement import gather
-from luthier.graph.operators.nbit.encoding import LARGEST_BYTE, Encoding, byte_factor
+from luthier.graph.operators.nbit_encoding import LARGEST_BYTE, Encoding, byte_factor
 from luthier.graph.operators.registry import operator
 from luthier.ir.expressions import Cast, Expr, Unary, guarded
 from luthier.ir.extents import agree

@@ -6,8 +6,8 @@ from typing import Literal
 
 from luthier.graph.layouts import View
 from luthier.graph.operands import Operand
-from luthier.graph.operators.caches.sweeps import Sweep
 from luthier.graph.operators.procedures import Procedure, below, procedure
+from luthier.graph.operators.sweeps import Sweep
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const
 from luthier.ir.extents import larger, smaller

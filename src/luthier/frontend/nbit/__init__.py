@@ -1,1 +1,0 @@
-"""Integers of fewer than 8 bits, as a model stores them."""

@@ -1,1 +1,0 @@
-"""Protobuf's wire format, for what its own parser would do with too many copies."""
