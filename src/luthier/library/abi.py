@@ -86,6 +86,7 @@ class COptions(ctypes.Structure):
 
 
 SHOULD_STOP = CFUNCTYPE(c_int)
+OBSERVER = CFUNCTYPE(None, c_int32, POINTER(c_int64), POINTER(c_size_t), POINTER(c_void_p))
 
 
 class CTable(ctypes.Structure):
@@ -113,4 +114,5 @@ class CTable(ctypes.Structure):
         ("run_on_stream", CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p)),
         ("synchronize", CFUNCTYPE(c_int, c_void_p, c_void_p)),
         ("graph_launches", CFUNCTYPE(c_uint64, c_void_p)),
+        ("observe", CFUNCTYPE(None, c_void_p, c_void_p)),
     )

@@ -14,6 +14,7 @@ from luthier.library import abi
 from luthier.library.program import (
     Branch,
     KernelFormulas,
+    KernelResult,
     Loop,
     Plan,
     Program,
@@ -70,6 +71,7 @@ class _Kernel(Struct, omit_defaults=True):
     on_host: bool
     formulas: KernelFormulas | None = None
     streamed_bytes: _Count = 0
+    result: KernelResult | None = None
 
 
 class _PlanSummary(Struct, omit_defaults=True):

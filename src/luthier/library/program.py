@@ -74,6 +74,7 @@ class Call:
     errors: tuple[str, ...] = ()
     alternates: bool = False  # in a loop's odd turns, each thread does its items backwards
     is_undo: bool = False  # it restores the state that the step before overwrote, and runs only if the run then fails
+    result: int | None = None  # if it completes its kernel's result: which argument that is
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Dispatch:
     kernel: int = -1
     errors: tuple[str, ...] = ()
     is_undo: bool = False  # as in a `Call`
+    result: int | None = None  # likewise
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,18 @@ class KernelFormulas:
 
 
 @dataclass(frozen=True)
+class KernelResult:
+    """How a kernel's result lies in its buffer. A number that varies is given as the code of a `Formula`."""
+
+    node: str  # the last of the kernel's nodes in the user's model
+    dtype: str  # in memory
+    shape: tuple[int | tuple[int, ...], ...]
+    strides: tuple[int | tuple[int, ...], ...]  # in elements; that of a blocked axis steps from block to block
+    offset: int | tuple[int, ...]
+    block: int  # channels, or 0
+
+
+@dataclass(frozen=True)
 class KernelInfo:
     """One kernel of a plan, as profiles and `inspect` show it."""
 
@@ -194,6 +208,7 @@ class KernelInfo:
     on_host: bool = True  # some of it, at least
     formulas: KernelFormulas | None = None
     streamed_bytes: int = 0  # of weights, as they are packed, if reading them is what its time goes on
+    result: KernelResult | None = None  # None if it cannot be observed
 
 
 @dataclass(frozen=True)

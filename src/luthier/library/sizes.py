@@ -130,12 +130,18 @@ def kernels_at(plan: Entry, shapes: Shapes) -> list[Entry]:
 
     kernels: list[Entry] = []
     for kernel in map(dict, plan["kernels"]):
+        kernel.pop("result", None)
         if formulas := kernel.pop("formulas", None):
             operators = kernel["summary"].rsplit(" ", 3)[0]
             kernel["summary"] = f"{operators} {text(formulas['source'])} -> {text(formulas['result'])}"
             kernel["flops"] = _evaluate(iter(formulas["flops"]), sizes) or 0
         kernels.append(kernel)
     return kernels
+
+
+def worked_out(amount: int | Sequence[int], sizes: Sequence[int]) -> int:
+    """Return a number, or the value of a formula's code."""
+    return amount if isinstance(amount, int) else _evaluate(iter(amount), sizes) or 0
 
 
 def _evaluate(code: Iterator[int], sizes: Sequence[int | None]) -> int | None:

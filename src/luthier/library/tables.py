@@ -248,6 +248,8 @@ class _Tables:
                 fields |= {"dispatch": self._dispatch(dispatch, layout), "kernel": dispatch.kernel}
             if (work := instruction.call or instruction.dispatch) and work.is_undo:
                 fields["is_undo"] = 1
+            if work and work.result is not None:
+                fields["result"] = work.result + 1
             steps.append(_fields(operation=f"LUTHIER_{instruction.operation}", **fields))
             addresses += [self._address(address, packed, layout) for address in instruction.addresses]
         return _fields(

@@ -19,6 +19,7 @@ ALIGNMENT = 64
 
 MAGIC, VERSION = b"LUTHIERW", 1
 _HEADER = struct.Struct("<8sI4xQQ32s")
+HEADER_BYTES = _HEADER.size
 _SPARE = 256  # zeros at the end, for vector loads that run past the last weight
 
 _STEP = 0x9E3779B97F4A7C15
@@ -36,7 +37,7 @@ def write_separate(program: Program, prefix: str, folder: Path) -> dict[str, Pat
     files = {suffix: folder / f"separate{suffix}" for suffix in SEPARATE_SUFFIXES}
     with files[".params"].open("wb") as file:
         write_params(file, program.weights, program.structure)
-    listed, offset = [], _HEADER.size
+    listed, offset = [], HEADER_BYTES
     for number, weight in enumerate(program.weights):
         name = program.structure.names[number] if program.structure.names else str(number)
         listed.append({"name": name, "dtype": weight.dtype.name, "shape": list(weight.shape), "offset": offset})

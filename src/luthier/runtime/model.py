@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from luthier.errors import LuthierError, UsageError, quoted
 from luthier.library import abi
 from luthier.library.reading import library_file
-from luthier.library.sizes import switch_of
+from luthier.library.sizes import Entry, switch_of
 from luthier.runtime.calls import Call, Staging, prepared
 from luthier.runtime.context import Context
 from luthier.runtime.cuda import forked_error
@@ -24,6 +24,7 @@ from luthier.runtime.device_runs import DeviceRunner, stream_handle
 from luthier.runtime.dlpack import is_on_cuda
 from luthier.runtime.inputs import Shapes, check_names, listing, shape_error
 from luthier.runtime.library import Library, is_native
+from luthier.runtime.observing import Observer
 from luthier.runtime.options import (
     PathLike,
     Weights,
@@ -230,6 +231,34 @@ class Model:
             context.execute(context.table.profile, (*self._arguments[:-1], seconds, len(seconds), context.error))
             del lent
         return tuple(seconds)
+
+    def kernel_results(self, inputs: Mapping[str, ArrayLike]) -> list[tuple[Entry, NDArray[Any]]]:
+        """Run one inference, and return the description and the result of each kernel that describes one."""
+        context = self._context
+        with context.turn:
+            lent = self._bind(inputs, results := dict[str, Any]())
+            observer = Observer(self._plan)
+            context.table.observe(context.handle, observer.callback)
+            try:
+                context.execute(self._run, self._run_arguments)
+            finally:
+                context.table.observe(context.handle, None)
+            del lent, results
+        return observer.seen()
+
+    def hold(self, state: Mapping[str, NDArray[Any]] | None = None) -> None:
+        """Keep runs from advancing the state until `reset`. If arrays are given, the state first becomes those."""
+        context, call, lent = self._context, Call(tensors_of(self._plans[0].get("state", ())), ()), []
+        if state:
+            for slot in call.inputs:
+                slot.resize(state[slot.name].shape)
+                lent.append(slot.lend(state[slot.name]))
+        with context.turn:
+            context.require_open()
+            if self.state:
+                context.execute(
+                    context.table.hold, (context.handle, call.arguments[0] if lent else None, context.error)
+                )
 
     def close(self) -> None:
         """Stop the threads and free the memory, once any run under way has ended."""

@@ -9,10 +9,10 @@ from luthier.compiler.emit.objects import BuiltKernel, KernelSpec
 from luthier.compiler.select.choice import Choice
 from luthier.errors import quoted
 from luthier.graph.actions import Launch, Place
-from luthier.graph.layouts import View
+from luthier.graph.layouts import View, block_width, storage_of
 from luthier.graph.tasks import Task
 from luthier.ir.extents import varies
-from luthier.library.program import GpuInfo, KernelFormulas, KernelInfo, Plan, Program, Variant
+from luthier.library.program import GpuInfo, KernelFormulas, KernelInfo, KernelResult, Plan, Program, Variant
 from luthier.schedules.space import Instance
 from luthier.target import Target
 
@@ -73,11 +73,31 @@ def describe_kernel(
     on_host = not target.gpu or not all(function.thread for function in built.outline.phases)
     task, algorithm = launch.task, "fallback" if built.outline.is_fallback else instance.schedule.algorithm
     formulas = None if launch.ranged == task else _formulas(launch.ranged, launch.group is None)
+    result = _result(launch, built)
     if launch.group is None:
-        return KernelInfo(launch.name, task.summary, "copy", layouts, 0, -1, on_host, formulas)
+        return KernelInfo(launch.name, task.summary, "copy", layouts, 0, -1, on_host, formulas, 0, result)
     streamed = sum(buffer.bytes for buffer in built.outline.packed) if built.outline.streams_weights else 0
     return KernelInfo(
-        launch.name, task.summary, algorithm, layouts, task.flops, numbers[task], on_host, formulas, streamed
+        launch.name, task.summary, algorithm, layouts, task.flops, numbers[task], on_host, formulas, streamed, result
+    )
+
+
+def _result(launch: Launch, built: BuiltKernel) -> KernelResult | None:
+    operand = built.outline.operands[-1]
+    if operand.buffer.scope == "image":  # it shares a texture whose rows may be longer
+        return None
+
+    def spelt(number: int) -> int | tuple[int, ...]:
+        return formula_of(number).code if varies(number) else int(number)
+
+    view = operand.view
+    return KernelResult(
+        launch.group.nodes[-1].name if launch.group else launch.name,
+        "bfloat16" if storage_of(view.layout) == "bf16" else view.element(launch.task.output.dtype).name,
+        tuple(map(spelt, view.shape)),
+        tuple(map(spelt, view.strides)),
+        spelt(view.offset),
+        block_width(view.layout),
     )
 
 

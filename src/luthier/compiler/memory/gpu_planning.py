@@ -109,7 +109,7 @@ class GpuPlanWriter(PlanWriter):
             sum(buffer.bytes for buffer in function.shared) + _MAILBOX_BYTES * function.threads * function.exchanges
         )
         code = GpuFunction(call.symbol, function.threads, function.is_cooperative, shared)
-        return Dispatch(code, call.items, call.arguments, call.kernel, call.errors, call.is_undo)
+        return Dispatch(code, call.items, call.arguments, call.kernel, call.errors, call.is_undo, call.result)
 
     def _moved(self, address: Address, block: Block | None) -> Address:
         """Return the address on the GPU that corresponds to one on the host."""

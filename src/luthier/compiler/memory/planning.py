@@ -178,7 +178,10 @@ class PlanWriter:
         built, items = self._kernels[launch], amount_of(function.items)
         kernel, number = built.outline, self._numbers[launch]
         is_undo = kernel.has_undo and function is kernel.phases[-1]
-        return Call(built.symbols[function], items, arguments, number, errors, kernel.streams_weights, is_undo)
+        output = kernel.operands[-1].buffer
+        writers = [phase for phase in kernel.phases[: -1 if kernel.has_undo else None] if output in phase.parameters]
+        result = function.parameters.index(output) if writers and function is writers[-1] else None
+        return Call(built.symbols[function], items, arguments, number, errors, kernel.streams_weights, is_undo, result)
 
     def _address(self, place: Place, before: int = 0) -> Address:
         """Return the address of the view's first element, less `before` elements."""

@@ -87,6 +87,10 @@ static void count_turns(luthier_context *context, int64_t *turns) {
     if (context) context->machine.turns = turns;
 }
 
+static void observe(luthier_context *context, luthier_observer observer) {
+    if (context) context->machine.observer = observer;
+}
+
 static uint64_t graph_launches(const luthier_context *context) {
     return context && context->machine.engine ? context->machine.engine->graph_launches(context->machine.session) : 0;
 }
@@ -126,4 +130,5 @@ const luthier_table luthier_function_table = {
     .run_on_stream = run_on_stream,
     .synchronize = synchronize,
     .graph_launches = graph_launches,
+    .observe = observe,
 };

@@ -66,6 +66,26 @@ static void count_turn(int64_t *turns, const luthier_step *step, const luthier_s
     *last = step;
 }
 
+/* Copies as much of the step's result as the observer asks for. */
+static int offer_result(const luthier_machine *machine, const luthier_routine *routine, const luthier_step *step,
+                        luthier_error *error) {
+    const luthier_engine *engine = machine->engine;
+    size_t bytes = 0, number = step->first_address + step->result - 1;
+    void *copy = NULL;
+    if (!engine) luthier_pool_leave(machine->pool);
+    machine->observer(step->kernel, (const int64_t *)machine->bases[LUTHIER_ARENA], &bytes, &copy);
+    if (!engine) luthier_pool_enter(machine->pool);
+    if (!copy || !bytes) return LUTHIER_OK;
+    if (!engine || step->operation == LUTHIER_CALL) {
+        memcpy(copy, machine->pointers[number], bytes);
+        return LUTHIER_OK;
+    }
+    luthier_step fetch = {.operation = LUTHIER_GPU_COPY, .amount = (int64_t)bytes};
+    luthier_address ends[] = {routine->addresses[number], {LUTHIER_ARENA, 0}};
+    int status = engine->perform(machine->session, &fetch, ends, (void *[]){NULL, copy}, NULL, error);
+    return status == LUTHIER_OK ? engine->settle(machine->session, error) : status;
+}
+
 /* Puts back the state that the first `count` steps have overwritten. The run's own error is the one to report. */
 static void undo(const luthier_machine *machine, const luthier_routine *routine, size_t count) {
     const luthier_engine *engine = machine->engine;
@@ -165,6 +185,8 @@ int luthier_execute(const luthier_machine *machine, const luthier_routine *routi
                                      (size_t)step->kernel < capacity ? seconds + step->kernel : NULL, error);
             break;
         }
+        if (machine->observer && step->result && status == LUTHIER_OK)
+            status = offer_result(machine, routine, step, error);
     }
     if (engine) status = engine->conclude(machine->session, status, error);
     if (status != LUTHIER_OK) undo(machine, routine, next);

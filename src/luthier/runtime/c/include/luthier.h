@@ -22,6 +22,10 @@ enum {
 
 typedef struct luthier_context luthier_context;
 
+/* May set `copy` to room for the first `bytes` of the buffer that holds the kernel's result. `sizes` has the values of
+ * the plan's dims. */
+typedef void (*luthier_observer)(int32_t kernel, const int64_t *sizes, size_t *bytes, void **copy);
+
 /* A later version only adds fields at the end. */
 typedef struct {
     uint32_t version;
@@ -66,6 +70,8 @@ typedef struct {
     int (*synchronize)(luthier_context *context, luthier_error *error);
     /* How many CUDA graphs the context has launched. Where the driver refuses one, its steps go one by one. */
     uint64_t (*graph_launches)(const luthier_context *context);
+    /* From now on a run offers `observer` each kernel's result, on the caller's thread. NULL turns this off. */
+    void (*observe)(luthier_context *context, luthier_observer observer);
 } luthier_table;
 
 #endif

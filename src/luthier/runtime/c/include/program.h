@@ -38,6 +38,7 @@ typedef struct {
     luthier_operation operation;
     bool alternates; /* a call that goes backwards in a loop's odd turns */
     bool is_undo;    /* it restores what the step before overwrote, and runs only if the routine then fails */
+    uint16_t result; /* if it completes its kernel's result: which of its addresses that is, from 1 */
     size_t first_address;
     int64_t amount;
     const int64_t *formula; /* if not NULL, it gives the amount: see core/sizes.c */

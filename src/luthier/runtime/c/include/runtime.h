@@ -29,6 +29,7 @@ typedef struct {
     int64_t deadline; /* if not 0, no step starts once system_nanoseconds has passed it */
     int (*should_stop)(void); /* see `watch` in luthier.h */
     int64_t *turns;           /* see `count_turns` there */
+    luthier_observer observer; /* and `observe` */
     const struct luthier_engine *engine; /* both NULL without a GPU */
     luthier_session *session;
 } luthier_machine;
