@@ -5,11 +5,10 @@ turns, and each side's time is its fastest run. Run it with `python -m benchmark
 """
 
 import argparse
-import os
 import tempfile
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from operator import call
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from luthier.checking.comparing.reference import TAKING_TURNS, open_session
+from luthier.checking.comparing.timing import time_in_turns
 from luthier.compiler.pipeline import Assembler, build_library, choose, read_model
 from luthier.compiler.select.costs import Costs
 from luthier.graph.tasks import Task
@@ -28,7 +29,6 @@ from luthier.target import Target, parse_target
 
 Run = Callable[[], np.ndarray]
 ONNX_RUNTIME = "ONNX Runtime"
-_RUNS_IN_A_TURN = 5
 
 
 @dataclass(frozen=True)
@@ -98,27 +98,8 @@ def luthier_run(model: onnx.ModelProto, x: np.ndarray, space: str, threads: int)
 
 
 def onnx_runtime_run(model: onnx.ModelProto, x: np.ndarray, threads: int) -> Run:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Its workers would otherwise spin through the other side's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    session = open_session(model.SerializeToString(), threads, TAKING_TURNS)
     return lambda: session.run(None, {"x": x})[0]
-
-
-def fastest(runs: Sequence[Run], seconds: float) -> list[float]:
-    best, end = [float("inf")] * len(runs), time.monotonic() + seconds
-    while True:
-        for number, run in enumerate(runs):
-            for _ in range(_RUNS_IN_A_TURN):
-                start = time.perf_counter()
-                run()
-                best[number] = min(best[number], time.perf_counter() - start)
-        if time.monotonic() > end:
-            return best
 
 
 def measure(case: Case, threads: int, seconds: float) -> list[float]:
@@ -129,7 +110,8 @@ def measure(case: Case, threads: int, seconds: float) -> list[float]:
     runs, expected = (luthier_run(model, x, "automatic", threads), rival), reference()
     for run in runs:
         np.testing.assert_allclose(run(), expected, rtol=0, atol=1e-5 * np.abs(expected).max(), err_msg=case.name)
-    return fastest(runs, seconds)
+    engines = {side: (call, [run]) for side, run in zip(("ours", "theirs"), runs, strict=True)}
+    return list(map(min, time_in_turns(engines, seconds).values()))
 
 
 def main() -> None:

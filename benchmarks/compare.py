@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.engines import AVX2, ENGINES, REFERENCE, Setup
@@ -22,6 +21,8 @@ from benchmarks.precision import GOALS, Runs, engines_for, has_bf16, processor_f
 from benchmarks.results import Result, Row, merge, read_rows, write_rows
 from benchmarks.table import threads_title
 from benchmarks.worker import Worker
+from luthier.checking.comparing import differences
+from luthier.checking.comparing.timing import turns
 from luthier.devices import open_device
 
 TURN_SECONDS = 0.35  # one engine's part of a round
@@ -44,25 +45,20 @@ def relative_error(outputs: Sequence[NDArray[Any]], expected: Sequence[NDArray[A
     """Return the worst output's largest error over its largest value. Shapes may differ: ncnn has no batch axis."""
     if [output.size for output in outputs] != [output.size for output in expected]:
         return math.inf
-    errors = [
-        np.abs(ours.ravel().astype(np.float64) - theirs.ravel()).max() / max(float(np.abs(theirs).max()), 1e-30)
-        for ours, theirs in zip(outputs, expected, strict=True)
-    ]
-    return float(np.nan_to_num(np.max(errors), nan=math.inf, posinf=math.inf))
+    pairs = zip(outputs, expected, strict=True)
+    return max(differences.relative_error(ours.ravel(), theirs.ravel(), strict=True) for ours, theirs in pairs)
 
 
 def alternate(workers: Mapping[str, Worker], rounds: int, skipped: dict[str, str]) -> dict[str, list[float]]:
     """Return each engine's median in each round. The order rotates; an engine that fails goes into `skipped`."""
     times: dict[str, list[float]] = {name: [] for name in workers}
-    for index in range(rounds):
-        names = list(times)
-        for turn in range(len(names)):
-            name = names[(index + turn) % len(names)]
-            try:
+    for name in turns(list(workers), rounds):
+        try:
+            if name in times:
                 times[name].append(median(workers[name].time(TURN_SECONDS)))
-            except Unavailable as error:
-                skipped[name] = str(error)
-                del times[name]
+        except Unavailable as error:
+            skipped[name] = str(error)
+            del times[name]
     return times
 
 

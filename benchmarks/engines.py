@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.models import Arrays, Unavailable
+from luthier.checking.comparing.reference import open_session
 
 AVX2 = "x86-64-v3"
 REFERENCE = "onnxruntime"
@@ -55,19 +56,8 @@ def open_luthier(setup: Setup) -> Session:
     return Session(lambda inputs: list(model.run(inputs).values()), version("luthier"))
 
 
-def onnxruntime_session(path: Path, threads: int, spinning_between_runs: bool = True) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3
-    if not spinning_between_runs:  # its threads would hold up another session's
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-
-
 def open_onnxruntime(setup: Setup) -> Session:
-    session = onnxruntime_session(setup.path, setup.threads)
+    session = open_session(setup.path, setup.threads)
     return Session(lambda inputs: session.run(None, inputs), version("onnxruntime"))
 
 

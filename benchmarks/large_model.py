@@ -64,9 +64,10 @@ def compile_model(model: Path, library: Path, weights: str) -> tuple[float, int]
 def generate(llama: Llama, path: Path) -> tuple[float, int]:
     """Open a library or a model, and run a prompt and some steps. Return the seconds to open, and the peak memory."""
     if path.suffix == ".onnx":
-        import onnxruntime
+        from luthier.checking.comparing.reference import import_onnxruntime, open_session
 
-        start, session = time.monotonic(), onnxruntime.InferenceSession(path)
+        import_onnxruntime()  # before the clock starts
+        start, session = time.monotonic(), open_session(path)
         names = [output.name for output in session.get_outputs()]
 
         def run(inputs: Any) -> Any:

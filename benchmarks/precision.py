@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.engines import AVX2, ENGINES
+from luthier.checking.comparing.differences import relative_error
 
 Runs = Sequence[Sequence[NDArray[Any]]]  # the outputs for each input
 
@@ -31,8 +32,8 @@ def relative_rms(runs: Runs, expected: Runs) -> float:
     errors = []
     for pair in zip(zip(*runs, strict=True), zip(*expected, strict=True), strict=True):
         ours, theirs = (np.concatenate([output.ravel() for output in side]).astype(np.float64) for side in pair)
-        errors.append(np.linalg.norm(ours - theirs) / max(float(np.linalg.norm(theirs)), 1e-30))
-    return float(np.nan_to_num(np.max(errors), nan=math.inf, posinf=math.inf))
+        errors.append(relative_error(ours, theirs, order=2, strict=True))
+    return max(errors)
 
 
 def engines_for(precision: str, wanted: Sequence[str], has_amx: bool) -> list[str]:

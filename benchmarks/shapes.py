@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from benchmarks.models import MODELS, Unavailable, make_inputs, model_path
 from benchmarks.options import positive
+from luthier.checking.comparing.reference import open_session
 
 MODEL = "minilm"
 SHAPES = [(batch, tokens) for batch in (1, 2, 4, 8) for tokens in (128, 64, 32, 16)]
@@ -53,11 +54,7 @@ def run_model(library: Path | None, threads: int, shapes: list[tuple[int, ...]])
 
         model = luthier.load(library, threads)
     else:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(str(model_path(MODEL)), options, providers=["CPUExecutionProvider"])
+        session = open_session(model_path(MODEL), threads)
     samples = []
     for shape in shapes * 2:  # ONNX Runtime plans a shape's memory in its second run
         feed = make_inputs(MODEL, 0, dict.fromkeys(MODELS[MODEL].shapes, shape))

@@ -7,7 +7,6 @@ import re
 import signal
 import time
 from collections.abc import Callable, Sequence
-from itertools import cycle
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,9 @@ from numpy.typing import NDArray
 
 from benchmarks.engines import Session, Setup
 from benchmarks.models import Arrays, Unavailable
+from luthier.checking.comparing.timing import time_calls
 
 PR_SET_PDEATHSIG = 1
-FEWEST_CALLS = 2
 ONE_PASS = -1.0  # in place of a time
 
 
@@ -109,21 +108,8 @@ def _serve(
                     session.run(feed)
                 connection.send(time.perf_counter() - start)
             else:
-                connection.send(_time_calls(session, inputs, request))
+                connection.send(time_calls(session.run, inputs, request))
     except Unavailable as error:
         connection.send(error)
     except Exception as error:
         connection.send(Unavailable(f"{type(error).__name__}: {error}"))
-
-
-def _time_calls(session: Session, inputs: Sequence[Arrays], seconds: float) -> list[float]:
-    deadline = time.perf_counter() + seconds
-    session.run(inputs[-1])  # wakes the threads, and refills the caches that the last engine took over
-    samples: list[float] = []
-    for feed in cycle(inputs):
-        start = time.perf_counter()
-        if start > deadline and len(samples) >= FEWEST_CALLS:
-            break
-        session.run(feed)
-        samples.append(time.perf_counter() - start)
-    return samples

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.engines import Setup, onnxruntime_session
+from benchmarks.engines import Setup
 from benchmarks.models import Arrays
+from luthier.checking.comparing.reference import TAKING_TURNS, open_session
 
 CONTEXT = 2048  # the most tokens that a cache holds
 
@@ -77,8 +78,8 @@ class OnnxRuntime(Decoder):
 
     def __init__(self, setup: Setup, encoder: Path | None = None, head_size: int = 0, shared: bool = False) -> None:
         self.version, self._shared = version("onnxruntime"), shared
-        self._session = onnxruntime_session(setup.path, setup.threads)
-        self._encoder = encoder and onnxruntime_session(encoder, setup.threads, spinning_between_runs=False)
+        self._session = open_session(setup.path, setup.threads)
+        self._encoder = encoder and open_session(encoder, setup.threads, TAKING_TURNS)
         self._binding = self._session.io_binding()
         shapes = {tensor.name: tensor.shape for tensor in self._session.get_inputs()}
         self.inputs = set(shapes)

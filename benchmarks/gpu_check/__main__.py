@@ -19,7 +19,8 @@ from benchmarks.gpu_check.models import MODELS, SMALL_MODELS, TOKEN, decoder
 from benchmarks.gpu_check.streams import check_streams, time_model
 from benchmarks.models import Arrays
 from luthier.checking.answers import reference
-from luthier.checking.findings import TOLERANCES, difference
+from luthier.checking.comparing.differences import difference
+from luthier.checking.findings import TOLERANCES
 from luthier.devices import Access, Device, open_device
 from luthier.errors import DeviceError, DeviceLost, LuthierError, UsageError
 from luthier.runtime.model import Model

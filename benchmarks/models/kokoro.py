@@ -15,6 +15,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from luthier.checking.comparing import differences
+
 Arrays = Mapping[str, NDArray[Any]]
 
 # `range_length` counts frames of 600 samples. The model gives a token two or three.
@@ -83,9 +85,7 @@ def spectrum_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
 
 
 def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
-    if actual.shape != expected.shape:
-        return np.inf
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+    return differences.relative_error(actual, expected, order=2, strict=True)
 
 
 def _floats(name: str) -> onnx.ValueInfoProto:

@@ -24,6 +24,7 @@ from benchmarks.options import duration, positive
 from benchmarks.soak import checks
 from benchmarks.soak.abuse import CONFIRMATION, FINAL_BUILD, SEARCH, START_UP, Killer, Neighbour
 from benchmarks.soak.processes import Process, adopt_orphans, idle_shared_memory, survivors, tree
+from luthier.checking.comparing.timing import time_calls
 from luthier.devices.models import seeded_inputs
 from luthier.runtime import Model
 
@@ -145,13 +146,7 @@ class Soak:
 
 def _turn(model: Model, inputs: Arrays) -> float:
     """Return the median seconds of a run, once the other library's threads have gone to sleep."""
-    model.run(inputs)
-    samples: list[float] = []
-    while sum(samples) < _TURN_SECONDS:
-        start = time.perf_counter()
-        model.run(inputs)
-        samples.append(time.perf_counter() - start)
-    return median(samples)
+    return median(time_calls(model.run, [inputs], _TURN_SECONDS))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

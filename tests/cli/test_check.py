@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from luthier.checking import answers, models
-from luthier.checking.findings import TOLERANCES, difference
+from luthier.checking.comparing.differences import difference
+from luthier.checking.findings import TOLERANCES
 from luthier.checking.privacy import anonymous
 from luthier.compiler.pipeline import read_model
 from luthier.devices import Device

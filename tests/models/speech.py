@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from benchmarks.engines import onnxruntime_session
+from luthier.checking.comparing.reference import open_session
 
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 RATE = 22_050
@@ -20,5 +20,5 @@ def spoken(sentence):
     numbers = json.loads(Path(hf_hub_download(VOICE[0], f"{VOICE[1]}.json")).read_bytes())["phoneme_id_map"]
     ids = [numbers[symbol][0] for symbol in "_".join(f"^{PHONEMES[sentence]}$")]
     feed = {"input": [ids], "input_lengths": [len(ids)], "scales": np.float32([0, 1.1, 0])}
-    (samples,) = onnxruntime_session(hf_hub_download(*VOICE), 1).run(None, feed)
+    (samples,) = open_session(Path(hf_hub_download(*VOICE)), 1).run(None, feed)
     return np.pad(samples.ravel(), (RATE // 4, 0))

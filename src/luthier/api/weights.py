@@ -60,7 +60,7 @@ def weights(
     _check_destination(destination)
     operations, uses = (description["structure"][key] for key in ("operations", "uses"))
     structure = Structure(tuple(map(tuple, operations)), tuple(uses))
-    graphs = _graphs(options, description, path)
+    graphs = graphs_for(options, description, path)
     try:
         arrays = fit_weights(graphs, structure)
     except ModelError as error:
@@ -90,7 +90,7 @@ def _check_destination(path: Path) -> None:
         )
 
 
-def _graphs(options: BuildOptions, description: Mapping[str, Any], library: Path) -> list[Graph]:
+def graphs_for(options: BuildOptions, description: Mapping[str, Any], library: Path) -> list[Graph]:
     """Return the model at each of the library's shapes."""
     assert not isinstance(options.model, Graph)
     model, consts = parse_model(options.model), constants_of(options)

@@ -1,1 +1,1 @@
-"""`luthier check`: whether a device gives the right answers, and how fast."""
+"""Whether a device (`luthier check`) or a library (`luthier compare`) gives the right answers, and how fast."""

@@ -8,7 +8,8 @@ from pathlib import Path
 import onnx
 
 from luthier.checking import models
-from luthier.checking.findings import TOLERANCES, Finding, difference
+from luthier.checking.comparing.differences import difference
+from luthier.checking.findings import TOLERANCES, Finding
 from luthier.checking.graphs import Arrays, Model
 from luthier.compiler.pipeline import Assembler, build_library, choose, read_model
 from luthier.compiler.select.choice import Choice

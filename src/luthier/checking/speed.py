@@ -12,7 +12,7 @@ from luthier.api.building import partition_for
 from luthier.api.compiling import build
 from luthier.api.inputs import model_inputs
 from luthier.api.tuning import TuneResult, Tuning
-from luthier.checking.findings import difference
+from luthier.checking.comparing.differences import difference
 from luthier.checking.graphs import Arrays
 from luthier.compiler.select.deviation import ranks_scores
 from luthier.compiler.select.narrow import rounds_to_bytes

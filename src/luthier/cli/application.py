@@ -12,7 +12,22 @@ from typing import Annotated
 import typer
 
 import luthier
-from luthier.cli import bench, check, compile, demo, devices, farm, inspect, records, report, run, tasks, tune, weights
+from luthier.cli import (
+    bench,
+    check,
+    compare,
+    compile,
+    demo,
+    devices,
+    farm,
+    inspect,
+    records,
+    report,
+    run,
+    tasks,
+    tune,
+    weights,
+)
 from luthier.cli.output import INTERRUPTED, note, print_json, tell
 from luthier.errors import DeviceError, LuthierError, OpenDimensions, UsageError
 from luthier.options.building import shell_word
@@ -40,10 +55,11 @@ def application() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for command in (demo.demo, compile.compile, tune.tune, run.run, bench.bench, tasks.tasks, inspect.inspect):
+    for command in (
+        *(demo.demo, compile.compile, tune.tune, run.run, bench.bench, compare.compare, tasks.tasks, inspect.inspect),
+        *(weights.weights, report.report, devices.devices, check.check, farm.tracker, farm.serve),
+    ):
         app.command()(command)
-    for other in (weights.weights, report.report, devices.devices, check.check, farm.tracker, farm.serve):
-        app.command()(other)
     app.add_typer(records.application(), name="records")
     return app
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, suppress
+from functools import partial
 from statistics import median
-from time import monotonic, perf_counter, sleep
-from typing import TYPE_CHECKING, Annotated, Any
+from time import monotonic
+from typing import Annotated
 
 from typer import Exit, Option
 
@@ -16,20 +14,13 @@ from luthier.api.compiling import build
 from luthier.api.tuning import Tuning
 from luthier.cli import flags
 from luthier.cli.output import INTERRUPTED, announce_targets, counted, print_json, show, show_table, tell, time_text
-from luthier.errors import install_command
+from luthier.errors import UsageError, install_command
 from luthier.options.building import BuildOptions, CompileOptions
 from luthier.options.tuning import DeviceOptions, TuneOptions
 from luthier.options.values import as_seconds
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-    from onnx import ModelProto
-
-Engine = Callable[[], "NDArray[Any]"]
-
 _TITLES = {"untuned": "Luthier, untuned", "tuned": "Luthier, tuned", "onnxruntime": "ONNX Runtime"}
-_ROUNDS, _RUNS = 6, 8
-_SETTLE_SECONDS = 0.02  # for the last engine's threads to stop spinning
+_TIMING_SECONDS = 3.0
 
 
 def demo(
@@ -46,6 +37,9 @@ def demo(
     started = monotonic()
     import numpy as np
 
+    from luthier.checking.comparing.differences import relative_error
+    from luthier.checking.comparing.reference import TAKING_TURNS, open_session
+    from luthier.checking.comparing.timing import Engine, time_in_turns
     from luthier.cli.progress import display
     from luthier.cli.resnet import INPUT, INPUT_SHAPE, resnet18
     from luthier.runtime import load
@@ -64,21 +58,17 @@ def demo(
             raise Exit(INTERRUPTED)
         tell("timing the engines side by side")
         build(BuildOptions(model, paths["untuned"]), tuning.targets, CompileOptions())
-
-        def open_library(path: Path) -> Engine:
-            library = stack.enter_context(load(path, result.threads, cores=cores))
-            return lambda: library.run(inputs)[library.outputs[0].name]
-
-        engines = {name: open_library(path) for name, path in paths.items()}
-        if reference := _open_onnxruntime(model, inputs, result.threads):
-            engines["onnxruntime"] = reference
-        seconds = _time_in_turns(engines)
+        libraries = {name: stack.enter_context(load(path, result.threads, cores=cores)) for name, path in paths.items()}
+        engines: dict[str, Engine] = {name: (library.run, [inputs]) for name, library in libraries.items()}
+        difference = None
+        with suppress(UsageError):  # ONNX Runtime is not installed
+            session = open_session(model.SerializeToString(), result.threads, TAKING_TURNS)
+            engines["onnxruntime"] = (partial(session.run, None), [inputs])
+            (found,), (expected,) = libraries["tuned"].run(inputs).values(), session.run(None, inputs)
+            difference = relative_error(found, expected)
+        seconds = {name: median(samples) for name, samples in time_in_turns(engines, _TIMING_SECONDS).items()}
         if not result.trials:
             seconds["tuned"] = seconds["untuned"]  # the two libraries have the same kernels, so any gap is noise
-        difference = None
-        if reference:
-            expected = reference()
-            difference = float(np.abs(engines["tuned"]() - expected).max() / np.abs(expected).max())
 
     if as_json:
         times = {f"{name}_ms": 1e3 * seconds[name] if name in seconds else None for name in _TITLES}
@@ -93,31 +83,3 @@ def demo(
         show(f"\nto compare with ONNX Runtime: {install_command('onnxruntime')}")
     else:
         show(f"\nthe tuned output differs from ONNX Runtime's by {difference:.1e} of its largest value")
-
-
-def _open_onnxruntime(model: ModelProto, inputs: Mapping[str, NDArray[Any]], threads: int) -> Engine | None:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reports usage otherwise
-    try:
-        import onnxruntime
-    except ImportError:
-        return None
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    # Its idle threads would otherwise spin through the other engines' turns.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, inputs)[0]
-
-
-def _time_in_turns(engines: Mapping[str, Engine]) -> dict[str, float]:
-    """Return each engine's median time. They take turns, so that drift affects all alike."""
-    samples: dict[str, list[float]] = {name: [] for name in engines}
-    for _ in range(_ROUNDS):
-        for name, engine in engines.items():
-            sleep(_SETTLE_SECONDS)
-            engine()
-            for _ in range(_RUNS):
-                start = perf_counter()
-                engine()
-                samples[name].append(perf_counter() - start)
-    return {name: median(values) for name, values in samples.items()}

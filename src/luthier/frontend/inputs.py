@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from luthier.errors import ModelError, listed, quoted
 from luthier.frontend.refusals import BadInputShape
@@ -167,6 +167,15 @@ def _check_shape(shape: Sequence[Any], declared: Declared, owner: str, dims: Col
             f"{owner} has {len(declared)} dimensions, {_text(declared)}, but the given shape is {_text(extents)}",
             f"give --shape {len(declared)} numbers",
         )
+
+
+def constant_arrays(
+    graph: onnx.GraphProto, consts: Mapping[str, ArrayLike], model_name: str
+) -> dict[str, NDArray[Any]]:
+    """Return what --const gives, in the types and shapes of those inputs."""
+    infos = (info for info in graph.input if info.name in consts)
+    values = (_constant(info, consts[info.name], f"input {quoted(info.name)} of {model_name}") for info in infos)
+    return {value.name: np.asarray(value.constant) for value in values}
 
 
 def _constant(info: onnx.ValueInfoProto, content: ArrayLike, owner: str) -> Value:

@@ -1,6 +1,6 @@
 """Hardware as the few numbers that schedules and code generation depend on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from luthier.target.gpus import Gpu
@@ -75,7 +75,7 @@ class Target:
         """The 16-bit floats that kernels may use, if any: "bf16" or "f16"."""
         if self.gpu:
             return "f16" if self.gpu.half else ""
-        return "bf16" if self.features & {"avx512bf16", "bf16"} else "f16" if "fullfp16" in self.features else ""
+        return half_of(self.features)
 
     @property
     def address_bits(self) -> int:
@@ -85,3 +85,8 @@ class Target:
     def has_lane_masks(self) -> bool:
         """Whether a masked load or store costs no more than a whole one."""
         return "avx512f" in self.features
+
+
+def half_of(features: Collection[str]) -> str:
+    """Return the 16-bit floats that a processor's kernels may use with these features."""
+    return "bf16" if {"avx512bf16", "bf16"} & set(features) else "f16" if "fullfp16" in features else ""

@@ -1,0 +1,1 @@
+"""Luthier beside ONNX Runtime: `luthier compare`, and what `demo`, `check` and the benchmarks share with it."""
