@@ -132,4 +132,4 @@ def _show_diagnosis(diagnosis: Diagnosis) -> None:
         )
         show("build it again from this model, or write separate weights again with `luthier weights`")
     elif layer or diagnosis.untraced:
-        show("no weight differs; to rule out a schedule or a precision, compile without records or --precision")
+        show("no weight was found to differ; compile without records or --precision, to rule those out")
