@@ -17,6 +17,7 @@ from benchmarks.models import Arrays, cache_folder, kokoro, log_mel, make_inputs
 from benchmarks.streams import STREAMS
 
 Write = Callable[[Path], object]
+PIPER_VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Published:
     in_stages: bool = False  # whether engines part ways, and can only be compared a stage at a time
 
 
-def _from_hub(repository: str, name: str) -> Path:
+def from_hub(repository: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download(repository, name))
@@ -46,7 +47,7 @@ def _cached(name: str, write: Write) -> Path:
 
 
 def _plain_minilm() -> Path:
-    return _from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
 def _optimise(path: Path) -> None:
@@ -103,7 +104,7 @@ def _phonemes() -> list[Arrays]:
 
 
 def _kokoro(title: str, name: str) -> Published:
-    path = partial(_from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", name)
+    path = partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", name)
     return Published(
         title, path, kokoro.DIMS, lambda: [kokoro.inputs(tokens) for tokens in (20, 50)], 5e-3, in_stages=True
     )
@@ -146,7 +147,7 @@ FILES: Mapping[str, Published] = {
     "minilm-4bit-int8": _minilm_in_bytes("MiniLM, 4-bit at level 4", "minilm-4bit-int8", partial(_four_bits, 4)),
     "piper": Published(
         "Piper",
-        partial(_from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+        partial(from_hub, *PIPER_VOICE),
         {"batch_size": (1, 1), "phonemes": (1, 512), "range_length": (1, 4096)},
         _phonemes,
         1e-3,

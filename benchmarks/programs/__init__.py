@@ -1,0 +1,1 @@
+"""Programs from PyPI, run unchanged with ONNX Runtime and with `luthier.InferenceSession` in its place."""
