@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from luthier.folders import cache_folder
 
 from benchmarks.models.kokoro import relative_error
 from benchmarks.options import duration, positive
@@ -16,6 +15,7 @@ from benchmarks.programs.hosting import Host, Pass, Setup
 from benchmarks.results import Ratio, milliseconds
 from benchmarks.table import markdown
 from examples.decoders import installed
+from luthier.folders import cache_folder
 
 HEADER = ["Program", "Threads", "ONNX Runtime", "Tuned", "Speed untuned", "Speed tuned", "Error", "Builds", "First (s)"]
 Rounds = list[tuple[Pass, Pass]]  # with ONNX Runtime, and with Luthier

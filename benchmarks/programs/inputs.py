@@ -1,6 +1,5 @@
 """What the programs work on: a page, a folder of files and recordings, all made from one paragraph."""
 
-import base64
 import csv
 import inspect
 import io
@@ -10,6 +9,7 @@ import plistlib
 import re
 import shutil
 import sqlite3
+import ssl
 import textwrap
 from collections.abc import Sequence
 from contextlib import closing
@@ -77,7 +77,7 @@ def write_files(folder: Path) -> None:
         "c": "#include <stdio.h>\n" + each('static void {word}(int x) {{ printf("%d", x + {length}); }}'),
         "sh": "#!/bin/sh\nset -e\n" + each('if [ -f "$HOME/{word}" ]; then echo {length}; fi'),
         "py": inspect.getsource(write_files),
-        "pem": f"-----BEGIN CERTIFICATE-----\n{base64.encodebytes(random.bytes(900)).decode()}-----END CERTIFICATE-----",
+        "pem": ssl.DER_cert_to_PEM_cert(random.bytes(900)),
         "eml": message.as_string(),
     }
     (text_folder := folder / "text").mkdir(parents=True)

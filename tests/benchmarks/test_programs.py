@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def results_of(name, models):
     """Return what the program finds, which must be the same before a tune and after it."""
-    outcome = measure(name, threads=2, seconds=2, rounds=0)
+    outcome = measure(name, threads=1, seconds=2, rounds=0)
     assert outcome.error <= PROGRAMS[name].tolerance
     assert len(outcome.first.seconds) == outcome.first.builds == models
     assert outcome.later.builds == 0
@@ -44,7 +44,7 @@ def test_piper_speaks_a_paragraph():
 
 
 def test_the_benchmark_prints_its_table(capsys):
-    assert main(["--programs", "magika", "--threads", "1", "--time", "1", "--rounds", "2"]) == 0
+    assert main(["--programs", "magika", "--threads", "2", "--time", "1", "--rounds", "2"]) == 0
     assert "| Magika" in capsys.readouterr().out
 
 
