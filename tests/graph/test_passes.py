@@ -230,3 +230,27 @@ def test_tied_embeddings_are_stored_once(transposed):
     net.Gemm(net.Gather(table, net.feed([1, 4, 2])), net.Transpose(table), transB=transposed)
     graph = check(net.case())
     assert len({value for node in graph.nodes for value in node.inputs if value.shape == (6, 6)}) == 1
+
+
+@pytest.mark.parametrize("ceil", [0, 1])
+@pytest.mark.parametrize("residual", [False, True])
+def test_an_average_pool_moves_ahead_of_a_pointwise_convolution(residual, ceil):
+    net = Net()
+    x = net.input(2, 4, 7, 9)
+    y = batch_norm(net, net.Conv(net.Relu(x), net.normal(4, 4, 1, 1), net.normal(4)), 4)
+    y = net.Add(x, y) if residual else y
+    net.AveragePool(y, kernel_shape=[3, 2], strides=[3, 2], ceil_mode=ceil, count_include_pad=1)
+    assert simplified(net) == ["relu", "average_pool", "conv", "add", *["average_pool", "add"] * residual]
+
+
+@pytest.mark.parametrize("obstacle", ["pads", "window", "stride", "padded", "activation", "output", "row", "spread"])
+def test_an_average_pool_that_cannot_move_stays(obstacle):
+    net = Net()
+    x = net.input(1, 4, *((1, 1) if obstacle == "spread" else (8, 8)))
+    given = {"stride": {"strides": [2, 2]}, "padded": {"pads": [1] * 4}}.get(obstacle, {})
+    y = net.Conv(x, net.normal(4, 4, 1, 3 if obstacle == "window" else 1), net.normal(4), **given)
+    if obstacle in ("row", "spread"):
+        y = net.Add(y, net.input(8) if obstacle == "row" else net.input(1, 4, 8, 8))
+    y = net.Relu(y) if obstacle == "activation" else y
+    z = net.AveragePool(y, kernel_shape=[2, 2], strides=[2, 2], pads=[int(obstacle == "pads")] * 4, count_include_pad=1)
+    assert simplified(net, z, *[y] * (obstacle == "output"))[-1] == "average_pool"

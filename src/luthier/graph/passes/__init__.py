@@ -18,6 +18,7 @@ from luthier.graph.passes.group_norm import recognise_group_norm, transpose_last
 from luthier.graph.passes.layer_norm import drop_expansions, recognise_layer_norm
 from luthier.graph.passes.narrowing import narrow
 from luthier.graph.passes.padding import fold_padding
+from luthier.graph.passes.pools import pool_first
 from luthier.graph.passes.quantisation import dequantise_apart, fuse_quantised
 from luthier.graph.passes.residuals import recover_residuals
 from luthier.graph.passes.rewriting import rewrite
@@ -60,6 +61,6 @@ def simplify(graph: Graph, signed: bool = False) -> Graph:
     ):
         graph = rewrite(graph, rule)
     graph = rewrite(merge_duplicates(graph), fold_scales)
-    graph = rewrite(graph, dequantise_apart)
+    graph = rewrite(rewrite(graph, dequantise_apart), pool_first)
     graph = rewrite(recover_residuals(graph), interleave_last)
     return tie_tables(split_batch(rewrite(merge_siblings(narrow(graph)), merge_views)))
