@@ -163,6 +163,14 @@ def test_a_window_may_overhang_a_small_input(opset):
     check_evaluated(net, *outputs, sizes=[{"w": w} for w in range(1, 10)])
 
 
+def test_a_pool_ahead_of_its_convolution_keeps_the_bias_where_it_overhangs():
+    net = RangedNet(19, w=(1, 40))
+    x = net.ranged(1, 2, 2, "w")
+    y = net.Add(x, net.Conv(x, net.normal(2, 2, 1, 1), net.normal(2)))
+    pooled = net.AveragePool(y, kernel_shape=[2, 4], strides=[2, 4], count_include_pad=1)
+    check_evaluated(net, pooled, sizes=[{"w": w} for w in range(1, 10)])
+
+
 def test_an_empty_batch_gives_empty_results(tmp_path):
     net = RangedNet(19, n=(0, 2), w=(2, 9))
     x = net.ranged("n", 4, 3, "w")
