@@ -2,14 +2,17 @@
 
 import gc
 import os
+import shutil
 import subprocess
 import sys
 
 import onnx
 import pytest
+from onnx import parser
 
-from luthier import InferenceSession
-from luthier.errors import ModelError, UsageError
+from luthier import InferenceSession, te
+from luthier.errors import ModelError, ToolchainError, UsageError
+from luthier.frontend.custom import CUSTOM_CONVERTERS
 from luthier.session import libraries, models
 from tests.api.models import saved
 from tests.session.models import check, dense, rows
@@ -61,6 +64,44 @@ def test_the_key_is_the_content_the_processor_and_the_version(tmp_path, builds, 
     assert len(builds) == 4
 
 
+def test_a_registered_operator_s_library_serves_no_other_definition(request):
+    model = parser.parse_model(
+        '<ir_version: 8, opset_import: ["org.sessions": 1]> g(float[2] x0) => (float[2] y) {y = org.sessions.Scale(x0)}'
+    )
+    request.addfinalizer(lambda: CUSTOM_CONVERTERS.pop(("org.sessions", "Scale")))
+    for factor in (2, 3):
+        te.register("Scale", domain="org.sessions")(lambda x, by=factor: te.compute(x.shape, lambda i: x[i] * by))
+        (y,) = InferenceSession(model.SerializeToString()).run(None, {"x0": [1, 2]})
+        assert y.tolist() == [factor, 2 * factor]
+
+
+def test_a_session_outlives_its_cache(tmp_path, cache):
+    model, path = dense(), tmp_path / "net.onnx"
+    session = used(model, saved(model, path))
+    shutil.rmtree(cache)
+    check(session, model, rows(100))
+    shutil.rmtree(cache)
+    saved(dense(seed=1), path)
+    with pytest.raises(ModelError, match="file has changed"):
+        session.run(None, rows(1000))
+    check(session, model, rows(5))
+
+
+def test_a_cache_that_can_no_longer_be_written_is_a_plain_error(cache):
+    session = InferenceSession(dense().SerializeToString())
+    (next(cache.iterdir()) / "building.lock").mkdir()  # which even root cannot open
+    with pytest.raises(ToolchainError, match="XDG_CACHE_HOME"):
+        session.run(None, rows(3))
+
+
+def test_a_model_may_come_through_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "wb") as pipe:
+        pipe.write(dense().SerializeToString())
+        pipe.close()
+        assert InferenceSession(f"/dev/fd/{reading}").get_inputs()[0].shape == ["n", 4]
+
+
 def test_side_files_are_part_of_the_content_and_may_be_deleted(tmp_path):
     sessions = []
     for seed in (0, 1):
@@ -89,6 +130,11 @@ def test_a_side_file_outside_the_folder_is_not_copied(tmp_path):
         (folder / "net.onnx").write_bytes(model.SerializeToString())
         with pytest.raises(ModelError, match="outside the model's folder"):
             InferenceSession(folder / "net.onnx")
+    # Nor once the same main file has been met with a side file of its own.
+    (tmp_path / "link").write_bytes(bytes(range(80)))
+    InferenceSession(shutil.copy(folder / "net.onnx", tmp_path))
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        InferenceSession(folder / "net.onnx")
 
 
 @pytest.mark.parametrize("pattern", ["*/*.so", "*/*.json"])

@@ -13,6 +13,7 @@ from onnx import helper
 from luthier import InferenceSession
 from luthier.errors import ModelError, UsageError
 from luthier.runtime import Model
+from luthier.session.contexts import Contexts
 from luthier.target import usable_cores
 from tests.api.models import saved, two_inputs
 from tests.frontend.models import Net, single
@@ -76,6 +77,13 @@ def test_feeds_and_names_of_outputs():
         actual = ours.run(output_names=names, input_feed=feed, run_options=onnxruntime.RunOptions())
         assert type(actual) is list
         np.testing.assert_array_equal(actual, theirs.run(names, feed), strict=True)
+
+
+def test_a_scalar_may_come_in_a_list_and_none_is_no_input():
+    net = Net()
+    net.Mul(net.input(3), net.input())
+    case = net.case()
+    check(InferenceSession(case.model.SerializeToString()), case.model, case.inputs | {"x1": [2.0], "other": None})
 
 
 @pytest.mark.parametrize(
@@ -158,6 +166,21 @@ def test_threads_share_a_session_and_its_builds(builds):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda count: check(session, model, rows(count)), [3, 4, 5, 6, 7, 8] * 10))
     assert len(builds) == 1
+
+
+def test_threads_open_a_cached_library_once(monkeypatch):
+    model, opened, second, start = dense(), [], threading.Event(), Contexts.__init__
+
+    def slowly(*arguments):
+        opened.append(start(*arguments))
+        second.wait(0.2) if len(opened) == 1 else second.set()
+
+    check(InferenceSession(model.SerializeToString()), model, rows(3))
+    monkeypatch.setattr(Contexts, "__init__", slowly)
+    session = InferenceSession(model.SerializeToString())
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda count: check(session, model, rows(count)), [3, 4]))
+    assert len(opened) == 1
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="the CPU has one core")

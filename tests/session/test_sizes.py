@@ -1,5 +1,7 @@
 """A session needs no shapes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -33,7 +35,7 @@ def test_a_stream_of_any_sizes_costs_a_few_builds(builds, cache):
 def test_ranges_only_grow_and_soon_take_every_size(seed):
     random = np.random.default_rng(seed)
     inputs = [NodeArg(name, "", ["n", 2, None][:rank], "float32", True) for name, rank in (("a", 3), ("b", 1))]
-    interface, recipe, feeds, count = Interface("", inputs, [], [], None, b"", []), None, [], 0
+    interface, recipe, feeds, count = Interface("", inputs, [], [], None, b"", [], []), None, [], 0
     for _ in range(200):
         n, m = (int(2 ** random.uniform(-1, 10)) for _ in "nm")
         feeds.append({"a": np.broadcast_to(0, (n, 2, m)), "b": np.broadcast_to(0, n)})
@@ -47,6 +49,30 @@ def test_ranges_only_grow_and_soon_take_every_size(seed):
             )
             recipe = recipes[0]
     assert count <= 8 and recipe.ranges["a"][1] == (2, 2)
+
+
+def decoder_shapes(prompt, steps):
+    for past in (0, *range(prompt, prompt + steps)):
+        new = 1 if past else prompt
+        yield {"ids": (1, new), "mask": (1, past + new), "cache": (1, 8, past, 64)}
+
+
+@pytest.mark.parametrize("prompt", [5, 13, 30])
+def test_a_decoder_s_cache_and_mask_grow_in_the_same_builds(prompt):
+    declared = {"ids": ["b", "n"], "mask": ["b", "total"], "cache": ["b", 8, "past", 64]}
+    inputs = [NodeArg(name, "", shape, "float32", True) for name, shape in declared.items()]
+    interface, recipes = Interface("", inputs, [], [], None, b"", [], []), [None]
+    for shapes in decoder_shapes(prompt, 900):
+        feed = {name: np.broadcast_to(0, shape) for name, shape in shapes.items()}
+        if not (recipes[-1] and recipes[-1].takes(feed)):
+            recipes.append(next(grown(recipes[-1], feed, interface)))
+    assert len(recipes[1:]) <= 3
+
+
+def test_a_tune_keeps_a_class_for_a_decoder_s_prompt():
+    runs = list(decoder_shapes(30, 900))
+    usual = Recipe({}, (), {}).tuned_for({tuple(x.values()): 1 for x in runs}, list(runs[0])).usual
+    assert usual[0]["ids"] == (1, 1) and runs[0] in usual and len(usual) <= 4
 
 
 def test_an_input_without_a_rank_takes_any(builds):
@@ -92,9 +118,10 @@ def test_a_size_that_data_decides_gets_a_bound_that_grows(builds):
     net = Net()
     net.Range(np.int64(0), net.feed(np.int64(5)), np.int64(1))
     model = net.case().model
-    session = session_of(model)
+    sessions = [session_of(model), session_of(model)]
     for limit in (5, 0, 1024, 5000, 7):
-        check(session, model, {"x0": np.array(limit)})
+        for session in sessions:
+            check(session, model, {"x0": np.array(limit)})
     assert [recipe.bounds["range_length"][1] for recipe in builds] == [1024, 8192]
 
 
@@ -106,6 +133,23 @@ def test_an_input_that_decides_a_shape_is_compiled_in(builds):
     for axis in (0, 1, 0):
         check(session, case.model, case.inputs | {"x1": np.array([axis])})
     assert [list(recipe.consts) for recipe in builds] == [["x1"]] * 2
+
+
+def test_a_shape_that_no_bounds_suit_is_compiled_in():
+    net = Net()
+    net.Reshape(net.input(6), net.feed([2, 3]))
+    case = net.case()
+    session = session_of(case.model)
+    for shape in ([2, 3], [-1, 2]):
+        check(session, case.model, case.inputs | {"x1": np.array(shape)})
+
+
+def test_a_hint_names_no_flag():
+    net = RangedNet()
+    session = session_of(net.model(net.Relu(net.ranged("n", 4))))
+    with pytest.raises(UsageError, match="hint: check that the model takes") as caught:
+        session.run(None, {"x0": np.broadcast_to(np.float32(0), (2**30, 4))})
+    assert "--" not in str(caught.value)
 
 
 def test_bad_data_is_an_error_and_no_reason_to_build(builds):
@@ -141,6 +185,18 @@ def test_later_sessions_get_the_tuned_library(builds, monkeypatch):
     monkeypatch.setattr(compiling, "build", lambda *arguments: results.append(build(*arguments)))
     check(later, model, rows(25))
     assert [wider.tasks for wider in results] == [result.tasks]
+
+
+@pytest.mark.slow
+def test_an_interrupted_tune_keeps_the_best_so_far(monkeypatch):
+    session, run = session_of(model := dense()), compiling.Tuning.run
+    check(session, model, rows(3))
+    untuned = session.libraries
+    monkeypatch.setattr(compiling.Tuning, "run", lambda *a, **k: replace(run(*a, **k), interrupted=True))
+    with pytest.raises(KeyboardInterrupt):
+        session.tune(trials=1)
+    check(later := session_of(model), model, rows(3))
+    assert later.libraries == session.libraries != untuned
 
 
 @pytest.mark.slow

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from luthier.errors import UsageError, listed, quoted
+from luthier.errors import LuthierError, UsageError, listed, quoted
 from luthier.session.interface import ModelMetadata, NodeArg
 from luthier.session.libraries import Libraries
-from luthier.session.models import Source, open_model
+from luthier.session.models import Source, StoredModel
 from luthier.session.options import CPU, check_options, check_providers, check_run_options, threads_of
 
 if TYPE_CHECKING:
@@ -39,9 +39,10 @@ class InferenceSession:
     ) -> None:
         threads = threads_of(sess_options)
         check_providers(providers, sess_options)
-        entry, self._interface = open_model(path_or_bytes)
+        model = StoredModel(path_or_bytes)
+        self._interface = model.interface
         check_options(sess_options, self._interface)
-        self._options, self._libraries = sess_options, Libraries(entry, self._interface, threads)
+        self._options, self._libraries = sess_options, Libraries(model, threads)
         self._outputs = [output.name for output in self._interface.outputs]
 
     def run(
@@ -53,7 +54,13 @@ class InferenceSession:
         if output_names and (unknown := [name for name in output_names if name not in self._outputs]):
             subject = "a string, not a list" if isinstance(output_names, str) else f"{quoted(unknown[0])}, no output"
             raise UsageError(f"output_names has {subject}", f"give None, or a list from {listed(self._outputs)}")
-        results = self._libraries.run(self._interface.arrays(input_feed))
+        try:
+            results = self._libraries.run(self._interface.arrays(input_feed))
+        except LuthierError as error:
+            if error.hint and " --" in error.hint:  # a session has no flags
+                error.hint = "check that the model takes inputs of these sizes and values"
+                error.args = (error.message, error.hint)
+            raise
         return [results[name] for name in output_names or self._outputs]
 
     def tune(self, time: Duration | None = None, trials: int | None = None) -> TuneResult:

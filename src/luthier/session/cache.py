@@ -68,7 +68,11 @@ class Entry:
     @contextmanager
     def building(self) -> Iterator[None]:
         """Take turns with other threads and processes, so that a library is built only once."""
-        with open(self.folder / _BUILDING, "w") as lock:
+        try:
+            lock = (self.folder / _BUILDING).open("w")
+        except OSError as error:
+            raise cannot_write(self.cache, error.strerror or str(error)) from None
+        with lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 yield

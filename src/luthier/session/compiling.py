@@ -1,5 +1,6 @@
 """Compiles and tunes the library of a recipe."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
@@ -35,7 +36,13 @@ class Compiler:
         try:
             build(options, targets_without_device(options), CompileOptions())
         except UndecidedShape as error:
-            return self.compile(_decided(recipe, feed, error), feed)
+            failure = ModelError(error.message, "export the model with it as a constant")
+            for decided in _decided(recipe, feed, error):
+                try:
+                    return self.compile(decided, feed)
+                except ModelError as later:
+                    failure = later
+            raise failure from None
         return recipe
 
     def tune(self, recipe: Recipe, feed: Feed, search: TuneOptions) -> TuneResult:
@@ -43,10 +50,7 @@ class Compiler:
         started, options = monotonic(), self._options(recipe, feed, (self.records,))
         inputs = {name: feed[name] for name in recipe.ranges} if feed else None
         with Tuning(options, search, DeviceOptions(input=inputs)) as tuning:
-            result = tuning.run(Observer(), started, command="session.tune()")
-        if result.interrupted:
-            raise KeyboardInterrupt
-        return result
+            return tuning.run(Observer(), started, command="session.tune()")
 
     def _options(self, recipe: Recipe, feed: Feed, records: tuple[Path, ...]) -> BuildOptions:
         # Names in files are unreliable, so each axis has a range of its own until an operator ties it to another.
@@ -66,14 +70,13 @@ class Compiler:
         )
 
 
-def _decided(recipe: Recipe, feed: Feed, error: UndecidedShape) -> Recipe:
-    """Return the recipe with bounds for the sizes that data decides, or else with the inputs that decide them."""
+def _decided(recipe: Recipe, feed: Feed, error: UndecidedShape) -> Iterator[Recipe]:
+    """Yield the recipe with bounds for the sizes that data decides, and then with the inputs that decide them."""
     if unbounded := [name for name in error.unbounded if name not in recipe.bounds]:
         most = _LONE_BOUND if len(unbounded) < 3 else _SHARED_BOUND
         if len(unbounded) == 1:  # it may be several times an input's length, as frames of speech are to phonemes
             most = max((most, *(min(8 * high, 8 * most) for axes in recipe.ranges.values() for _, high in axes)))
-        return structs.replace(recipe, bounds=recipe.bounds | dict.fromkeys(unbounded, (round(most**0.6), most)))
+        yield structs.replace(recipe, bounds=recipe.bounds | dict.fromkeys(unbounded, (round(most**0.6), most)))
     consts = {name: feed[name] for name in error.inputs if name in recipe.ranges}
     if consts and all(array.size <= _MOST_CONSTANT for array in consts.values()):
-        return recipe.with_consts(consts)
-    raise ModelError(error.message, "export the model with it as a constant") from None
+        yield recipe.with_consts(consts)

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import helper, numpy_helper
 
 from luthier.errors import ModelError, quoted
+from luthier.frontend.custom import operator_key
 from luthier.frontend.files import read_onnx
 from luthier.frontend.importing import parse_model
 from luthier.frontend.ordering import subgraphs
@@ -38,6 +39,7 @@ def read_interface(path: Path) -> Interface:
         ModelMetadata(producer, name, domain, description, graph_description, version, custom),
         _marks(sorted(map(as_text, stored))) if stored else b"",
         sorted({_location(path, tensor) for tensor in _tensors(graph) if tensor.data_location == tensor.EXTERNAL}),
+        sorted({operator_key(as_text(x.domain), as_text(x.op_type)) for own in _graphs(graph) for x in own.node}),
     )
 
 
@@ -70,19 +72,26 @@ def _marks(names: list[str]) -> bytes:
     )
 
 
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    yield from (tensor for sparse in graph.sparse_initializer for tensor in (sparse.values, sparse.indices))
-    for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        yield from (tensor for body in subgraphs(node) for tensor in _tensors(body))
+def _graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    return [graph, *(inner for node in graph.node for body in subgraphs(node) for inner in _graphs(body))]
+
+
+def _tensors(whole: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    for graph in _graphs(whole):
+        yield from graph.initializer
+        yield from (tensor for sparse in graph.sparse_initializer for tensor in (sparse.values, sparse.indices))
+        yield from (attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t"))
 
 
 def _location(path: Path, tensor: onnx.TensorProto) -> str:
     """Return where the tensor's file lies, from the model's folder. The cache has its copy at the same place."""
     location = os.path.normpath(next((str(x.value) for x in tensor.external_data if x.key == "location"), ""))
-    stored = f"tensor {quoted(tensor.name)} is stored in {quoted(location)}"
+    check_side_file(path, location)
+    return location
+
+
+def check_side_file(path: Path, location: str) -> None:
+    stored = f"the model has data in {quoted(location)}"
     if os.path.isabs(location) or location.split(os.sep)[0] == os.pardir:
         raise ModelError(f"{stored}, which is outside the model's folder", "save the model with its data beside it")
     side_file(path, location, stored)
-    return location

@@ -1,5 +1,6 @@
 """What a model declares, in ONNX Runtime's terms, and the checks of a run's inputs against it."""
 
+import sys
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -65,6 +66,13 @@ class Interface(Struct, dict=True):
     metadata: ModelMetadata
     marks: bytes  # a model without operators, whose outputs are `MARK` under the initializers' names, if any
     side_files: list[str]  # of external data, from the model's folder
+    operators: list[tuple[str, str]]  # the domain and the name of each
+
+    @property
+    def has_registered_operators(self) -> bool:
+        """Whether this process has its own definition for any. Without that module, it has registered none."""
+        custom = sys.modules.get("luthier.frontend.custom")
+        return any(operator in getattr(custom, "CUSTOM_CONVERTERS", ()) for operator in self.operators)
 
     @cached_property
     def by_name(self) -> dict[str, NodeArg]:
@@ -73,6 +81,10 @@ class Interface(Struct, dict=True):
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         return {name: Tensor(name, numpy_dtype(tensor.dtype), ()) for name, tensor in self.by_name.items()}
+
+    @cached_property
+    def _scalars(self) -> list[str]:
+        return [name for name, tensor in self.by_name.items() if tensor.has_rank and not tensor.shape]
 
     def arrays(self, given: Mapping[str, Any]) -> Feed:
         """Return the inputs as arrays, in the model's order. Their shapes are not checked."""
@@ -83,8 +95,13 @@ class Interface(Struct, dict=True):
             if (value := given.get(name)) is not None:
                 is_ready = type(value) is np.ndarray and value.dtype is tensor.dtype
                 feed[name] = value if is_ready else _converted(value, tensor)
+        for name in self._scalars:  # ONNX Runtime does not check their rank, so programs pass [16000] for 16000
+            if name in feed and feed[name].ndim and feed[name].size == 1:
+                feed[name] = feed[name].reshape(())
         if not len(feed) == len(given) == len(self._tensors):
-            problems = [f"unknown input {quoted(name)}" for name in given if name not in self._tensors]
+            problems = [
+                f"unknown input {quoted(name)}" for name in given if name not in feed and given[name] is not None
+            ]
             problems += [f"missing input {quoted(x.name)}" for x in self.inputs if x.name not in feed]
             if problems:
                 raise UsageError("; ".join(problems), f"the model's inputs are {listed(x.name for x in self.inputs)}")

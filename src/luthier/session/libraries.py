@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+import secrets
 from collections import Counter
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from threading import Lock
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -20,8 +22,9 @@ from luthier.folders import work_folder
 from luthier.scratch import put_in_place
 from luthier.session.cache import Entry, source_digest
 from luthier.session.contexts import Contexts
-from luthier.session.interface import Feed, Interface
-from luthier.session.recipes import Recipe, grown
+from luthier.session.interface import Feed
+from luthier.session.models import StoredModel
+from luthier.session.recipes import LARGEST_BOUND, Recipe, grown
 from luthier.target import host_cpu_name, host_features
 
 if TYPE_CHECKING:
@@ -34,7 +37,6 @@ Signature = tuple[tuple[int, ...], ...]  # the shapes of a run's inputs
 _RECIPES = "recipes.json"
 _MOST_RECIPES = 16  # of a model that needs a library for each size
 _MOST_SIGNATURES = 4096
-_LARGEST_BOUND = 1 << 24
 
 
 class Library:
@@ -47,11 +49,16 @@ class Library:
 
 
 class Libraries:
-    def __init__(self, entry: Entry, interface: Interface, threads: int) -> None:
-        self._entry, self._interface, self._threads = entry, interface, threads
+    def __init__(self, model: StoredModel, threads: int) -> None:
+        self._model, self._interface, self._threads = model, model.interface, threads
         self._machine = f"{host_cpu_name()} {sorted(host_features())} {threads} {source_digest()}"
         self._open: list[Library] = []  # the newest first. Replaced and never changed, so that runs need no lock
-        self._seeds = count()
+        self._seeds, self._token = count(), secrets.token_hex()
+        self._locks: dict[int, Lock] = {}  # by process, since a fork may leave a holder behind
+
+    @property
+    def _entry(self) -> Entry:
+        return self._model.entry
 
     @property
     def paths(self) -> list[Path]:
@@ -73,13 +80,14 @@ class Libraries:
                 break
             except UsageError as error:
                 passed = [name for name in recipe.bounds if outside_range(name) in error.message]
-                if passed and recipe.bounds[passed[0]][1] < _LARGEST_BOUND:
-                    with self._entry.building():
-                        library = self._first_of([recipe.with_wider_bound(passed[0])], feed, recipe)
+                refused.append(recipe)
+                if passed and recipe.bounds[passed[0]][1] < LARGEST_BOUND:
+                    with self._building():  # another thread or process may have widened it already
+                        wider = [recipe.with_wider_bound(passed[0])]
+                        library = self._existing(feed, refused) or self._first_of(wider, feed, recipe)
                 elif recipe.is_exact or library.contexts.takes(inputs):
                     raise
                 else:  # a range may leave out sizes at which the model is valid, as where two axes broadcast
-                    refused.append(recipe)
                     library = self._library_for(feed, refused)
         if signature in library.met or len(library.met) < _MOST_SIGNATURES:
             library.met[signature] += 1
@@ -95,13 +103,16 @@ class Libraries:
         used = sorted((x for x in self._open if x.sample), key=lambda x: -x.met.total()) or [self._without_a_run()]
         shares = [x.met.total() + 1 for x in used]
         results = []
+        self._model.restore()
         for library, share in zip(used, np.divide(shares, sum(shares)).tolist(), strict=True):
             own = replace(budget, time=budget.time and budget.time * share, trials=trials and round(trials * share))
             recipe = library.recipe.tuned_for(library.met.copy(), list(library.sample))
             with work_folder(self._entry.cache) as folder:
                 result = self._compiler(folder).tune(recipe, library.sample, own)
-                with self._entry.building():
+                with self._building():
                     path = self._keep(recipe, result.library, library.recipe).contexts.path
+            if result.interrupted:
+                raise KeyboardInterrupt
             results.append(replace(result, library=path, header=path.with_suffix(".h"), files=(path,)))
         return results[0]
 
@@ -119,7 +130,7 @@ class Libraries:
             self._interface.by_name[name].check(array.shape)
         if library := self._existing(feed, refused):
             return library
-        with self._entry.building():
+        with self._building():
             if library := self._existing(feed, refused):  # which was built while we waited
                 return library
             like = [recipe for recipe in self._recipes() if recipe not in refused and recipe.is_like(feed)]
@@ -134,15 +145,24 @@ class Libraries:
             return self._first_of([Recipe.exactly(feed, self._interface)], feed, None)
 
     def _existing(self, feed: Feed, refused: list[Recipe]) -> Library | None:
-        for library in self._open:
-            if library.recipe not in refused and library.recipe.takes(feed):
-                return library
-        for recipe in self._recipes():
-            if recipe not in refused and recipe.takes(feed):
-                with suppress(UsageError, OSError):  # a file that is missing or damaged is built again
-                    os.utime(self._path(recipe))
-                    return self._add(recipe, Contexts(self._path(recipe), self._threads, self._seeds), None)
+        with self._opening():
+            for library in self._open:
+                if library.recipe not in refused and library.recipe.takes(feed):
+                    return library
+            for recipe in self._recipes():
+                if recipe not in refused and recipe.takes(feed):
+                    with suppress(UsageError, OSError):  # a file that is missing or damaged is built again
+                        os.utime(self._path(recipe))
+                        return self._add(recipe, Contexts(self._path(recipe), self._threads, self._seeds), None)
         return None
+
+    def _opening(self) -> Lock:
+        """Threads take turns to open libraries. Otherwise each would pack its own copy of the weights."""
+        return self._locks.setdefault(os.getpid(), Lock())
+
+    def _building(self) -> AbstractContextManager[None]:
+        self._model.restore()
+        return self._entry.building()
 
     def _first_of(self, recipes: list[Recipe], feed: Feed, replaced: Recipe | None) -> Library:
         """Build and open the first recipe that can be. The caller has the turn to build."""
@@ -158,14 +178,16 @@ class Libraries:
         """Open a new library, and move it into the cache, where it may be removed at any time."""
         contexts = Contexts(draft, self._threads, self._seeds)
         contexts.path = self._path(recipe)
-        put_in_place({draft: contexts.path})
         recipes = [recipe, *(x for x in self._recipes() if x not in (recipe, replaced))][:_MOST_RECIPES]
-        self._entry.write(_RECIPES, recipes)
+        with self._opening():  # so that no other thread opens it too
+            put_in_place({draft: contexts.path})
+            self._entry.write(_RECIPES, recipes)
+            library = self._add(recipe, contexts, replaced)
         for file in self._entry.folder.glob("*.so"):
             if not file.name.startswith(tuple(map(_digest, recipes))):
                 file.unlink(missing_ok=True)
         self._entry.trim_cache(spared=contexts.path)
-        return self._add(recipe, contexts, replaced)
+        return library
 
     def _add(self, recipe: Recipe, contexts: Contexts, replaced: Recipe | None) -> Library:
         """Put a library first. It takes over from those that it makes needless, whose memory is then freed."""
@@ -183,13 +205,14 @@ class Libraries:
         return self._entry.read(_RECIPES, list[Recipe]) or []
 
     def _path(self, recipe: Recipe) -> Path:
-        return self._entry.folder / f"{_digest(recipe)}-{_digest(self._machine)}.so"
+        # Nothing tells whether a user's function still means the same, so such a library serves only this session.
+        owner = self._token if self._interface.has_registered_operators else self._machine
+        return self._entry.folder / f"{_digest(recipe)}-{_digest(owner)}.so"
 
     def _compiler(self, folder: Path) -> Compiler:
         from luthier.session.compiling import Compiler
 
-        model = self._entry.model_folder / self._interface.file_name
-        return Compiler(model, self._entry.records, self._threads, folder / "model.so")
+        return Compiler(self._model.path, self._entry.records, self._threads, folder / "model.so")
 
 
 def _digest(value: object) -> str:

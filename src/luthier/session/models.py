@@ -6,7 +6,8 @@ A session may compile long after it was made, when the user's file has been dele
 import hashlib
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from luthier.errors import ModelError
@@ -18,20 +19,47 @@ from luthier.session.interface import Interface
 Source = str | os.PathLike[str] | bytes
 
 
-def open_model(source: Source) -> tuple[Entry, Interface]:
-    if isinstance(source, str | os.PathLike):
-        return _open_file(Path(source))
-    if not isinstance(source, bytes | bytearray | memoryview):
-        raise ModelError(
-            f"a model cannot be of type {type(source).__name__}", "give a path, or bytes as from SerializeToString()"
-        )
+class StoredModel:
+    """A model's entry and interface. It remembers their source, in case the cache is deleted."""
+
+    def __init__(self, source: Source) -> None:
+        self._source: Path | bytes
+        if isinstance(source, str | os.PathLike):
+            path = Path(source).absolute()
+            with _reading(path):
+                self._source = path.read_bytes() if path.is_fifo() else path
+        elif isinstance(source, bytes | bytearray | memoryview):
+            self._source = bytes(source)
+        else:
+            raise ModelError(
+                f"a model cannot be of type {type(source).__name__}",
+                "give a path, or bytes as from SerializeToString()",
+            )
+        self.entry, self.interface = _open(self._source)
+
+    @property
+    def path(self) -> Path:
+        return self.entry.model_folder / self.interface.file_name
+
+    def restore(self) -> None:
+        """Copy the model into the cache again, if it has gone from there."""
+        if not os.path.exists(self.path):
+            entry, interface = _open(self._source)
+            if entry.folder.name != self.entry.folder.name:
+                raise ModelError("the cache was deleted, and the model's file has changed", "make a new session")
+            self.entry, self.interface = entry, interface
+
+
+def _open(source: Path | bytes) -> tuple[Entry, Interface]:
+    if isinstance(source, Path):
+        return _open_file(source)
     entry = Entry(hashlib.sha256(source).hexdigest())
     interface = entry.read(_interface_name(), Interface)
     if interface and (entry.model_folder / interface.file_name).exists():
         return entry, interface
     from luthier.session.importing import require_whole
 
-    require_whole(bytes(source))
+    require_whole(source)
     with work_folder(entry.cache) as folder:
         (folder / "model.onnx").write_bytes(source)
         return _open_file(folder / "model.onnx")
@@ -51,6 +79,10 @@ def _open_file(path: Path) -> tuple[Entry, Interface]:
     if files:  # models with other weights may have the same main file
         entry = Entry(hashlib.sha256("".join(digests).encode()).hexdigest())
     if not (entry.model_folder / interface.file_name).exists():
+        from luthier.session.importing import check_side_file
+
+        for name in files:  # the interface may have been read in another folder
+            check_side_file(path, name)
         _copy(entry, files | {interface.file_name: path}, digests)
     return entry, interface
 
@@ -74,11 +106,17 @@ def _interface_name() -> str:
 
 
 def _digest(path: Path) -> str:
-    try:
+    with _reading(path):
         if not path.is_file():
             raise ModelError(f"cannot read {path}: there is no such file", "give the path of an .onnx file")
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}", "check the file and its permissions") from None
 

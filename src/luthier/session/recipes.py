@@ -15,6 +15,8 @@ Shapes = dict[str, tuple[int, ...]]  # by input
 # How far a range reaches past a new size, by how many axes grow at once. Memory is reserved for their product.
 _GROWTH = (8, 8, 4, 2)
 _LEAST_GROWTH = 1.25  # for a model that is too large with those
+_LONGEST_AXIS = 2**31 - 1
+LARGEST_BOUND = 1 << 24  # of a size that data decides
 _CLASS_RATIO = 4  # of the largest inputs that one size class suits to the smallest
 _MOST_CLASSES = 4
 _LEAST_SHARE = 0.03  # of the work, for which a class is worth its part of a tune
@@ -71,20 +73,22 @@ class Recipe(Struct, frozen=True):
 
     def with_wider_bound(self, name: str) -> "Recipe":
         usual, most = self.bounds[name]
-        return structs.replace(self, bounds=self.bounds | {name: (usual, most * _GROWTH[1])})
+        return structs.replace(self, bounds=self.bounds | {name: (usual, min(most * _GROWTH[1], LARGEST_BOUND))})
 
     def tuned_for(self, met: Mapping[tuple[tuple[int, ...], ...], int], names: list[str]) -> "Recipe":
         """Return it with size classes where the work was. `met` counts the runs at each set of the inputs' shapes."""
         runs = [(dict(zip(names, shapes, strict=True)), count) for shapes, count in met.items()]
         runs.sort(key=lambda run: -_volume(run[0]))
+        prompts = [(shapes, count * _volume(shapes)) for shapes, count in runs if _is_prompt(shapes)]
         classes: list[list[tuple[Shapes, int]]] = []
-        for shapes, count in runs:
+        for shapes, count in (run for run in runs if not _is_prompt(run[0])):
             if not classes or _volume(shapes) * _CLASS_RATIO < _volume(classes[-1][0][0]):
                 classes.append([])
             classes[-1].append((shapes, count * _volume(shapes)))
         classes.sort(key=_work, reverse=True)
         least = _LEAST_SHARE * sum(map(_work, classes))
-        usual = [_median(members) for members in classes[:_MOST_CLASSES] if _work(members) >= least]
+        usual = [_median(members) for members in classes if _work(members) >= least][: _MOST_CLASSES - bool(prompts)]
+        usual += [_median(prompts)] if prompts else []
         return structs.replace(self, usual=tuple(usual) or self.usual, tunes=self.tunes + 1)
 
 
@@ -92,14 +96,16 @@ def grown(base: Recipe | None, feed: Feed, interface: Interface) -> Iterator[Rec
     """Yield recipes that take these inputs and all that `base` does, the widest first."""
     start = base or Recipe.exactly(feed, interface)
     shapes = {name: feed[name].shape for name in start.ranges}
+    # Sizes tend to rise together, as a cache's and its mask's do. So those that near their ends grow in the same build.
     growing = {
         (name, axis): extent
         for name, axes in start.ranges.items()
         for axis, ((low, high), extent) in enumerate(zip(axes, shapes[name], strict=True))
-        if interface.by_name[name].is_open(axis) and not (base and low <= extent <= high)
+        if interface.by_name[name].is_open(axis) and not (base and low <= extent <= high // 2)
     }
     if not growing:
         return
+    longest = max(1, *growing.values())  # a cache that starts empty is about to be as long
     ratios = (_volume(shapes) / _volume(usual) for usual in start.usual)
     is_far = all(max(ratio, 1 / ratio) >= _CLASS_RATIO for ratio in ratios)
     usual = (*start.usual, shapes) if is_far and len(start.usual) < _MOST_CLASSES else start.usual
@@ -109,8 +115,8 @@ def grown(base: Recipe | None, feed: Feed, interface: Interface) -> Iterator[Rec
         for (name, axis), extent in growing.items():
             low, high = ranges[name][axis]
             least = int(extent / growth) if growth == _LEAST_GROWTH else 1  # small sizes cost no memory
-            most = ceil(max(extent, 1) * growth) if extent >= high else high
-            ranges[name][axis] = min(low, extent, max(least, 1)), most
+            most = max(high, ceil((extent or longest) * growth)) if extent >= high // 2 else high
+            ranges[name][axis] = min(low, extent, max(least, 1)), min(most, max(extent, _LONGEST_AXIS))
         yield structs.replace(start, ranges={name: tuple(axes) for name, axes in ranges.items()}, usual=usual)
 
 
@@ -121,6 +127,11 @@ def _digest(array: NDArray[Any]) -> str:
 def _volume(shapes: Shapes) -> int:
     """Return the size of the largest input, by which the work is judged."""
     return max((1, *map(prod, shapes.values())))
+
+
+def _is_prompt(shapes: Shapes) -> bool:
+    """Whether it looks like a decoder's first run. Its caches are empty, so its inputs understate its work."""
+    return _volume(shapes) > 1 and any(0 in shape for shape in shapes.values())
 
 
 def _work(runs: list[tuple[Shapes, int]]) -> int:
