@@ -160,6 +160,7 @@ def test_differences(actual, expected, gap):
         ("--device qemu --device local", "one device"),
         ("--shape 1,3", "your own model"),
         ("model.onnx --time 0", "would not be used"),
+        ("--time 0 --trials 3", "--trials would not be used"),
         ("--target opencl", "a GPU"),
         ("--time soon", "--time"),
         ("absent.onnx", "absent.onnx"),

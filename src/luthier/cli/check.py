@@ -46,6 +46,8 @@ def check(
         raise UsageError("--input, --shape, --dim and --const are for your own model", "name it, or leave them out")
     if model is not None and not is_timed:
         raise UsageError("with --time 0 the model would not be used", "leave one of them out")
+    if trials is not None and not is_timed:
+        raise UsageError("with --time 0 nothing is tuned, so --trials would not be used", "leave one of them out")
     options = BuildOptions.among(keywords, model or mobile_net()[0], None)
     checkup = Checkup(where, target)
     facts = checkup.run(options, TuneOptions.among({"time": time, "trials": trials}) if is_timed else None)
