@@ -13,7 +13,7 @@ from luthier.checking.findings import Finding
 from luthier.checking.privacy import anonymous
 from luthier.checking.speed import Subject
 from luthier.cli.devices import facts_of
-from luthier.cli.output import counted, counts_text, cut, note, tell, time_text
+from luthier.cli.output import counted, cut, note, tell, time_text, trials_text
 from luthier.cli.progress import display
 from luthier.devices import Device, open_device
 from luthier.errors import DeviceError, DeviceLost, LuthierError, UsageError
@@ -104,8 +104,7 @@ class Checkup:
     def _tune(self, device: Device, subject: Subject, api: str | None, search: TuneOptions) -> None:
         result = subject.tune(api or self._target, api and self._target, search, self._where, display)
         times = (time_text(value and value / 1e3) for value in (result.untuned_ms, result.tuned_ms))
-        failures = f" (failed: {counts_text(result.failures)})" * bool(result.failures)
-        details = "{} untuned, {} after ".format(*times) + counted(result.trials, "trial") + failures
+        details = "{} untuned, {} after ".format(*times) + trials_text(result.trials, result.failures)
         gap = subject.gap(device, result.library, result.variants[0])
         if result.emulated or (api and device.gpu(api).is_processor):
             details += ", EMULATED" if result.emulated else ", on a processor and not a GPU"

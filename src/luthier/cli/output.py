@@ -104,6 +104,10 @@ def counts_text(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
+def trials_text(trials: int, failures: Mapping[str, int]) -> str:
+    return counted(trials, "trial") + (f" (failed: {counts_text(failures)})" if failures else "")
+
+
 def time_text(seconds: float | None) -> str:
     """Return a time with three digits and its unit."""
     if seconds is None:

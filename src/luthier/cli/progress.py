@@ -21,6 +21,7 @@ from luthier.cli.output import (
     table_lines,
     tell,
     time_text,
+    trials_text,
 )
 from luthier.tuning.progress import Observer, Progress, TaskProgress
 
@@ -61,11 +62,9 @@ def _clock(seconds: float) -> str:
 
 
 def _status(progress: Progress, seconds_left: float) -> str:
-    failures = f" (failed: {counts_text(progress.failures)})" if progress.failures else ""
-    trials = counted(progress.trials, "trial")
     # After Ctrl-C or an early stop, the rest of the budget is not going to be spent.
     left = "" if progress.phase == "building" else f"{_clock(seconds_left)} left, "
-    return f"{left}{_PHASES[progress.phase]} for {progress.target}, {trials}{failures}"
+    return f"{left}{_PHASES[progress.phase]} for {progress.target}, {trials_text(progress.trials, progress.failures)}"
 
 
 def _gflops(task: TaskProgress) -> str:

@@ -12,14 +12,13 @@ from luthier.cli.compile import show_built
 from luthier.cli.output import (
     INTERRUPTED,
     announce_targets,
-    counted,
-    counts_text,
     note,
     print_json,
     printable,
     show,
     tell,
     time_text,
+    trials_text,
 )
 from luthier.options.building import BuildOptions
 from luthier.options.tuning import DeviceOptions, TuneOptions
@@ -59,8 +58,7 @@ def tune(model: flags.ModelPath, output: flags.LibraryOutput, as_json: flags.Jso
 
 
 def _show_result(result: TuneResult, inputs: str | None) -> None:
-    failures = f" (failed: {counts_text(result.failures)})" if result.failures else ""
-    show(f"measured {counted(result.trials, 'trial')}{failures}, recorded in {printable(result.records)}")
+    show(f"measured {trials_text(result.trials, result.failures)}, recorded in {printable(result.records)}")
     if result.untuned_ms and result.tuned_ms:
         untuned, tuned = time_text(result.untuned_ms / 1e3), time_text(result.tuned_ms / 1e3)
         caveat = ", under emulation, which says nothing about real hardware" if result.emulated else ""

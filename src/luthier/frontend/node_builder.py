@@ -28,12 +28,25 @@ class NodeBuilder:
     def apply(self, operator: str, *values: Value, **attributes: Any) -> Value:
         return self.builder.apply(operator, *values, name=self.name, **attributes)
 
+    def require(self, message: str, *conditions: int) -> None:
+        """Refuse the node, or else fail each run, where one of the conditions is negative."""
+        self.builder.note(self.name, require(message, *conditions))
+
+    def require_equal(self, first: int, second: int, message: str) -> None:
+        self.builder.require_equal(self.name, first, second, message)
+
     def constant(self, content: ArrayLike, dtype: DType) -> Value:
         return self.builder.growth.made(self.builder.of_numbers(self.name, content, dtype))
 
     def filled(self, shape: Sequence[int], fill: float, dtype: DType) -> Value:
         """Return a constant tensor of one value. A large one is generated at open instead of being stored."""
         return self.apply("expand", self.constant(fill, dtype), shape=tuple(shape))
+
+    def times(self, value: Value, factor: ArrayLike) -> Value:
+        return self.apply("multiply", value, self.constant(factor, value.dtype))
+
+    def plus(self, value: Value, term: ArrayLike) -> Value:
+        return self.apply("add", value, self.constant(term, value.dtype))
 
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype == dtype else self.apply("cast", value, to=dtype.name)
@@ -73,7 +86,7 @@ class NodeBuilder:
             if mode == "constant" and min(map(most, shape)) >= 0:  # nothing but padding is left
                 return self.apply("expand", *(fill or [self.constant(0, value.dtype)]), shape=shape)
             raise ValueError(cropped)
-        self.builder.note(self.name, require(cropped, *counts))
+        self.require(cropped, *counts)
         value = self.part(value, {axis: (starts[axis], counts[axis], 1) for axis in range(rank)})
         added = tuple(larger(amount, 0) for amount in pads)
         return self.apply("pad", value, *fill, pads=added, mode=mode) if any(added) else value

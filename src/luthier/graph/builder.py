@@ -78,6 +78,11 @@ class GraphBuilder:
             self.transposed_from[value] = values[0]
         return value
 
+    def crop(self, value: Value, shape: Shape, starts: Shape = (), *, name: str) -> Value:
+        """Return a part of this shape. It starts at 0 on the axes that follow those of `starts`."""
+        starts = (*starts, *(0,) * (len(shape) - len(starts)))
+        return self.apply("slice", value, name=name, starts=starts, steps=(1,) * len(shape), shape=shape)
+
     def _checked(self, name: str, operator: str, values: Sequence[Value], attributes: Mapping[str, Any]) -> Tensor:
         """Return the operator's definition, with its sizes checked. Layers repeat, so each is worked out once."""
         key = (operator, repr(attributes), *((value.shape, value.dtype.name) for value in values))

@@ -142,7 +142,7 @@ class Graph:
     @property
     def overwritten(self) -> set[Value]:
         """The states' inputs that become their own outputs by having rows written, and that nothing else needs."""
-        uses = Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs.values()])
+        uses = self.uses()
         caches = {node.output: node.inputs[0] for node in self.nodes if node.operator == "write_rows"}
         return {old for old, new in self.state_values if caches.get(new) is old and uses[old] == 1}
 
@@ -155,6 +155,10 @@ class Graph:
 
     def _usual(self, extent: int) -> int:
         return int(at_sizes(extent, self.usual)) if self.usual else most(extent)
+
+    def uses(self) -> Counter[Value]:
+        """Return how often each value is a node's input or the graph's output."""
+        return Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs.values()])
 
     def consumers(self) -> dict[Value, list[Node]]:
         found: dict[Value, list[Node]] = {value: [] for value in self.inputs}

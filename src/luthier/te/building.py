@@ -13,6 +13,7 @@ from luthier.errors import UsageError, listed, quoted
 from luthier.graph.builder import GraphBuilder
 from luthier.graph.nodes import Graph, Value
 from luthier.ir import tensors as ir
+from luthier.library.abi import MOST_AXES
 from luthier.options.building import BuildOptions, CompileOptions
 from luthier.options.paths import PathLike
 from luthier.options.tuning import DeviceOptions, TuneOptions
@@ -25,7 +26,6 @@ from luthier.toolchain import library_folder
 
 Tensors = Tensor | Sequence[Tensor]
 Records = PathLike | Iterable[PathLike] | None
-_MOST_AXES = 8  # of a tensor in the C interface
 
 
 class Function:
@@ -104,8 +104,8 @@ def graph_of(inputs: Tensors, outputs: Tensors) -> Graph:
     if not results:
         raise UsageError("there are no outputs", "give a tensor from te.compute, or a list of them")
     for tensor in (*sources, *results):
-        if tensor.rank > _MOST_AXES:
-            raise UsageError(f"{quoted(tensor.name)} has {tensor.rank} axes", f"merge some, to {_MOST_AXES} at most")
+        if tensor.rank > MOST_AXES:
+            raise UsageError(f"{quoted(tensor.name)} has {tensor.rank} axes", f"merge some, to {MOST_AXES} at most")
     builder, names = GraphBuilder(), [str(tensor.name) for tensor in sources]
     values: dict[ir.Tensor, Value] = {}
     for number, (tensor, name) in enumerate(zip(sources, names, strict=True)):

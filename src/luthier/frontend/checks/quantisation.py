@@ -28,4 +28,4 @@ def check_parameters(call: NodeCall) -> None:
 def _require(call: NodeCall, role: str, parameter: Value, other: Value, *pairs: tuple[int, int]) -> None:
     message = f"its {role} of shape {list(parameter.shape)} does not fit a tensor of shape {list(other.shape)}"
     for first, second in pairs:
-        call.builder.require_equal(call.name, first, second, message)
+        call.require_equal(first, second, message)

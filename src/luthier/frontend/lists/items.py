@@ -6,7 +6,7 @@ from dataclasses import replace
 from luthier.frontend.lists.values import Cut, Listed
 from luthier.frontend.node_builder import NodeBuilder
 from luthier.graph.nodes import Value
-from luthier.ir.extents import larger, most, require, smaller
+from luthier.ir.extents import larger, most, smaller
 from luthier.ir.tensors import Shape
 from luthier.ir.types import DType
 
@@ -90,7 +90,7 @@ def _counted(call: NodeBuilder, cut: Cut) -> tuple[Value, int]:
         return cut.tensor, cut.axis
     width = cut.width if cut.count * cut.width == cut.extent else smaller(cut.width, cut.extent)
     message = f"an axis of {cut.extent} in parts of {cut.width} gives tensors of different shapes"
-    call.builder.note(call.name, require(message, cut.extent - cut.count * width))
+    call.require(message, cut.extent - cut.count * width)
     shape = cut.item_shape(width)
     return call.reshape(cut.tensor, (*shape[: cut.axis], cut.count, *shape[cut.axis :])), cut.axis
 

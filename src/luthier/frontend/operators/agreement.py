@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from luthier.frontend.calls import NodeCall
 from luthier.graph.nodes import Value
-from luthier.ir.extents import require, smaller
+from luthier.ir.extents import smaller
 from luthier.ir.types import BOOL
 
 
@@ -13,7 +13,7 @@ def shaped(call: NodeCall, value: Value, shape: Sequence[int], message: str) -> 
     if len(value.shape) != len(shape):
         raise ValueError(message)
     for own, wanted in zip(value.shape, shape, strict=True):
-        call.builder.require_equal(call.name, own, wanted, message)
+        call.require_equal(own, wanted, message)
     return call.part(value, {axis: (0, extent, 1) for axis, extent in enumerate(shape)})
 
 
@@ -23,7 +23,7 @@ def fitted(call: NodeCall, value: Value, shape: Sequence[int], message: str) -> 
         raise ValueError(message)
     aligned = shape[len(shape) - len(value.shape) :]
     misfits = (smaller(abs(own - 1), abs(own - extent)) for own, extent in zip(value.shape, aligned, strict=True))
-    call.builder.note(call.name, require(message, *(-misfit for misfit in misfits)))
+    call.require(message, *(-misfit for misfit in misfits))
     return stretched(call, value, aligned)
 
 

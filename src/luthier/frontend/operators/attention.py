@@ -42,8 +42,8 @@ class Heads:
 
     def scores(self, mask: Value | None) -> Value:
         """Return the scores before softmax, of heads that share no keys."""
-        call, products = self.call, self.call.apply("matmul", self.query, self.key, transposed=True)
-        scores = call.apply("multiply", products, call.constant(self.scale, products.dtype))
+        call = self.call
+        scores = call.times(call.apply("matmul", self.query, self.key, transposed=True), self.scale)
         return call.apply("add", scores, mask) if mask else scores
 
     def attend(self, mask: Value | None, softcap: float = 0, sinks: Value | None = None, clears: bool = False) -> Value:
@@ -58,7 +58,7 @@ class Heads:
 def attention(call: NodeCall) -> list[Value]:
     for x, count in zip(call.inputs, ("q_num_heads", "kv_num_heads"), strict=False):
         if len(x.shape) == 4 and (written := call.attributes.get(count)):
-            call.builder.require_equal(call.name, x.shape[1], written, f"{count} is {written}, not {x.shape[1]}")
+            call.require_equal(x.shape[1], written, f"{count} is {written}, not {x.shape[1]}")
     if call.outputs > 3:
         raise Unsupported("an output of scores")
     if call.optional(6) and call.optional(4):

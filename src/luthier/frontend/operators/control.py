@@ -146,9 +146,7 @@ def scan(call: NodeCall) -> Sequence[Value]:
 def _length(call: NodeCall, values: Sequence[Value], axes: Sequence[int]) -> int:
     first, *others = (value.shape[checked_axis(a, len(value.shape))] for value, a in zip(values, axes, strict=True))
     for other in others:
-        call.builder.require_equal(
-            call.name, first, other, f"the inputs that it scans have the lengths {[first, other]}"
-        )
+        call.require_equal(first, other, f"the inputs that it scans have the lengths {[first, other]}")
     return first
 
 

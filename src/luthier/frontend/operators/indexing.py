@@ -4,13 +4,13 @@ from luthier.frontend.calls import NodeCall, checked_axis, converts
 from luthier.frontend.operators.agreement import shaped
 from luthier.frontend.operators.constants import diagonals, positions
 from luthier.graph.nodes import Value
-from luthier.ir.extents import require, smaller
+from luthier.ir.extents import smaller
 from luthier.ir.types import INT64
 
 
 def require_elements(call: NodeCall, indices: Value, extent: int, message: str) -> None:
     """Refuse indices into an empty axis. A kernel replaces a bad index with 0, which must be there to be read."""
-    call.builder.note(call.name, require(message, extent - smaller(indices.size, 1)))
+    call.require(message, extent - smaller(indices.size, 1))
 
 
 def _checked_axis(call: NodeCall) -> int:
@@ -21,7 +21,7 @@ def _checked_axis(call: NodeCall) -> int:
     if indices.constant is not None and indices.size:
         for index in (int(indices.constant.min()), int(indices.constant.max())):
             message = f"the index {index} is out of range for axis {axis} of the shape {list(x.shape)}"
-            call.builder.note(call.name, require(message, index + extent, extent - 1 - index))
+            call.require(message, index + extent, extent - 1 - index)
     return axis
 
 
@@ -60,7 +60,7 @@ def one_hot(call: NodeCall) -> Value:
     if len(depths) != 1:
         raise ValueError(message)
     (depth,), rank, values = depths, len(indices.shape), shaped(call, values, (2,), message)
-    call.builder.note(call.name, require(message, depth - 1))
+    call.require(message, depth - 1)
     axis = checked_axis(call.attributes["axis"], rank + 1)
     wanted = call.reshape(call.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
     every = call.along(positions(call, depth), axis, rank + 1)

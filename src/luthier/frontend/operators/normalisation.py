@@ -21,7 +21,7 @@ def _per_channel(call: NodeCall, parameter: Value, x: Value) -> Value:
 
 
 def _root(call: NodeCall, variance: Value) -> Value:
-    return call.apply("sqrt", call.apply("add", variance, call.constant(call.attributes["epsilon"], variance.dtype)))
+    return call.apply("sqrt", call.plus(variance, call.attributes["epsilon"]))
 
 
 def _mean_square(call: NodeCall, x: Value, axes: tuple[int, ...]) -> Value:
@@ -52,8 +52,7 @@ def batch_normalisation(call: NodeCall) -> list[Value]:
 
 def _blended(call: NodeCall, old: Value, new: Value) -> Value:
     new, momentum = call.cast(call.reshape(new, old.shape), old.dtype), call.attributes["momentum"]
-    kept = call.apply("multiply", old, call.constant(momentum, old.dtype))
-    return call.apply("add", kept, call.apply("multiply", new, call.constant(1 - momentum, old.dtype)))
+    return call.apply("add", call.times(old, momentum), call.times(new, 1 - momentum))
 
 
 @converts("InstanceNormalization")

@@ -35,10 +35,7 @@ def gemm(call: NodeCall) -> Value:
         raise ValueError(f"its inputs of shapes {list(left.shape)} and {list(right.shape)} are not both matrices")
 
     def scaled(value: Value, factor: float) -> Value:
-        if factor == 1:
-            return value
-        wide = floating(call, value)
-        return call.cast(call.apply("multiply", wide, call.constant(factor, wide.dtype)), value.dtype)
+        return value if factor == 1 else call.cast(call.times(floating(call, value), factor), value.dtype)
 
     if call.attributes["transA"] and (rank := len(left.shape)) > 1:
         left = call.transpose(left, (*range(rank - 2), rank - 1, rank - 2))

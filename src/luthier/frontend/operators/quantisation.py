@@ -1,12 +1,9 @@
 """Quantised operators, as products between dequantised tensors. A pass turns those into products of bytes."""
 
-from dataclasses import replace
-
-from luthier.frontend.calls import CONVERTERS, NodeCall, checked_axis, converts
+from luthier.frontend.calls import NodeCall, checked_axis, converts, standard
 from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.nbit import dequantised_blocks
 from luthier.graph.nodes import Value
-from luthier.ir.extents import require
 from luthier.ir.types import FLOAT32, INT32, INT64, UINT8, DType
 
 
@@ -28,7 +25,7 @@ def _spread(call: NodeCall, parameter: Value, x: Value) -> Value:
         if len(parameter.shape) != len(x.shape):
             raise ValueError(message)
         spare = parameter.shape[axis] * block - x.shape[axis]
-        call.builder.note(call.name, require(f"{message}, with a block_size of {block}", spare, block - 1 - spare))
+        call.require(f"{message}, with a block_size of {block}", spare, block - 1 - spare)
         blocks = call.apply("divide", positions(call, x.shape[axis]), call.constant(block, INT64))
         return call.apply("gather", parameter, call.builder.stored(blocks), axis=axis)
     return _along(call, parameter, axis, len(x.shape))
@@ -98,9 +95,7 @@ def _product(call: NodeCall, *sides: tuple[Value, Value | None, Value | None], b
         dequantised_along(call, whole, scale, zero, axis)
         for (whole, scale, zero), axis in zip(sides, (-2, 0 if is_conv else -1), strict=True)
     ]
-    result = CONVERTERS["Conv" if is_conv else "MatMul"](replace(call, operands=(*operands, bias)))
-    assert isinstance(result, Value)
-    return result
+    return standard(call, "Conv" if is_conv else "MatMul", *operands, bias, **call.attributes)
 
 
 @converts("ConvInteger", "MatMulInteger")

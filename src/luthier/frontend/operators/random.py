@@ -4,7 +4,6 @@ import numpy as np
 
 from luthier.frontend.calls import NodeCall, converts
 from luthier.graph.nodes import STREAM, Value
-from luthier.ir.extents import require
 from luthier.ir.tensors import Shape
 from luthier.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 
@@ -28,8 +27,8 @@ def _form(call: NodeCall) -> tuple[Shape, DType]:
 
 
 def _scaled(call: NodeCall, x: Value, scale: float, shift: float) -> Value:
-    x = x if scale == 1 else call.apply("multiply", x, call.constant(scale, x.dtype))
-    return x if shift == 0 else call.apply("add", x, call.constant(shift, x.dtype))
+    x = x if scale == 1 else call.times(x, scale)
+    return x if shift == 0 else call.plus(x, shift)
 
 
 @converts("RandomNormal", "RandomNormalLike")
@@ -64,7 +63,7 @@ def multinomial(call: NodeCall) -> Value:
         raise ValueError(f"its input has the shape {list(logits.shape)}, and not [batch, classes]")
     if dtype not in (INT32, INT64) or samples < 1:
         raise ValueError(f"it draws one or more samples of int32 or int64, and not {samples} of {dtype}")
-    call.builder.note(call.name, require("it has no class to draw", logits.shape[1] - 1))
+    call.require("it has no class to draw", logits.shape[1] - 1)
     chances = call.reshape(call.apply("softmax", logits, axis=1), (*logits.shape, 1))
     totals = call.reshape(call.apply("cumulate", chances, reducer="add", exclusive=False), logits.shape)
     fractions = _draw(call, "random_uniform", (logits.shape[0], samples), logits.dtype)

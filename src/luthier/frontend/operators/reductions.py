@@ -5,7 +5,6 @@ from math import prod
 from luthier.frontend.calls import NodeCall, checked_axis, converts
 from luthier.frontend.operators.elementwise import floating
 from luthier.graph.nodes import Value
-from luthier.ir.extents import require
 from luthier.ir.types import BOOL, UINT8
 
 # What is done to each element, how they are combined, and what is done to the result.
@@ -41,7 +40,7 @@ def reduce(call: NodeCall) -> Value:
 def position_of_extreme(call: NodeCall) -> Value:
     (x,) = call.inputs
     axis = checked_axis(call.attributes["axis"], len(x.shape))
-    call.builder.note(call.name, require(f"axis {axis} of its input is empty", x.shape[axis] - 1))
+    call.require(f"axis {axis} of its input is empty", x.shape[axis] - 1)
     keep, last = bool(call.attributes["keepdims"]), bool(call.attributes.get("select_last_index"))
     return call.apply("position_of_extreme", x, axis=axis, keep=keep, largest=call.operator == "ArgMax", last=last)
 

@@ -10,7 +10,6 @@ from luthier.frontend.operators.indexing import require_elements
 from luthier.frontend.operators.spatial.windows import Window
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
-from luthier.ir.extents import require
 from luthier.ir.tensors import Shape
 from luthier.ir.types import INT64
 
@@ -67,7 +66,7 @@ def _scatter_elements(call: NodeCall, x: Value, indices: Value, updates: Value, 
     others = [other for other in range(rank) if other != axis]
     if len(indices.shape) != rank:
         raise ValueError(_misfit(indices, x))
-    call.builder.note(call.name, require(_misfit(indices, x), *(x.shape[n] - indices.shape[n] for n in others)))
+    call.require(_misfit(indices, x), *(x.shape[n] - indices.shape[n] for n in others))
     updates = _updates(call, updates, indices, indices.shape)
     indices, axes = _by_rows(call, indices, x, axis)
     flat = _offsets(call, indices, x.shape[:axes], axis)
@@ -109,7 +108,7 @@ def update_cache(call: NodeCall) -> Value:
         call, updates, fitting, f"updates of shape {list(updates.shape)} do not fit a cache of {list(cache.shape)}"
     )
     room, count, message = cache.shape[axis], updates.shape[axis], "an update lies outside the cache"
-    call.builder.note(call.name, require(message, room - count))
+    call.require(message, room - count)
     if not updates.size:
         return cache
     starts = call.optional(2) or call.filled(cache.shape[:1], 0, INT64)

@@ -6,10 +6,11 @@ import numpy as np
 
 from luthier.frontend.calls import NodeCall, checked_axis, converts
 from luthier.frontend.data_sizes import size_range
+from luthier.frontend.operators.agreement import shaped
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.builder import empty
 from luthier.graph.nodes import Value
-from luthier.ir.extents import most, require, smaller
+from luthier.ir.extents import most, smaller
 from luthier.ir.types import BOOL, INT64
 
 
@@ -71,7 +72,7 @@ def top_k(call: NodeCall) -> list[Value]:
         raise ValueError("its k must be one number")
     (count,) = wanted
     message = f"k is more than there are elements, or negative: it cannot take {count} of {length} elements"
-    call.builder.note(call.name, require(message, count, length - count))
+    call.require(message, count, length - count)
     last = call.transpose(x, (*range(axis), *range(axis + 1, rank), axis))
     rows = call.reshape(last, (prod(last.shape[:-1]), length))
     order = call.apply("top_positions", rows, count=count, largest=bool(call.attributes.get("largest", 1)))
@@ -89,9 +90,7 @@ def non_maximum_suppression(call: NodeCall) -> Value:
     if len(scores.shape) != 3 or len(boxes.shape) != 3:
         raise ValueError(message)
     images, classes, count = scores.shape
-    for own, other in zip(boxes.shape, (images, count, 4), strict=True):
-        call.builder.require_equal(call.name, own, other, message)
-    boxes = call.part(boxes, {0: (0, images, 1), 1: (0, count, 1), 2: (0, 4, 1)})
+    boxes = shaped(call, boxes, (images, count, 4), message)
     limit, threshold, floor = (
         call.reshape(value, ()) if (value := call.optional(number)) and value.size else None for number in (2, 3, 4)
     )

@@ -10,7 +10,7 @@ from luthier.frontend.refusals import Refusal
 from luthier.frontend.sizes.shape_arithmetic import LARGEST_SHAPE
 from luthier.graph.builder import check_size
 from luthier.graph.nodes import Value
-from luthier.ir.extents import fewest, larger, most, range_length, require, smaller, varies
+from luthier.ir.extents import fewest, larger, most, range_length, smaller, varies
 
 
 @converts("Reshape")
@@ -22,7 +22,7 @@ def reshape(call: NodeCall) -> Value:
     for extent, own in zip(written, x.shape, strict=False):
         if copies and varies(extent) and extent != own:
             message = f"in the shape {list(written)}, an extent of 0 would stand for that of the input {list(x.shape)}"
-            call.builder.note(call.name, require(message, extent - smaller(own, 1)))
+            call.require(message, extent - smaller(own, 1))
     if shape.count(-1) == 1 and 0 not in shape:
         shape[shape.index(-1)] = x.size // prod(extent for extent in shape if extent != -1)
     spare = prod(shape) - x.size
@@ -53,7 +53,7 @@ def _written_shape(call: NodeCall, x: Value, target: Value) -> list[int]:
         misses = [abs(given + 1), abs(given - extent)]
         if not call.attributes.get("allowzero"):  # then 0 stands for the input's extent
             misses += [abs(given) + abs(own - extent) for own in x.shape[axis : axis + 1]]
-        builder.note(call.name, require(message, -reduce(smaller, misses)))
+        call.require(message, -reduce(smaller, misses))
     return written
 
 
@@ -71,7 +71,7 @@ def squeeze(call: NodeCall) -> Value:
     axes = {checked_axis(axis, len(x.shape)) for axis in written}
     message = f"the axes {list(written)} of the shape {list(x.shape)} do not all have an extent of 1"
     for axis in axes:
-        call.builder.require_equal(call.name, x.shape[axis], 1, message)
+        call.require_equal(x.shape[axis], 1, message)
     return call.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
 
 
@@ -112,7 +112,7 @@ def split(call: NodeCall) -> list[Value]:
     )
     if len(sizes) != call.outputs:
         raise ValueError(message)
-    call.builder.note(call.name, require(message, spare, -spare, *sizes))
+    call.require(message, spare, -spare, *sizes)
     return [call.part(x, {axis: (end - size, size, 1)}) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 

@@ -84,8 +84,7 @@ class SizingBuilder(GraphBuilder):
             if (total := summed.get(extent)) is not None:
                 message = f"axis {axis} of input {quoted(name)} must cover the cached tokens and the new ones ({total})"
                 self.requirements |= dict.fromkeys(require(message, total - extent, extent - total))
-        seen = tuple(summed.get(extent, extent) for extent in shape)
-        return self.apply("slice", value, name=name, starts=(0,) * len(seen), steps=(1,) * len(seen), shape=seen)
+        return self.crop(value, tuple(summed.get(extent, extent) for extent in shape), name=name)
 
     def producer(self, value: Value) -> Node | None:
         """Return the node that computes a value, here or in an enclosing graph."""
@@ -191,9 +190,7 @@ class SizingBuilder(GraphBuilder):
             return change_extents(extents, lambda extent: kept if extent == other else extent)
 
         def viewed(value: Value) -> Value:
-            rank = len(value.shape)
-            whole = {"starts": (0,) * rank, "steps": (1,) * rank, "shape": alike(value.shape)}
-            return self.apply("slice", value, name=name, **whole) if other in value.shape else value
+            return self.crop(value, alike(value.shape), name=name) if other in value.shape else value
 
         if not any(other in value.shape for value in values) and alike(attributes) == attributes:
             raise unequal

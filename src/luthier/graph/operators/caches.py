@@ -8,12 +8,13 @@ from luthier.graph.layouts import View
 from luthier.graph.operands import Operand
 from luthier.graph.operators.procedures import Procedure, below, procedure
 from luthier.graph.operators.sweeps import Sweep
+from luthier.graph.operators.views import with_entry
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Const
 from luthier.ir.extents import larger, smaller
 from luthier.ir.index import Index, Indices
 from luthier.ir.loops import Buffer, Function
-from luthier.ir.tensors import Shape, Tensor
+from luthier.ir.tensors import Tensor
 
 # linear    the rows replace some of the cache's
 # circular  the same, and those that pass its end go to its start
@@ -38,17 +39,13 @@ def write_rows(
         if not in_place:
             return *[writer.keep()] * bool(cache.size), *[writer.write()] * bool(rows.size)
         count = smaller(rows.shape[axis], cache.shape[axis]) if mode == "last" else rows.shape[axis]
-        view = View.dense(_resized(rows.shape, axis, count))
+        view = View.dense(with_entry(rows.shape, axis, count))
         saved = Operand(Buffer("saved", result.dtype, view.span), view)
         if mode == "listed":  # a place may be listed twice, so all is saved before any is written
             return writer.move(saved, restores=False), writer.write(), writer.move(saved, restores=True)
         return writer.write(saved), writer.move(saved, restores=True)
 
-    return Procedure(_resized(cache.shape, axis, length), cache.dtype, write, write_on_gpu=write, has_undo=in_place)
-
-
-def _resized(shape: Shape, axis: int, extent: int) -> Shape:
-    return (*shape[:axis], extent, *shape[axis + 1 :])
+    return Procedure(with_entry(cache.shape, axis, length), cache.dtype, write, write_on_gpu=write, has_undo=in_place)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,15 @@
-"""Operators that pick each element from somewhere else: broadcasting, padding, gathering and resizing."""
+"""Operators that pick each element from somewhere else: broadcasting, padding and gathering."""
 
 from luthier.graph.operators.broadcasting import broadcast_indices, broadcast_shape
 from luthier.graph.operators.registry import operator
-from luthier.ir.expressions import Binary, Expr, IndexValue, Select, Unary, cast, data_index, guarded, maximum, minimum
+from luthier.ir.expressions import Expr, IndexValue, Select, cast, data_index, guarded
 from luthier.ir.extents import agree_shapes, larger, most, require, smaller, varies
-from luthier.ir.index import Index, IndexLike, Indices, greatest, least, within
-from luthier.ir.tensors import Shape, Tensor, compute, reduce
-from luthier.ir.types import BY_NAME, INT32, INT64
-
-# (slope, offset, divisor): position i of the result lies at (i * slope + offset) / divisor in the input.
-Line = tuple[int, int, int]
+from luthier.ir.index import Index, Indices, greatest, least, within
+from luthier.ir.tensors import Shape, Tensor, compute
+from luthier.ir.types import INT64
 
 
-def _clamp(index: Index, last: int) -> Index:
+def clamped(index: Index, last: int) -> Index:
     return least(greatest(index, 0), last)
 
 
@@ -50,7 +47,7 @@ def pad(x: Tensor, fill: Tensor | None = None, *, pads: Shape, mode: str) -> Ten
 
     def folded(position: Index, extent: int) -> Index:
         if mode == "edge" or most(extent) <= 1:
-            return _clamp(position, extent - 1)
+            return clamped(position, extent - 1)
         if mode == "wrap":
             return position % extent
         period = larger(2 * (extent - 1), 1)
@@ -116,103 +113,3 @@ def gather_slices(x: Tensor, indices: Tensor, *, batch: int) -> Tensor:
         return x[*at[:batch], *picked, *at[rows:]]
 
     return compute("gather_slices", (*indices.shape[:-1], *x.shape[batch + depth :]), element)
-
-
-@operator("movement")
-def resize_nearest(x: Tensor, *, shape: Shape, lines: tuple[Line, ...]) -> Tensor:
-    """Nearest-neighbour resizing. Each axis's `Line` gives source positions, which are rounded down and clamped."""
-
-    def source(index: Index, line: Line, extent: int) -> Index:
-        slope, offset, divisor = line
-        return _clamp((index * slope + offset) // divisor, extent - 1)
-
-    return compute("resize_nearest", shape, lambda at: x[list(map(source, at, lines, x.shape))])
-
-
-@operator("movement")
-def resize_linear(x: Tensor, *, axis: int, extent: int, line: Line) -> Tensor:
-    slope, offset, divisor = line
-    last = x.shape[axis] - 1
-
-    def element(at: Indices) -> Expr:
-        position = at[axis] * slope + offset
-        below, above = (x[*at[:axis], _clamp(position // divisor + step, last), *at[axis + 1 :]] for step in (0, 1))
-        rest = cast(IndexValue(position % divisor), x.dtype)
-        share = rest / divisor if varies(divisor) else rest * (1 / divisor)
-        return below * (1 - share) + above * share
-
-    return compute("resize_linear", (*x.shape[:axis], extent, *x.shape[axis + 1 :]), element)
-
-
-def _tap(place: Expr, line: Line, taps: int, tap: Index) -> tuple[Expr, Expr]:
-    """Return where one of the taps around a line's position lies, and its distance from there times the divisor."""
-    slope, offset, divisor = line
-    position = place * slope + offset
-    quotient = position / divisor
-    source = quotient - cast(quotient * divisor > position, INT64) + IndexValue(tap - (taps - 1) // 2)
-    return source, Unary("abs", source * divisor - position)
-
-
-@operator("movement")
-def tap_positions(places: Tensor, *, line: Line, taps: int, low: int, high: int) -> Tensor:
-    """The table of positions for `interpolate`, each clamped."""
-
-    def element(at: Indices) -> Expr:
-        source, _ = _tap(places[at[1]], line, taps, at[0])
-        return cast(minimum(maximum(source, source.like(low)), source.like(high)), INT32)
-
-    return compute("tap_positions", (taps, places.size), element)
-
-
-@operator("reduction")
-def tap_weights(
-    places: Tensor, *, line: Line, taps: int, narrowing: Shape, cubic: float | None, extent: int | None, to: str
-) -> Tensor:
-    """The table of weights. Distances are scaled by the ratio `narrowing`. With `extent`, no tap outside it counts."""
-
-    def weight(tap: Index, place: Index) -> Expr:
-        source, apart = _tap(places[place], line, taps, tap)
-        distance = cast(apart, BY_NAME[to]) / line[2] * narrowing[0] / narrowing[1]
-        zero = distance.like(0)
-        if cubic is None:
-            share = maximum(1 - distance, zero)
-        else:
-            near = ((cubic + 2) * distance - (cubic + 3)) * distance * distance + 1
-            far = cubic * (((distance - 5) * distance + 8) * distance - 4)
-            share = Select(distance <= 1, near, Select(distance < 2, far, zero))
-        return share if extent is None else Select(Binary("and", source >= 0, source < extent), share, zero)
-
-    totals = reduce("totals", "add", places.shape, (taps,), lambda at, over: weight(*over, *at))
-
-    def element(at: Indices) -> Expr:
-        total = totals[at[1]]
-        return weight(*at) / Select(Unary("abs", total) > 0, total, total.like(1))
-
-    return compute("tap_weights", (taps, places.size), element)
-
-
-def _weighted(x: Tensor, positions: Tensor, weights: Tensor, axis: int, at: Indices, tap: IndexLike) -> Expr:
-    source = data_index(positions[tap, at[axis]], x.shape[axis], "a resize reads outside its input")
-    return x[*at[:axis], source, *at[axis + 1 :]] * weights[tap, at[axis]]
-
-
-@operator("reduction")
-def resample(x: Tensor, positions: Tensor, weights: Tensor, *, axis: int) -> Tensor:
-    """As `interpolate`, with a loop over the taps, for a filter too long to write out."""
-    taps, extent = positions.shape
-    shape = (*x.shape[:axis], extent, *x.shape[axis + 1 :])
-    return reduce("resample", "add", shape, (taps,), lambda at, over: _weighted(x, positions, weights, axis, at, *over))
-
-
-@operator("movement")
-def interpolate(x: Tensor, positions: Tensor, weights: Tensor, *, axis: int) -> Tensor:
-    """A weighted sum of a few elements along the axis. Both tables have a row for each tap."""
-    taps, extent = positions.shape
-
-    def element(at: Indices) -> Expr:
-        terms = [_weighted(x, positions, weights, axis, at, tap) for tap in range(taps)]
-        while len(terms) > 1:  # pairwise, so that many taps make a shallow expression
-            terms = [*terms[2:], terms[0] + terms[1]]
-        return terms[0]
-
-    return compute("interpolate", (*x.shape[:axis], extent, *x.shape[axis + 1 :]), element)

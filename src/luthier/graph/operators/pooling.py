@@ -7,7 +7,7 @@ As in ONNX Runtime, a first window that overhangs it by less than a stride alway
 from math import prod
 
 from luthier.graph.operators.arithmetic import is_nan
-from luthier.graph.operators.products import conv
+from luthier.graph.operators.products import conv, window_source
 from luthier.graph.operators.quantised import summand
 from luthier.graph.operators.registry import operator
 from luthier.ir.expressions import Binary, Compare, Const, Expr, IndexValue, Select, cast, guarded, maximum
@@ -43,8 +43,7 @@ def _pool(
     needs = require(f"a window of {list(window)} is larger than the padded input of shape {list(x.shape)}", *extents)
 
     def term(at: Indices, tap: Indices) -> Expr:
-        source = [at[2 + a] * strides[a] + tap[a] * dilations[a] - pads[a] for a in range(spatial)]
-        inside = [condition for a in range(spatial) for condition in within(source[a], 0, x.shape[2 + a])]
+        source, inside = window_source(x, at[2:], tap, strides, pads, dilations)
         element = summand(x[*at[:2], *source]) if reducer == "add" else x[*at[:2], *source]
         if picks and x.dtype.is_float:
             is_first = [-least(tap[a], source[a] // dilations[a]) for a in range(spatial)]
@@ -112,8 +111,7 @@ def max_pool_positions(
     peak = _pool("max", x, window, strides, pads, dilations, ceil, picks=True)
 
     def term(at: Indices, tap: Indices) -> Expr:
-        source = [at[2 + a] * strides[a] + tap[a] * dilations[a] - pads[a] for a in range(len(window))]
-        inside = [condition for a, index in enumerate(source) for condition in within(index, 0, x.shape[2 + a])]
+        source, inside = window_source(x, at[2:], tap, strides, pads, dilations)
         position = IndexValue(flatten((*at[:2], *source), x.shape))
         wins: Expr = Compare("==", x[*at[:2], *source], peak[at])
         if x.dtype.is_float:

@@ -1,5 +1,6 @@
 """Convolutions and matrix products. A bias is a separate addition, which fusion brings back."""
 
+from collections.abc import Sequence
 from functools import reduce as fold
 from operator import mul
 
@@ -37,6 +38,14 @@ def _plain_product(*factors: Expr) -> Expr:
     return fold(mul, (cast(factor, FLOAT32) if is_mixed else factor for factor in factors))
 
 
+def window_source(
+    x: Tensor, place: Sequence[Index], tap: Sequence[Index], strides: Shape, pads: Shape, dilations: Shape
+) -> tuple[list[Index], list[Index]]:
+    """Return the pixel that a tap of the window at this place reads, and the conditions that it is no padding."""
+    source = [place[a] * strides[a] + tap[a] * dilations[a] - pads[a] for a in range(x.rank - 2)]
+    return source, [condition for a, index in enumerate(source) for condition in within(index, 0, x.shape[2 + a])]
+
+
 @operator("anchor")
 def conv(
     x: Tensor, weight: Tensor, zero: Tensor | None = None, *, strides: Shape, pads: Shape, dilations: Shape, groups: int
@@ -66,8 +75,7 @@ def conv(
     def term(at: Indices, over: Indices) -> Expr:
         image, channel, *place = at
         *tap, inner = over
-        source = [place[a] * strides[a] + tap[a] * dilations[a] - pads[a] for a in range(spatial)]
-        inside = [condition for a in range(spatial) for condition in within(source[a], 0, x.shape[2 + a])]
+        source, inside = window_source(x, place, tap, strides, pads, dilations)
         first = channel // larger(filters // groups, 1) * depth
         factors = x[image, first + inner, *source], weight[channel, inner, *tap]
         return guarded(inside, _times(*factors, zero[channel] if zero else None), 0)

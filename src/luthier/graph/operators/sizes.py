@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from luthier.graph.operands import Operand
 from luthier.graph.operators.procedures import Procedure, below, procedure
 from luthier.graph.operators.registry import operator
+from luthier.graph.operators.views import with_entry
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, IndexValue, cast, guarded
 from luthier.ir.index import Index, flatten, least
@@ -33,7 +34,7 @@ def count_up(start: Tensor, step: Tensor, *, count: int) -> Tensor:
 @operator("movement")
 def stretch(x: Tensor, *, axis: int, extent: int) -> Tensor:
     """Broadcasts along an axis that has this extent in some runs, and 1 in the others."""
-    shape = (*x.shape[:axis], extent, *x.shape[axis + 1 :])
+    shape = with_entry(x.shape, axis, extent)
     return compute("stretch", shape, lambda at: x[*at[:axis], least(at[axis], x.shape[axis] - 1), *at[axis + 1 :]])
 
 

@@ -37,6 +37,10 @@ def differ_by_unit_axes(first: Shape, second: Shape) -> bool:
     return [extent for extent in first if extent != 1] == [extent for extent in second if extent != 1]
 
 
+def with_entry(numbers: Shape, axis: int, number: int) -> Shape:
+    return (*numbers[:axis], number, *numbers[axis + 1 :])
+
+
 def same_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:
     """Return the axis of `reshaped` that corresponds to this one, or None if the reshape splits or merges it."""
     form = (prod(shape[:axis]), shape[axis])
@@ -86,5 +90,5 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
         middle = start + sum(part.shape[axis] for part in among[:half])
         return guarded([at[axis] - middle], pick(among[half:], middle, at), pick(among[:half], start, at))
 
-    shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
+    shape = with_entry(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
     return compute("concat", shape, lambda at: pick(parts, 0, at))

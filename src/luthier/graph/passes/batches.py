@@ -68,8 +68,7 @@ def _leading_nodes(graph: Graph) -> Iterator[Node]:
 
 def _best_cut(graph: Graph, leading: Sequence[Node], pieces: int) -> int:
     """Return how many nodes to split. Only the last one's result may be used later, and no epilogue is cut off."""
-    uses = Counter(value for node in graph.nodes for value in node.inputs) + Counter(graph.outputs.values())
-    waiting: Counter[Value] = Counter()
+    uses, waiting = graph.uses(), Counter[Value]()
     best = best_gain = gain = 0
     for count, node in enumerate(leading, 1):
         waiting = waiting + Counter({node.output: uses[node.output]}) - Counter(node.inputs)
@@ -89,9 +88,7 @@ def _in_pieces(rewriter: Rewriter, nodes: Sequence[Node], pieces: int) -> None:
     images = last.output.shape[0] // pieces
 
     def piece(first: int, value: Value) -> Value:
-        rank = len(value.shape)
-        window = {"starts": (first, *(0,) * (rank - 1)), "steps": (1,) * rank, "shape": (images, *value.shape[1:])}
-        return rewriter.apply("slice", value, name=value.name, **window)
+        return rewriter.crop(value, (images, *value.shape[1:]), (first,), name=value.name)
 
     parts = [_repeated(rewriter, nodes, partial(piece, number * images)) for number in range(pieces)]
     rewriter.add(Node(last.name, "concat", tuple(parts), {"axis": 0}, last.output))

@@ -49,11 +49,7 @@ def transpose_last(graph: Rewriter, node: Node) -> Value | None:
     def moved(value: Value) -> Value:
         if value in transposes:
             return transposes[value].inputs[0]
-        if not value.shape:
-            return value
-        shape = (1,) * (len(order) - len(value.shape)) + value.shape
-        whole = graph.apply("reshape", value, name=value.name, shape=shape)
-        return graph.apply("transpose", whole, name=value.name, order=tuple(map(order.index, range(len(order)))))
+        return graph.transposed(value, tuple(map(order.index, range(len(order))))) if value.shape else value
 
     return graph.apply("transpose", graph.reapply(node, *map(moved, node.inputs)), name=node.name, order=order)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from luthier.graph.nodes import Graph, Node, Value
-from luthier.graph.operators.views import same_axis
+from luthier.graph.operators.views import same_axis, with_entry
 from luthier.graph.passes.rewriting import Rewriter
 from luthier.ir.extents import fewest, larger, most, sizes_in, smaller
 
@@ -34,29 +34,25 @@ def narrow(graph: Graph) -> Graph:
         source = replaced.get(value, value)
         if need is None or need == made.get(value):
             return source
-        starts = _changed((0,) * len(value.shape), need.axis, need.begin - (made[value].begin if value in made else 0))
-        shape = _changed(value.shape, need.axis, need.end - need.begin)
-        return rewriter.apply("slice", source, name=value.name, starts=starts, steps=(1,) * len(shape), shape=shape)
+        starts = (*(0,) * need.axis, need.begin - (made[value].begin if value in made else 0))
+        shape = with_entry(value.shape, need.axis, need.end - need.begin)
+        return rewriter.crop(source, shape, starts, name=value.name)
 
     for node in graph.nodes:
         source = node.inputs[0]
         if span := made.get(node.output):
             inputs = [part(value, need) for value, need in zip(node.inputs, _needs(node, span), strict=True)]
-            shape = _changed(node.output.shape, span.axis, span.end - span.begin)
+            shape = with_entry(node.output.shape, span.axis, span.end - span.begin)
             changes = {"shape": shape} if node.operator == "reshape" else {}
             replaced[node.output] = rewriter.reapply(node, *inputs, **changes)
         elif node.operator == "slice" and source in made:
             starts, axis = node.attributes["starts"], made[source].axis
-            starts = _changed(starts, axis, starts[axis] - made[source].begin)
+            starts = with_entry(starts, axis, starts[axis] - made[source].begin)
             replaced[node.output] = rewriter.reapply(node, replaced[source], starts=starts)
         else:
             rewriter.add(replace(node, inputs=tuple(replaced.get(value, value) for value in node.inputs)))
     outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
     return replace(graph, outputs=outputs, nodes=rewriter.needed_by(outputs))
-
-
-def _changed(numbers: tuple[int, ...], axis: int, number: int) -> tuple[int, ...]:
-    return (*numbers[:axis], number, *numbers[axis + 1 :])
 
 
 def _is_worthwhile(span: _Span, value: Value) -> bool:

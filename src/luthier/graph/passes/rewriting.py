@@ -1,6 +1,5 @@
 """What the passes share: one walk that offers each node to a rule, and the questions that rules ask."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from math import isfinite
@@ -18,8 +17,7 @@ class Rewriter(GraphBuilder):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph.pool)
-        self.uses = Counter(value for node in graph.nodes for value in node.inputs)
-        self.uses.update(graph.outputs.values())
+        self.uses = graph.uses()
 
     def producer(self, value: Value, *operators: str) -> Node | None:
         """Return the node that computes the value, if it is one of these operators."""
@@ -33,6 +31,12 @@ class Rewriter(GraphBuilder):
     def reapply(self, node: Node, *inputs: Value, **changes: object) -> Value:
         """Apply the node's operator to other inputs, with some attributes changed."""
         return self.apply(node.operator, *inputs, name=node.name, **{**node.attributes, **changes})
+
+    def transposed(self, value: Value, order: tuple[int, ...]) -> Value:
+        """Transpose an operand that broadcasts, and so may have fewer axes than the order."""
+        shape = (1,) * (len(order) - len(value.shape)) + value.shape
+        whole = self.apply("reshape", value, name=value.name, shape=shape)
+        return self.apply("transpose", whole, name=value.name, order=order)
 
 
 # Gives a value equal to the node's output, or None to keep the node. Whatever it builds in vain is dropped.

@@ -33,9 +33,8 @@ def merge_siblings(graph: Graph) -> Graph:
                 parts[last.output], start = (merged, start), start + last.output.shape[1]
         if node.output not in parts:
             return None
-        (merged, start), shape = parts[node.output], node.output.shape
-        starts, steps = (0, start, *(0 for _ in shape[2:])), (1,) * len(shape)
-        return rewriter.apply("slice", merged, name=node.name, starts=starts, steps=steps, shape=shape)
+        merged, start = parts[node.output]
+        return rewriter.crop(merged, node.output.shape, (0, start), name=node.name)
 
     return rewrite(graph, rule) if chains else graph
 

@@ -45,7 +45,7 @@ def split_phases(graph: Rewriter, node: Node) -> Value | None:
         """Convolve with a run of the filters, less so many taps at the start of each row."""
         own, rank = filters, len(filters.shape)
         if (shape := (end - first, *own.shape[1:-1], own.shape[-1] - zeros)) != own.shape:
-            own = apply("slice", own, starts=(first, *(0,) * (rank - 2), zeros), steps=(1,) * rank, shape=shape)
+            own = graph.crop(own, shape, (first, *(0,) * (rank - 2), zeros), name=node.name)
         pads = (*before[:-1], before[-1] - zeros, *after)
         return apply("conv", x, own, strides=(1,) * len(strides), pads=pads, dilations=dilations, groups=1)
 
@@ -74,7 +74,7 @@ def _phase_filters(graph: Rewriter, node: Node, window: Shape, strides: Shape) -
                 zero = apply("reshape", parameters[0], shape=(parameters[0].size, *(1,) * len(strides)))
                 filling = apply("expand", apply("cast", zero, to=stored.dtype.name), shape=shape)
             else:  # it will be dropped, and a part of the weights has whatever type they are stored in
-                filling = apply("slice", stored, starts=(0,) * len(shape), steps=(1,) * len(shape), shape=shape)
+                filling = graph.crop(stored, shape, name=node.name)
             stored = apply("concat", stored, filling, axis=axis)
     split = apply("reshape", stored, shape=(channels, filters, *chain(*zip(taps, strides, strict=True))))
     order = (*range(3, len(split.shape), 2), 1, 0, *range(2, len(split.shape), 2))

@@ -28,10 +28,7 @@ def cancel_transposes(graph: Rewriter, node: Node) -> Value | None:
     def channels_first(value: Value) -> Value:
         if is_moved(value):
             return graph.producers[value].inputs[0]
-        if not value.shape:
-            return value
-        whole = graph.apply("reshape", value, name=value.name, shape=(1,) * (rank - len(value.shape)) + value.shape)
-        return graph.apply("transpose", whole, name=value.name, order=back)
+        return graph.transposed(value, back) if value.shape else value
 
     changes: dict[str, object] = {}
     if node.kind == "concat":

@@ -19,7 +19,7 @@ from luthier.frontend.lists.items import (
 from luthier.frontend.lists.values import Cut, Listed, require_tensors
 from luthier.frontend.operators.iteration import Iteration, repeat
 from luthier.graph.nodes import Value
-from luthier.ir.extents import Undecided, larger, most, require, smaller
+from luthier.ir.extents import Undecided, larger, most, smaller
 from luthier.ir.types import FLOAT32, INT64
 
 
@@ -35,7 +35,7 @@ def _position(call: NodeCall, written: Value, count: int, beyond: int = 0) -> in
     else:
         (position,) = extents_from(call, written, "position", (-most(count), most(count) - 1 + beyond), None)
     message = f"the position {position} is out of range for a sequence of {count} tensors"
-    call.builder.note(call.name, require(message, position + count, count - 1 + beyond - position))
+    call.require(message, position + count, count - 1 + beyond - position)
     return position + count * smaller(larger(-position, 0), 1)
 
 
@@ -49,7 +49,7 @@ def _item(call: NodeCall, listed: Listed, written: Value) -> Value:
         except Undecided:
             if not can_gather:
                 raise
-    call.builder.note(call.name, require("its sequence is empty", listed.count - 1))
+    call.require("its sequence is empty", listed.count - 1)
     return gathered(call, listed.cuts, call.reshape(written, ()))
 
 
@@ -100,7 +100,7 @@ def split(call: NodeCall) -> Value:
     extent = x.shape[axis]
     if written is None or not written.shape:
         (width,) = call.integers("split", 1, reach=most(extent) + 1) or (1,)
-        call.builder.note(call.name, require(f"its parts cannot have the size {width}", width - 1))
+        call.require(f"its parts cannot have the size {width}", width - 1)
         # ONNX ignores `keepdims` where there is a size. PyTorch writes unbind with a size of 1, and ONNX Runtime obeys.
         keeps_axis = bool(call.attributes["keepdims"]) or width != 1
         return list_of(call, x.dtype, [Cut(x, axis, width, keeps_axis)])
@@ -108,7 +108,7 @@ def split(call: NodeCall) -> Value:
     message = f"an axis of {extent} cannot be split into parts of sizes {list(sizes)}"
     if len(written.shape) > 1:
         raise ValueError(f"its sizes have the shape {list(written.shape)}, and must be a scalar or a list")
-    call.builder.note(call.name, require(message, extent - sum(sizes), sum(sizes) - extent, *sizes))
+    call.require(message, extent - sum(sizes), sum(sizes) - extent, *sizes)
     parts = (call.part(x, {axis: (end - size, size, 1)}) for size, end in zip(sizes, accumulate(sizes), strict=True))
     return list_of(call, x.dtype, [single(call, part) for part in parts])
 
@@ -116,7 +116,7 @@ def split(call: NodeCall) -> Value:
 @converts("ConcatFromSequence")
 def concat(call: NodeCall) -> Value:
     listed, is_new = _listed(call.inputs[0]), bool(call.attributes["new_axis"])
-    call.builder.note(call.name, require("its sequence is empty", listed.count - 1))
+    call.require("its sequence is empty", listed.count - 1)
     if len(ranks := {len(cut.item_shape(1)) for cut in listed.cuts}) > 1:
         raise ValueError(f"its tensors have {' and '.join(map(str, sorted(ranks)))} axes")
     axis = checked_axis(call.attributes["axis"], ranks.pop() + is_new)
@@ -129,7 +129,7 @@ def map_(call: NodeCall) -> Sequence[Value]:
     if len(graph.outputs) != call.outputs:
         raise ValueError(f"its body has {len(graph.outputs)} outputs, and it has {call.outputs}")
     for other in (value.count for value in call.inputs if isinstance(value, Listed)):
-        call.builder.require_equal(call.name, count, other, f"its sequences have {count} and {other} tensors")
+        call.require_equal(count, other, f"its sequences have {count} and {other} tensors")
 
     def step(inner: NodeCall, number: Value, lists: Sequence[Value]) -> Iteration:
         results = graph(inner.builder, [_item(inner, x, number) if isinstance(x, Listed) else x for x in call.inputs])

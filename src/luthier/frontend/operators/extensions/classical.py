@@ -9,6 +9,7 @@ import onnx
 from luthier.errors import quoted
 from luthier.frontend.calls import Converter, NodeCall, standard
 from luthier.frontend.declarations import declares
+from luthier.frontend.operators.elementwise import floating
 from luthier.frontend.refusals import Refusal, Unsupported
 from luthier.graph.nodes import Value
 from luthier.ir.types import FLOAT32, FLOAT64, INT64
@@ -35,7 +36,7 @@ def scaler(call: NodeCall) -> Value:
     if offset.size != scale.size or not x.shape:
         raise ValueError(message)
     if scale.size != 1:
-        call.builder.require_equal(call.name, scale.size, _features(call).shape[-1], message)
+        call.require_equal(scale.size, _features(call).shape[-1], message)
     return call.cast(call.apply("multiply", call.apply("subtract", x, offset), scale), FLOAT32)
 
 
@@ -54,7 +55,7 @@ def normaliser(call: NodeCall) -> Value:
 @_classical("Binarizer")
 def binariser(call: NodeCall) -> Value:
     (x,) = call.inputs
-    wide = x if x.dtype.is_float else call.cast(x, FLOAT64)
+    wide = floating(call, x)
     return call.cast(call.apply("less", call.constant(call.attributes["threshold"], wide.dtype), wide), x.dtype)
 
 
@@ -76,7 +77,7 @@ def _scores(call: NodeCall, count: int) -> Value:
     )
     if count < 1 or len(weights) % count or len(intercepts) not in (0, count):
         raise ValueError(message)
-    call.builder.require_equal(call.name, len(weights) // count, rows.shape[1], message)
+    call.require_equal(len(weights) // count, rows.shape[1], message)
     product = call.apply("matmul", rows, call.constant(np.reshape(weights, (count, -1)), FLOAT32), transposed=True)
     return call.apply("add", product, call.constant(intercepts, FLOAT32)) if intercepts else product
 
@@ -106,22 +107,15 @@ def _probit(call: NodeCall, share: Value) -> Value:
     """Winitzki's approximation of the inverse error function, which ONNX Runtime and ONNX's reference use too."""
 
     def line(x: Value, slope: float, offset: float = 0) -> Value:
-        return call.apply(
-            "add", call.apply("multiply", x, call.constant(slope, FLOAT32)), call.constant(offset, FLOAT32)
-        )
+        return call.plus(call.times(x, slope), offset)
 
     x, shape = line(share, 2, -1), 0.147
     log = call.apply("log", call.apply("multiply", line(x, -1, 1), line(x, 1, 1)))
     middle = line(log, 0.5, 2 / (pi * shape))
     root = call.apply("sqrt", call.apply("add", call.apply("multiply", middle, middle), line(log, -1 / shape)))
-    return line(
-        call.apply(
-            "multiply",
-            call.apply("sign", x),
-            call.apply("sqrt", call.apply("abs", call.apply("subtract", root, middle))),
-        ),
-        sqrt(2),
-    )
+    sign = call.apply("sign", x)
+    size = call.apply("sqrt", call.apply("abs", call.apply("subtract", root, middle)))
+    return line(call.apply("multiply", sign, size), sqrt(2))
 
 
 @_classical("LinearRegressor")

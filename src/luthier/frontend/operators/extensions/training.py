@@ -40,8 +40,7 @@ def _optimise(step: Step, states: int, call: NodeCall) -> list[Value]:
 
 
 def _blend(call: NodeCall, share: float, x: Value, other_share: float, other: Value) -> Value:
-    terms = (call.apply("multiply", y, call.constant(n, y.dtype)) for n, y in ((share, x), (other_share, other)))
-    return call.apply("add", *terms)
+    return call.apply("add", call.times(x, share), call.times(other, other_share))
 
 
 def _unless_first(call: NodeCall, steps: Value, factor: Value) -> Value:
@@ -50,7 +49,7 @@ def _unless_first(call: NodeCall, steps: Value, factor: Value) -> Value:
 
 
 def _adapted(call: NodeCall, rate: Value, direction: Value, squares: Value) -> Value:
-    root = call.apply("add", call.apply("sqrt", squares), call.constant(call.attributes["epsilon"], squares.dtype))
+    root = call.plus(call.apply("sqrt", squares), call.attributes["epsilon"])
     return call.apply("divide", call.apply("multiply", rate, direction), root)
 
 

@@ -7,17 +7,12 @@ import onnx
 from luthier.frontend.calls import Converter, NodeCall, convert_standard, standard
 from luthier.frontend.declarations import FLOAT, FLOATS, INTS, Declaration, Required, declares, signature
 from luthier.graph.nodes import Value
-from luthier.ir.extents import require
 
 SCALED_ACTIVATIONS = {"ScaledTanh": "tanh", "ParametricSoftplus": "softplus"}
 
 
 def _experiment(operator: str, inputs: str = "X:F", /, **attributes: object) -> Callable[[Converter], Converter]:
     return declares("", operator, signature(inputs, "Y:F", **attributes))
-
-
-def _times(call: NodeCall, x: Value, attribute: str) -> Value:
-    return call.apply("multiply", x, call.constant(call.attributes[attribute], x.dtype))
 
 
 def _image(call: NodeCall) -> Value:
@@ -28,13 +23,12 @@ def _image(call: NodeCall) -> Value:
 
 @_experiment("Scale", scale=1.0)
 def scale(call: NodeCall) -> Value:
-    return _times(call, call.inputs[0], "scale")
+    return call.times(call.inputs[0], call.attributes["scale"])
 
 
 @_experiment("Affine", alpha=1.0, beta=0.0)
 def affine(call: NodeCall) -> Value:
-    (x,) = call.inputs
-    return call.apply("add", _times(call, x, "alpha"), call.constant(call.attributes["beta"], x.dtype))
+    return call.plus(call.times(call.inputs[0], call.attributes["alpha"]), call.attributes["beta"])
 
 
 @_experiment("ScaledTanh", alpha=Required(FLOAT), beta=Required(FLOAT))
@@ -44,16 +38,15 @@ def scaled_activation(call: NodeCall) -> Value:
 
 
 def scaled(call: NodeCall, activation: str, x: Value, alpha: float, beta: float) -> Value:
-    inner = call.apply(SCALED_ACTIVATIONS[activation], call.apply("multiply", x, call.constant(beta, x.dtype)))
-    return call.apply("multiply", inner, call.constant(alpha, x.dtype))
+    return call.times(call.apply(SCALED_ACTIVATIONS[activation], call.times(x, beta)), alpha)
 
 
 @_experiment("ImageScaler", scale=1.0, bias=Required(FLOATS))
 def image_scaler(call: NodeCall) -> Value:
     x, bias = _image(call), call.attributes["bias"]
     message = f"it has {len(bias)} biases for {x.shape[1]} channels"
-    call.builder.require_equal(call.name, len(bias), x.shape[1], message)
-    return call.apply("add", _times(call, x, "scale"), call.along(call.constant(bias, x.dtype), 1, 4))
+    call.require_equal(len(bias), x.shape[1], message)
+    return call.apply("add", call.times(x, call.attributes["scale"]), call.along(call.constant(bias, x.dtype), 1, 4))
 
 
 @_experiment("Crop", border=Required(INTS), scale=INTS)
@@ -65,7 +58,7 @@ def crop(call: NodeCall) -> Value:
     height, width = kept or (x.shape[2] - top - bottom, x.shape[3] - left - right)
     message = f"the border {list(border)} and a result of {[height, width]} do not fit the shape {list(x.shape)}"
     spare = x.shape[2] - top - height, x.shape[3] - left - width
-    call.builder.note(call.name, require(message, *border, height, width, *spare))
+    call.require(message, *border, height, width, *spare)
     return call.part(x, {2: (top, height, 1), 3: (left, width, 1)})
 
 

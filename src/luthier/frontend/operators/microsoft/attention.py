@@ -14,7 +14,7 @@ from luthier.frontend.operators.microsoft.fused import biased
 from luthier.frontend.operators.quantisation import dequantised_along
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
-from luthier.ir.extents import require, smaller
+from luthier.ir.extents import smaller
 from luthier.ir.types import BOOL, INT32, INT64
 
 _SHARED = {"num_heads": Required(INT), "unidirectional": 0, "scale": 0.0, "mask_filter_value": -10000.0}
@@ -157,7 +157,7 @@ def _shown(call: NodeCall, mask: Value, scores: Sequence[int], past: int) -> Val
         case 3:
             mask = call.reshape(shaped(call, mask, (batch, queries, keys), message), (batch, 1, queries, keys))
         case 4:  # for the longest sequence
-            call.builder.note(call.name, require(message, mask.shape[2] - past - queries, mask.shape[3] - keys))
+            call.require(message, mask.shape[2] - past - queries, mask.shape[3] - keys)
             mask = fitted(call, call.part(mask, {2: (past, queries, 1), 3: (0, keys, 1)}), scores, message)
         case _:
             raise ValueError(message)
@@ -168,7 +168,7 @@ def _between_ends(call: NodeCall, mask: Value, batch: int, keys: int, message: s
     """The mask has each sequence's end. After those may come their starts, or else 2 * batch + 2 running totals."""
     (extent,), places = mask.shape, positions(call, keys)
     misfit = smaller(smaller(abs(extent - batch), abs(extent - 2 * batch)), abs(extent - 3 * batch - 2))
-    call.builder.note(call.name, require(message, -misfit))
+    call.require(message, -misfit)
     ends, starts = (
         call.cast(call.reshape(call.part(mask, {0: (first, batch, 1)}), (batch, 1)), INT64)
         for first in (0, extent - batch)

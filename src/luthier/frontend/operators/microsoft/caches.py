@@ -8,7 +8,7 @@ from luthier.frontend.operators.agreement import shaped
 from luthier.frontend.operators.constants import positions
 from luthier.frontend.refusals import Unsupported
 from luthier.graph.nodes import Value
-from luthier.ir.extents import larger, most, require
+from luthier.ir.extents import larger, most
 from luthier.ir.types import INT64
 
 
@@ -27,7 +27,7 @@ def whole_cache(call: NodeCall, key: Value, value: Value, starts: Value, ends: V
         raise ValueError(f"its total_sequence_length has {len(totals)} elements, not one")
     (total,) = totals
     message = "total_sequence_length must be from the number of new tokens to that plus the cache's length"
-    call.builder.note(call.name, require(message, total - tokens, room + tokens - total))
+    call.require(message, total - tokens, room + tokens - total)
     message = "seqlens_k does not fit total_sequence_length, the cache and the number of new tokens"
     # The checked end is read through the start, so that its check is not dropped as unused.
     starts = call.apply("minimum", starts, call.apply("checked", ends, extent=total + 1, message=message))
@@ -43,7 +43,7 @@ def windowed_cache(call: NodeCall, key: Value, value: Value, starts: Value, ends
     if call.optional(10):
         raise Unsupported("attention_bias with sliding_window_cache")
     message = "sliding_window_cache needs a local_window_size, and a cache at least that long"
-    call.builder.note(call.name, require(message, window - 1, room - window))
+    call.require(message, window - 1, room - window)
     step = call.constant(larger(room - window + 1, 1), INT64)
 
     def dropped(lengths: Value) -> Value:

@@ -82,7 +82,7 @@ def fused_matmul(call: NodeCall) -> Value:
         return x if order == sorted(order) else call.transpose(x, order)
 
     product, alpha = standard(call, "MatMul", *map(arranged, call.inputs, "AB")), call.attributes["alpha"]
-    return product if alpha == 1 else call.apply("multiply", product, call.constant(alpha, product.dtype))
+    return product if alpha == 1 else call.times(product, alpha)
 
 
 @microsoft(

@@ -92,7 +92,7 @@ def _sorted_by_group(call: NodeCall, form: Encoding, x: Value, codes: Value, gro
     order = np.argsort(numbers, kind="stable")
     if not np.array_equal(numbers[order], in_order):
         raise Unsupported("a g_idx whose groups do not each have block_size members")
-    call.builder.require_equal(call.name, x.shape[-1], form.depth, f"its input's last axis must be K={form.depth}")
+    call.require_equal(x.shape[-1], form.depth, f"its input's last axis must be K={form.depth}")
 
     def reordered(array: Array) -> Array:
         return packed(unpacked(array, form.bits, form.depth)[:, order], form.bits, form.blocks * form.block)

@@ -10,7 +10,6 @@ from luthier.frontend.operators.microsoft.fused import biased
 from luthier.frontend.operators.normalisation import root_mean_square
 from luthier.frontend.operators.quantisation import dequantised_along
 from luthier.graph.nodes import Value
-from luthier.ir.extents import require
 from luthier.ir.types import FLOAT32, INT32
 
 _SKIP_OUTPUTS = "output:F mean:S? inv_std_var:S? input_skip_bias_sum:F?"
@@ -113,7 +112,7 @@ def _embedded(call: NodeCall, parts: Sequence[Value | None], places: Value | Non
 
     if places is None:
         message = f"it has embeddings for only {by_place.shape[0]} positions"
-        call.builder.note(call.name, require(message, by_place.shape[0] - length))
+        call.require(message, by_place.shape[0] - length)
     placed = rows(by_place, places) if places else call.apply("gather", by_place, positions(call, length), axis=0)
     total = biased(call, rows(words, tokens), placed)
     if by_segment and segments:

@@ -31,7 +31,7 @@ def inverse_real_fft(call: NodeBuilder, x: Value, length: int) -> Value:
     """Return the real signals that have these halves of spectra. A bin that has a mirror image counts twice."""
     bins = np.arange(x.shape[1])[:, None]
     counts = np.where(2 * bins % length == 0, [1, 0], 2)
-    whole = call.pad(call.apply("multiply", x, call.constant(counts, x.dtype)), (0, 0, 0, 0, length - len(bins), 0))
+    whole = call.pad(call.times(x, counts), (0, 0, 0, 0, length - len(bins), 0))
     return call.slice(fft(call, whole, length, inverse=True), {2: range(1)})
 
 
@@ -67,10 +67,9 @@ def _times(call: NodeBuilder, x: Value, factors: Array) -> Value:
     """Multiply by complex constants, which broadcast against x. Its axis 2 holds the parts."""
     factors = factors.reshape((1,) * (len(x.shape) - factors.ndim) + factors.shape)
     if x.shape[2] == 1:
-        return call.apply("multiply", x, call.constant(np.concatenate((factors.real, factors.imag), 2), x.dtype))
+        return call.times(x, np.concatenate((factors.real, factors.imag), 2))
     swapped, signed = call.slice(x, {2: range(1, -1, -1)}), np.concatenate((-factors.imag, factors.imag), 2)
-    straight = call.apply("multiply", x, call.constant(factors.real, x.dtype))
-    return call.apply("add", straight, call.apply("multiply", swapped, call.constant(signed, x.dtype)))
+    return call.apply("add", call.times(x, factors.real), call.times(swapped, signed))
 
 
 def _mixed_radix(call: NodeBuilder, x: Value, radices: Sequence[int], bins: int, sign: int, scale: float) -> Value:
@@ -103,7 +102,7 @@ def _above_the_axis(call: NodeBuilder, x: Value) -> Value:
     ONNX Runtime's larger rounding errors hide that, except at powers of two, where it has exact zeros too.
     """
     nudges = np.resize([0, np.finfo(np.float32).tiny], x.shape[1:])
-    return call.apply("add", x, call.constant(nudges, x.dtype))
+    return call.plus(x, nudges)
 
 
 def _in_order(call: NodeBuilder, x: Value, radices: Sequence[int], bins: int) -> Value:
@@ -117,9 +116,7 @@ def _in_order(call: NodeBuilder, x: Value, radices: Sequence[int], bins: int) ->
     if missing := radices[0] - kept:
         # Bin k is the conjugate of bin -k.
         mirror = {axis: range(x.shape[axis] - 1, -1, -1) for axis in range(1, last)} | {last: range(missing, 0, -1)}
-        halves.append(
-            call.apply("multiply", call.slice(call.slice(x, mirror), needed), call.constant([1, -1], x.dtype))
-        )
+        halves.append(call.times(call.slice(call.slice(x, mirror), needed), [1, -1]))
     x = call.apply("concat", *halves, axis=last)
     return call.slice(call.reshape(x, (x.shape[0], prod(x.shape[1:-1]), 2)), {1: range(bins)})
 

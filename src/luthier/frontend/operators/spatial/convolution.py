@@ -9,7 +9,7 @@ from luthier.frontend.growth import check_table
 from luthier.frontend.operators.constants import positions
 from luthier.frontend.operators.spatial.windows import Window
 from luthier.graph.nodes import Value
-from luthier.ir.extents import larger, most, require, smaller
+from luthier.ir.extents import larger, most, smaller
 from luthier.ir.tensors import Shape
 
 
@@ -67,7 +67,7 @@ def _kept_part(call: NodeCall, x: Value, window: Window) -> tuple[Shape, Shape]:
         pads = window.shared([larger(whole[a] - wanted[a], 0) for a in range(spatial)])
     extents = wanted or tuple(whole[a] - pads[a] - pads[spatial + a] for a in range(spatial))
     message = f"its result would have the spatial shape {list(extents)}"
-    call.builder.note(call.name, require(message, *(extent - 1 for extent in extents)))
+    call.require(message, *(extent - 1 for extent in extents))
     return pads[:spatial], extents
 
 
@@ -80,7 +80,7 @@ def deformable_conv(call: NodeCall) -> Value:
     message = f"offsets of shape {list(offsets.shape)} do not fit an input of shape {list(x.shape)}"
     if groups < 1 or channels % groups or offsets.shape[1:2] != (groups * taps * spatial,) or len(extents) != spatial:
         raise ValueError(message)
-    call.builder.require_equal(call.name, offsets.shape[0], images, message)
+    call.require_equal(offsets.shape[0], images, message)
     check_table([taps, *map(most, extents), spatial])
     first = np.indices(window.extents).reshape(spatial, -1).T * window.dilations - window.pads[:spatial]
     usual = call.constant(first.reshape(taps, *(1,) * spatial, spatial), x.dtype)

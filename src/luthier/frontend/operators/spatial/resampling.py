@@ -11,7 +11,7 @@ import numpy as np
 from luthier.errors import quoted
 from luthier.frontend.growth import check_table
 from luthier.frontend.sizes.float_sizes import Ratio, as_fraction
-from luthier.graph.operators.movement import Line
+from luthier.graph.operators.resizing import Line
 from luthier.ir.evaluate import Array
 from luthier.ir.extents import fewest, larger, most, smaller, varies
 from luthier.ir.index import Index

@@ -16,8 +16,8 @@ from luthier.frontend.refusals import Unsupported
 from luthier.frontend.sizes.float_sizes import Ratio, as_fraction, ratio, reals
 from luthier.graph.builder import check_size
 from luthier.graph.nodes import Value
-from luthier.graph.operators.movement import Line
-from luthier.ir.extents import larger, most, require, smaller, varies
+from luthier.graph.operators.resizing import Line
+from luthier.ir.extents import larger, most, smaller, varies
 from luthier.ir.types import FLOAT32, INT32, INT64
 
 _LONGEST_AXIS = 1 << 20
@@ -66,12 +66,12 @@ def _axes(call: NodeCall, x: Value) -> dict[int, ResizeAxis]:
     if sorted((len(scales), len(sizes))) != [0, len(numbers)] or min(map(most, extents), default=1) <= 0:
         raise ValueError(message)
     if scales:
-        call.builder.note(call.name, require(message, *(new - 1 for new, _ in scales)))
+        call.require(message, *(new - 1 for new, _ in scales))
         sizes = _scaled(call, extents, factors)
     else:
         pairs = list(zip(sizes, extents, strict=True))
         for pair in pairs:  # an axis is empty on both sides, or on neither
-            call.builder.note(call.name, require(message, *(a - smaller(b, 1) for a, b in (pair, pair[::-1]))))
+            call.require(message, *(a - smaller(b, 1) for a, b in (pair, pair[::-1])))
         scales = [ratio(*pair) for pair in pairs]
         policy = call.attributes.get("keep_aspect_ratio_policy", "stretch")
         if policy in ("not_larger", "not_smaller"):
@@ -79,8 +79,6 @@ def _axes(call: NodeCall, x: Value) -> dict[int, ResizeAxis]:
             common = reduce(smaller if policy == "not_larger" else larger, (new * (unit // old) for new, old in scales))
             scales = [ratio(common, unit)] * len(scales)
             sizes = [(2 * new * extent + old) // (2 * old) for (new, old), extent in zip(scales, extents, strict=True)]
-        elif policy != "stretch":
-            raise ValueError(f"the aspect ratio policy {quoted(policy)} is unknown")
 
     mapping = call.attributes.get("coordinate_transformation_mode", "asymmetric")
     corners = _floats(call, "roi", 1) if mapping == "tf_crop_and_resize" else [0.0] * len(sizes) + [1.0] * len(sizes)

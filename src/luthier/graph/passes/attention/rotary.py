@@ -83,12 +83,8 @@ def _reordered(graph: Rewriter, rotation: _Rotation, view: Node) -> _Rotation | 
     order = view.attributes.get("order") or _order_of(view.inputs[0].shape, view.output.shape)
     if order is None or order[-1] != rank - 1:
         return None
-
-    def transposed(table: Value) -> Value:
-        table = graph.apply("reshape", table, name=table.name, shape=(1,) * (rank - len(table.shape)) + table.shape)
-        return graph.apply("transpose", table, name=table.name, order=order)
-
-    return _Rotation(graph.reapply(view, rotation.source), tuple(map(transposed, rotation.tables)), rotation.form)
+    source = graph.reapply(view, rotation.source)
+    return _Rotation(source, tuple(graph.transposed(table, order) for table in rotation.tables), rotation.form)
 
 
 def _order_of(source: Shape, result: Shape) -> Shape | None:

@@ -15,6 +15,7 @@ from luthier.graph.builder import constant
 from luthier.graph.nodes import Node, Value
 from luthier.graph.operators.quantised import Border, Borders
 from luthier.graph.passes.quantisation.moving import with_sign
+from luthier.graph.passes.quantisation.weights import varying_axes
 from luthier.graph.passes.rewriting import Rewriter
 from luthier.ir.extents import fewest, most, varies
 from luthier.ir.types import INT8, INT32, DType
@@ -54,19 +55,11 @@ def _is_byte_by_byte(node: Node, left: Node, right: Node) -> bool:
     """Whether both sides are bytes whose scales and zero points do not vary along the reduction."""
     if any(side.inputs[0].dtype.bytes != 1 or side.inputs[0].shape != side.output.shape for side in (left, right)):
         return False
-
-    def varying(dequantisation: Node) -> set[int]:
-        """Return the axes, counted from the end, along which the scale or zero point varies."""
-        return {
-            axis
-            for parameter in dequantisation.inputs[1:]
-            for axis in range(-len(parameter.shape), 0)
-            if parameter.shape[axis] != 1
-        }
-
+    first, second = (varying_axes(side.inputs[1:], side.output) for side in (left, right))
     if node.operator == "conv":
-        return not varying(left) and varying(right) <= {-len(right.output.shape)}
-    return -1 not in varying(left) and (-1 if node.attributes["transposed"] else -2) not in varying(right)
+        return not first and second <= {0}
+    depth = len(right.output.shape) - (1 if node.attributes["transposed"] else 2)
+    return len(left.output.shape) - 1 not in first and depth not in second
 
 
 def _sums_of_left(graph: Rewriter, node: Node, x: Value) -> Value:

@@ -3,6 +3,8 @@
 The importer leaves the node that widens such a weight unfolded. What these rules do not take is folded afterwards.
 """
 
+from collections.abc import Sequence
+
 from luthier.graph.nodes import Node, Value
 from luthier.graph.operators.products import PRODUCTS
 from luthier.graph.passes.rewriting import Rewriter
@@ -75,7 +77,7 @@ def _narrow_product(graph: Rewriter, node: Node, widening: Node) -> Value | None
         return graph.reapply(node, data, stored)
     is_conv = node.operator == "conv"
     axis = 0 if is_conv else len(stored.shape) - 1 - node.attributes["transposed"]
-    if any(_varying_axes(parameter, stored) - {axis} for parameter in parameters):
+    if varying_axes(parameters, stored) - {axis}:
         return None
     zero, scale = (graph.apply("reshape", value, name=value.name, shape=(value.size,)) for value in parameters)
     zeros = []
@@ -90,7 +92,7 @@ def _narrow_product(graph: Rewriter, node: Node, widening: Node) -> Value | None
 def _narrow_pick(graph: Rewriter, node: Node, widening: Node) -> Value | None:
     """Return the widening of the elements that a view or a look-up picks from the stored weights."""
     stored, *parameters = widening.inputs
-    varying = {axis for parameter in parameters for axis in _varying_axes(parameter, stored)}
+    varying = varying_axes(parameters, stored)
     if varying and (node.operator != "gather" or len(varying) > 1):
         return None
 
@@ -106,7 +108,7 @@ def _narrow_pick(graph: Rewriter, node: Node, widening: Node) -> Value | None:
     return graph.unfolded(widening.operator, *inputs, name=widening.name, **widening.attributes)
 
 
-def _varying_axes(parameter: Value, weight: Value) -> set[int]:
-    """Return the weight's axes along which a scale or zero point varies."""
-    first = len(weight.shape) - len(parameter.shape)
-    return {axis for axis, extent in enumerate(parameter.shape, first) if extent != 1}
+def varying_axes(parameters: Sequence[Value], whole: Value) -> set[int]:
+    """Return the axes of a quantised tensor along which its scale or its zero point varies."""
+    rank = len(whole.shape)
+    return {axis for x in parameters for axis, extent in enumerate(x.shape, rank - len(x.shape)) if extent != 1}
