@@ -1,4 +1,4 @@
-"""The operators that are built from elementary functions, compiled, against the bounds in docs/precision.md."""
+"""The operators that are built from elementary functions, compiled, against the bounds in docs/accuracy.md."""
 
 import math
 import re

@@ -143,7 +143,7 @@ def test_augmented_assignments_change_a_variable_as_they_change_an_array():
 
 
 def test_the_manual_names_everything_and_its_template_is_right():
-    text = (Path(__file__).parents[2] / "docs" / "custom-operators.md").read_text().partition("## Your own loops")[2]
+    text = (Path(__file__).parents[2] / "docs" / "templates.md").read_text()
     assert [name for name in vars(template.Nest) if not name.startswith("_") and f"nest.{name}" not in text] == []
     exec(text.split("```python\n")[1].split("```")[0], {})
     check_random_schedule(SPACES["template:rows"], product(*SHAPES[0]), TARGETS[0], np.random.default_rng(0), 2e-5)

@@ -1,4 +1,4 @@
-"""Your own loop nests with knobs, which compete with Luthier's in the search. See docs/custom-operators.md."""
+"""Your own loop nests with knobs, which compete with Luthier's in the search. See docs/templates.md."""
 
 from luthier.template.arrays import Array, Variable
 from luthier.template.nest import Nest

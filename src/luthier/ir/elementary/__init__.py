@@ -1,6 +1,6 @@
 """Elementary functions as expressions that stay in vectors. LLVM would call the C library once for each lane.
 
-The bounds, which docs/precision.md lists, hold with and without a fused multiply-add, provided that sums are not
+The bounds, which docs/accuracy.md lists, hold with and without a fused multiply-add, provided that sums are not
 reassociated. Coefficients are listed from the lowest power up. Those for float32 are minimax fits by Lawson's
 reweighted least squares on Chebyshev nodes, and those for float64 are Taylor series or Chebyshev interpolants.
 In `minimum` and `maximum` the data always comes second, because only there does a NaN survive.
