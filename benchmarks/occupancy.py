@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import onnx
 
 from benchmarks.gpu_check.models import MODELS
-from luthier.compiler.emit.assembly import kernel_spec
+from luthier.compiler.emit.descriptions import kernel_spec
 from luthier.compiler.emit.objects import BuiltKernel, KernelSpec, build_kernel
 from luthier.compiler.pipeline import choose, read_model
 from luthier.compiler.select.choice import scheduled_launches

@@ -29,7 +29,7 @@ from benchmarks.mca.cores import CORES
 from benchmarks.mca.counting import PLATFORM, block_counts
 from benchmarks.mca.loops import Loop, modelled_loops
 from benchmarks.models import MODELS, Unavailable, input_shapes, model_path
-from luthier.compiler.emit.assembly import kernel_spec
+from luthier.compiler.emit.descriptions import kernel_spec
 from luthier.compiler.emit.objects import KernelSpec
 from luthier.compiler.pipeline import choose, read_model
 from luthier.compiler.select.choice import Choice, scheduled_launches

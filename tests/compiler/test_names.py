@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from luthier.compiler.emit.assembly import host_notes
+from luthier.compiler.emit.descriptions import host_notes
 from luthier.compiler.memory.weights import fit_weights, gather_weights
 from luthier.compiler.pipeline import read_model
 from luthier.compiler.select.narrow import unfused_notes

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import luthier
-from luthier.compiler.emit.assembly import host_notes
+from luthier.compiler.emit.descriptions import host_notes
 from luthier.compiler.select.costs import Costs
 from luthier.errors import ModelError, UsageError
 from luthier.graph.layouts import IMAGE

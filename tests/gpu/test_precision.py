@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from luthier.codegen import emit_kernels, nvrtc
-from luthier.compiler.emit.assembly import host_notes
+from luthier.compiler.emit.descriptions import host_notes
 from luthier.compiler.pipeline import read_model
 from luthier.compiler.select.costs import Costs, Option
 from luthier.graph.layouts import View, storage_of

@@ -10,7 +10,7 @@ from luthier.ir.expressions import Unary, guarded
 from luthier.ir.index import lane
 from luthier.ir.loops import Assign, statements
 from luthier.ir.types import FLOAT32
-from luthier.schedules.interleaving import interleaved_loop
+from luthier.schedules.cpu.interleaving import interleaved_loop
 from luthier.schedules.kernel import Kernel
 from tests.schedules.harness import TARGETS, run_kernel
 

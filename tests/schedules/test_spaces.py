@@ -273,7 +273,7 @@ def test_random_choices_match_the_evaluator_under_emulation(name, platform, seed
 @pytest.mark.parametrize("name", NAMES)
 def test_the_plain_lowering_matches_the_evaluator(name, seed, monkeypatch):
     if seed == 3 and name in ("matmul", "nbit", "direct"):  # in blocks, as vast products are
-        monkeypatch.setattr("luthier.schedules.stages._FEWEST_BLOCKED_TERMS", 0)
+        monkeypatch.setattr("luthier.schedules.lowering._FEWEST_BLOCKED_TERMS", 0)
     random = np.random.default_rng(seed)
     task = random_task(name, random)
     check_kernel(task, lower_plainly(task), TARGETS[seed % len(TARGETS)], random, 2e-5)

@@ -19,8 +19,8 @@ from luthier.records.autotvm import import_logs
 from luthier.tuning.measure.runner import Result
 from luthier.tuning.search.cost_model import CostModel
 from luthier.tuning.search.tuners import TUNERS
-from luthier.tuning.search.tuners.doubt import Doubt
 from luthier.tuning.search.tuners.learned import LearnedTuner
+from luthier.tuning.search.tuners.posterior import Posterior
 from tests.frontend.models import Net
 from tests.tuning.replay import MadeUp, Tuned, convolutions, products, true_seconds
 
@@ -71,7 +71,7 @@ def test_the_cost_model_learns_where_the_estimate_is_wrong(tmp_path):
         return geometric_mean(trial.samples[0] for run in runs for trial in run.trials[30:45])
 
     guided = late_trials("guided")
-    with patch.object(LearnedTuner, "_doubt", lambda *_: Doubt([], [], seed=0)):
+    with patch.object(LearnedTuner, "_posterior", lambda *_: Posterior([], [], seed=0)):
         trees_alone = late_trials("trees")
         with patch.object(CostModel, "update"):
             unguided = late_trials("unguided")

@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 from luthier.codegen.llvm_arithmetic import Arithmetic
 from luthier.codegen.llvm_text import Text, constant, value_type
-from luthier.ir.elementary.floats import ROUNDERS
+from luthier.ir.elementary.floats import ROUNDER_BITS, ROUNDERS
 from luthier.ir.expressions import Binary, Cast, Const, Expr, Unary
 from luthier.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT32, DType
 from luthier.target.hardware import Target
 
 _Bounds = list[tuple[str, float]]
-_ROUNDER_BITS = 0x4B400000  # of ROUNDERS[FLOAT32], whose last bit is worth 1
 
 
 def _clamped(value: Expr, position: int) -> tuple[Expr, _Bounds]:
@@ -54,7 +53,7 @@ class Narrowing:
         if any(part.dtype != INT32 or part.operands[0].dtype not in (INT8, UINT8) for part in (whole, zero)):
             return None
         words, floats = (Arithmetic(self._text, kind, self._lanes) for kind in (INT32, FLOAT32))
-        start = words.binary("subtract", constant(_ROUNDER_BITS, INT32, self._lanes), self._value(zero))
+        start = words.binary("subtract", constant(ROUNDER_BITS, INT32, self._lanes), self._value(zero))
         bits = f"{value_type(INT32, self._lanes)} {words.binary('add', self._value(whole), start)}"
         raised = self._text.compute(f"bitcast {bits} to {value_type(FLOAT32, self._lanes)}")
         return floats.binary("subtract", raised, constant(ROUNDERS[FLOAT32], FLOAT32, self._lanes))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from luthier.compiler.dump import NO_DUMP, Dump
-from luthier.compiler.emit.assembly import describe_kernel, describe_variant, host_notes, kernel_spec
+from luthier.compiler.emit.descriptions import describe_kernel, describe_variant, host_notes, kernel_spec
 from luthier.compiler.emit.objects import BuiltKernel, KernelSpec, build_kernel
 from luthier.compiler.emit.threads import compiler_threads
 from luthier.compiler.memory.gpu_planning import GpuPlanWriter

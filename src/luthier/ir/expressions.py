@@ -97,6 +97,9 @@ class Const(Expr):
         self.value = value
 
 
+ZERO = Const(0, FLOAT32)
+
+
 class IndexValue(Expr):
     def __init__(self, index: IndexLike) -> None:
         super().__init__(INT64, indices=(Index.of(index),))

@@ -105,7 +105,7 @@ def _series(records: Records) -> Iterable[list[Trial]]:
 def _ranked(series: Sequence[Trial]) -> dict[Setting, Score]:
     """Return the schedules' scores, in the order in which look-up prefers them."""
     defaults, scores = {trial.setting for trial in series if trial.default}, rank(series).items()
-    return dict(sorted(scores, key=lambda item: item[1].seconds if item[0] in defaults else item[1].cautious_seconds))
+    return dict(sorted(scores, key=lambda item: item[1].trusted_seconds(item[0] in defaults)))
 
 
 def _summarise(series: Sequence[Trial]) -> TaskSummary:

@@ -38,6 +38,10 @@ class Score:
         """The time that it can be trusted to reach. Among many schedules, some are fastest by luck alone."""
         return self.seconds * (1 + 1.5 * self.error)
 
+    def trusted_seconds(self, is_default: bool) -> float:
+        """Return the time to rank by. It favours a default, which is kept unless it is beaten beyond noise."""
+        return self.seconds if is_default else self.cautious_seconds
+
 
 def typical(samples: Sequence[float]) -> float:
     """Return the mean of the faster half. A disturbance only ever adds time, and the very fastest is partly luck."""

@@ -30,6 +30,7 @@ from luthier.schedules.gpu import normalisation as gpu_normalisation
 from luthier.schedules.gpu import tensor_cores
 from luthier.schedules.gpu import winograd as gpu_winograd
 from luthier.schedules.listing import CODE
+from luthier.schedules.normalisation import is_over_pixels, rows_of
 from luthier.schedules.space import Added, Answer, Candidate, Instance, Rejected, Schedule, Space, instantiate
 from luthier.target.hardware import Target
 
@@ -98,7 +99,7 @@ def spaces_for(task: Task, target: Target, allow_winograd: bool = True) -> list[
     spaces = [space for space in templates if space.name not in barred and space.applies(task)]
     # The normalisations' templates each take some layouts only.
     is_norm = all(space in (normalisation.SPACE, group_norm.SPACE) for space in spaces)
-    if not spaces or (is_norm and (normalisation.rows_of(task) is None or normalisation.is_over_pixels(task))):
+    if not spaces or (is_norm and (rows_of(task) is None or is_over_pixels(task))):
         spaces.append(automatic_space(target))
     elif matmul.SPACE in spaces and matmul.uses_right_once(task):
         spaces.append(automatic.SPACE)

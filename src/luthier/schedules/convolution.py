@@ -24,10 +24,11 @@ from luthier.ir.extents import Undecided, extent_of, most, varies
 from luthier.ir.index import Index, IndexLike, Indices, greatest, least, within
 from luthier.ir.tensors import Shape
 from luthier.ir.types import DType
-from luthier.schedules.dots import is_tiled
-from luthier.schedules.epilogue import layouts_like_result
+from luthier.schedules.dots import element_size, is_tiled
+from luthier.schedules.epilogue import Tail
 from luthier.schedules.halo import has_halo
-from luthier.schedules.space import Choose
+from luthier.schedules.layouts import layouts_like_result
+from luthier.schedules.space import Choose, Layouts
 from luthier.schedules.splitting import equal_runs, even_tiles, pieces, tile_sizes
 from luthier.target.hardware import Target
 
@@ -253,7 +254,7 @@ def convolution_at(task: Task, number: int, general: bool = False) -> Convolutio
     return Convolution(data, weights, images, channels, weight.shape[0], given["groups"], rows, columns, *planes)
 
 
-def convolution_to_lower(task: Task, number: int = 0) -> Convolution:
+def accepted_convolution(task: Task, number: int = 0) -> Convolution:
     """Return the geometry of a task that a template has accepted. Raises Undecided if the weights' shape varies."""
     conv = convolution_at(task, number, general=True)
     assert conv
@@ -292,3 +293,9 @@ def choose_layouts(
     )
     result = choose("output_layout", _offered(last.result_shape, filters, writes_plain, task.output.dtype, target.half))
     return layouts_like_result(task, result, {first.weight: PLAIN, first.source: source})
+
+
+def traffic_bytes(task: Task, layouts: Layouts, first: Convolution, last: Convolution, tail: Tail) -> int:
+    """Return the bytes of the first convolution's source, and of the last one's result and residuals."""
+    source, result = (element_size(task.tensors[number].dtype, layouts[number]) for number in (first.source, -1))
+    return first.source_bytes * source // 4 + last.result_bytes * result // 4 * (1 + tail.streams)

@@ -16,6 +16,7 @@ from luthier.schedules.space import (
     adapt,
     instantiate,
     is_layout_question,
+    layout_answers,
 )
 from luthier.target.hardware import Target
 
@@ -64,7 +65,7 @@ def descend(space: Space, task: Task, target: Target, start: Mapping[str, Answer
     try:
         best = adapt(space, task, target, start)
     except Rejected:
-        best = adapt(space, task, target, {name: start[name] for name in start if is_layout_question(name)})
+        best = adapt(space, task, target, layout_answers(start.items()))
     while True:
         before = best
         for name in [name for name in best.questions if not is_layout_question(name)]:

@@ -19,6 +19,7 @@ _LEAST_SHARED = 1 << 14  # operations
 # What a byte adds to a kernel that has arithmetic to overlap it with.
 _L2_CYCLES, _L3_CYCLES, _EXCHANGE_CYCLES = 0.004, 0.03, 0.4
 _MEMORY_OVER_L3, _L3_SHARES = 2.0, 4.0
+LINE_BYTES = 64
 WAY_BYTES = 4096  # in most CPUs, a way of L1 spans a page
 _SPARE_WAYS = 6  # the rest are taken by weights and results
 # Memory serves one core at this many bytes a cycle, and several cores little faster.

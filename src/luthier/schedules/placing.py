@@ -6,8 +6,7 @@ from luthier.graph.aliasing import free_layouts
 from luthier.graph.layouts import PLAIN, Layout, block_width, canonical, common_layouts, stored_as
 from luthier.graph.tasks import Task
 from luthier.ir.types import FLOAT32
-from luthier.schedules.automatic import space as automatic
-from luthier.schedules.gpu import automatic as gpu_automatic
+from luthier.schedules.lowering import kernel_for_views
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.target.hardware import Target
 
@@ -40,7 +39,6 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
             for name, layouts in unblocked.items()
         }
     layouts = options[choose("layout", list(options))]
-    kernel_for_views = gpu_automatic.kernel_for_views if target.gpu else automatic.kernel_for_views
     # The kernel runs only where the memory plan cannot place the data after all.
     return Schedule("copy", layouts, 0.0, lambda task, operands: kernel_for_views(task, target, operands))
 

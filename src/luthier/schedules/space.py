@@ -108,6 +108,15 @@ def is_layout_question(name: str) -> bool:
     return name.endswith("layout")
 
 
+def layout_answers(choices: Iterable[tuple[str, Answer]]) -> dict[str, Answer]:
+    return {name: answer for name, answer in choices if is_layout_question(name)}
+
+
+def other_answers(choices: Iterable[tuple[str, Answer]]) -> dict[str, Answer]:
+    """Return the answers that leave the layouts alone."""
+    return {name: answer for name, answer in choices if not is_layout_question(name)}
+
+
 # Answers a question that has no usable answer yet.
 Pick = Callable[[str, Sequence[Answer]], Answer]
 

@@ -3,39 +3,23 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import product
+from functools import lru_cache, partial, reduce
 from math import prod
 
 from luthier.graph.layouts import View, arrangement_of, canonical
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Expr, Guarded, rewrite, walk
+from luthier.ir.expressions import Binary, Const, Expr, Guarded, rewrite, walk
 from luthier.ir.extents import most
-from luthier.ir.index import Index, Indices, Var, least, unflatten
-from luthier.ir.loops import Across, Buffer, Function, Register
-from luthier.ir.tensors import (
-    Bindings,
-    Read,
-    Reducer,
-    Tensor,
-    combined,
-    expand,
-    identity,
-    inlined,
-    reads,
-    reads_of,
-    stages,
-)
+from luthier.ir.index import Index, Indices, Var
+from luthier.ir.loops import Across, Buffer, Register
+from luthier.ir.tensors import Bindings, Read, Reducer, Tensor, expand, identity, inlined, reads, reads_of, stages
 from luthier.schedules.epilogue import instruction_count
-from luthier.schedules.kernel import Kernel
-from luthier.schedules.splitting import ceil_divide, remainder_sizes, vectors_of
+from luthier.schedules.splitting import remainder_sizes, vectors_of
 
 # The instructions that inlining may spend on computing one element again.
 _MOST_REPEATED = 40
-_FEWEST_BLOCKED_TERMS = 1 << 28
-_PLAIN_BLOCK = (8, 4)  # innermost first
 
 
 @dataclass(frozen=True)
@@ -148,46 +132,10 @@ def combine(reducer: Reducer, totals: Sequence[Expr]) -> Expr:
     by_width: dict[int, Expr] = {}
     for total in totals:
         by_width[total.lanes] = Binary(reducer, by_width[total.lanes], total) if total.lanes in by_width else total
-    result, *rest = (Across(reducer, total) if total.lanes > 1 else total for total in by_width.values())
-    for part in rest:
-        result = Binary(reducer, result, part)
-    return result
+    scalars = (Across(reducer, total) if total.lanes > 1 else total for total in by_width.values())
+    return reduce(partial(Binary, reducer), scalars)
 
 
-def plain_kernel(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-    places = stored_operands(task, phases_of(task), operands)
-    return Kernel(operands, tuple(_plain(phase, loads_of(places), places[phase.result]) for phase in phases_of(task)))
-
-
-def _plain(phase: Phase, bindings: Bindings, destination: Operand) -> Function:
-    shape, reduction, block = phase.result.shape, phase.reduction, _plain_block(phase)
-    counts = tuple(map(ceil_divide, shape, block))
-    builder = Builder("plain", prod(counts[:2]))
-    with builder.nest("axis", counts[2:]) as inner:
-        position = unflatten(builder.item[0], counts[:2]) + inner
-        # A block that overhangs repeats its last element.
-        lines = (
-            [least(number * size + offset, extent - 1) for offset in range(size)]
-            for number, size, extent in zip(position, block, shape, strict=True)
-        )
-        places = list(product(*lines))
-        totals: list[Register] = []
-        if reduction and reduction.reducer:
-            totals = [builder.variable(identity(reduction.reducer, reduction.dtype), 1) for _ in places]
-            with builder.nest("term", reduction.reduction_shape) as over:
-                for at, total in zip(places, totals, strict=True):
-                    builder.assign(total, combined(reduction.reducer, total, expand(reduction, at, bindings, over)))
-        for number, at in enumerate(places):
-            destination.store(builder, at, phase.element(at, bindings, totals[number] if totals else None))
-    return builder.finish()
-
-
-def _plain_block(phase: Phase) -> list[int]:
-    """Return the shape of the results that are summed side by side. One at a time, a vast product takes minutes."""
-    shape = phase.result.shape
-    block = [1] * len(shape)
-    if phase.reduction and prod(shape) * prod(phase.reduction.reduction_shape) >= _FEWEST_BLOCKED_TERMS:
-        moving = [axis for axis, extent in enumerate(shape) if extent > 1]
-        for axis, size in zip(reversed(moving), _PLAIN_BLOCK, strict=False):
-            block[axis] = size
-    return block
+def is_guarded(value: Expr, otherwise: float) -> bool:
+    """Whether the value is this constant wherever its guard fails."""
+    return isinstance(value, Guarded) and isinstance(other := value.operands[1], Const) and other.value == otherwise

@@ -15,8 +15,8 @@ from luthier.graph.tasks import Task
 from luthier.ir import tensors as ir
 from luthier.schedules.catalogue import SPACES, USERS
 from luthier.schedules.defaults import default_schedules
-from luthier.schedules.epilogue import layouts_like_result
 from luthier.schedules.gpu.automatic import runs_on_gpu
+from luthier.schedules.layouts import layouts_like_result
 from luthier.schedules.listing import CODE, Listing
 from luthier.schedules.space import Choose, Rejected, Schedule, Space
 from luthier.target import Target

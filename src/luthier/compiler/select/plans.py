@@ -2,13 +2,13 @@
 
 from luthier.compiler.select.choice import Choice, scheduled_launches
 from luthier.compiler.select.costs import Costs, Option
-from luthier.compiler.select.recorded import layout_answers, restore, setting_of
+from luthier.compiler.select.recorded import restore, setting_of
 from luthier.compiler.select.selection import Selection, running_groups
 from luthier.graph.fusion import Partition
 from luthier.graph.tasks import Task, conversion_task
 from luthier.records import Schedules, Setting
 from luthier.schedules.catalogue import barred_spaces
-from luthier.schedules.space import Instance, Rejected
+from luthier.schedules.space import Instance, Rejected, layout_answers
 
 
 def schedules_of(partition: Partition, choice: Choice) -> Schedules:

@@ -36,10 +36,6 @@ def restore(task: Task, target: Target, setting: Setting) -> Instance:
     return instance
 
 
-def layout_answers(choices: Iterable[tuple[str, int | str | bool]]) -> dict[str, int | str | bool]:
-    return {name: answer for name, answer in choices if is_layout_question(name)}
-
-
 class Restorer:
     """Restores one task's settings, each once, and remembers why any could not be."""
 
@@ -86,7 +82,7 @@ def measured_options(
     margin = _COPY_MARGIN if trials and trials[0].kind == "conversion" else 1.0
 
     def seconds(setting: Setting) -> float:
-        return scores[setting].seconds if setting in kept else scores[setting].cautious_seconds
+        return scores[setting].trusted_seconds(setting in kept)
 
     def rivals(best: Setting) -> list[Option]:
         close = (setting for setting in scores if seconds(setting) < _CLOSE * seconds(best))

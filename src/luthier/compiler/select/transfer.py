@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from math import log2
 
 from luthier.compiler.select.costs import Costs
-from luthier.compiler.select.recorded import layout_answers
 from luthier.graph.tasks import Task
 from luthier.records import Machine, Records, Setting, Trial
 from luthier.records.ranking import rank
 from luthier.records.signatures import known_task
 from luthier.schedules.catalogue import SPACES, spaces_for
 from luthier.schedules.defaults import descend
-from luthier.schedules.space import Answer, Instance, Layouts, Rejected, adapt, is_layout_question
+from luthier.schedules.space import Answer, Instance, Layouts, Rejected, adapt, layout_answers, other_answers
 from luthier.target.hardware import Target
 
 # A borrowed schedule is used if its estimate is within this factor of the default's. A time measured on the very
@@ -94,7 +93,7 @@ def _tuned_answers(setting: Setting, defaults: Sequence[Setting]) -> dict[str, A
     own = [default for default in defaults if default.space == setting.space]
     choices = set(setting.choices)
     changes = min((choices - set(default.choices) for default in own), key=len, default=choices)
-    return dict(choice for choice in setting.choices if choice in changes and not is_layout_question(choice[0]))
+    return other_answers(choice for choice in setting.choices if choice in changes)
 
 
 def _blend(answers: Mapping[str, Answer], default: Instance, target: Target, trust: float) -> Instance:

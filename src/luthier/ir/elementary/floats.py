@@ -12,7 +12,8 @@ FRACTION_BITS = {FLOAT32: 23, FLOAT64: 52}
 LEAST_NORMAL = {FLOAT32: 2.0**-126, FLOAT64: 2.0**-1022}
 # Floats near these are whole, so adding one rounds a far smaller number to even, and leaves it in the low bits.
 ROUNDERS = {dtype: 1.5 * 2**bits for dtype, bits in FRACTION_BITS.items()}
-_EXPONENT_BIAS = {FLOAT32: 127, FLOAT64: 1023}
+ROUNDER_BITS = 0x4B400000  # of ROUNDERS[FLOAT32]
+EXPONENT_BIAS = {FLOAT32: 127, FLOAT64: 1023}
 
 
 def bits_of(x: Expr) -> Expr:
@@ -27,7 +28,7 @@ def times_sign(value: Expr, bits: Expr) -> Expr:
 
 def nearest_power(x: Expr, factor: float, shift: int = 0) -> tuple[Expr, Expr]:
     """Return n, the integer nearest to x * factor, and 2^(n + shift), which is 0 just below the least normal."""
-    rounder = ROUNDERS[x.dtype] + _EXPONENT_BIAS[x.dtype] + shift
+    rounder = ROUNDERS[x.dtype] + EXPONENT_BIAS[x.dtype] + shift
     rounded = MultiplyAdd(x, factor, rounder)
     bits = bits_of(rounded)
     return rounded - rounder, Reinterpret(Binary("shift_left", bits, bits.like(FRACTION_BITS[x.dtype])), x.dtype)

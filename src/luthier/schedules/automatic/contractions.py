@@ -14,24 +14,14 @@ import numpy as np
 
 from luthier.graph.layouts import Halo
 from luthier.ir.evaluate import Evaluator, at_every_position
-from luthier.ir.expressions import (
-    Binary,
-    Cast,
-    Const,
-    Expr,
-    Guarded,
-    IndexValue,
-    Reinterpret,
-    substitute,
-    variables_of,
-    walk,
-)
+from luthier.ir.expressions import Binary, Cast, Const, Expr, IndexValue, Reinterpret, substitute, variables_of, walk
 from luthier.ir.extents import most
 from luthier.ir.index import Greatest, Index, Indices, Least, Quotient, Remainder, Var, size_of, undecided, within
 from luthier.ir.tensors import Read, Tensor, identity, inlined, reads_of
 from luthier.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from luthier.schedules.dots import DOUBLES, FLOATS
 from luthier.schedules.splitting import ceil_divide
+from luthier.schedules.stages import is_guarded
 
 DOTS = {FLOAT32: FLOATS, FLOAT64: DOUBLES}  # for the types that are tiled
 _MOST_POSITIONS_TRIED = 1 << 21
@@ -120,11 +110,9 @@ def _normalised(reduction: Tensor, term: Expr, padding: bool) -> Contraction | N
 def _lift(reduction: Tensor, term: Expr) -> tuple[list[Index], list[Expr]]:
     """Split a term into the conditions that guard it and its factors. Only the term of a sum has several factors."""
     assert reduction.reducer
-    if isinstance(term, Guarded):
-        then, otherwise = term.operands
-        if isinstance(otherwise, Const) and otherwise.value == identity(reduction.reducer, term.dtype).value:
-            conditions, factors = _lift(reduction, then)
-            return [*term.indices, *conditions], factors
+    if is_guarded(term, identity(reduction.reducer, term.dtype).value):
+        conditions, factors = _lift(reduction, term.operands[0])
+        return [*term.indices, *conditions], factors
     if reduction.reducer == "add" and isinstance(term, Binary) and term.operation == "multiply":
         left, right = (_lift(reduction, operand) for operand in term.operands)
         return left[0] + right[0], left[1] + right[1]

@@ -13,12 +13,12 @@ from luthier.ir.lanes import MOST_SHUFFLED_STRIDE, lane_distances, shuffled_runs
 from luthier.ir.loops import Load
 from luthier.ir.tensors import Bindings, Shape, expand
 from luthier.schedules.epilogue import instruction_count
-from luthier.schedules.estimate import WAY_BYTES
+from luthier.schedules.estimate import LINE_BYTES, WAY_BYTES
 from luthier.schedules.splitting import ceil_divide
 from luthier.schedules.stages import Phase
 
 # The nearest cache, as most CPUs have it.
-_LINE_BYTES, _WAYS = 64, 8
+_WAYS = 8
 _MOST_KEPT_LINES = 256
 
 
@@ -94,7 +94,7 @@ def loop_along_lines(phase: Phase, bindings: Bindings, direction: Direction) -> 
         if isinstance(part, Load) and not (offset := part.indices[0]).reads_data:
             start = offset.substitute(origin)
             *steps, gap = ((offset.substitute(origin | {variable: Index.of(1)}) - start).high for variable in origin)
-            if abs(gap := gap * part.dtype.bytes) >= _LINE_BYTES // 2 and 1 in steps:
+            if abs(gap := gap * part.dtype.bytes) >= LINE_BYTES // 2 and 1 in steps:
                 number, kept = steps.index(1), min(_MOST_KEPT_LINES, _WAYS * WAY_BYTES // gcd(gap, WAY_BYTES))
                 if most(prod(others[number + 1 :] + taken)) > kept:
                     return number, kept

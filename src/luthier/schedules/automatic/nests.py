@@ -7,14 +7,14 @@ from math import prod
 
 from luthier.graph.operands import Operand
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Compare, Const, Expr, Guarded, MultiplyAdd, Select
+from luthier.ir.expressions import Binary, Compare, Expr, MultiplyAdd, Select
 from luthier.ir.extents import larger, most, smaller, varies
 from luthier.ir.index import Index, Indices, greatest, least
 from luthier.ir.loops import Function, Register
 from luthier.ir.tensors import Bindings, Reducer, Shape, Tensor, combined, compute, expand, identity, placeholder
 from luthier.schedules.automatic.directions import Direction, has_borders, loop_along_lines, ranked_directions
 from luthier.schedules.splitting import ceil_divide, pieces, remainders, share, vectors_of
-from luthier.schedules.stages import Phase, combine, lane_totals
+from luthier.schedules.stages import Phase, combine, is_guarded, lane_totals
 
 
 def _work_items(name: str, loops: Shape, wanted: int) -> tuple[Builder, list[tuple[Index, Index]]]:
@@ -118,15 +118,8 @@ def _accumulate(builder: Builder, reduction: Tensor, totals: Sequence[Register],
     """Add each term to its total. If one scalar guard covers all of the terms, a single branch skips them."""
     assert reduction.reducer
     neutral, conditions = identity(reduction.reducer, reduction.dtype).value, terms[0].indices
-
-    def skippable(term: Expr) -> bool:
-        if not isinstance(term, Guarded) or term.indices != conditions:
-            return False
-        otherwise = term.operands[1]
-        is_neutral = isinstance(otherwise, Const) and otherwise.value == neutral
-        return is_neutral and not any(condition.lane for condition in conditions)
-
-    if all(map(skippable, terms)):
+    is_shared = all(is_guarded(term, neutral) and term.indices == conditions for term in terms)
+    if is_shared and not any(condition.lane for condition in conditions):
         with builder.when(*conditions):
             _accumulate(builder, reduction, totals, [term.operands[0] for term in terms])
         return

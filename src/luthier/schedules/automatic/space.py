@@ -29,9 +29,9 @@ from luthier.schedules.automatic.partials import is_long, may_split, split_phase
 from luthier.schedules.automatic.tiled import tiled_functions
 from luthier.schedules.automatic.tilings import Tiling, TilingCost, similar_tiling, tiling_costs
 from luthier.schedules.cpu.products import Product, choose_product
-from luthier.schedules.epilogue import layouts_like_result
 from luthier.schedules.estimate import Work, cpu_schedule, is_worth_sharing
 from luthier.schedules.kernel import Kernel
+from luthier.schedules.layouts import layouts_like_result
 from luthier.schedules.space import AnswerType, Choose, Halos, Schedule, Shortlist, Space
 from luthier.schedules.stages import Phase, loads_of, phases_of, starts_from_reals, stored_operands
 from luthier.target.hardware import Target

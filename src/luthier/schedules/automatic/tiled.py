@@ -14,8 +14,10 @@ from luthier.schedules.automatic.contractions import inside
 from luthier.schedules.automatic.nests import accumulated, copy_function
 from luthier.schedules.automatic.tilings import Operands, Tiling, with_margins
 from luthier.schedules.cpu.panel_tiles import Item
+from luthier.schedules.cpu.panels import Panels
 from luthier.schedules.cpu.products import Product
-from luthier.schedules.cpu.tiles import LINE, Panels, Step, Tile, prefetch_share
+from luthier.schedules.cpu.streams import prefetch_share
+from luthier.schedules.cpu.tiles import LINE, Step, Tile
 from luthier.schedules.epilogue import MOST_UNROLLED, instruction_count
 from luthier.schedules.halo import clear_halo, has_halo
 from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles, pieces

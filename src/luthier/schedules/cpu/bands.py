@@ -15,11 +15,10 @@ from luthier.ir.extents import varies
 from luthier.ir.index import Index, IndexLike, Indices, greatest, least
 from luthier.ir.loops import Buffer
 from luthier.ir.types import DType
-from luthier.schedules.convolution import Convolution, choose_layouts
-from luthier.schedules.cpu.depthwise import traffic_bytes
+from luthier.schedules.convolution import Convolution, choose_layouts, traffic_bytes
 from luthier.schedules.cpu.layers import DenseRows, Layer, Rows, SparseRows, choose_rows, layers_of
 from luthier.schedules.cpu.sparse.tiles import is_proven
-from luthier.schedules.cpu.tiles import prefetch_share
+from luthier.schedules.cpu.streams import prefetch_share
 from luthier.schedules.dots import FLOATS
 from luthier.schedules.epilogue import Epilogue, input_bindings
 from luthier.schedules.estimate import Work, cpu_schedule

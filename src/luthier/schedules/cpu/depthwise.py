@@ -22,15 +22,23 @@ from luthier.ir.expressions import Binary, Expr, IndexValue, cast, guarded
 from luthier.ir.index import Index, Indices, flatten, greatest, lane, least
 from luthier.ir.loops import Function, Load, Rotate, Shuffle, Word
 from luthier.ir.types import FLOAT32, INT8, INT32, UINT32, DType
-from luthier.schedules.convolution import Convolution, Needed, choose_layouts, convolution_to_lower, sole_convolution
+from luthier.schedules.convolution import (
+    Convolution,
+    Needed,
+    accepted_convolution,
+    choose_layouts,
+    sole_convolution,
+    traffic_bytes,
+)
 from luthier.schedules.cpu.half_tiles import tile_for
 from luthier.schedules.cpu.panel_tiles import start_from_bias
-from luthier.schedules.cpu.tiles import Panels, TileShape
-from luthier.schedules.dots import FLOATS, HALVES, LONGEST_RUN, Dot, dot_for, element_size, widening
+from luthier.schedules.cpu.panels import Panels
+from luthier.schedules.cpu.tiles import TileShape
+from luthier.schedules.dots import FLOATS, HALVES, LONGEST_RUN, Dot, dot_for, widening
 from luthier.schedules.epilogue import Epilogue, Tail, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.space import Choose, Layouts, Schedule, Space
+from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, piece_at, pieces, tile_sizes, vectors_of
 from luthier.target.hardware import Target
 
@@ -121,15 +129,8 @@ def row_cycles(target: Target, conv: Convolution, pixels: int, tail: Tail, shape
     return cycles * ceil_divide(conv.channels, shape.width)
 
 
-def traffic_bytes(task: Task, layouts: Layouts, first: Convolution, last: Convolution, tail: Tail) -> int:
-    """Return the bytes of the first convolution's source, and of the last one's result and residuals."""
-    source, result = (element_size(task.tensors[number].dtype, layouts[number]) for number in (first.source, -1))
-    return first.source_bytes * source // 4 + last.result_bytes * result // 4 * (1 + tail.streams)
-
-
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv = sole_convolution(task, general=True)
-    assert conv
+    conv = accepted_convolution(task)
     layouts = choose_layouts(choose, task, target, conv, conv)
     shape = window_shape(target, conv, task.tensors[conv.source].dtype, layouts[conv.source])
     pixels = choose_pixels(choose, target, conv, shape)
@@ -163,7 +164,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         work.split_by_columns(target, conv.source_bytes / target.threads, conv.result_bytes)
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        conv = convolution_to_lower(task)
+        conv = accepted_convolution(task)
         source = operands[conv.source]
         panels, pack = pack_windows(conv, operands[conv.weight], shape)
         tiles = DepthwiseRow(conv, source.load, panels, pixels, Epilogue.of(task, operands))

@@ -18,13 +18,14 @@ from luthier.schedules.convolution import (
     Axis,
     Convolution,
     Needed,
+    accepted_convolution,
     choose_layouts,
-    convolution_to_lower,
     sole_convolution,
 )
 from luthier.schedules.cpu.panel_tiles import Item, Lefts, PanelTiles, Part
+from luthier.schedules.cpu.panels import Panels
 from luthier.schedules.cpu.products import Extents, Product, choose_product
-from luthier.schedules.cpu.tiles import Panels, Tile, TileShape
+from luthier.schedules.cpu.tiles import Tile, TileShape
 from luthier.schedules.cpu.windows import Windows
 from luthier.schedules.dots import element_size
 from luthier.schedules.epilogue import Epilogue, tail_of
@@ -54,8 +55,7 @@ def _extents(windows: Windows, layout: Layout, spanning: bool, result_size: int)
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv = sole_convolution(task, general=True)
-    assert conv
+    conv = accepted_convolution(task)
     layouts = choose_layouts(choose, task, target, conv, conv)
     windows = Windows.of(choose, task, target, conv, layouts[conv.source])
     halo = bool(windows.halo) and choose("halo", (True,) if windows.along_rows else (False, True))
@@ -82,7 +82,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
         source = operands[conv.source]
-        cut = replace(windows, whole=convolution_to_lower(task)).fitted(source.view)
+        cut = replace(windows, whole=accepted_convolution(task)).fitted(source.view)
         fitted, spans = product, spanning
         if cut.along_rows != windows.along_rows or (spanning and not cut.whole.is_padded_in(source.view)):
             spans, usual = False, _extents(replace(cut, whole=conv), source.view.layout, False, result_size)

@@ -16,13 +16,14 @@ from luthier.schedules.convolution import (
     Axis,
     Convolution,
     Needed,
+    accepted_convolution,
     choose_layouts,
-    convolution_to_lower,
     sole_convolution,
+    traffic_bytes,
 )
-from luthier.schedules.cpu.depthwise import traffic_bytes
 from luthier.schedules.cpu.direct import load_at_edge, window_taps
-from luthier.schedules.cpu.tiles import Panels, Tile, TileShape
+from luthier.schedules.cpu.panels import Panels
+from luthier.schedules.cpu.tiles import Tile, TileShape
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule, crowding
 from luthier.schedules.kernel import Kernel
@@ -63,8 +64,7 @@ def _row_cycles(target: Target, conv: Convolution, pixels: int, filters: int, wi
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv = sole_convolution(task, general=True)
-    assert conv
+    conv = accepted_convolution(task)
     layouts = choose_layouts(choose, task, target, conv, conv, writes_plain=True)
     even = {ceil_divide(conv.filters, passes) for passes in range(1, conv.filters + 1)}
     filters = choose("filters", sorted(count for count in even if count <= _MOST_FILTERS))
@@ -85,7 +85,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     work.notes = {"tile_rows": pixels, "accumulators": pixels * filters}
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        conv = convolution_to_lower(task)
+        conv = accepted_convolution(task)
         panels, pack = _pack(conv, operands[conv.weight], width)
         shares = _shares_loads(target, conv.columns, pixels, filters)
         tiles = _Tiles(conv, operands[conv.source], panels, Epilogue.of(task, operands), target.lanes(4), shares)

@@ -18,9 +18,10 @@ from luthier.ir.expressions import Const, Expr, IndexValue, MultiplyAdd, Unary, 
 from luthier.ir.extents import Undecided, varies
 from luthier.ir.index import Index, Indices, least, unflatten
 from luthier.ir.loops import Buffer, Function, Load
-from luthier.schedules.epilogue import Epilogue, choose_like_layouts, tail_of
+from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule, is_worth_sharing
 from luthier.schedules.kernel import Kernel
+from luthier.schedules.layouts import choose_like_layouts
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, pieces, share, vector_loop, vectors_of
 from luthier.schedules.stages import combine

@@ -17,7 +17,7 @@ from luthier.ir.index import Index, Indices
 from luthier.ir.loops import Buffer, Function
 from luthier.ir.tensors import combined, identity, stages
 from luthier.ir.types import FLOAT32
-from luthier.schedules.convolution import Axis, Convolution, convolution_at, convolution_to_lower
+from luthier.schedules.convolution import Axis, Convolution, accepted_convolution, convolution_at
 from luthier.schedules.cpu import depthwise
 from luthier.schedules.cpu.direct import DirectTiles, along, pack_filters
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
@@ -51,7 +51,7 @@ class Layer:
         return not (self.is_pool or self.conv.is_depthwise)
 
     def to_lower(self, task: Task) -> "Layer":
-        return self if self.is_pool else replace(self, conv=convolution_to_lower(task, self.step))
+        return self if self.is_pool else replace(self, conv=accepted_convolution(task, self.step))
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,6 @@
 """Matrix products, batched or not. The right side is packed: at open if it is a constant, and otherwise first."""
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import replace
 from math import prod
 
 from luthier.graph.operands import Operand
@@ -11,46 +10,19 @@ from luthier.ir.expressions import Expr
 from luthier.ir.extents import varies
 from luthier.ir.index import Index, IndexLike, Indices, flatten, unflatten
 from luthier.ir.loops import Load
-from luthier.ir.tensors import Shape
-from luthier.ir.types import FLOAT32, FLOAT64
+from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
+from luthier.schedules.cpu.panels import Panels
 from luthier.schedules.cpu.products import Extents, choose_product
-from luthier.schedules.cpu.tiles import Panels
-from luthier.schedules.dots import FLOATS, choose_matrix, dot_of, element_size, is_tiled
-from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
+from luthier.schedules.dots import FLOATS, choose_matrix, dot_of, element_size
+from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule
 from luthier.schedules.kernel import Kernel
+from luthier.schedules.layouts import choose_plain_layouts
+from luthier.schedules.matmul import Matmul, accepted_matmul, matmul_of
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.weights import as_packed
 from luthier.target.hardware import Target
-
-
-@dataclass(frozen=True)
-class Matmul:
-    left: int  # numbers of the task's inputs
-    right: int
-    transposed: bool
-    batch_shape: Shape  # empty if one right side serves all: then the leading axes only add rows
-    row_shape: Shape
-    right_batch_shape: Shape
-    extents: Extents
-
-
-@lru_cache(maxsize=1024)
-def matmul_of(task: Task, any_dot: bool = False) -> Matmul | None:
-    """Return the task's product, if it is of float32 or, with `any_dot`, of bytes or float64."""
-    step, result = task.steps[0], task.tensors[len(task.inputs)]
-    if step.operator != "matmul" or 0 in result.shape + result.reduction_shape:
-        return None
-    if not (is_tiled(task, step, any_dot) or (any_dot and result.dtype == FLOAT64)):
-        return None
-    left, right = step.inputs[:2]
-    right_batch = task.inputs[right].shape[:-2]
-    split = 0 if prod(right_batch) == 1 else result.rank - 2
-    batch, rows = result.shape[:split], result.shape[split:-1]
-    (depth,) = result.reduction_shape
-    extents = Extents(prod(batch), 1, prod(rows), result.shape[-1], depth, row_stride=depth)
-    return Matmul(left, right, step.attributes["transposed"], batch, rows, right_batch, extents)
 
 
 def uses_right_once(task: Task) -> bool:
@@ -58,22 +30,22 @@ def uses_right_once(task: Task) -> bool:
     matmul = matmul_of(task)
     if matmul is None or task.inputs[matmul.right].constant or task.inputs[matmul.right].dtype != FLOAT32:
         return False
-    return matmul.extents.length == 1 and matmul.extents.batches == prod(matmul.right_batch_shape)
+    return matmul.rows == 1 and prod(matmul.batch_shape) == prod(matmul.right_batch_shape)
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    matmul = matmul_of(task, any_dot=True)
-    assert matmul
+    matmul = accepted_matmul(task)
     layouts, source = choose_plain_layouts(choose, task, target), task.inputs[matmul.left]
     dot, constant = dot_of(task, matmul.right, target, layouts[matmul.left]), task.inputs[matmul.right].constant
-    dot = choose_matrix(choose, target, dot, matmul.extents.length)
+    dot = choose_matrix(choose, target, dot, matmul.rows)
     result_size = element_size(task.output.dtype, layouts[-1])
 
-    def in_words(extents: Extents) -> Extents:
-        steps = dot.steps(extents.depth)
-        return replace(extents, depth=steps, row_stride=steps, dot=dot, result_size=result_size, in_strips=constant)
+    def in_words(matmul: Matmul) -> Extents:
+        steps = dot.steps(matmul.depth)
+        shape = prod(matmul.batch_shape), 1, matmul.rows, matmul.columns, steps
+        return Extents(*shape, row_stride=steps, dot=dot, result_size=result_size, in_strips=constant)
 
-    usual = choose_product(choose, target, in_words(matmul.extents), in_parts=True)
+    usual = choose_product(choose, target, in_words(matmul), in_parts=True)
     phases = [usual.work(target, tail_of(task), dot.size * prod(source.shape), constant)]
     if not constant:
         elements = prod(task.inputs[matmul.right].shape)
@@ -83,19 +55,17 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
             phases[-1].read(target, 3 * FLOAT32.bytes * elements, 2 * FLOAT32.bytes * elements / target.threads)
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        matmul = matmul_of(task, any_dot=True)
-        assert matmul
-        is_short = usual.is_one_tile and varies(matmul.extents.length)
+        matmul = accepted_matmul(task)
+        is_short = usual.is_one_tile and varies(matmul.rows)
         product = usual.for_more_rows(target) if is_short else usual
-        product = product.resized(in_words(matmul.extents))
-        extents, terms = product.extents, matmul.extents.depth
+        product = product.resized(in_words(matmul))
+        extents, terms = product.extents, matmul.depth
         panels = Panels.of(prod(matmul.right_batch_shape), extents.depth, extents.columns, product.tile, constant)
         right, zero = as_packed(operands[matmul.right], bool(dot.narrow))
 
         def element(batch: Index, depth: Indices, columns: Index) -> Expr:
             def weight(term: Index) -> Expr:
-                position = (columns, term) if matmul.transposed else (term, columns)
-                return right.load((*unflatten(batch, matmul.right_batch_shape), *position))
+                return right.load((*unflatten(batch, matmul.right_batch_shape), *matmul.in_right(term, columns)))
 
             return dot.right(weight, depth[0], terms)
 

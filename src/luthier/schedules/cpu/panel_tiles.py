@@ -12,9 +12,11 @@ from luthier.ir.index import Index, IndexLike, Indices
 from luthier.ir.loops import Buffer
 from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.half_tiles import tile_for
-from luthier.schedules.cpu.streams import AHEAD_BYTES, LINE_BYTES, Progress, Streams
-from luthier.schedules.cpu.tiles import Panels, Step, Tile, TileShape, prefetch_share
+from luthier.schedules.cpu.panels import Panels
+from luthier.schedules.cpu.streams import AHEAD_BYTES, Progress, Streams, prefetch_share
+from luthier.schedules.cpu.tiles import Step, Tile, TileShape
 from luthier.schedules.epilogue import Epilogue
+from luthier.schedules.estimate import LINE_BYTES
 from luthier.schedules.splitting import ceil_divide, vectors_of
 
 Place = Callable[[Index, Index], Indices]  # the result's indices, from a tile's row and the product's columns

@@ -9,11 +9,12 @@ from luthier.ir.extents import larger, most, smaller, varies
 from luthier.ir.index import Index
 from luthier.ir.loops import Buffer
 from luthier.schedules.cpu.panel_tiles import Item, PanelTiles, Part
+from luthier.schedules.cpu.panels import Panels
 from luthier.schedules.cpu.streams import mean_slowdown
-from luthier.schedules.cpu.tiles import LINE, Panels, TileShape, choose_tile, with_spare_rows
+from luthier.schedules.cpu.tiles import LINE, TileShape, choose_tile, with_spare_rows
 from luthier.schedules.dots import FLOATS, HALVES, LONGEST_RUN, Dot
 from luthier.schedules.epilogue import Epilogue, Tail
-from luthier.schedules.estimate import Work, crowding, product_cycles
+from luthier.schedules.estimate import LINE_BYTES, Work, crowding, product_cycles
 from luthier.schedules.long_sums import LONGEST_SUM
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors, even_tiles, piece_at, share
@@ -119,7 +120,7 @@ class Product:
     @property
     def streams_weights(self) -> bool:
         """Whether weights are used as fast as they arrive, so that no arithmetic is left to hide a prefetch behind."""
-        vectors_per_line = LINE * 4 // (self.tile.dot.stored.bytes * self.tile.lanes)
+        vectors_per_line = LINE_BYTES // (self.tile.dot.stored.bytes * self.tile.lanes)
         return self.extents.lines * self.extents.length * vectors_per_line <= _MOST_STREAMED
 
     @property

@@ -14,11 +14,12 @@ from luthier.graph.operators.procedures import below
 from luthier.graph.operators.recurrent import checked_turn, next_state
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Compare, Expr, IndexValue, Select, guarded
+from luthier.ir.expressions import ZERO, Compare, Expr, IndexValue, Select, guarded
 from luthier.ir.index import Index, IndexLike, Indices
 from luthier.ir.loops import Buffer, Load
 from luthier.ir.types import FLOAT32, INT64
-from luthier.schedules.cpu.tiles import LINE, ZERO, Panels, Tile, TileShape, choose_tile
+from luthier.schedules.cpu.panels import Panels
+from luthier.schedules.cpu.tiles import LINE, Tile, TileShape, choose_tile
 from luthier.schedules.estimate import Work, cpu_schedule, product_cycles
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.space import Choose, Schedule, Space

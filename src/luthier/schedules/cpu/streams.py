@@ -7,12 +7,12 @@ weights lie in strips of one vector of columns, and a wide tile reads several st
 from dataclasses import dataclass
 
 from luthier.ir.builder import Builder
-from luthier.ir.extents import larger
+from luthier.ir.extents import larger, smaller
 from luthier.ir.index import Index, greatest, least
 from luthier.ir.loops import Buffer
+from luthier.schedules.estimate import LINE_BYTES
 from luthier.schedules.splitting import ceil_divide
 
-LINE_BYTES = 64
 AHEAD_BYTES = 1024  # in each strip
 _ENOUGH = 6  # streams
 
@@ -60,3 +60,16 @@ class Streams:
         for offset in range(0, size, LINE_BYTES // self.buffer.dtype.bytes):
             for strip in range(self.strips):
                 builder.prefetch(self.buffer, place + strip * self.stride + offset, level=1)
+
+
+def prefetch_share(
+    builder: Builder, buffer: Buffer, start: Index, size: int, step: Index, steps: int, usual_steps: int = 0
+) -> None:
+    """Prefetch this step's share of `size` elements. Spread over every step of several tiles, memory never idles.
+
+    If the number of steps varies, each asks for as many lines as with `usual_steps`, and neighbours may overlap.
+    """
+    share = ceil_divide(size, usual_steps or steps)
+    stride = smaller(share, ceil_divide(size, steps))
+    for offset in range(0, share, LINE_BYTES // buffer.dtype.bytes):
+        builder.prefetch(buffer, start + step * stride + offset)

@@ -9,7 +9,7 @@ from luthier.graph.tasks import Task
 from luthier.ir.expressions import Expr, guarded
 from luthier.ir.extents import varies
 from luthier.ir.index import Index, Indices
-from luthier.schedules.convolution import Convolution, convolution_to_lower
+from luthier.schedules.convolution import Convolution, accepted_convolution
 from luthier.schedules.dots import Dot, choose_matrix, dot_of
 from luthier.schedules.halo import has_halo
 from luthier.schedules.space import Choose, Halos
@@ -44,7 +44,7 @@ class Windows:
         """Return the halo that serves all of a task's sizes, where this is the task's first step at its usual ones."""
         if varies(*task.tensors[self.whole.weight].shape):
             return {}
-        halo = replace(self, whole=convolution_to_lower(task)).halo
+        halo = replace(self, whole=accepted_convolution(task)).halo
         return {self.whole.source: halo} if halo else {}
 
     @property

@@ -32,7 +32,7 @@ from luthier.ir.loops import TEXEL, Buffer, Function, Load
 from luthier.ir.tensors import Bindings, Read, Shape, Tensor, combined, expand, identity, inlined, reads_of, stages
 from luthier.ir.types import FLOAT16
 from luthier.schedules.automatic import space as on_processor
-from luthier.schedules.epilogue import instruction_count, layouts_like_result
+from luthier.schedules.epilogue import instruction_count
 from luthier.schedules.gpu import grids
 from luthier.schedules.gpu.contractions import GpuContraction, find_contraction
 from luthier.schedules.gpu.layouts import and_halves, fits_image, offered_layouts, without_odd_images
@@ -40,6 +40,7 @@ from luthier.schedules.gpu.tiling_costs import product_grids
 from luthier.schedules.gpu.tiling_starts import tiling_starts
 from luthier.schedules.gpu.tilings import GpuTiling, choose_tiling
 from luthier.schedules.kernel import Kernel
+from luthier.schedules.layouts import layouts_like_result
 from luthier.schedules.space import Added, Answer, Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, pieces
 from luthier.schedules.stages import Phase, loads_of, phases_of, starts_from_reals, stored_operands

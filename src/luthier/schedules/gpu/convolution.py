@@ -10,8 +10,8 @@ from luthier.ir.index import Index, greatest, least, within
 from luthier.ir.loops import TEXEL
 from luthier.ir.types import DType
 from luthier.schedules.convolution import Convolution, sole_convolution
-from luthier.schedules.epilogue import layouts_like_result
 from luthier.schedules.gpu.layouts import offered_layouts, without_odd_images
+from luthier.schedules.layouts import layouts_like_result
 from luthier.schedules.space import Choose
 from luthier.target.gpus import Gpu
 

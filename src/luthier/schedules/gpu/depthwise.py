@@ -11,7 +11,7 @@ from luthier.ir.index import Index, lane
 from luthier.ir.loops import Buffer, Function
 from luthier.ir.tensors import Shape
 from luthier.ir.types import FLOAT32, INT32
-from luthier.schedules.convolution import Convolution, convolution_to_lower
+from luthier.schedules.convolution import Convolution, accepted_convolution
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu import grids
 from luthier.schedules.gpu.convolution import choose_layouts, flat_convolution, padded_load
@@ -30,8 +30,7 @@ def _positions(conv: Convolution, pixels: int, lanes: int) -> Shape:
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv, gpu = flat_convolution(task), grids.gpu_of(target)
-    assert conv
+    conv, gpu = accepted_convolution(task), grids.gpu_of(target)
     layouts, across = choose_layouts(choose, gpu, task, conv), conv.columns
     lanes = grids.choose_lanes(choose, gpu, conv.channels, IMAGE in layouts)
     pixels = choose("pixels", [count for count in (1, 2, 3, 4, 7, 8) if count <= across.result])
@@ -45,7 +44,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         return sorted({pixel * across.stride + tap * across.dilation for pixel in range(pixels) for tap in range(taps)})
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        conv = convolution_to_lower(task)
+        conv = accepted_convolution(task)
         across, shape = conv.columns, _positions(conv, pixels, lanes)
         weights, packing = operands[conv.weight], task.inputs[conv.weight].constant
         view = View.dense((conv.rows.taps, across.taps, conv.channels))

@@ -8,7 +8,7 @@ from luthier.graph.tasks import Task
 from luthier.ir.loops import TEXEL
 from luthier.ir.tensors import Shape
 from luthier.ir.types import FLOAT32, DType
-from luthier.schedules.epilogue import layouts_like_result
+from luthier.schedules.layouts import layouts_like_result
 from luthier.schedules.space import Choose
 from luthier.target.gpus import Gpu
 

@@ -9,7 +9,6 @@ from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, Indices, unflatten
 from luthier.ir.types import FLOAT64
-from luthier.schedules.cpu.matmul import Matmul, matmul_of
 from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.gpu.grids import gpu_of, gpu_schedule
 from luthier.schedules.gpu.layouts import choose_storage
@@ -18,34 +17,29 @@ from luthier.schedules.gpu.tiling_costs import product_grids
 from luthier.schedules.gpu.tiling_starts import tiling_starts
 from luthier.schedules.gpu.tilings import GpuExtents, choose_tiling, narrowest_dot
 from luthier.schedules.kernel import Kernel
+from luthier.schedules.matmul import accepted_matmul, matmul_of
 from luthier.schedules.space import Choose, Layouts, Schedule, Space
 from luthier.target.gpus import Gpu
 from luthier.target.hardware import Target
 
 
-def _matmul(task: Task) -> Matmul:
-    matmul = matmul_of(task, any_dot=True)
-    assert matmul
-    return matmul
-
-
 def extents_of(task: Task) -> GpuExtents:
-    matmul = _matmul(task)
-    return GpuExtents(prod(matmul.batch_shape), prod(matmul.row_shape), matmul.extents.columns, matmul.extents.depth)
+    matmul = accepted_matmul(task)
+    return GpuExtents(prod(matmul.batch_shape), matmul.rows, matmul.columns, matmul.depth)
 
 
 def packs_right(task: Task) -> bool:
-    matmul = _matmul(task)
+    matmul = accepted_matmul(task)
     return task.inputs[matmul.right].constant and prod(matmul.right_batch_shape) == prod(matmul.batch_shape)
 
 
 def layouts_of(task: Task, gpu: Gpu, choose: Choose) -> Layouts:
-    matmul = _matmul(task)
+    matmul = accepted_matmul(task)
     return choose_storage(choose, gpu, task, {"input_layout": matmul.left, "right_layout": matmul.right})
 
 
 def sides_of(task: Task, operands: tuple[Operand, ...]) -> Sides:
-    matmul = _matmul(task)
+    matmul = accepted_matmul(task)
     epilogue, source = Epilogue.of(task, operands), operands[matmul.left]
 
     def place(batch: Index, row: Index) -> Indices:
@@ -56,7 +50,7 @@ def sides_of(task: Task, operands: tuple[Operand, ...]) -> Sides:
 
     def right(batch: Index, taps: Indices, depth: Index, column: Index) -> Expr:
         leading = broadcast_indices(matmul.right_batch_shape, place(batch, Index.of(0))[:-1])
-        return operands[matmul.right].load((*leading, *((column, depth) if matmul.transposed else (depth, column))))
+        return operands[matmul.right].load((*leading, *matmul.in_right(depth, column)))
 
     def store(builder: Builder, batch: Index, row: Index, column: Index, total: Expr) -> None:
         epilogue.store(builder, (*place(batch, row), column), total)

@@ -9,11 +9,11 @@ from luthier.ir.expressions import Binary, Expr
 from luthier.ir.extents import Undecided
 from luthier.ir.index import Index, Indices, lane, least, unflatten
 from luthier.ir.tensors import Tensor, expand, identity
-from luthier.schedules.cpu.normalisation import always, rows_of
 from luthier.schedules.epilogue import input_bindings
 from luthier.schedules.gpu import grids
 from luthier.schedules.gpu.layouts import choose_storage
 from luthier.schedules.kernel import Kernel
+from luthier.schedules.normalisation import always, rows_of
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide
 from luthier.schedules.stages import combine

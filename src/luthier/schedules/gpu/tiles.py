@@ -12,7 +12,7 @@ from math import prod
 
 from luthier.graph.operands import Operand, within_float16
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Const, Expr, Guarded, cast, guarded
+from luthier.ir.expressions import Binary, Const, Expr, cast, guarded
 from luthier.ir.extents import most
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane, least, unflatten
 from luthier.ir.loops import TEXEL, Buffer, Function, Load, Pick, Register, Word
@@ -22,6 +22,7 @@ from luthier.schedules.gpu.grids import common_divisor, each_position, shared_ou
 from luthier.schedules.gpu.tilings import IMAGE_WIDTH, MOST_ADDING_THREADS, GpuExtents, GpuTiling
 from luthier.schedules.kernel import Kernel
 from luthier.schedules.splitting import ceil_divide, remainders
+from luthier.schedules.stages import is_guarded
 from luthier.schedules.weights import NarrowWeights
 
 _Store = Callable[[Builder, Index, Index, Index, Expr], None]  # (builder, batch, row, column, total)
@@ -81,12 +82,12 @@ def _as_factors(sides: Sides, dot: Dot, depth: int) -> Sides:
 
 
 def product_functions(name: str, tiling: GpuTiling, sides: Sides) -> tuple[Function, ...]:
-    parts = Parts(tiling.extents, tiling.splits, tiling.dot.total, sides.store)
+    parts = SplitSums(tiling.extents, tiling.splits, tiling.dot.total, sides.store)
     product = GpuProduct(name, tiling, sides, parts).function()
     return product, *parts.adding(tiling.sum_lanes, tiling.threads)
 
 
-class Parts:
+class SplitSums:
     """Where groups leave their totals. If they split the sums, a second launch adds them, always in the same order."""
 
     def __init__(self, extents: GpuExtents, splits: int, dtype: DType, store: _Store) -> None:
@@ -119,7 +120,7 @@ def _sum_of_parts(builder: Builder, parts: Buffer, shape: Sequence[int], at: Ind
 class GpuProduct:
     """Emits the tiled product. A tile that crosses an edge repeats the last row or vector, and does not store it."""
 
-    def __init__(self, name: str, tiling: GpuTiling, sides: Sides, parts: Parts) -> None:
+    def __init__(self, name: str, tiling: GpuTiling, sides: Sides, parts: SplitSums) -> None:
         self._tiling, self._sides, self._extents, self._parts = tiling, sides, tiling.extents, parts
         order = -1 if tiling.rows_first else 1
         work = (tiling.splits, tiling.extents.batches, *tiling.blocks[::order])
@@ -276,7 +277,7 @@ class GpuProduct:
             with builder.captured() as loads:
                 value = copy.load(tuple(taps), depth)
             inside = [extents.terms - 1 - term] if extents.terms % stage else []
-            if _is_padded(value):
+            if is_guarded(value, 0) and not any(index.lane for index in value.indices):  # padding, in all lanes alike
                 inside, value = [*inside, *value.indices], value.operands[0]
             if inside:
                 builder.assign(copy.held, copy.held.like(0))
@@ -300,13 +301,6 @@ class GpuProduct:
         for left, totals in zip(lefts, self._running, strict=True):
             for right, total in zip(rights, totals, strict=True):
                 self._builder.assign(total, self._tiling.dot.add(left, right, total))
-
-
-def _is_padded(value: Expr) -> bool:
-    """Whether the value is zero, in all lanes alike, outside some bounds."""
-    if not isinstance(value, Guarded) or any(index.lane for index in value.indices):
-        return False
-    return isinstance(outside := value.operands[1], Const) and outside.value == 0
 
 
 def _looped_share(builder: Builder, shape: Sequence[int]) -> Iterator[tuple[Index, Indices]]:

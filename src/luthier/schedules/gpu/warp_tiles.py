@@ -17,7 +17,7 @@ from luthier.ir.tensors import Shape
 from luthier.ir.types import FLOAT16, UINT32
 from luthier.schedules.dots import HALVES
 from luthier.schedules.gpu.grids import common_divisor, shared_out
-from luthier.schedules.gpu.tiles import Parts, Sides, share_of, unrolled_share
+from luthier.schedules.gpu.tiles import Sides, SplitSums, share_of, unrolled_share
 from luthier.schedules.gpu.tilings import GpuExtents
 from luthier.schedules.splitting import ceil_divide
 
@@ -165,7 +165,7 @@ class WarpProduct:
 
     def functions(self) -> tuple[Function, ...]:
         tiling, builder, extents = self._tiling, self._builder, self._tiling.extents
-        parts = Parts(extents, tiling.splits, tiling.instruction.total, self._sides.store)
+        parts = SplitSums(extents, tiling.splits, tiling.instruction.total, self._sides.store)
         self._sum()
         for row, column, total in self._results():
             row += self._block[0] * tiling.group_rows

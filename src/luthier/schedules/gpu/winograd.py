@@ -13,12 +13,12 @@ from luthier.graph.operands import Operand
 from luthier.graph.operators.procedures import holds
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr, MultiplyAdd, cast, guarded, maximum
+from luthier.ir.expressions import ZERO, Expr, MultiplyAdd, cast, guarded, maximum
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane, least, unflatten
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32, INT32
-from luthier.schedules.convolution import Convolution, convolution_to_lower, sole_convolution
-from luthier.schedules.cpu.tiles import ZERO, TileShape
+from luthier.schedules.convolution import Convolution, accepted_convolution, sole_convolution
+from luthier.schedules.cpu.tiles import TileShape
 from luthier.schedules.cpu.winograd.cook_toom import Algorithm, Matrix, algorithm, transform
 from luthier.schedules.cpu.winograd.filters import Filters
 from luthier.schedules.cpu.winograd.guard import NO_MAGNITUDE, is_safe, magnitude_of
@@ -127,8 +127,7 @@ class _Guard:
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv, gpu = sole_convolution(task), grids.gpu_of(target)
-    assert conv
+    conv, gpu = accepted_convolution(task), grids.gpu_of(target)
     layouts, family = choose_layouts(choose, gpu, task, conv), gpu.family
     size = choose("size", _SIZES)
     geometry = _Geometry(conv, size)
@@ -141,7 +140,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     team = choose("measure_team", Added(grids.powers_of_two(threads, conv.channels // entering)))
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        conv = convolution_to_lower(task)
+        conv = accepted_convolution(task)
         geometry = _Geometry(conv, size)
         tiles, panels = prod(geometry.tiles), GpuPanels(tiling.resized(geometry.products))
         inputs = Buffer("inputs", FLOAT32, positions * tiles * conv.channels)
@@ -250,8 +249,7 @@ def _pack(geometry: _Geometry, weights: Operand, panels: GpuPanels) -> Function:
 
 
 def _starts(task: Task, target: Target) -> Iterator[dict[str, Answer]]:
-    conv = sole_convolution(task)
-    assert conv
+    conv = accepted_convolution(task)
     gpu = grids.gpu_of(target)
     lanes = 1 if gpu.api == "cuda" else 4  # a card needs all the threads that it can get
     transforms = {"input_lanes": lanes, "output_lanes": lanes, "transform_threads": 32, "measure_team": 16}

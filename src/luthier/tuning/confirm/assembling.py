@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from luthier.compiler.emit.assembly import kernel_spec
+from luthier.compiler.emit.descriptions import kernel_spec
 from luthier.compiler.emit.objects import BuiltKernel, KernelSpec
 from luthier.compiler.pipeline import Assembler
 from luthier.compiler.select.choice import Choice, scheduled_launches

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from luthier.graph.tasks import Task
 from luthier.records import Hint, Setting
 from luthier.records.signatures import known_task
-from luthier.schedules.space import Answer, Instance, is_layout_question
+from luthier.schedules.space import Answer, Instance, other_answers
 from luthier.target import Target
 from luthier.tuning.search.tuners.moves import changed
 
@@ -47,7 +47,7 @@ def _answers(wish: dict[str, Answer], start: Instance) -> dict[str, Answer]:
     """Return the hint's answers to `start`'s knobs, which the auto-schedulers number by stage. Layouts stay."""
     plain = {question: re.sub("^stage[0-9]+_|[0-9]+$", "", question) for question in start.questions}
     answers = wish | {question: wish[name] for question, name in plain.items() if name in wish}
-    return {name: answer for name, answer in answers.items() if not is_layout_question(name)}
+    return other_answers(answers.items())
 
 
 def _core(task: Task) -> object:

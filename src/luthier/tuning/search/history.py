@@ -26,11 +26,6 @@ class Measured:
     score: Score
     is_default: bool
 
-    @property
-    def trusted_seconds(self) -> float:
-        """The time to rank by. It favours a default, which is kept unless it is beaten beyond noise."""
-        return self.score.seconds if self.is_default else self.score.cautious_seconds
-
 
 class TaskHistory:
     def __init__(self, task: Task, defaults: Costs, earlier: Sequence[Trial] = (), is_ranged: bool = False) -> None:
@@ -145,7 +140,7 @@ class TaskHistory:
             is_default = Candidate(setting.space, setting.choices) in defaults
             if (is_default or setting in wanted) and (instance := self.restorer.get(setting)):
                 measured.append(Measured(instance, score, is_default))
-        self.measured = sorted(measured, key=lambda entry: entry.trusted_seconds)
+        self.measured = sorted(measured, key=lambda entry: entry.score.trusted_seconds(entry.is_default))
         if len(wanted) < len(scores):
             self.restorer = Restorer(self.task, self.target)
             for entry in measured:

@@ -6,11 +6,10 @@ from dataclasses import replace
 from itertools import product
 
 from luthier.compiler.select.costs import Costs
-from luthier.compiler.select.recorded import layout_answers
 from luthier.graph.tasks import Task
 from luthier.schedules.catalogue import UNPROVEN
 from luthier.schedules.defaults import descend, from_starts, space_defaults
-from luthier.schedules.space import Instance, Layouts, Rejected, Space
+from luthier.schedules.space import Instance, Layouts, Rejected, Space, layout_answers
 from luthier.tuning.search.hints import Hints
 from luthier.tuning.search.history import TaskHistory
 from luthier.tuning.search.similar_tasks import SimilarTasks

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from luthier.compiler.select.transfer import family, task_distance
-from luthier.schedules.space import Candidate, Instance, is_layout_question
+from luthier.schedules.space import Candidate, Instance, other_answers
 from luthier.tuning.search.history import TaskHistory
 
 _NEAREST = 4
@@ -47,6 +47,4 @@ class SimilarTasks:
 
 
 def without_layouts(candidate: Candidate) -> Candidate:
-    return Candidate(
-        candidate.space, tuple(choice for choice in candidate.choices if not is_layout_question(choice[0]))
-    )
+    return Candidate(candidate.space, tuple(other_answers(candidate.choices).items()))

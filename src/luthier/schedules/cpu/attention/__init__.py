@@ -17,17 +17,18 @@ from luthier.ir.expressions import Expr
 from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, greatest, least, unflatten
 from luthier.ir.loops import Load
-from luthier.ir.types import FLOAT32
+from luthier.schedules.attention import Attention, is_attention
+from luthier.schedules.cpu.attention.blocks import Keys, Rows
 from luthier.schedules.cpu.attention.gathering import Gathering
 from luthier.schedules.cpu.attention.mixing import Mixer, Parts
-from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
 from luthier.schedules.cpu.attention.scores import DOTTED_KEYS, Scorer, dot_cycles, most_dotted_rows
 from luthier.schedules.cpu.attention.softmax import Softmax
 from luthier.schedules.cpu.attention.spans import Spans, keys_to_read
 from luthier.schedules.cpu.tiles import LINE, TileShape, choose_tile
-from luthier.schedules.epilogue import layouts_like_result, tail_of
+from luthier.schedules.epilogue import tail_of
 from luthier.schedules.estimate import Work, cpu_schedule, product_cycles
 from luthier.schedules.kernel import Kernel
+from luthier.schedules.layouts import layouts_like_result
 from luthier.schedules.space import Choose, Layouts, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, piece_at
 from luthier.target.hardware import Target
@@ -169,12 +170,4 @@ def _key_blocks(builder: Builder, first: Index, count: Index, size: int) -> Iter
             yield Keys(number, first + number * size, own, greatest(left - size, 0))
 
 
-def _applies(task: Task) -> bool:
-    step = task.steps[0]
-    if step.operator != "attention":
-        return False
-    query, _, _, *others = inputs = [task.inputs[number] for number in step.inputs]
-    return all(x.dtype == FLOAT32 for x in (query, *others)) and all(0 not in x.shape for x in inputs)
-
-
-SPACE = Space("attention", 1, _applies, _make)
+SPACE = Space("attention", 1, is_attention, _make)

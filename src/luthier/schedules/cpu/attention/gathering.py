@@ -13,7 +13,7 @@ from luthier.ir.extents import varies
 from luthier.ir.index import Indices
 from luthier.ir.loops import Buffer
 from luthier.ir.types import FLOAT32
-from luthier.schedules.cpu.attention.operands import Attention
+from luthier.schedules.attention import Attention
 from luthier.schedules.cpu.attention.prefetching import prefetch_row
 from luthier.schedules.splitting import vector_loop
 

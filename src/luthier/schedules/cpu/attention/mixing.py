@@ -6,15 +6,16 @@ from math import prod
 from operator import add
 
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr, MultiplyAdd, Unary, maximum
+from luthier.ir.expressions import ZERO, Expr, MultiplyAdd, Unary, maximum
 from luthier.ir.extents import most
 from luthier.ir.index import Index, IndexLike, Indices, flatten
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32
-from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
+from luthier.schedules.attention import Attention
+from luthier.schedules.cpu.attention.blocks import Keys, Rows
 from luthier.schedules.cpu.attention.prefetching import Prefetcher
 from luthier.schedules.cpu.attention.softmax import Softmax
-from luthier.schedules.cpu.tiles import LINE, ZERO, Emit, Step, Tile, TileShape
+from luthier.schedules.cpu.tiles import LINE, Emit, Step, Tile, TileShape
 from luthier.schedules.splitting import ceil_divide, depth_steps, even_tiles, pieces, vector_loop
 
 

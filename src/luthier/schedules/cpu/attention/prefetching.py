@@ -6,8 +6,9 @@ from luthier.graph.operands import Operand
 from luthier.ir.builder import Builder
 from luthier.ir.extents import most
 from luthier.ir.index import Index, IndexLike, Indices, least
-from luthier.schedules.cpu.attention.operands import Attention, Keys
-from luthier.schedules.cpu.tiles import LINE
+from luthier.schedules.attention import Attention
+from luthier.schedules.cpu.attention.blocks import Keys
+from luthier.schedules.estimate import LINE_BYTES
 from luthier.schedules.splitting import ceil_divide
 
 _MOST_LINES = 16  # of one operand in a turn. The processor's own prefetcher must find the rest
@@ -15,7 +16,7 @@ _MOST_LINES = 16  # of one operand in a turn. The processor's own prefetcher mus
 
 def _line(operand: Operand) -> int:
     """Return how many of the operand's elements fill a cache line."""
-    return LINE * 4 // operand.buffer.dtype.bytes
+    return LINE_BYTES // operand.buffer.dtype.bytes
 
 
 def prefetch_row(builder: Builder, operand: Operand, at: Indices, first: IndexLike, count: int, level: int) -> None:

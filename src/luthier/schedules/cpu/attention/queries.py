@@ -8,7 +8,8 @@ from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, least
 from luthier.ir.loops import Buffer, Load
-from luthier.schedules.cpu.attention.operands import Attention, Rows
+from luthier.schedules.attention import Attention
+from luthier.schedules.cpu.attention.blocks import Rows
 from luthier.schedules.splitting import vector_loop
 
 # Gives some elements of a row of the block, or of the last row if it lies beyond.

@@ -9,16 +9,17 @@ from math import inf
 from luthier.graph.operators.attention import masked
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Expr, MultiplyAdd, Select, Unary, maximum
+from luthier.ir.expressions import ZERO, Binary, Expr, MultiplyAdd, Select, Unary, maximum
 from luthier.ir.extents import most, varies
 from luthier.ir.index import Index, Indices, lane, least, undecided
 from luthier.ir.loops import Across, Buffer, Load
 from luthier.ir.types import FLOAT32
-from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
+from luthier.schedules.attention import Attention
+from luthier.schedules.cpu.attention.blocks import Keys, Rows
 from luthier.schedules.cpu.attention.prefetching import Prefetcher, prefetch_row
 from luthier.schedules.cpu.attention.queries import Queries, read_queries
 from luthier.schedules.cpu.attention.spans import Span, as_index, integer
-from luthier.schedules.cpu.tiles import ZERO, Step, Tile, TileShape
+from luthier.schedules.cpu.tiles import Step, Tile, TileShape
 from luthier.schedules.splitting import ceil_divide, depth_steps, pieces, vector_loop, vectors_of
 
 _STRIP = 4  # the longest stride at which a vector is loaded by shuffles

@@ -4,20 +4,15 @@ from dataclasses import dataclass
 from functools import reduce
 from math import inf
 
-import numpy as np
-
 from luthier.ir.builder import Builder
 from luthier.ir.elementary.exponential import exp_of_negative
-from luthier.ir.expressions import Const, Expr, MultiplyAdd, maximum
+from luthier.ir.expressions import ZERO, Expr, MultiplyAdd, maximum
 from luthier.ir.index import lane
 from luthier.ir.loops import Across, Buffer, Load
 from luthier.ir.types import FLOAT32
-from luthier.schedules.cpu.attention.operands import Attention, Keys, Rows
-from luthier.schedules.cpu.tiles import ZERO
+from luthier.schedules.attention import LEAST_PEAK, Attention
+from luthier.schedules.cpu.attention.blocks import Keys, Rows
 from luthier.schedules.splitting import pieces
-
-# Finite, so that the weights are 0 and not NaN while a row has seen only keys at minus infinity.
-LEAST_PEAK = Const(float(np.finfo(np.float32).min), FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -56,17 +51,13 @@ class Softmax:
             for start, size in pieces(builder, count, 2):
                 for offset in ((start + key) * stride + first for key in range(size)):
                     weight = builder.let(exp_of_negative(Load(self.scores, offset) - peak))
-                    builder.store(self.scores, offset, self._cleared(weight))
+                    builder.store(self.scores, offset, self.attention.cleared(weight))
                     builder.assign(totals, totals + weight)
             total = Across("add", totals) if is_sole else totals
             decay = builder.let(exp_of_negative(earlier - peak))
-            builder.store(self.decays, vector, self._cleared(decay))
+            builder.store(self.decays, vector, self.attention.cleared(decay))
             builder.store(self.totals, vector, MultiplyAdd(Load(self.totals, vector), decay, total))
             builder.store(self.peaks, vector, peak)
-
-    def _cleared(self, weight: Expr) -> Expr:
-        """Only the total keeps a NaN that is to be cleared. The row's factor is then 0."""
-        return maximum(weight, ZERO) if self.attention.clears == "nan" else weight
 
     def finish(self, builder: Builder, rows: Rows) -> None:
         for vector in rows.vector_loop(builder):

@@ -13,13 +13,25 @@ from luthier.graph.operands import Operand
 from luthier.graph.operators.attention import HIDDEN
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Compare, Const, Expr, IndexValue, Select, cast, data_index, maximum, minimum
+from luthier.ir.expressions import (
+    ZERO,
+    Binary,
+    Compare,
+    Const,
+    Expr,
+    IndexValue,
+    Select,
+    cast,
+    data_index,
+    maximum,
+    minimum,
+)
 from luthier.ir.extents import most
 from luthier.ir.index import Index, IndexLike, flatten, lane, least, unflatten
 from luthier.ir.loops import Across, Buffer, Function, Load
 from luthier.ir.types import INT32
-from luthier.schedules.cpu.attention.operands import Attention, Rows
-from luthier.schedules.cpu.tiles import ZERO
+from luthier.schedules.attention import Attention
+from luthier.schedules.cpu.attention.blocks import Rows
 from luthier.schedules.splitting import ceil_divide
 
 _ROWS_PER_ITEM = 32

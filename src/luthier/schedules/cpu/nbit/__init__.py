@@ -18,13 +18,15 @@ from luthier.ir.types import FLOAT32, INT8, INT32, UINT32
 from luthier.schedules.cpu.nbit.activations import ITEM_TERMS, Rounded
 from luthier.schedules.cpu.nbit.sums import Region, Sums, code_offset, dot_of
 from luthier.schedules.cpu.nbit.weights import Strips
+from luthier.schedules.cpu.panels import Panels
 from luthier.schedules.cpu.products import Extents, Product
 from luthier.schedules.cpu.streams import AHEAD_BYTES
-from luthier.schedules.cpu.tiles import Panels, TileShape, choose_tile, with_spare_rows
+from luthier.schedules.cpu.tiles import TileShape, choose_tile, with_spare_rows
 from luthier.schedules.dots import FLOATS, choose_matrix
-from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
+from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule
 from luthier.schedules.kernel import Kernel
+from luthier.schedules.layouts import choose_plain_layouts
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, counts_up_to
 from luthier.target.hardware import Target

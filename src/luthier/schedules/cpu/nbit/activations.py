@@ -1,22 +1,19 @@
 """The phase that quantises activations to int8, with a scale for each block."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from math import prod
 
 from luthier.graph.operands import Operand
 from luthier.graph.operators.nbit_encoding import LARGEST_BYTE, Encoding, byte_factor
 from luthier.ir.builder import Builder
+from luthier.ir.elementary.floats import ROUNDER_BITS, ROUNDERS
 from luthier.ir.expressions import Binary, Const, Expr, Reinterpret, cast
 from luthier.ir.index import Index, lane, least, unflatten
-from luthier.ir.loops import Across, Buffer, Function, Load, Word
-from luthier.ir.tensors import Reducer
+from luthier.ir.loops import Buffer, Function, Load, Word
 from luthier.ir.types import FLOAT32, INT8, INT32, DType
 from luthier.schedules.splitting import ceil_divide, pieces, vectors_of
+from luthier.schedules.stages import combine
 
-# Adding this float rounds a small one to a whole number, which is then the difference of their bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 ITEM_TERMS = 8192
 
 
@@ -61,9 +58,10 @@ class Rounded:
     def _block(self, builder: Builder, block: Index, vectors: list[Expr], factor: int) -> None:
         # Magnitudes are ordered as their bits are, and a NaN's are the greatest, so it reaches the scale.
         magnitudes = [Binary("and", Reinterpret(vector, INT32), Const(0x7FFFFFFF, INT32)) for vector in vectors]
-        peak = builder.let(Reinterpret(_across("max", magnitudes), FLOAT32))
+        peak = builder.let(Reinterpret(combine("max", magnitudes), FLOAT32))
         inverse, scale = builder.let(byte_factor(peak)), builder.let(peak * (1 / LARGEST_BYTE))
-        wholes = [builder.let(Reinterpret(vector * inverse + _ROUNDER, INT32) - _ROUNDER_BITS) for vector in vectors]
+        rounder = ROUNDERS[FLOAT32]
+        wholes = [builder.let(Reinterpret(vector * inverse + rounder, INT32) - ROUNDER_BITS) for vector in vectors]
         start = block * self.form.block
         for whole in wholes:
             value = cast(whole, INT8) if self.values.dtype == INT8 else cast(whole, FLOAT32) * scale
@@ -73,15 +71,4 @@ class Rounded:
             if spare := -sum(whole.lanes for whole in wholes) % self.group:
                 builder.store(self.values, start + lane(spare), Const(0, INT8))
             builder.store(self.scales, block, scale)
-            builder.store(self.sums, block, cast(_across("add", wholes) * factor, self.sums.dtype))
-
-
-def _across(reducer: Reducer, vectors: Sequence[Expr]) -> Expr:
-    """Combine all the lanes of vectors, of which the last may be narrower."""
-
-    def combined(values: list[Expr]) -> Expr:
-        return reduce(lambda first, second: Binary(reducer, first, second), values)
-
-    widths = dict.fromkeys(vector.lanes for vector in vectors)
-    alike = [combined([vector for vector in vectors if vector.lanes == width]) for width in widths]
-    return combined([Across(reducer, vector) if vector.lanes > 1 else vector for vector in alike])
+            builder.store(self.sums, block, cast(combine("add", wholes) * factor, self.sums.dtype))

@@ -7,17 +7,19 @@ from functools import partial
 from luthier.graph.operands import Operand
 from luthier.graph.operators.nbit_encoding import Encoding
 from luthier.ir.builder import Builder
+from luthier.ir.elementary.floats import EXPONENT_BIAS, FRACTION_BITS
 from luthier.ir.expressions import Binary, Const, Expr, IndexValue, Reinterpret, cast
 from luthier.ir.extents import larger
 from luthier.ir.index import Index, IndexLike, Indices, lane, least
 from luthier.ir.loops import Buffer, Function, Load, Word
 from luthier.ir.types import FLOAT32, UINT8, UINT32
-from luthier.schedules.cpu.streams import LINE_BYTES, Progress, Streams
+from luthier.schedules.cpu.streams import Progress, Streams
+from luthier.schedules.estimate import LINE_BYTES
 from luthier.schedules.splitting import ceil_divide
 
 GROUP = 4  # terms that one dot product of bytes takes
 _LONGEST_BURST = 8  # lines of a strip. More prefetches at once only wait for each other
-_MANTISSA_BITS, _EXPONENT_BIAS, _EXPONENT_MASK = 23, 127, 0x7F800000
+_EXPONENT_MASK = 0x7F800000
 _TERNARY_LANES = 16  # only AVX-512 has so many, and it masks and sets bits in one instruction
 
 
@@ -83,9 +85,9 @@ class Strips:
         so a single subtraction both converts it and takes off a whole zero point.
         """
         half, place = divmod(self._place(term), 16)
-        power = _MANTISSA_BITS - place
+        power = FRACTION_BITS[FLOAT32] - place
         codes, mask = _shifted(word, 16 * half), ((1 << self.form.bits) - 1) << place
-        exponent = (_EXPONENT_BIAS + power) << _MANTISSA_BITS
+        exponent = (EXPONENT_BIAS[FLOAT32] + power) << FRACTION_BITS[FLOAT32]
         if self.lanes >= _TERNARY_LANES:
             raised = Reinterpret(Binary("or", _masked(codes, mask), codes.like(exponent)), FLOAT32)
         else:  # the half's codes share the setting of every exponent bit, and each one's mask keeps its own

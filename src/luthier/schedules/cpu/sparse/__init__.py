@@ -15,22 +15,16 @@ from luthier.graph.tasks import Task
 from luthier.ir.extents import Undecided, most, varies
 from luthier.ir.index import Index, Indices, unflatten
 from luthier.ir.types import FLOAT32
-from luthier.schedules.convolution import choose_layouts, convolution_to_lower, sole_convolution
-from luthier.schedules.cpu.matmul import matmul_of
+from luthier.schedules.convolution import accepted_convolution, choose_layouts, sole_convolution
 from luthier.schedules.cpu.panel_tiles import Item, Part
+from luthier.schedules.cpu.panels import Panels
 from luthier.schedules.cpu.products import Extents, Product
-from luthier.schedules.cpu.sparse.tiles import (
-    L1_FILL_BYTES,
-    Runs,
-    is_proven,
-    run_cycles,
-    runs_of,
-    sparse_tiles,
-)
-from luthier.schedules.cpu.tiles import Panels
-from luthier.schedules.epilogue import Epilogue, choose_plain_layouts, tail_of
+from luthier.schedules.cpu.sparse.tiles import L1_FILL_BYTES, Runs, is_proven, run_cycles, runs_of, sparse_tiles
+from luthier.schedules.epilogue import Epilogue, tail_of
 from luthier.schedules.estimate import Work, cpu_schedule
 from luthier.schedules.kernel import Kernel
+from luthier.schedules.layouts import choose_plain_layouts
+from luthier.schedules.matmul import accepted_matmul, matmul_of
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.schedules.splitting import ceil_divide, counts_up_to
 from luthier.target.hardware import Target
@@ -59,7 +53,7 @@ class _Matrices:
 
 
 def _convolution(task: Task) -> _Matrices:
-    conv = convolution_to_lower(task)
+    conv = accepted_convolution(task)
     pixels = (*conv.lines, conv.columns.result)
 
     def source(row: Index, tap: Index, channels: Index) -> Indices:
@@ -85,20 +79,19 @@ def _convolution(task: Task) -> _Matrices:
 
 
 def _matmul(task: Task) -> _Matrices:
-    matmul = matmul_of(task)
-    assert matmul
-    extents, ones = matmul.extents, (Index.of(0),) * len(matmul.right_batch_shape)
-    if varies(extents.depth, extents.columns):
-        raise Undecided(Index.of(extents.depth + extents.columns))
+    matmul = accepted_matmul(task)
+    ones = (Index.of(0),) * len(matmul.right_batch_shape)
+    if varies(matmul.depth, matmul.columns):
+        raise Undecided(Index.of(matmul.depth + matmul.columns))
     source_rows = task.inputs[matmul.left].shape[:-1]
     return _Matrices(
-        extents.length,
+        matmul.rows,
         1,
-        extents.depth,
-        extents.columns,
+        matmul.depth,
+        matmul.columns,
         lambda row, _, terms: (*unflatten(row, source_rows), terms),
         lambda *_: (),
-        lambda _, term, columns: (*ones, *((columns, term) if matmul.transposed else (term, columns))),
+        lambda _, term, columns: (*ones, *matmul.in_right(term, columns)),
         lambda row, columns: (*unflatten(row, matmul.row_shape), columns),
     )
 

@@ -6,12 +6,14 @@ from functools import reduce
 
 from luthier.graph.sparsity import DENSITY, FEWEST_TERMS
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Compare, Const, Expr
+from luthier.ir.expressions import ZERO, Binary, Compare, Const, Expr
 from luthier.ir.index import Index, Indices, lane
 from luthier.ir.loops import Across, Buffer, Function, LaneBits, Load
 from luthier.ir.types import FLOAT32, UINT64
 from luthier.schedules.cpu.panel_tiles import Item, Part
-from luthier.schedules.cpu.tiles import ZERO, Panels, Tile, TileShape, prefetch_share
+from luthier.schedules.cpu.panels import Panels
+from luthier.schedules.cpu.streams import prefetch_share
+from luthier.schedules.cpu.tiles import Tile, TileShape
 from luthier.schedules.splitting import ceil_divide, vectors_of
 from luthier.target.hardware import Target
 

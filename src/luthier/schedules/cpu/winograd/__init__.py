@@ -3,7 +3,7 @@
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.types import FLOAT32
-from luthier.schedules.convolution import choose_layouts, sole_convolution
+from luthier.schedules.convolution import accepted_convolution, choose_layouts, sole_convolution
 from luthier.schedules.cpu.tiles import LINE
 from luthier.schedules.cpu.winograd.cook_toom import MOST_PRODUCTS
 from luthier.schedules.cpu.winograd.dilation import Separated, StackedWeights, can_separate, separated
@@ -20,8 +20,7 @@ from luthier.target.hardware import Target
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv = sole_convolution(task, general=True)
-    assert conv
+    conv = accepted_convolution(task)
     layouts = choose_layouts(choose, task, target, conv, conv)
     usual = choose_tiling(choose, target, separated(conv))
     work = tiling_work(usual, target, tail_of(task))

@@ -119,8 +119,7 @@ class Fallback:
                     corners = map(result, range(rows * across.results))
                     pixels = [(a * conv.rows.stride + y, b * conv.columns.stride + x, channel) for a, b in corners]
                     lefts = [Load(self._patch, flatten(pixel, patch)) for pixel in pixels]
-                    firsts = [first + start + offset for offset in range(0, width, shape.lanes)]
-                    tile.add(lefts, [self.filters.load(vector, channel, y, x) for vector in firsts])
+                    tile.add(lefts, self.filters.vectors(first + start, width, channel, y, x))
 
                 def store(number: Index, filters: Index, total: Expr, start: Index = start) -> None:
                     y, x = result(number)
@@ -146,8 +145,7 @@ class Fallback:
             for start, width in pieces(builder, count, shape.width):
                 tile = Tile(builder, 1, width, shape.lanes)
                 with builder.loop("channel", conv.channels) as channel:
-                    firsts = [first + start + offset for offset in range(0, width, shape.lanes)]
-                    weights = [self.filters.load(vector, channel, 1 - below, 1 - right) for vector in firsts]
+                    weights = self.filters.vectors(first + start, width, channel, 1 - below, 1 - right)
                     tile.add([self.images.load((at[0], channel, *pixel))], weights)
 
                 def store(_: Index, filters: Index, total: Expr, start: Index = start) -> None:

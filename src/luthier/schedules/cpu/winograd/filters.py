@@ -10,12 +10,13 @@ from math import prod
 
 from luthier.graph.operands import Operand
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Binary, Compare, Const, Expr, Select, Unary, guarded, maximum, minimum
+from luthier.ir.expressions import ZERO, Binary, Compare, Const, Expr, Select, Unary, guarded, maximum, minimum
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane
 from luthier.ir.loops import Across, Buffer, Function, Load, Register
 from luthier.ir.types import FLOAT32
 from luthier.schedules.convolution import Axis, Convolution
-from luthier.schedules.cpu.tiles import LINE, ZERO, Panels, TileShape
+from luthier.schedules.cpu.panels import Panels
+from luthier.schedules.cpu.tiles import LINE, TileShape
 from luthier.schedules.splitting import ceil_divide
 from luthier.schedules.weights import NarrowWeights
 
@@ -65,6 +66,10 @@ class Filters:
         position = flatten((y % rows, x % columns, channel, y // rows, x // columns), self._shape)
         start = self.panels.offset(0, vector // tile.vectors, position) + vector % tile.vectors * tile.lanes
         return Load(self.panels.buffer, start + lane(tile.lanes))
+
+    def vectors(self, first: Index, count: int, channel: Index, down: IndexLike, across: IndexLike) -> list[Expr]:
+        """Like `load`, for all the vectors of `count` filters."""
+        return [self.load(first + start, channel, down, across) for start in range(0, count, self.panels.shape.lanes)]
 
     def scale(self, channel: Index) -> Expr:
         """Load the channel's largest weight in any filter, relative to that filter's largest weight."""

@@ -9,7 +9,6 @@ compared as their bits, which keeps their order and puts infinities and NaN on t
 """
 
 from collections.abc import Callable
-from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -17,11 +16,11 @@ import numpy as np
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, Reinterpret, Unary, maximum, minimum
 from luthier.ir.index import Index, IndexLike
-from luthier.ir.loops import Across
 from luthier.ir.types import INT32
 from luthier.schedules.convolution import Axis
 from luthier.schedules.cpu.winograd.filters import Filters, folded_taps
 from luthier.schedules.splitting import pieces, vectors_of
+from luthier.schedules.stages import combine
 
 NO_MAGNITUDE = Const(0, INT32)
 _MOST_RATIO = 16  # of a tile's largest magnitude to those pixels'
@@ -50,8 +49,7 @@ def pixel_magnitude(builder: Builder, filters: Filters, lanes: int, load: Callab
         for part in vectors_of(count, lanes):
             top = tops[part.lanes]
             builder.assign(top, maximum(magnitude_of(load(start + part), filters.scale(start + part)), top))
-    scalars: list[Expr] = [Across("max", top) if top.lanes > 1 else top for top in tops.values()]
-    return reduce(maximum, scalars)
+    return combine("max", list(tops.values()))
 
 
 def is_safe(

@@ -9,7 +9,8 @@ from luthier.ir.builder import Builder
 from luthier.ir.extents import varies
 from luthier.ir.index import Index, Indices, greatest, least, unflatten, within
 from luthier.ir.loops import Function
-from luthier.schedules.cpu.tiles import LINE, Step, Tile, prefetch_share
+from luthier.schedules.cpu.streams import prefetch_share
+from luthier.schedules.cpu.tiles import LINE, Step, Tile
 from luthier.schedules.cpu.winograd.dilation import Separated
 from luthier.schedules.cpu.winograd.fallback import Fallback
 from luthier.schedules.cpu.winograd.filters import Filters

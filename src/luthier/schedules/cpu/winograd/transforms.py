@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Expr, guarded
+from luthier.ir.expressions import ZERO, Expr, guarded
 from luthier.ir.extents import fewest, most, smaller, varies
 from luthier.ir.index import Index, Indices, flatten, least, unflatten, within
 from luthier.ir.loops import Buffer, Load
 from luthier.ir.types import FLOAT32
-from luthier.schedules.cpu.tiles import LINE, ZERO
+from luthier.schedules.cpu.tiles import LINE
 from luthier.schedules.cpu.winograd.cook_toom import transform
 from luthier.schedules.cpu.winograd.dilation import Separated
 from luthier.schedules.cpu.winograd.matrices import Matrices, odd_lines

@@ -16,9 +16,8 @@ from luthier.ir.expressions import Expr
 from luthier.ir.extents import Undecided, most
 from luthier.ir.index import Index, Indices
 from luthier.ir.tensors import expand
-from luthier.schedules.cpu import attention as on_processor
-from luthier.schedules.cpu.attention.operands import Attention
-from luthier.schedules.epilogue import input_bindings, layouts_like_result
+from luthier.schedules.attention import Attention, is_attention
+from luthier.schedules.epilogue import input_bindings
 from luthier.schedules.gpu import automatic
 from luthier.schedules.gpu.attention.blocking import Blocking
 from luthier.schedules.gpu.attention.costs import attention_grids
@@ -28,6 +27,7 @@ from luthier.schedules.gpu.attention.parts import Parts
 from luthier.schedules.gpu.grids import gpu_of, gpu_schedule, powers_of_two
 from luthier.schedules.gpu.layouts import and_halves
 from luthier.schedules.kernel import Kernel
+from luthier.schedules.layouts import layouts_like_result
 from luthier.schedules.space import Choose, Layouts, Rejected, Schedule, Space
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.gpus import Gpu
@@ -113,4 +113,4 @@ def _queries(task: Task, operands: Sequence[Operand], rotary: str) -> Callable[[
     return lambda at: expand(turned, at, input_bindings(task, operands))
 
 
-SPACE = Space("gpu-attention", 1, on_processor.SPACE.applies, _make)
+SPACE = Space("gpu-attention", 1, is_attention, _make)

@@ -10,7 +10,7 @@ from luthier.ir.index import Index, Indices, lane, least, unflatten
 from luthier.ir.loops import Across, Buffer, Load
 from luthier.ir.tensors import Reducer, combined
 from luthier.ir.types import FLOAT32
-from luthier.schedules.cpu.attention.operands import Attention
+from luthier.schedules.attention import Attention
 from luthier.schedules.gpu.attention.blocking import Blocking
 from luthier.schedules.gpu.grids import across_team
 from luthier.schedules.splitting import ceil_divide

@@ -6,19 +6,16 @@ from math import inf
 from operator import add
 
 from luthier.graph.operators.attention import masked
-from luthier.ir.expressions import Const, Expr, MultiplyAdd, Select, Unary, guarded, maximum
+from luthier.ir.expressions import ZERO, Expr, MultiplyAdd, Select, Unary, guarded, maximum
 from luthier.ir.extents import most
 from luthier.ir.index import Index, Indices, lane, least, unflatten
 from luthier.ir.loops import Across, Function, Load, Pick
-from luthier.ir.types import FLOAT32
-from luthier.schedules.cpu.attention.softmax import LEAST_PEAK
+from luthier.schedules.attention import LEAST_PEAK
 from luthier.schedules.gpu.attention.groups import WorkGroup
 from luthier.schedules.gpu.attention.parts import Parts
 from luthier.schedules.gpu.attention.spans import each_block
 from luthier.schedules.gpu.grids import shared_out
 from luthier.schedules.splitting import pieces
-
-_ZERO = Const(0, FLOAT32)
 
 
 class Loops:
@@ -30,8 +27,8 @@ class Loops:
         self._slice, mixer = unflatten(group.member, (blocking.slices, blocking.mixers))
         self._vectors = [mixer + number * blocking.mixers for number in range(blocking.vectors)]
         self._peaks = [builder.variable(LEAST_PEAK, 1) for _ in group.rows]
-        self._totals = [builder.variable(_ZERO, 1) for _ in group.rows]  # of this thread's own keys
-        self._sums = [[builder.variable(_ZERO, blocking.width_lanes) for _ in self._vectors] for _ in group.rows]
+        self._totals = [builder.variable(ZERO, 1) for _ in group.rows]  # of this thread's own keys
+        self._sums = [[builder.variable(ZERO, blocking.width_lanes) for _ in self._vectors] for _ in group.rows]
         self._has_stale_values = self._attention.clears == "hidden" and self._attention.mask is not None
 
     def function(self, query: Callable[[Indices], Expr], parts: Parts | None) -> Function:
@@ -84,7 +81,7 @@ class Loops:
         """Return the products of the team's rows with this thread's keys."""
         group, builder, blocking = self._group, self._builder, self._blocking
         lanes, is_scalar = blocking.depth_lanes, blocking.gpu.family.simd == 1
-        totals = [[builder.variable(_ZERO, 1 if is_scalar else lanes) for _ in self._keys] for _ in group.rows]
+        totals = [[builder.variable(ZERO, 1 if is_scalar else lanes) for _ in self._keys] for _ in group.rows]
 
         def staged(name: str, row: Index, vector: Index) -> Expr:
             return Load(group.shared[name], row * blocking.depth_stride + vector * lanes + lane(lanes))
@@ -129,23 +126,19 @@ class Loops:
         for row, (peak, earlier, total) in enumerate(zip(peaks, self._peaks, self._totals, strict=True)):
             decay, *weights = (builder.let(Unary("exp", score - peak)) for score in (earlier, *scores[row]))
             for key, weight in zip(self._keys, weights, strict=True):
-                builder.store(buffer, self._weights_at(row, key), self._cleared(weight))
+                builder.store(buffer, self._weights_at(row, key), self._attention.cleared(weight))
             builder.assign(total, MultiplyAdd(total, decay, reduce(add, weights)))
             builder.assign(earlier, peak)
-            decays.append(builder.let(self._cleared(decay)))
+            decays.append(builder.let(self._attention.cleared(decay)))
         for key, entry in zip(self._keys, highest, strict=False):
             builder.store(buffer, self._weights_at(len(peaks), key), entry)
         return decays
-
-    def _cleared(self, weight: Expr) -> Expr:
-        """Only the total keeps a NaN that is to be cleared. The row's factor is then 0."""
-        return maximum(weight, _ZERO) if self._attention.clears == "nan" else weight
 
     def _mix(self, first: Index, decays: list[Expr]) -> None:
         """Add a block of weighted values to the sums. It is summed from zero, so that long rows round less."""
         builder, blocking, shared, width = self._builder, self._blocking, self._group.shared, self._attention.width
         lanes, run = blocking.width_lanes, blocking.run
-        totals = [[builder.variable(_ZERO, lanes) for _ in self._vectors] for _ in decays]
+        totals = [[builder.variable(ZERO, lanes) for _ in self._vectors] for _ in decays]
         with builder.loop("run", blocking.block // blocking.slices // run) as turn:
             start = (turn * blocking.slices + self._slice) * run
             weights = [
@@ -159,7 +152,7 @@ class Loops:
                     else:
                         value = self._value(first + start + step, vector)
                     if self._has_stale_values:
-                        value = Select(weights[-1][step] <= -inf, _ZERO, value)
+                        value = Select(weights[-1][step] <= -inf, ZERO, value)
                     value = builder.let(value)
                     for row_weights, row in zip(weights, totals, strict=False):
                         builder.assign(row[number], MultiplyAdd(row_weights[step], value, row[number]))
@@ -188,7 +181,7 @@ class Loops:
                     with builder.when(-group.member):
                         parts.keep(builder, *at, width, peak)
                         parts.keep(builder, *at, width + 1, total)
-                factor = _ZERO if parts else builder.let(attention.factor(place, peak, total))
+                factor = ZERO if parts else builder.let(attention.factor(place, peak, total))
                 for vector, own in zip(self._vectors, sums, strict=True):
                     with builder.when(width // lanes - 1 - vector):
                         if parts:

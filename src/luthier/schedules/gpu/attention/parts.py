@@ -5,18 +5,16 @@ from functools import cached_property
 from math import prod
 
 from luthier.ir.builder import Builder
-from luthier.ir.expressions import Const, Expr, MultiplyAdd, Unary, maximum
+from luthier.ir.expressions import ZERO, Expr, MultiplyAdd, Unary, maximum
 from luthier.ir.extents import extent_of, most
 from luthier.ir.index import Index, IndexLike, Indices, flatten, greatest, lane, least
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32
-from luthier.schedules.cpu.attention.operands import Attention
-from luthier.schedules.cpu.attention.softmax import LEAST_PEAK
+from luthier.schedules.attention import LEAST_PEAK, Attention
 from luthier.schedules.gpu.grids import each_position
 from luthier.schedules.splitting import ceil_divide
 
 MERGING_THREADS = 32
-_ZERO = Const(0, FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -56,12 +54,12 @@ class Parts:
             def kept(column: IndexLike) -> Expr:
                 return Load(self._buffer, self._offset(head, part, row, column))
 
-            peak, total, sums = (builder.variable(*start) for start in ((LEAST_PEAK, 1), (_ZERO, 1), (_ZERO, lanes)))
+            peak, total, sums = (builder.variable(*start) for start in ((LEAST_PEAK, 1), (ZERO, 1), (ZERO, lanes)))
             with builder.loop("part", self.count) as part:
                 builder.assign(peak, maximum(kept(width), peak))
             with builder.loop("part", self.count) as part:
                 # Only a peak of infinity gives a NaN here, and that part's total is NaN too.
-                decay = builder.let(maximum(Unary("exp", kept(width) - peak), _ZERO))
+                decay = builder.let(maximum(Unary("exp", kept(width) - peak), ZERO))
                 builder.assign(total, MultiplyAdd(kept(width + 1), decay, total))
                 builder.assign(sums, MultiplyAdd(kept(columns), decay, sums))
             place = attention.place(head, row)

@@ -6,7 +6,7 @@ from functools import reduce
 from math import prod
 
 from luthier.graph.operators.attention import HIDDEN
-from luthier.ir.expressions import Const, Expr, IndexValue, Select, cast, data_index, maximum
+from luthier.ir.expressions import ZERO, Expr, IndexValue, Select, cast, data_index, maximum
 from luthier.ir.extents import most
 from luthier.ir.index import Index, IndexLike, greatest
 from luthier.ir.loops import Load
@@ -18,7 +18,6 @@ from luthier.schedules.splitting import ceil_divide
 # For each work-group. With fewer, what a mask may hide would not pay for the search.
 _FEWEST_BLOCKS = 3
 _MOST_BLOCKS = 1 << 24  # that floats count exactly
-_ZERO = Const(0, FLOAT32)
 
 
 @contextmanager
@@ -47,7 +46,7 @@ def _search(group: WorkGroup, blocks: int) -> tuple[Index, Index]:
     are_alike = prod(attention.mask.view.shape[-2 if attention.members == 1 else -3 : -1]) == 1
     rows = group.rows[:1] if are_alike else group.rows
     # How far a row's blocks reach from either end. They are floats, since those can be shuffled.
-    backs, ends = ([builder.variable(_ZERO, 1) for _ in rows] for _ in range(2))
+    backs, ends = ([builder.variable(ZERO, 1) for _ in rows] for _ in range(2))
     for (key,) in shared_out(builder, (attention.keys,), blocking.across, group.member):
         number = builder.let(_real(key // blocking.block))
         for row, back, end in zip(rows, backs, ends, strict=True):

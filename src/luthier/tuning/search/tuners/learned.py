@@ -11,9 +11,9 @@ from luthier.schedules.space import Candidate, Instance
 from luthier.tuning.search.cost_model import CostModel
 from luthier.tuning.search.history import TaskHistory
 from luthier.tuning.search.similar_tasks import without_layouts
-from luthier.tuning.search.tuners.doubt import Doubt
 from luthier.tuning.search.tuners.interface import Query, Tuner
 from luthier.tuning.search.tuners.moves import cross, mutate, neighbours, sample
+from luthier.tuning.search.tuners.posterior import Posterior
 from luthier.tuning.search.tuners.restarts import restart
 
 _SAMPLES = 16
@@ -35,7 +35,7 @@ class LearnedTuner(Tuner):
 
     def suggest(self, query: Query) -> Iterator[Instance | None]:
         self._model.update()
-        ranker = _Ranker(self._model, self._doubt(query.history), query)
+        ranker = _Ranker(self._model, self._posterior(query.history), query)
         nearby = ranker.ranked(neighbours(self._centre(query), query.history.target))
         # A share always goes to single steps from the best: only they show the effect of a knob that the model ignores.
         steps = query.count if query.finishing else query.count // 5
@@ -75,19 +75,19 @@ class LearnedTuner(Tuner):
             if first is not second and first.candidate.space == second.candidate.space:
                 yield cross(first, second, query.history.target, self.random)
 
-    def _doubt(self, history: TaskHistory) -> Doubt:
+    def _posterior(self, history: TaskHistory) -> Posterior:
         measured = history.measured[:_MOST_WEIGHED]
         instances = [entry.instance for entry in measured]
         predictions = self._model.predict(history, instances)
         errors = [log(entry.score.seconds) - predicted for entry, predicted in zip(measured, predictions, strict=True)]
-        return Doubt(instances, errors, self.random.getrandbits(31))
+        return Posterior(instances, errors, self.random.getrandbits(31))
 
 
 class _Ranker:
     """Ranks the candidates of one query."""
 
-    def __init__(self, model: CostModel, doubt: Doubt, query: Query) -> None:
-        self._model, self._doubt, self._query = model, doubt, query
+    def __init__(self, model: CostModel, posterior: Posterior, query: Query) -> None:
+        self._model, self._posterior, self._query = model, posterior, query
         self._predictions: dict[Candidate, float] = {}
 
     def ranked(self, instances: Iterable[Instance | None]) -> list[Instance]:
@@ -101,5 +101,5 @@ class _Ranker:
             zip((instance.candidate for instance in new), self._model.predict(history, new), strict=True)
         )
         expected = np.array([predictions[instance.candidate] for instance in pool])
-        places = (expected[:, None] + self._doubt.draw(pool, _GUESSES)).argsort(axis=0)
+        places = (expected[:, None] + self._posterior.draw(pool, _GUESSES)).argsort(axis=0)
         return [pool[place] for place in dict.fromkeys(places.ravel().tolist())]

@@ -1,19 +1,25 @@
 """Steps through a schedule space. All keep the layouts, and give None where the space rejects the answers."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import inf, log
 from random import Random
 
-from luthier.compiler.select.recorded import layout_answers
 from luthier.schedules.catalogue import SPACES
-from luthier.schedules.space import Answer, Instance, Rejected, instantiate, is_layout_question
+from luthier.schedules.space import (
+    Answer,
+    Instance,
+    Pick,
+    Rejected,
+    instantiate,
+    is_layout_question,
+    layout_answers,
+    other_answers,
+)
 from luthier.target import Target
 
-_Pick = Callable[[str, Sequence[Answer]], Answer]
 
-
-def _answered(start: Instance, target: Target, answers: Mapping[str, Answer], pick: _Pick) -> Instance | None:
+def _answered(start: Instance, target: Target, answers: Mapping[str, Answer], pick: Pick) -> Instance | None:
     """Return the schedule of `start`'s task and space with these answers, and those of `pick` for the other knobs."""
     try:
         return instantiate(SPACES[start.candidate.space], start.task, target, answers, pick)
@@ -60,7 +66,7 @@ def mutate(instance: Instance, target: Target, random: Random) -> Instance | Non
 
 
 def cross(first: Instance, second: Instance, target: Target, random: Random) -> Instance | None:
-    theirs = {name: answer for name, answer in second.candidate.choices if not is_layout_question(name)}
+    theirs = other_answers(second.candidate.choices)
     return changed(first, target, {name: answer for name, answer in theirs.items() if random.random() < 0.5})
 
 

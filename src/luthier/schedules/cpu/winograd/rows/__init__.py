@@ -6,7 +6,7 @@ from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.extents import Undecided
 from luthier.ir.index import Index
-from luthier.schedules.convolution import choose_layouts, convolution_to_lower, sole_convolution
+from luthier.schedules.convolution import accepted_convolution, choose_layouts, sole_convolution
 from luthier.schedules.cpu.winograd.filters import Filters
 from luthier.schedules.cpu.winograd.rows.loops import RowLoops
 from luthier.schedules.cpu.winograd.rows.tiling import algorithms_for, choose_tiling
@@ -21,13 +21,12 @@ _MOST_TAPS = 24
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    conv = sole_convolution(task)
-    assert conv
+    conv = accepted_convolution(task)
     layouts = choose_layouts(choose, task, target, conv, conv)
     usual = choose_tiling(choose, target, conv)
 
     def lower(task: Task, operands: tuple[Operand, ...]) -> Kernel:
-        conv = convolution_to_lower(task)
+        conv = accepted_convolution(task)
         if conv.rows.result != conv.rows.source:  # padding that is there at other sizes
             raise Undecided(Index.of(conv.rows.result))
         filters, weight = Filters(conv, usual.tile), operands[conv.weight]

@@ -1,16 +1,17 @@
 """The loops of a 1-D Winograd convolution."""
 
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from luthier.graph.operands import Operand
 from luthier.graph.operators.procedures import holds
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Expr, cast, guarded, maximum
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane, least, unflatten
-from luthier.ir.loops import Across, Buffer, Function, Load
+from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32, INT32
-from luthier.schedules.cpu.tiles import LINE, Panels, Step, Tile, prefetch_share
+from luthier.schedules.cpu.panels import Panels
+from luthier.schedules.cpu.streams import prefetch_share
+from luthier.schedules.cpu.tiles import LINE, Step, Tile
 from luthier.schedules.cpu.winograd.cook_toom import transform
 from luthier.schedules.cpu.winograd.filters import Filters
 from luthier.schedules.cpu.winograd.guard import NO_MAGNITUDE, is_safe, magnitude_of
@@ -18,6 +19,7 @@ from luthier.schedules.cpu.winograd.matrices import Matrices
 from luthier.schedules.cpu.winograd.rows.tiling import RowTiling
 from luthier.schedules.epilogue import Epilogue
 from luthier.schedules.splitting import ceil_divide, depth_steps, piece_at, pieces, share, vector_loop
+from luthier.schedules.stages import combine
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,7 @@ class RowLoops:
                         for position, value in enumerate(transform(builder, tiling.algorithm.input, values)):
                             builder.store(self._inputs.buffer, self._inputs.offset(position, tile, part), value)
                     for place, *vectors in zip(places, *tops.values(), strict=True):
-                        sizes: list[Expr] = [Across("max", top) if top.lanes > 1 else top for top in vectors]
-                        builder.store(self._magnitudes, place, reduce(maximum, sizes))
+                        builder.store(self._magnitudes, place, combine("max", vectors))
 
     def _magnitude_at(self, tile: Index, x: Index) -> Index:
         return x % self._tiling.results * self._checked + x // self._tiling.results + tile
@@ -207,8 +208,7 @@ class RowLoops:
             tile = Tile(builder, results, width, lanes)
             with builder.nest("term", (conv.channels, conv.columns.taps)) as (channel, tap):
                 lefts = [Load(patch, (tap + x) * conv.channels + channel) for x in range(results)]
-                firsts = [first + start + offset for offset in range(0, width, lanes)]
-                tile.add(lefts, [self._filters.load(vector, channel, 0, tap) for vector in firsts])
+                tile.add(lefts, self._filters.vectors(first + start, width, channel, 0, tap))
 
             def store(x: Index, filters: Index, total: Expr, start: Index = start) -> None:
                 with builder.when(conv.columns.result - 1 - band.x(left + x)):

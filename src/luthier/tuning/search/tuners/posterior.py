@@ -12,7 +12,7 @@ _EFFECT, _NOISE, _REST = 0.025, 0.03, 0.008
 _WORST_ERROR = 0.25  # beyond this, a trial says more about a cliff than about each of its answers
 
 
-class Doubt:
+class Posterior:
     """A Bayesian linear model of the cost model's errors, with a term for each answer and for each space."""
 
     def __init__(self, measured: Sequence[Instance], errors: Sequence[float], seed: int) -> None:

@@ -1,18 +1,21 @@
-"""Attention's operands as the kernel sees them: each head of keys has one matrix of queries."""
+"""Attention's operands as the kernels of processors and GPUs see them: each head of keys has one matrix of queries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from luthier.graph.operands import Operand
 from luthier.graph.operators.attention import heads_per_key, optional_inputs
 from luthier.graph.operators.broadcasting import broadcast_indices
 from luthier.graph.tasks import Task
-from luthier.ir.builder import Builder
-from luthier.ir.expressions import Compare, Expr, Select, Unary, cast
-from luthier.ir.index import Index, IndexLike, Indices, lane, least
+from luthier.ir.expressions import ZERO, Compare, Const, Expr, Select, Unary, cast, maximum
+from luthier.ir.index import Index, Indices
 from luthier.ir.types import FLOAT32
-from luthier.schedules.cpu.tiles import ZERO
 from luthier.schedules.epilogue import Epilogue
+
+# Finite, so that the weights are 0 and not NaN while a row has seen only keys at minus infinity.
+LEAST_PEAK = Const(float(np.finfo(np.float32).min), FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,10 @@ class Attention:
     def load_value(self, at: Indices) -> Expr:
         return cast(self.value.load(at), FLOAT32)
 
+    def cleared(self, weight: Expr) -> Expr:
+        """Only the total keeps a NaN that is to be cleared. The row's factor is then 0."""
+        return maximum(weight, ZERO) if self.clears == "nan" else weight
+
     def factor(self, place: Indices, peak: Expr, total: Expr) -> Expr:
         """Return what a row's mixed values are multiplied by, given its largest score and the sum of its weights."""
         if self.sinks:
@@ -88,33 +95,9 @@ class Attention:
         return Select(total > 0 if self.clears == "nan" else Compare("!=", total, ZERO), 1 / total, ZERO)
 
 
-@dataclass(frozen=True)
-class Rows:
-    """A block of one head's rows. In scratch they lie across the lanes, and the last fills its vector."""
-
-    head: Indices
-    first: Index
-    count: Index
-    lanes: int
-
-    @property
-    def vectors(self) -> Index:
-        return (self.count + self.lanes - 1) // self.lanes
-
-    def vector_loop(self, builder: Builder) -> Iterator[Index]:
-        with builder.loop("vector", self.vectors) as vector:
-            yield vector * self.lanes + lane(self.lanes)
-
-    def place(self, attention: Attention, row: IndexLike) -> Indices:
-        """Return the place of a row of the block, or of the last if it lies beyond."""
-        return attention.place(self.head, self.first + least(row, self.count - 1))
-
-
-@dataclass(frozen=True)
-class Keys:
-    """One of the blocks of keys that a block of rows goes through. Only a sole block may be empty."""
-
-    number: Index
-    first: Index
-    count: Index
-    later: Index  # how many keys follow
+def is_attention(task: Task) -> bool:
+    step = task.steps[0]
+    if step.operator != "attention":
+        return False
+    query, _, _, *others = inputs = [task.inputs[number] for number in step.inputs]
+    return all(x.dtype == FLOAT32 for x in (query, *others)) and all(0 not in x.shape for x in inputs)
