@@ -12,7 +12,7 @@ from luthier.target import usable_cores
 
 
 class Contexts:
-    """Each context packs its own weights, so another is opened only when all are busy and there are cores to spare."""
+    """Each context has its own arena and threads, so another is opened only when all are busy and cores are spare."""
 
     def __init__(self, path: Path, threads: int, seeds: Iterator[int]) -> None:
         """Each context takes the next of the `seeds`, so that no two draw the same random numbers."""
