@@ -31,6 +31,9 @@ assert result.trials == 2
 with luthier.load(result.library) as model:
     outputs = model.run(dict(np.load("in.npz")))
 np.savez("again.npz", allow_pickle=False, **outputs)
+session = luthier.InferenceSession("net.onnx")
+(output,) = session.run(None, dict(np.load("in.npz")))
+np.savez("session.npz", allow_pickle=False, **{session.get_outputs()[0].name: output})
 """
 
 
@@ -82,7 +85,7 @@ def test_the_main_job_without_a_compiler_or_a_writable_home(way, built, from_whe
     assert (result["trials"], result["failures"], result["tasks"]["tuned"]) == (6, {}, 2)
     run("luthier", "run", "net.so", "--input", "in.npz", "--output", "out.npz")
     run("python", "script.py")
-    for name in ("out.npz", "again.npz"):
+    for name in ("out.npz", "again.npz", "session.npz"):
         assert_same(dict(np.load(work / name)), run_reference(CASE.model, CASE.inputs))
     assert [each.name for each in temporary.iterdir()] == ["luthier-cache-0"]
 

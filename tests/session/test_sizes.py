@@ -162,6 +162,14 @@ def test_bad_data_is_an_error_and_no_reason_to_build(builds):
     assert len(builds) == 1
 
 
+def test_a_warm_up_is_not_what_a_tune_is_confirmed_on():
+    session, feed = session_of(dense()), rows(3)
+    session.run(None, {"x0": np.zeros((3, 4), np.float32)})
+    session.run(None, feed)
+    feed["x0"][:] = 0  # as a program does that fills one buffer again and again
+    np.testing.assert_array_equal(session._libraries._open[0].sample["x0"], rows(3)["x0"])
+
+
 def test_classes_go_where_the_work_was():
     recipe = Recipe({"x": ((1, 4096),)}, ({"x": (9,)},), {})
     met = {((1,),): 5, ((20,),): 100, ((24,),): 500, ((30,),): 100, ((400,),): 10, ((500,),): 30}

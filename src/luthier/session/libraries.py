@@ -46,6 +46,15 @@ class Library:
         self.recipe, self.contexts = recipe, contexts
         self.met: Counter[Signature] = Counter()
         self.sample: Feed = {}
+        self._runs = 0
+
+    def note(self, signature: Signature, feed: Feed) -> None:
+        if signature in self.met or len(self.met) < _MOST_SIGNATURES:
+            self.met[signature] += 1
+        # The first run is often a warm-up on zeros, which would mislead a tune. Copies get ever rarer.
+        self._runs += 1
+        if self._runs.bit_count() == 1:
+            self.sample = {name: array.copy() for name, array in feed.items()}
 
 
 class Libraries:
@@ -89,10 +98,7 @@ class Libraries:
                     raise
                 else:  # a range may leave out sizes at which the model is valid, as where two axes broadcast
                     library = self._library_for(feed, refused)
-        if signature in library.met or len(library.met) < _MOST_SIGNATURES:
-            library.met[signature] += 1
-        if not library.sample:
-            library.sample = {name: array.copy() for name, array in feed.items()}
+        library.note(signature, feed)
         return results
 
     def tune(self, time: Duration | None, trials: int | None) -> TuneResult:
