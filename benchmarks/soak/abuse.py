@@ -37,8 +37,8 @@ class Killer:
         if phase != self._phase:
             self._phase, self._in_a_row, self._due = phase, 0, now
             self._victims = self._random.sample([AGENT, AGENTS_CHILD], 2) if phase != FINAL_BUILD else []
-            if phase == START_UP:
-                self._victims.insert(0, BUILDER)
+            if phase == START_UP:  # in the order in which they start, since the phase ends soon after the builders do
+                self._victims = [AGENT, BUILDER, AGENTS_CHILD]
         if phase == SEARCH and not self._victims:
             self._victims = [self._random.choice([AGENT, AGENTS_CHILD, *[BUILDER] * self._builders_turn(now)])]
             self._due = now + self._random.expovariate(1 / max(_LEAST_MEAN_GAP, self._seconds / _KILLS_IN_A_SEARCH))

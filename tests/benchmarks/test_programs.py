@@ -52,7 +52,7 @@ def test_other_results_are_an_error():
     expected = ["text"], [[3.0, 4.0]]
     assert difference((["test"], [[3.0, 4.0]]), expected) == np.inf
     assert difference((["text"], [[3.0, 4.5]]), expected) == pytest.approx(0.1)
-    assert np.isnan(difference((["text"], [[3.0, np.nan]]), expected))
+    assert difference((["text"], [[3.0, np.nan]]), expected) == np.inf
 
 
 def test_programs_are_refused_the_network():

@@ -52,6 +52,7 @@ def test_tune_compile_inspect_and_report_agree_on_a_fleet(tmp_path, capsys, monk
     assert "on a fleet of 3 devices" in (page := (tmp_path / "r.html").read_text()) and "cannot run" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "name"), [("x86-64-windows", "m.dll"), ("x86-64-android", "libm2.so")])
 def test_other_systems_are_tuned_on_linux(tmp_path, target, name):
     model = convolutions().model

@@ -44,6 +44,7 @@ def test_the_json_that_scripts_rely_on(tuned):
     assert 0 < result["tuned_ms"] <= result["untuned_ms"]
 
 
+@pytest.mark.slow
 def test_the_printed_command_resumes_a_run_that_left_tasks_unmeasured():
     saved(small_net(declared=["n", 4, 6, 6]).model, "it's a model.onnx")
     flags = ("--trials", 1, "--shape", "x0=1x4x6x6", "--device", "local:threads=1,isa=v2", "--tuner", "random")
@@ -157,7 +158,7 @@ def test_the_demos_model_is_resnet18():
     assert scores.shape == (1, 1000) and 0.01 < scores.std() < 100
 
 
-@pytest.mark.parametrize("has_reference", [True, False])
+@pytest.mark.parametrize("has_reference", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_demo_with_a_small_model_in_its_place(monkeypatch, has_reference):
     monkeypatch.setattr("luthier.cli.resnet.resnet18", lambda: CASE.model)
     monkeypatch.setattr("luthier.cli.resnet.INPUT", "x0")

@@ -95,7 +95,8 @@ def test_workers_keep_to_a_class_of_cores(deployed, pair, tmp_path):
     capacities = {f"cpu{core}/cpu_capacity": "1024\n" if core == fast else "400\n" for core in range(fast + 1)}
     phone = seeing(mount(tmp_path, capacities), "/sys/devices/system/cpu")
     assert [thread_count(deployed, *options, before=phone) for options in ([], [FAST], [SLOW], [ALL])] == [1, 1, 1, 2]
-    for options, cores in (([FAST], {fast}), ([SLOW], {slow}), ([ALL], {slow, fast}), ([], {slow, fast})):
+    # With both kinds, the caller takes the fast core during a run, which leaves the slow one to the worker.
+    for options, cores in (([FAST], {fast}), ([SLOW], {slow}), ([ALL], {slow}), ([], {slow})):
         with session(deployed, "threads=2", *options, before=phone) as running:
             wait_until(lambda cores=cores: running.cores == [set(pair), cores])
 

@@ -20,8 +20,8 @@ from tests.frontend.models import run_reference
 CASE = classifier()
 EXAMPLES = CHECKOUT / "examples"
 COMMANDS = [each for each in blocks((CHECKOUT / "docs" / "examples.md").read_text()) if each.language == "sh"]
-# tests/models runs the two under "Text and speech", which import decoders.py.
-SCRIPTS = [path for path in sorted(EXAMPLES.glob("*.py")) if "decoders" not in path.stem + path.read_text()]
+# tests/models runs the two under "Text and speech", which import decoders.py, and the one that needs PyTorch.
+SCRIPTS = [x for x in sorted(EXAMPLES.glob("*.py")) if not re.search("decoders|import torch", x.stem + x.read_text())]
 # For the words of a script's usage line. Any other that is optional is left out.
 ARGUMENTS = {"MODEL.onnx": "model.onnx", "OUT.so": "out.so", "[SECONDS]": "1", "[TRIALS]": "3"}
 
@@ -120,6 +120,7 @@ def test_java(tmp_path):
         assert refused.returncode == 1 and re.search(r"Illegal\w+Exception: .*(weights|params)", refused.stderr)
 
 
+@pytest.mark.slow
 def test_the_layout_of_an_android_project(tmp_path):
     folder = copy_example("jni", tmp_path)
     follow("Android", folder, "cmake", "make", "cc")

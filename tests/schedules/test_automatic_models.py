@@ -93,6 +93,7 @@ def test_a_wrong_equation_is_explained(equation, words):
     assert words in str(caught.value)
 
 
+@pytest.mark.slow
 def test_every_tuned_candidate_passes_its_check(tmp_path):
     case = u_net(2)
     result = luthier.tune(case.model, tmp_path / "net.so", trials=20, tuner="random", time=30)

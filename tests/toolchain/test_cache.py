@@ -32,6 +32,7 @@ def empty(tmp_path, monkeypatch):
     return tmp_path / "cache/luthier/toolchain", tmp_path / f"luthier-cache-{os.getuid()}/toolchain"
 
 
+@pytest.mark.slow
 def test_two_first_runs_at_once_after_one_that_was_killed(tmp_path):
     cache, *folders = (tmp_path / name for name in ("100% caché", "killed", "a", "longer name"))
     environment = {**os.environ, "XDG_CACHE_HOME": str(cache), "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -48,7 +48,7 @@ def test_exports_soname_and_dependencies(tmp_path):
     assert {line.split()[-1] for line in lines if " GLOBAL " in line and " UND " not in line} == {
         "luthier_function_table",
         *(f"faces_{name}" for name in ("inputs", "outputs", "describe", "open", "run", "output_shapes", "close")),
-        *("faces_reset", "faces_context_variant", "faces_context_threads"),
+        *("faces_reset", "faces_context_variant", "faces_context_threads", "faces_run_on_stream", "faces_synchronize"),
     }
     assert {line.split()[-1] for line in lines if "NEEDED" in line} == {
         "[libc.so.6]",

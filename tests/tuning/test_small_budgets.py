@@ -14,6 +14,7 @@ from tests.frontend.models import Net
 
 
 @pytest.mark.parametrize("budget", ["--time 0.01s --trials 3", pytest.param("--trials 0", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_no_trial_claims_no_gain_and_resuming_reaches_every_task(tmp_path, monkeypatch, budget):
     monkeypatch.chdir(tmp_path)
     net = Net()

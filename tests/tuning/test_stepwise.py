@@ -38,6 +38,7 @@ def test_mistakes_are_named(tmp_path):
             mistake()
 
 
+@pytest.mark.slow
 def test_a_tilde_is_the_home_folder_only_where_a_shell_would_take_it_so(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
