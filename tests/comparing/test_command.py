@@ -1,6 +1,7 @@
 """`luthier compare`: its verdicts and its refusals."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 import luthier
 from tests.api.models import ODD_NAME, named_relu, saved, small_net, two_inputs
 from tests.cli.commands import as_json, command, refusal, succeeds
-from tests.comparing.faults import blamed, compared, retrained
+from tests.comparing.faults import blamed, compared, program_of, retrained, skipping_work, with_plans, written
 from tests.emulation import emulator
 from tests.frontend.models import Net, run_reference
 from tests.graph.quantised_models import quantise, residual
@@ -54,7 +55,7 @@ def test_it_gives_the_error_and_both_times(small):
     )
     assert result["speedup"] == pytest.approx(result["onnxruntime_ms"] / result["luthier_ms"])
     text = succeeds("compare", *small, "--time", 0.01).out
-    assert "the answers agree" in text and "ONNX Runtime 1." in text and "1.00x" in text
+    assert "the answers agree" in text and "ONNX Runtime 1." in text and re.search(r"\d\.\d\dx", text)
 
 
 def test_other_weights_are_named_until_they_are_written_again(small):
@@ -139,6 +140,27 @@ def test_constants_ranges_and_side_files():
     assert blamed(compared("far/net.onnx", library, "--const", "x1=4", status=1))[0] == "Mul2"
 
 
+def test_each_plan_is_compared_until_one_differs(tmp_path):
+    net = Net()
+    net.MatMul(net.input(2, 40), net.normal(40, 40))
+    model = net.case(declared={"x0": ["rows", 40]}).model
+    program = program_of(model, dims={"rows": "1..600@2,50,500"})
+    result = compared(model, written(program, tmp_path), status=0)
+    assert [run["shapes"]["x0"] for run in result["runs"]] == [[2, 40], [50, 40], [500, 40]]
+
+    (variant,) = program.variants
+    middle = skipping_work(program, lambda kernel: True).variants[0].plans[1]
+    faulty = with_plans(program, lambda plan: middle if plan is variant.plans[1] else plan)
+    library = written(faulty, tmp_path)
+    result = compared(model, library, status=1)
+    assert [run["agrees"] for run in result["runs"]] == [True, False]
+    assert (result["shapes"], blamed(result)) == ({"x0": [50, 40]}, ["MatMul0"])
+    assert len(compared(model, library, "--dim", "rows=3", status=0)["runs"]) == 1
+
+    listed = compared(model, built(model, shapes={"x0": [(3, 40), (9, 40)]}), status=0)
+    assert [run["shapes"]["x0"] for run in listed["runs"]] == [[3, 40], [9, 40]]
+
+
 def test_what_only_reaches_the_state_shows_in_a_second_run():
     net = Net()
     x, old = net.input(1, 8), net.input(1, 8)
@@ -153,6 +175,8 @@ def test_what_only_reaches_the_state_shows_in_a_second_run():
 def test_caches_are_seeded():
     model = decoder()
     library = built(model, state="auto", dims=DIMS)
+    lengths = [run["shapes"]["input_ids"][1] for run in compared(model, library, status=0)["runs"]]
+    assert len(set(lengths)) > 1
     for past in (0, 7):
         compared(model, library, "--dim", f"past={past}", "--dim", "tokens=3", "--time", 0.01, status=0)
     last = [node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1].startswith("c")][-1]
@@ -166,6 +190,7 @@ def test_a_merged_decoder(side):
     model, dims, state = merged_decoder()
     library, flags = built(model, state=state, dims=dims), ("--dim", f"x3={side}", "--dim", "t=3")
     compared(model, library, *flags, status=0)
+    assert len(compared(model, library, status=0)["runs"]) >= 2
     weights = model.graph.initializer[0]
     weights.raw_data = weights.raw_data[4:] + weights.raw_data[:4]
     assert compared(model, library, *flags, status=1)["first_difference"]["operator"] == "MatMul"

@@ -1,6 +1,6 @@
 """The sizes that a library was built for, and those of seeded inputs within them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from luthier.errors import UsageError, flag_name, listed, quoted
 from luthier.ir.extents import Dim, GivenSizes
@@ -31,6 +31,17 @@ def given_sizes(description: Entry) -> list[GivenSizes]:
         )
         for given in description["notes"]["ranges"]
     ]
+
+
+def usual_runs(description: Entry) -> Iterator[tuple[dict[str, Dim], dict[str, list[tuple[int, ...]]]]]:
+    """Yield for each plan the --dim and --shape of a run that it takes. Caches and their masks follow from those."""
+    for plan in description["variants"][0]["plans"]:
+        usual, sums = usual_shapes(plan), {dim["name"] for dim in plan.get("dims", ()) if "sum_of" in dim}
+        free = (tensor for tensor in plan["inputs"] if sums.isdisjoint(extents_of(tensor)))
+        yield (
+            {name: Dim(int(value), int(value)) for name, value in side_values(plan).items()},
+            {tensor["name"]: [usual[tensor["name"]]] for tensor in free if tensor["shape"]},
+        )
 
 
 def asked_side(description: Entry, dims: Mapping[str, Dim], is_first_run: bool) -> dict[str, bool]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import inf
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,7 +18,7 @@ from luthier.options.running import RunOptions
 from luthier.options.values import as_seconds
 
 if TYPE_CHECKING:
-    from luthier.checking.comparing.findings import Diagnosis, Output
+    from luthier.checking.comparing.findings import Diagnosis, Output, Run
 
 _MOST_NAMED = 8
 
@@ -41,7 +41,8 @@ def compare(
     If the answers differ, it names the first layer that does, and ends with status 1.
     """
     from luthier.api.building import constants_of
-    from luthier.checking.comparing.comparison import Comparison
+    from luthier.api.sizes import usual_runs
+    from luthier.checking.comparing.comparison import EngineComparison
     from luthier.checking.comparing.original import Original
     from luthier.checking.comparing.reference import import_onnxruntime
     from luthier.cli.opening import load_on, open_for
@@ -59,45 +60,42 @@ def compare(
         open_for(path, options) if options.devices else nullcontext() as device,
         load_on(device, path, options) as loaded,
     ):
-        comparison = Comparison(original, loaded, path, options, given, tolerance)
+        sizes = [options]
         if options.input is None and loaded.inputs:
             tell("comparing on seeded inputs; --input gives real ones")
-        own = other = None
-        if seconds and isinstance(loaded, Model):
-            own, other = comparison.time(seconds)
-        elif seconds:
+            if not (options.dims or options.shapes):  # each plan has kernels of its own
+                sizes = [replace(options, dims=dims, shapes=shapes) for dims, shapes in usual_runs(loaded.description)]
+        if seconds and not isinstance(loaded, Model):
             note("ONNX Runtime runs on this machine and the library on another, so their times are not compared")
-        diagnosis = comparison.diagnose()
+        runs = []
+        for size in sizes:
+            comparison = EngineComparison(original, loaded, path, size, given, tolerance)
+            runs.append(comparison.run(seconds / len(sizes)))
+            if not comparison.agrees:
+                break
+        diagnosis, last = comparison.diagnose(), runs[-1]
 
     if as_json:
-        print_json(
-            {
-                "agrees": comparison.agrees,
-                "precision": comparison.precision,
-                "tolerance": comparison.tolerance,
-                "outputs": list(map(asdict, comparison.outputs)),
-                "luthier_ms": own and 1e3 * own,
-                "onnxruntime_ms": other and 1e3 * other,
-                "speedup": own and other and other / own,
-                "variant": loaded.variant,
-                "threads": loaded.threads,
-                "onnxruntime_version": version,
-                "shapes": {name: array.shape for name, array in comparison.inputs.items()},
-                **asdict(diagnosis),
-            }
-        )
+        facts = {"precision": comparison.precision, "variant": loaded.variant, "threads": loaded.threads}
+        sized = {"onnxruntime_version": version, "runs": list(map(asdict, runs))}
+        print_json(asdict(last) | facts | sized | asdict(diagnosis))
     else:
-        show_table(("output", "type", ">error", "verdict"), map(_row, comparison.outputs))
-        if own and other:
-            engines = {f"Luthier {loaded.variant}": own, f"ONNX Runtime {version}": other}
-            rows = [(title, time_text(value), f"{other / value:.2f}x") for title, value in engines.items()]
+        show_table(("output", "type", ">error", "verdict"), (_row(output) for run in runs for output in run.outputs))
+        if last.speedup:
+            engines = (f">Luthier {loaded.variant}", f">ONNX Runtime {version}")
             show()
-            show_table((f"on {counted(loaded.threads, 'thread')}", ">latency", ">speed"), rows)
-        limit = f"{comparison.tolerance:g}" + f", the default for {comparison.precision}" * (tolerance is None)
-        show(f"\nthe answers {'agree' if comparison.agrees else 'DIFFER'}, at a tolerance of {limit}")
+            show_table((f"on {counted(loaded.threads, 'thread')}", *engines, ">speed"), map(_times, runs))
+        limit = f"{last.tolerance:g}" + f", the default for {comparison.precision}" * (tolerance is None)
+        show(f"\nthe answers {'agree' if last.agrees else 'DIFFER'}, at a tolerance of {limit}")
         _show_diagnosis(diagnosis)
-    if not comparison.agrees:
+    if not last.agrees:
         raise Exit(1)
+
+
+def _times(run: Run) -> list[str]:
+    shapes = ", ".join(str(list(shape)) for shape in dict.fromkeys(run.shapes.values()) if shape)
+    times = (time_text(value / 1e3) for value in (run.luthier_ms, run.onnxruntime_ms) if value)
+    return [shapes, *times, f"{run.speedup:.2f}x"]
 
 
 def _row(output: Output) -> list[str]:

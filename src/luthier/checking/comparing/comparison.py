@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import inf, isfinite, sqrt
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from luthier.api.arrays import Arrays
 from luthier.api.inputs import model_inputs
 from luthier.checking.comparing.differences import error_of
-from luthier.checking.comparing.findings import Diagnosis, Layer, Node, Output, remark_on
+from luthier.checking.comparing.findings import Diagnosis, Layer, Node, Output, Run, remark_on
 from luthier.checking.comparing.original import Original
 from luthier.checking.comparing.timing import Engine, time_in_turns
 from luthier.checking.comparing.tracing import Trace, Tracer
@@ -35,7 +36,7 @@ _LARGEST_HALF = 65504.0
 _GROWTH = 10
 
 
-class Comparison:
+class EngineComparison:
     """Making one runs both engines, and judges the library's `outputs`."""
 
     def __init__(
@@ -83,9 +84,11 @@ class Comparison:
     def agrees(self) -> bool:
         return not any(output.agrees is False for output in self.outputs)
 
-    def time(self, seconds: float) -> tuple[float, float]:
-        """Return the median seconds of the library and of ONNX Runtime, both called from Python."""
-        assert isinstance(self._model, Model)
+    def run(self, seconds: float) -> Run:
+        """Return the verdict, with the engines' median times over so many seconds. Both are called from Python."""
+        run = Run({name: x.shape for name, x in self.inputs.items()}, self.agrees, self.tolerance, self.outputs)
+        if not seconds or not isinstance(self._model, Model):
+            return run
         session = self._original.open(self._model.threads, False) if self._original.is_quantised else self._session
         self._start(self._seeded)
         self._model.hold()
@@ -94,7 +97,7 @@ class Comparison:
             "other": (partial(session.run, None), self._feeds[:1]),
         }
         own, other = map(median, time_in_turns(engines, seconds).values())
-        return own, other
+        return replace(run, luthier_ms=1e3 * own, onnxruntime_ms=1e3 * other, speedup=other / own)
 
     def diagnose(self) -> Diagnosis:
         """Find the nodes whose weights differ, which the inputs may not show, and any first layer that does."""

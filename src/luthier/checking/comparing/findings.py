@@ -33,6 +33,19 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Run:
+    """The comparison at one size."""
+
+    shapes: dict[str, tuple[int, ...]]
+    agrees: bool
+    tolerance: float
+    outputs: list[Output]
+    luthier_ms: float | None = None
+    onnxruntime_ms: float | None = None
+    speedup: float | None = None
+
+
+@dataclass(frozen=True)
 class Node:
     name: str
     operator: str
