@@ -127,7 +127,8 @@ def test_threads_come_from_any_options_and_stay_within_the_cores(tmp_path):
     like = SimpleNamespace(intra_op_num_threads=999)
     for given, threads in ((own, 1), (like, usable_cores("all")), (None, usable_cores())):
         session = InferenceSession(str(path), given, providers=[("CUDAExecutionProvider", {}), "CPUExecutionProvider"])
-        assert session._libraries._threads == threads and session.get_session_options() is given
+        assert session._libraries._threads == threads
+        assert session.get_session_options() == (given or SimpleNamespace(intra_op_num_threads=0))
     assert own.optimized_model_filepath and not (tmp_path / "optimised.onnx").exists()
 
 

@@ -184,6 +184,7 @@ def test_later_sessions_get_the_tuned_library(builds, monkeypatch):
     for count in (3, 20, 20):
         check(session, model, rows(count))
     result = session.tune(trials=4)
+    assert all(file.is_file() for file in (result.header, *result.files))
     assert result.trials == 4 and result.tasks["tuned"] and session.libraries == [result.library]
     check(session, model, rows(20))
     check(later := session_of(model), model, rows(11))

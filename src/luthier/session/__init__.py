@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -42,7 +43,8 @@ class InferenceSession:
         model = StoredModel(path_or_bytes)
         self._interface = model.interface
         check_options(sess_options, self._interface)
-        self._options, self._libraries = sess_options, Libraries(model, threads)
+        self._options = SimpleNamespace(intra_op_num_threads=0) if sess_options is None else sess_options
+        self._libraries = Libraries(model, threads)
         self._outputs = [output.name for output in self._interface.outputs]
 
     def run(

@@ -119,7 +119,8 @@ class Libraries:
                     path = self._keep(recipe, result.library, library.recipe).contexts.path
             if result.interrupted:
                 raise KeyboardInterrupt
-            results.append(replace(result, library=path, header=path.with_suffix(".h"), files=(path,)))
+            header = path.with_suffix(".h")
+            results.append(replace(result, library=path, header=header, files=(path, header)))
         return results[0]
 
     def _without_a_run(self) -> Library:
@@ -186,10 +187,10 @@ class Libraries:
         contexts.path = self._path(recipe)
         recipes = [recipe, *(x for x in self._recipes() if x not in (recipe, replaced))][:_MOST_RECIPES]
         with self._opening():  # so that no other thread opens it too
-            put_in_place({draft: contexts.path})
+            put_in_place({draft.with_suffix(".h"): contexts.path.with_suffix(".h"), draft: contexts.path})
             self._entry.write(_RECIPES, recipes)
             library = self._add(recipe, contexts, replaced)
-        for file in self._entry.folder.glob("*.so"):
+        for file in (*self._entry.folder.glob("*.so"), *self._entry.folder.glob("*.h")):
             if not file.name.startswith(tuple(map(_digest, recipes))):
                 file.unlink(missing_ok=True)
         self._entry.trim_cache(spared=contexts.path)
