@@ -15,10 +15,11 @@ from benchmarks.programs.hosting import Host, Pass, Setup
 from benchmarks.results import Ratio, milliseconds
 from benchmarks.table import markdown
 from examples.decoders import installed
+from luthier.checking.comparing.timing import turns
 from luthier.folders import cache_folder
 
-HEADER = ["Program", "Threads", "ONNX Runtime", "Tuned", "Speed untuned", "Speed tuned", "Error", "Builds", "First (s)"]
-Rounds = list[tuple[Pass, Pass]]  # with ONNX Runtime, and with Luthier
+HEADER = ["Program", "Threads", "ONNX Runtime", "Untuned", "Tuned", "Speed untuned", "Speed tuned"]
+HEADER += ["Error", "Builds", "First (s)"]
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,11 @@ class Outcome:
     expected: Results
     first: Pass  # with an empty cache
     later: Pass  # in a new process, after the tune
-    untuned: Rounds
-    tuned: Rounds
+    rounds: dict[str, list[Pass]]  # of ONNX Runtime, and of Luthier untuned and tuned
 
     @property
     def error(self) -> float:
-        passes = [self.first, self.later, *(ours for _, ours in self.untuned + self.tuned)]
+        passes = [self.first, self.later, *self.rounds["untuned"], *self.rounds["tuned"]]
         return float(np.max([difference(ours.results, self.expected) for ours in passes]))
 
 
@@ -43,10 +43,6 @@ def difference(actual: Results, expected: Results) -> float:
     return float(np.max([relative_error(np.asarray(one), np.asarray(other)) for one, other in pairs], initial=0))
 
 
-def in_turns(theirs: Host, ours: Host, rounds: int) -> Rounds:
-    return [(ours.run(), theirs.run())[::-1] if number % 2 else (theirs.run(), ours.run()) for number in range(rounds)]
-
-
 def measure(name: str, threads: int, seconds: float, rounds: int) -> Outcome:
     """Run a program before and after tuning each of its sessions for so many seconds."""
     program = PROGRAMS[name]
@@ -56,23 +52,23 @@ def measure(name: str, threads: int, seconds: float, rounds: int) -> Outcome:
         # The cache has no libraries or records, but the C runtime need not be compiled again.
         (own := setup.cache / "luthier").mkdir(0o700)
         (own / "toolchain").symlink_to(cache_folder("toolchain"))
-        with Host(replace(setup, engine="onnxruntime")) as theirs:
+        with Host(replace(setup, engine="onnxruntime")) as theirs, Host(setup) as untuned, Host(setup) as tuned:
             theirs.prepare()
-            expected = theirs.run().results
-            with Host(setup) as ours:
-                first, untuned = ours.run(), in_turns(theirs, ours, rounds)
-                ours.tune(seconds)
-            with Host(setup) as ours:
-                return Outcome(expected, first, ours.run(), untuned, in_turns(theirs, ours, rounds))
+            expected, first = theirs.run().results, untuned.run()
+            with Host(setup) as tuner:  # the first process keeps the libraries that it has open
+                tuner.run()
+                tuner.tune(seconds)
+            hosts = {"onnxruntime": theirs, "untuned": untuned, "tuned": tuned}
+            outcome = Outcome(expected, first, tuned.run(), {name: [] for name in hosts})
+            for turn in turns(list(hosts), rounds):
+                outcome.rounds[turn].append(hosts[turn].run())
+            return outcome
 
 
 def speeds(outcome: Outcome, models: list[str]) -> list[str]:
     """Return the table's cells for the time that these models take together."""
-    before, after = (
-        [[sum(run.seconds[model] for model in models) for run in side] for side in zip(*rounds, strict=True)]
-        for rounds in (outcome.untuned, outcome.tuned)
-    )
-    return [*map(milliseconds, after), str(Ratio.of(*before)), str(Ratio.of(*after))]
+    theirs, *ours = ([sum(run.seconds[x] for x in models) for run in side] for side in outcome.rounds.values())
+    return [*map(milliseconds, (theirs, *ours)), *(str(Ratio.of(theirs, own)) for own in ours)]
 
 
 def main(arguments: list[str] | None = None) -> int:
