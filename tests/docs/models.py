@@ -19,6 +19,15 @@ def image_model(seed=0, dims=()):
     return net.case(declared={"x": declared})
 
 
+def encoder_model():
+    """It takes BERT's inputs."""
+    net = Net()
+    net.inputs = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), np.ones((1, 4), np.int64))
+    ids = net.Mul(net.Add("input_ids", "token_type_ids"), "attention_mask")
+    net.Gather(net.normal(8000, 4), ids)
+    return net.case(declared={name: ["batch_size", "sequence_length"] for name in net.inputs})
+
+
 def decoder_model():
     """Its logits come from the mean of all the tokens so far."""
     net = Net()

@@ -15,7 +15,15 @@ from luthier.cli.flags import read_shapes
 from luthier.options.dims import as_dims
 from tests.cli.commands import succeeds
 from tests.deployment.programs import WARNINGS, output_of
-from tests.docs.models import IMAGE_AXES, decoder_model, image_model, merged_model, model_with_dims, model_with_inputs
+from tests.docs.models import (
+    IMAGE_AXES,
+    decoder_model,
+    encoder_model,
+    image_model,
+    merged_model,
+    model_with_dims,
+    model_with_inputs,
+)
 from tests.docs.pages import CHECKOUT
 from tests.docs.steps import steps
 from tests.emulation import opencl, program
@@ -52,6 +60,9 @@ def supply_model(name, shapes=None, dims=()):
         return
     if name == "decoder.onnx":
         case = decoder_model()
+    elif name == "onnx/model.onnx":
+        Path("onnx").mkdir()
+        case = encoder_model()
     elif name == "decoder_model_merged.onnx":
         case = merged_model()
     elif shapes and set(shapes) - {"", "x"}:
@@ -126,7 +137,7 @@ class Reader:
         return is_first or (name in self._unmade and not Path(name).exists())
 
     def _python(self, text):
-        for name in re.findall(r'"([\w.]+\.onnx)"', text):
+        for name in re.findall(r'"([\w./]+\.onnx)"', text):
             supply_model(name)
         exec(with_few_trials(text), self.names)
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from tests.api.models import saved, small_net
+from tests.docs.steps import steps
 from tests.frontend.models import assert_same, run_reference
 from tests.install.environments import Environment, clean_copy, output_of, with_mounts, without_checkout
 
@@ -88,6 +89,24 @@ def test_the_main_job_without_a_compiler_or_a_writable_home(way, built, from_whe
     for name in ("out.npz", "again.npz", "session.npz"):
         assert_same(dict(np.load(work / name)), run_reference(CASE.model, CASE.inputs))
     assert [each.name for each in temporary.iterdir()] == ["luthier-cache-0"]
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_the_readme_s_first_screen_with_its_published_model(way, built, from_wheel, tmp_path):
+    installed = Environment.holding(built[way], tmp_path / "env", from_wheel)
+    install, download, program, tune, compare, *_ = steps((built["source"] / "README.md").read_text())
+    assert install.words[:3] == ["pip", "install", "."]
+    output_of(installed.python, "-m", "pip", "install", *install.words[3:], env=without_checkout())
+    settings = {"PATH": str(installed.folder / "bin"), "XDG_CACHE_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+    def run(*words):
+        return output_of(*words, cwd=tmp_path, env=without_checkout() | settings)
+
+    run(*download.words)
+    assert run("python", "-c", program.text) == "(1, 4, 384)\n"
+    run(*tune.words, "--trials", "3")
+    result = json.loads(run(*compare.words, "--json"))
+    assert result["agrees"] and len(result["runs"]) == 3
 
 
 def test_mypy_sees_the_wheel_s_types(from_wheel, tmp_path):
