@@ -8,7 +8,7 @@ import pytest
 import luthier
 from luthier.frontend import import_model
 from luthier.graph.evaluate import evaluate_graph
-from luthier.graph.failures import steering_values
+from luthier.graph.steering import steering_values
 from tests.cli.commands import refusal, succeeds
 from tests.emulation import program
 from tests.frontend.models import Net, assert_same, run_reference

@@ -3,7 +3,7 @@
 import pytest
 
 from luthier.devices import Outcome
-from luthier.devices.thermal import Thermostat
+from luthier.devices.thermostat import Thermostat
 from tests.devices.batches import batch
 from tests.devices.thermal_service import report
 

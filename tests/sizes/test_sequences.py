@@ -8,8 +8,8 @@ import pytest
 import luthier
 from luthier.frontend.importing import parse_model
 from luthier.frontend.ranges.classes import import_ranges
-from luthier.graph.failures import steering_values
 from luthier.graph.passes import simplify
+from luthier.graph.steering import steering_values
 from luthier.ir.extents import Dim
 from tests.frontend.models import assert_same, run_reference, shared_model
 from tests.sizes.every_case import evaluate_ranges

@@ -76,7 +76,7 @@ def graph_inputs(graphs: Sequence[Graph], given: Path | Mapping[str, ArrayLike] 
 
 
 def _seeded(graph: Graph) -> Arrays:
-    from luthier.graph.failures import steering_values
+    from luthier.graph.steering import steering_values
 
     tensors = [{"name": value.name, "dtype": value.dtype.numpy} for value in graph.inputs]
     shapes = {value.name: at_sizes(value.shape, graph.usual) for value in graph.inputs}

@@ -26,9 +26,10 @@ from luthier.compiler.select.narrow import unfused_notes
 from luthier.compiler.select.packings import share_packings
 from luthier.compiler.select.selection import select
 from luthier.frontend import Shapes, import_shapes, parse_model, with_state
-from luthier.graph.failures import failure_notes, steering_values
+from luthier.graph.control import failure_notes
 from luthier.graph.fusion import Partition, partition
 from luthier.graph.passes import simplify
+from luthier.graph.steering import steering_values
 from luthier.ir.extents import Dim
 from luthier.library.program import Program, StateInfo, Variant
 from luthier.schedules.space import Instance

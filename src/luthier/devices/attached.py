@@ -11,7 +11,7 @@ from luthier.devices.jobs import Batch, Outcome
 from luthier.devices.link import DEFAULT_WAIT, Answer, Link, Resting
 from luthier.devices.messages import FAILURES, BatchRequest, HelloAnswer, HelloRequest, JobAnswer, ReadRequest
 from luthier.devices.protocol import Garbled, Kind, Reader, encode
-from luthier.devices.thermal import Thermostat
+from luthier.devices.thermostat import Thermostat
 from luthier.devices.transports.transport import Transport
 from luthier.errors import DeviceError, DeviceLost
 from luthier.library.abi import CORE_CLASSES

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from luthier.errors import quoted
 from luthier.graph.builder import GraphBuilder, check_size, empty
 from luthier.graph.nodes import Graph, Node, Value
 from luthier.ir.index import Size
@@ -93,3 +94,14 @@ def _add(
         picked = Node(name, "result", (token,), {"number": number}, value)
         results.append(builder.add(picked) if value.size else empty(name, value.shape, value.dtype))
     return results
+
+
+def failure_notes(graphs: Sequence[Graph]) -> tuple[str, ...]:
+    """Return a note for each branch that fails when it is taken."""
+    notes = []
+    for whole in graphs:
+        shapes = ", ".join(f"{quoted(value.name)} {list(value.shape)}" for value in whole.inputs)
+        where = f"with the inputs {shapes}, " if len(graphs) > 1 else ""
+        failures = (node for graph, _ in whole.nested() for node in graph.nodes if node.operator == "fail")
+        notes += [f"{where}node {quoted(node.name)}: {node.attributes['message']}" for node in failures]
+    return tuple(dict.fromkeys(notes))

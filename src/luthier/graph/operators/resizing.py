@@ -1,8 +1,11 @@
 """Resizing: by the nearest element, linearly, or by tables of positions and weights."""
 
+from typing import TypeVar
+
 from luthier.graph.operators.movement import clamped
 from luthier.graph.operators.registry import operator
 from luthier.graph.operators.views import with_entry
+from luthier.ir.evaluate import Array
 from luthier.ir.expressions import Binary, Expr, IndexValue, Select, Unary, cast, data_index, maximum, minimum
 from luthier.ir.extents import varies
 from luthier.ir.index import Index, IndexLike, Indices
@@ -11,6 +14,13 @@ from luthier.ir.types import BY_NAME, INT32, INT64
 
 # (slope, offset, divisor): position i of the result lies at (i * slope + offset) / divisor in the input.
 Line = tuple[int, int, int]
+Distance = TypeVar("Distance", Expr, Array)
+
+
+def cubic_pieces(distance: Distance, coefficient: float) -> tuple[Distance, Distance]:
+    """Return Keys's cubic kernel: its piece for distances up to 1, and that for 1 to 2."""
+    near = ((coefficient + 2) * distance - (coefficient + 3)) * distance * distance + 1
+    return near, coefficient * (((distance - 5) * distance + 8) * distance - 4)
 
 
 @operator("movement")
@@ -72,8 +82,7 @@ def tap_weights(
         if cubic is None:
             share = maximum(1 - distance, zero)
         else:
-            near = ((cubic + 2) * distance - (cubic + 3)) * distance * distance + 1
-            far = cubic * (((distance - 5) * distance + 8) * distance - 4)
+            near, far = cubic_pieces(distance, cubic)
             share = Select(distance <= 1, near, Select(distance < 2, far, zero))
         return share if extent is None else Select(Binary("and", source >= 0, source < extent), share, zero)
 

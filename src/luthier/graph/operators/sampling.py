@@ -7,6 +7,7 @@ from operator import add
 from luthier.graph.operands import Operand
 from luthier.graph.operators.procedures import Procedure, below, procedure, vectors
 from luthier.graph.operators.registry import operator
+from luthier.graph.operators.resizing import cubic_pieces
 from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, IndexValue, Select, Unary, cast, data_index, maximum, minimum
 from luthier.ir.extents import agree_shapes, larger, most, require
@@ -36,8 +37,8 @@ def _taps(position: Expr, mode: str) -> list[tuple[Expr, Expr]]:
     share = position - first
     if mode == "linear":
         return [(first, 1 - share), (first + 1, share)]
-    near = [((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1 for distance in (share, 1 - share)]
-    far = [((distance - 5) * distance + 8) * distance * _CUBIC - 4 * _CUBIC for distance in (share + 1, 2 - share)]
+    near = [cubic_pieces(distance, _CUBIC)[0] for distance in (share, 1 - share)]
+    far = [cubic_pieces(distance, _CUBIC)[1] for distance in (share + 1, 2 - share)]
     return [(first - 1, far[0]), (first, near[0]), (first + 1, near[1]), (first + 2, far[1])]
 
 

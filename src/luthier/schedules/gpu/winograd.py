@@ -18,8 +18,8 @@ from luthier.ir.index import Index, IndexLike, Indices, flatten, lane, least, un
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32, INT32
 from luthier.schedules.convolution import Convolution, accepted_convolution, sole_convolution
+from luthier.schedules.cook_toom import Algorithm, Matrix, algorithm, transform
 from luthier.schedules.cpu.tiles import TileShape
-from luthier.schedules.cpu.winograd.cook_toom import Algorithm, Matrix, algorithm, transform
 from luthier.schedules.cpu.winograd.filters import Filters
 from luthier.schedules.cpu.winograd.guard import NO_MAGNITUDE, is_safe, magnitude_of
 from luthier.schedules.epilogue import Epilogue, tail_of

@@ -11,7 +11,7 @@ import numpy as np
 from luthier.errors import quoted
 from luthier.frontend.growth import check_table
 from luthier.frontend.sizes.float_sizes import Ratio, as_fraction
-from luthier.graph.operators.resizing import Line
+from luthier.graph.operators.resizing import Line, cubic_pieces
 from luthier.ir.evaluate import Array
 from luthier.ir.extents import fewest, larger, most, smaller, varies
 from luthier.ir.index import Index
@@ -116,9 +116,7 @@ class ResizeAxis:
         if cubic is None:
             weights = np.maximum(1 - distance, 0)
         else:
-            near = ((cubic + 2) * distance - (cubic + 3)) * distance**2 + 1
-            far = cubic * (((distance - 5) * distance + 8) * distance - 4)
-            weights = np.select([distance <= 1, distance < 2], [near, far])
+            weights = np.select([distance <= 1, distance < 2], cubic_pieces(distance, cubic))
         if exclude_outside:
             weights = np.where((sources >= 0) & (sources < self.before), weights, 0)
         total = weights.sum(axis=0)

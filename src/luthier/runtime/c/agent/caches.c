@@ -61,10 +61,11 @@ void caches_displace(size_t cache_size) {
 void caches_displace_all(size_t private_cache_size, size_t shared_cache_size) {
     span filler = filler_for(private_cache_size + shared_cache_size);
     system_cores allowed = system_allowed_cores();
-    for (size_t core = 0; core < SYSTEM_MOST_CORES; core++) {
-        system_cores one = {0};
-        one.words[core / 64] = allowed.words[core / 64] & (uint64_t)1 << core % 64;
-        if (one.words[core / 64] && system_confine_thread(&one)) read_lines(filler.data, 2 * private_cache_size);
+    for (int core = 0; core < SYSTEM_MOST_CORES; core++) {
+        if (!system_has_core(&allowed, core)) continue;
+        system_cores one = {{0}};
+        system_add_core(&one, core);
+        if (system_confine_thread(&one)) read_lines(filler.data, 2 * private_cache_size);
     }
     system_confine_thread(&allowed);
     read_lines(filler.data, filler.size);

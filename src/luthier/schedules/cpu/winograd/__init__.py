@@ -4,8 +4,8 @@ from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
 from luthier.ir.types import FLOAT32
 from luthier.schedules.convolution import accepted_convolution, choose_layouts, sole_convolution
+from luthier.schedules.cook_toom import MOST_PRODUCTS
 from luthier.schedules.cpu.tiles import LINE
-from luthier.schedules.cpu.winograd.cook_toom import MOST_PRODUCTS
 from luthier.schedules.cpu.winograd.dilation import Separated, StackedWeights, can_separate, separated
 from luthier.schedules.cpu.winograd.estimate import tiling_work
 from luthier.schedules.cpu.winograd.filters import Filters, folded_taps

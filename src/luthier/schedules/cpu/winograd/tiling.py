@@ -11,9 +11,9 @@ from math import gcd, prod
 from luthier.ir.extents import larger, most, smaller
 from luthier.ir.index import Index, IndexLike, greatest, least
 from luthier.schedules.convolution import Axis, Convolution
+from luthier.schedules.cook_toom import MOST_PRODUCTS, Algorithm, algorithm
 from luthier.schedules.cpu.products import choose_unroll
 from luthier.schedules.cpu.tiles import LINE, TileShape, choose_tile
-from luthier.schedules.cpu.winograd.cook_toom import MOST_PRODUCTS, Algorithm, algorithm
 from luthier.schedules.cpu.winograd.filters import depth_shape, folded_taps
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, counts_up_to, divisors

@@ -9,8 +9,8 @@ from luthier.ir.extents import fewest, most, smaller, varies
 from luthier.ir.index import Index, Indices, flatten, least, unflatten, within
 from luthier.ir.loops import Buffer, Load
 from luthier.ir.types import FLOAT32
+from luthier.schedules.cook_toom import transform
 from luthier.schedules.cpu.tiles import LINE
-from luthier.schedules.cpu.winograd.cook_toom import transform
 from luthier.schedules.cpu.winograd.dilation import Separated
 from luthier.schedules.cpu.winograd.matrices import Matrices, odd_lines
 from luthier.schedules.cpu.winograd.tiling import WinogradTiling

@@ -10,9 +10,9 @@ from luthier.ir.expressions import Expr
 from luthier.ir.index import Index, IndexLike, Indices, flatten, greatest, lane, least, unflatten, within
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32
+from luthier.schedules.cook_toom import transform
 from luthier.schedules.cpu.panels import Panels
 from luthier.schedules.cpu.tiles import LINE
-from luthier.schedules.cpu.winograd.cook_toom import transform
 from luthier.schedules.cpu.winograd.filters import depth_shape, folded_weight
 from luthier.schedules.cpu.winograd.matrices import odd_lines
 from luthier.schedules.cpu.winograd.tiling import WinogradTiling

@@ -9,10 +9,10 @@ from luthier.ir.expressions import Expr, cast, guarded, maximum
 from luthier.ir.index import Index, IndexLike, Indices, flatten, lane, least, unflatten
 from luthier.ir.loops import Buffer, Function, Load
 from luthier.ir.types import FLOAT32, INT32
+from luthier.schedules.cook_toom import transform
 from luthier.schedules.cpu.panels import Panels
 from luthier.schedules.cpu.streams import prefetch_share
 from luthier.schedules.cpu.tiles import LINE, Step, Tile
-from luthier.schedules.cpu.winograd.cook_toom import transform
 from luthier.schedules.cpu.winograd.filters import Filters
 from luthier.schedules.cpu.winograd.guard import NO_MAGNITUDE, is_safe, magnitude_of
 from luthier.schedules.cpu.winograd.matrices import Matrices

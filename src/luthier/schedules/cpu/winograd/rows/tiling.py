@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from math import gcd
 
 from luthier.schedules.convolution import Convolution
+from luthier.schedules.cook_toom import MOST_PRODUCTS, Algorithm, algorithm
 from luthier.schedules.cpu.products import choose_unroll
 from luthier.schedules.cpu.tiles import TileShape, choose_tile
-from luthier.schedules.cpu.winograd.cook_toom import MOST_PRODUCTS, Algorithm, algorithm
 from luthier.schedules.epilogue import Tail
 from luthier.schedules.estimate import Work, product_cycles
 from luthier.schedules.space import Choose

@@ -1,11 +1,10 @@
-"""Reports branches that fail when taken, and finds inputs that keep a benchmark run out of them."""
+"""Finds inputs that keep a seeded run out of the branches that fail when taken."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import islice, product
 
 import numpy as np
 
-from luthier.errors import quoted
 from luthier.graph.builder import constant
 from luthier.graph.evaluate import evaluate_graph
 from luthier.graph.nodes import Graph, Node, Value
@@ -13,16 +12,6 @@ from luthier.ir.extents import at_sizes, sizes_in, varies
 
 _MOST_NODES = 64  # behind a condition
 _MOST_TRIALS = 256
-
-
-def failure_notes(graphs: Sequence[Graph]) -> tuple[str, ...]:
-    notes = []
-    for whole in graphs:
-        shapes = ", ".join(f"{quoted(value.name)} {list(value.shape)}" for value in whole.inputs)
-        where = f"with the inputs {shapes}, " if len(graphs) > 1 else ""
-        failures = (node for graph, _ in whole.nested() for node in graph.nodes if node.operator == "fail")
-        notes += [f"{where}node {quoted(node.name)}: {node.attributes['message']}" for node in failures]
-    return tuple(dict.fromkeys(notes))
 
 
 def steering_values(graph: Graph) -> dict[str, float]:

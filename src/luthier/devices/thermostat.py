@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from statistics import median
 
-from luthier.devices.heat import Sensors
 from luthier.devices.jobs import Batch, Outcome
+from luthier.devices.sensors import Sensors
 from luthier.target.processors import Read
 
 Measure = Callable[[Batch], list[Outcome]]
