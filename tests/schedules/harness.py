@@ -152,12 +152,17 @@ def call_emulated(path, functions, ranges, memory, at_start, target):
 
 
 def as_stored(array, view):
+    if storage_of(view.layout) == "u16":
+        return array.astype(np.uint16)
     if storage_of(view.layout) == "f16":
         return array.astype(np.float16)
     return array.astype(ml_dtypes.bfloat16).view(np.uint16) if storage_of(view.layout) else array
 
 
 def as_float32(stored, view):
+    if storage_of(view.layout) == "u16":
+        assert stored.max(initial=0) < 256
+        return stored.astype(np.uint8)
     if storage_of(view.layout) == "f16":
         return stored.astype(np.float32)
     return stored.view(ml_dtypes.bfloat16).astype(np.float32) if storage_of(view.layout) else stored

@@ -107,6 +107,15 @@ def test_products_of_bytes_are_exact(name, seed):
     check_bytes(name, BYTE_TARGETS[seed % len(BYTE_TARGETS)], np.random.default_rng(seed))
 
 
+@pytest.mark.parametrize("seed", seeds(3, 45))
+@pytest.mark.parametrize("name", BYTE_SPACES)
+def test_products_of_widened_bytes_are_exact(name, seed):
+    def is_widened(instance):
+        return storage_of(instance.schedule.layouts[instance.task.steps[0].inputs[0]]) == "u16"
+
+    check_bytes(name, TARGETS[seed % len(TARGETS)], np.random.default_rng(seed), is_widened)
+
+
 @pytest.mark.parametrize("seed", seeds(6, 60))
 @pytest.mark.parametrize("name", HALF_SPACES)
 def test_bfloat16_is_within_its_rounding(name, seed):

@@ -38,8 +38,10 @@ class Dots:
             return self._halves(left, right, total)
         if element == "uint4":
             return self._pairs(left, right, total)
+        if element == "uint16":
+            return self._add_in_order(total, self._paired_product(left, self._spread(right)))
         if element == "int16 pairs":
-            return self._text.compute(f"add {self._words} {total}, {self._paired_product(left, right)}")
+            return self._add_in_order(total, self._paired_product(left, right))
         if element == "int16":
             return self._text.compute(f"add {self._words} {total}, {self._long_product(right, left)}")
         text, words = self._text, self._words
@@ -52,12 +54,22 @@ class Dots:
         if self._has({128: "sse2", 256: "avx2", 512: "avx512bw"}.get(self._bits, "")):
             for odd in (False, True):
                 pair = self._widened(left, element == "int8", odd), self._widened(right, True, odd)
-                total = text.compute(f"add {words} {total}, {text.call(words, _PAIRED[self._bits], *pair)}")
+                total = self._add_in_order(total, text.call(words, _PAIRED[self._bits], *pair))
             return total
         for number in range(4):
             first, second = self._byte(left, element == "int8", number), self._byte(right, True, number)
             total = text.compute(f"add {words} {total}, {text.compute(f'mul {words} {first}, {second}')}")
         return total
+
+    def _add_in_order(self, total: str, term: str) -> str:
+        """Add behind a fence. LLVM would regroup a tile's sums into trees, which need twice the registers."""
+        text, words, floats = self._text, self._words, self._floats
+        total = text.compute(f"add {words} {total}, {term}")
+        if not self._has("sse2"):
+            return total
+        bits = floats, text.compute(f"bitcast {words} {total} to {floats}")
+        fenced = text.call(floats, f"llvm.arithmetic.fence.v{self._lanes}f32", bits)
+        return text.compute(f"bitcast {floats} {fenced} to {words}")
 
     def add_matrices(self, instruction: MatrixInstruction, left: str, right: str, total: str) -> str:
         name, element, totals = _MATRICES[instruction]
@@ -76,6 +88,12 @@ class Dots:
         for term in terms:
             total = text.compute(f"add {kind} {total}, {term}")
         return text.compute(f"bitcast {kind} {total} to {self._words}")
+
+    def _spread(self, pairs: str) -> str:
+        """Widen the two int8s in each lane of 16 bits to a word of two int16s."""
+        text, narrow, wide = self._text, f"<{2 * self._lanes} x i8>", f"<{2 * self._lanes} x i16>"
+        split = text.once(f"bitcast {vector_of('i16', self._lanes)} {pairs} to {narrow}")
+        return text.once(f"bitcast {wide} {text.once(f'sext {narrow} {split} to {wide}')} to {self._words}")
 
     def _paired_product(self, left: str, right: str) -> str:
         """Multiply the two int16s of each word by those of the other, and add the two products."""

@@ -9,7 +9,7 @@ from math import prod
 from luthier.ir.extents import extent_of, varies
 from luthier.ir.index import Index, IndexLike, weighted_sum
 from luthier.ir.tensors import Shape
-from luthier.ir.types import FLOAT16, FLOAT32, UINT16, DType
+from luthier.ir.types import FLOAT16, UINT16, DType
 
 # A layout is its name, as records store it:
 #   "plain"          the model's own order
@@ -17,7 +17,8 @@ from luthier.ir.types import FLOAT16, FLOAT32, UINT16, DType
 #   "blocked16"      axis 1 split in blocks of 16, which it must fill, with the position in a block innermost
 #   "blocked4-image" the same with blocks of 4, which a GPU holds as the texels of an image
 #   "order-0.2.1.3"  any other order, outermost axis first
-# After any of them, ":bf16" or ":f16" says that float32 elements are stored rounded to 16 bits.
+# After any of them, ":bf16" or ":f16" says that float32 elements are stored rounded to 16 bits,
+# and ":u16" that uint8 elements are stored widened.
 Layout = str
 PLAIN = "plain"
 CHANNELS_LAST = "channels-last"
@@ -34,7 +35,7 @@ def blocked(width: int) -> Layout:
 
 
 def stored_as(layout: Layout, storage: str) -> Layout:
-    """Return the layout with elements stored as "f16" or "bf16", or in their own type if `storage` is empty."""
+    """Return the layout with elements stored as "f16", "bf16" or "u16", or in their own type if `storage` is empty."""
     return arrangement_of(layout) + f":{storage}" * bool(storage)
 
 
@@ -46,10 +47,9 @@ def arrangement_of(layout: Layout) -> Layout:
     return layout.partition(":")[0]
 
 
-def with_halves(layouts: Sequence[Layout], half: str, dtype: DType = FLOAT32) -> list[Layout]:
-    """Return the layouts and, if `half` names a 16-bit float, a 16-bit version of each that is not blocked."""
-    narrow = [stored_as(layout, half) for layout in layouts if half and dtype == FLOAT32 and not block_width(layout)]
-    return [*layouts, *narrow]
+def with_storage(layouts: Sequence[Layout], storage: str) -> list[Layout]:
+    """Return the layouts and, if `storage` names a 16-bit form, each that is not blocked in that form too."""
+    return [*layouts, *(stored_as(layout, storage) for layout in layouts if storage and not block_width(layout))]
 
 
 def block_width(layout: Layout) -> int:
@@ -154,7 +154,7 @@ class View:
 
     def element(self, dtype: DType) -> DType:
         """Return the type in memory of a tensor of this type. A bfloat16 is stored as a uint16."""
-        return {"bf16": UINT16, "f16": FLOAT16}.get(storage_of(self.layout), dtype)
+        return {"bf16": UINT16, "f16": FLOAT16, "u16": UINT16}.get(storage_of(self.layout), dtype)
 
     def margin(self, axis: int) -> tuple[int, int]:
         return self.halo[axis] if self.halo else (0, 0)

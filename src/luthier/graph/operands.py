@@ -8,7 +8,7 @@ from luthier.ir.builder import Builder
 from luthier.ir.expressions import Binary, Const, Expr, Reinterpret, cast, maximum, minimum
 from luthier.ir.index import Index, IndexLike
 from luthier.ir.loops import Buffer, Halve, Load
-from luthier.ir.types import FLOAT32, UINT32, DType
+from luthier.ir.types import FLOAT32, UINT8, UINT32, DType
 
 LARGEST_FLOAT16 = 65504.0
 
@@ -30,8 +30,8 @@ class Operand:
 
     @property
     def dtype(self) -> DType:
-        """The type of the values that are loaded and stored, which may be wider than the type in memory."""
-        return FLOAT32 if storage_of(self.view.layout) else self.buffer.dtype
+        """The type of the values that are loaded and stored, which may differ from the type in memory."""
+        return {"": self.buffer.dtype, "u16": UINT8}.get(storage_of(self.view.layout), FLOAT32)
 
     @staticmethod
     def of(name: str, dtype: DType, view: View) -> "Operand":
@@ -46,6 +46,8 @@ class Operand:
         return cast(value, self.dtype)
 
     def store(self, builder: Builder, indices: Sequence[IndexLike], value: Expr) -> None:
-        if storage := storage_of(self.view.layout):
+        if (storage := storage_of(self.view.layout)) == "u16":
+            value = cast(value, self.buffer.dtype)
+        elif storage:
             value = Halve(value) if storage == "bf16" else cast(within_float16(value), self.buffer.dtype)
         builder.store(self.buffer, self.address(indices), value)

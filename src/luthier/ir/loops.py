@@ -157,6 +157,7 @@ class DotAdd(Expr):
 
     The left one holds four of `element` "uint8" or "int8" against four int8, or two "bfloat16" against two more.
     With "int16", each side is one such number instead of a word. With "int16 pairs", each has two.
+    "uint16" is two bytes that were widened to that, against the two int8s of a uint16.
     "uint4" is a uint8 below 16. Its total is two int16s, each of which takes two of the products.
     """
 

@@ -16,7 +16,7 @@ from luthier.graph.layouts import (
     block_width,
     canonical,
     common_layouts,
-    with_halves,
+    with_storage,
 )
 from luthier.graph.tasks import Task
 from luthier.ir.builder import Builder
@@ -270,13 +270,13 @@ def sole_convolution(task: Task, general: bool = False) -> Convolution | None:
 
 
 @lru_cache(maxsize=1024)
-def _offered(shape: Shape, channels_per_group: int, plain: bool, dtype: DType, half: str) -> list[Layout]:
+def _offered(shape: Shape, channels_per_group: int, plain: bool, dtype: DType, target: Target) -> list[Layout]:
     last = canonical(CHANNELS_LAST, shape)
     blocked = filter(block_width, common_layouts(shape))
     offered = [layout for layout in blocked if channels_per_group % block_width(layout) == 0]
     # Sixteen bytes are no cache line, so they gain nothing from a block.
     every = dict.fromkeys([last, *offered * (dtype.bytes == 4), *([PLAIN] if plain else [])])
-    return with_halves(list(every), half, dtype)
+    return with_storage(list(every), target.storage(dtype.name))
 
 
 def choose_layouts(
@@ -289,9 +289,9 @@ def choose_layouts(
     )
     plain = first.may_read_plain
     source = choose(
-        "input_layout", _offered(first.source_shape, channels, plain, task.tensors[first.source].dtype, target.half)
+        "input_layout", _offered(first.source_shape, channels, plain, task.tensors[first.source].dtype, target)
     )
-    result = choose("output_layout", _offered(last.result_shape, filters, writes_plain, task.output.dtype, target.half))
+    result = choose("output_layout", _offered(last.result_shape, filters, writes_plain, task.output.dtype, target))
     return layouts_like_result(task, result, {first.weight: PLAIN, first.source: source})
 
 

@@ -11,7 +11,20 @@ from luthier.ir.expressions import Binary, Cast, Const, Expr, MultiplyAdd, Reint
 from luthier.ir.fragments import MatrixInstruction, instruction_for
 from luthier.ir.index import Index, Indices, lane, least
 from luthier.ir.loops import DotAdd, Halve, Load, Word
-from luthier.ir.types import BY_NAME, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, UINT32, UINT64, DType
+from luthier.ir.types import (
+    BY_NAME,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+)
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide
 from luthier.target.hardware import Target
@@ -27,9 +40,9 @@ class Dot:
     element: str = "float32"  # of the left side
     group: int = 1
     total: DType = FLOAT32
-    instructions: int = 1  # for a product of vectors
+    instructions: float = 1  # for a product of vectors
     spare: int = 1  # registers for each operand that is held
-    packed: DType = FLOAT32  # what both sides are when they are multiplied
+    packed: DType = FLOAT32  # what a lane of weights is when it is multiplied
     narrow: DType | None = None  # of weights that stay in 8 or 16 bits in their panels, and are widened to float32
     has_zero: bool = False  # whether those have zero points
     matrix: MatrixInstruction | None = (
@@ -45,7 +58,7 @@ class Dot:
         """Return the micro-operations that widen a vector of weights."""
         if self.narrow == FLOAT16:
             return 2 if target.converts_float16 else 14
-        return 2 + 2 * self.has_zero if self.narrow else 0
+        return 2 + 2 * self.has_zero if self.narrow else int(self == PAIRS)
 
     @property
     def running(self) -> DType:
@@ -55,7 +68,7 @@ class Dot:
     @property
     def size(self) -> int:
         """Bytes of an element of the left side."""
-        return 1 if self.total == INT32 else BY_NAME[self.element].bytes
+        return BY_NAME[self.element].bytes if self.element in BY_NAME else 1
 
     def lanes(self, target: Target) -> int:
         return target.lanes(self.running.bytes)
@@ -76,6 +89,8 @@ class Dot:
         """The element type, as a suffix for an algorithm's name."""
         if self.narrow:
             return f" {self.narrow} weights"
+        if self == PAIRS:
+            return " int8 widened"
         element = "" if self.size == 4 else f" {self.element.replace('float', 'f').removeprefix('u')}"
         return f"{element} {self.matrix}" if self.matrix else element
 
@@ -124,18 +139,22 @@ class Dot:
     def placed(self, value: Expr, number: int) -> Expr:
         """Return a word with this value in slot `number`, and zeros in the others."""
         bits = Halve(value) if value.dtype == FLOAT32 else Reinterpret(value, UINT8)
-        return Binary("shift_left", cast(bits, self.packed), Const(8 * self.size * number, self.packed))
+        return Binary("shift_left", cast(bits, self.packed), Const(8 * bits.dtype.bytes * number, self.packed))
 
 
 FLOATS = Dot()
 DOUBLES = Dot("float64", total=FLOAT64, packed=FLOAT64)
 HALVES = Dot("float16", packed=FLOAT16)
+# Bytes that were stored widened, against pairs of int8s. The addition is apart from the product, and overlaps it.
+PAIRS = Dot("uint16", 2, INT32, 1.25, packed=UINT16)
 
 
 def dot_for(target: Target, dtype: DType, layout: Layout) -> Dot:
     """Return the instruction for a product whose left side has this type and layout."""
     if dtype == FLOAT64:
         return DOUBLES
+    if storage_of(layout) == "u16":
+        return PAIRS
     if dtype.bytes == 1 and target.has_lane_products and not (target.has_byte_products and dtype == INT8):
         return widening(dtype)
     if dtype.bytes == 1:

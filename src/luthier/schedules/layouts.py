@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 
-from luthier.graph.layouts import FEWEST_HALVED, PLAIN, Layout, arrangement_of, canonical, with_halves
+from luthier.graph.layouts import FEWEST_HALVED, PLAIN, Layout, arrangement_of, canonical, with_storage
 from luthier.graph.tasks import Task, TaskInput
-from luthier.schedules.space import Choose
+from luthier.ir.types import DType
+from luthier.schedules.space import Added, Choose
 from luthier.target.hardware import Target
+
+
+def storage_for(target: Target, dtype: DType, size: int) -> str:
+    """Return the 16-bit form that a tensor of so many elements may have, if any. A small one is never rounded."""
+    return target.storage(dtype.name) * (size >= FEWEST_HALVED or not dtype.is_float)
 
 
 def layouts_like_result(task: Task, result: Layout, given: dict[int, Layout]) -> tuple[Layout, ...]:
@@ -25,18 +31,17 @@ def layouts_like_result(task: Task, result: Layout, given: dict[int, Layout]) ->
 
 def choose_like_layouts(choose: Choose, task: Task, target: Target, offered: Sequence[Layout]) -> tuple[Layout, ...]:
     """Choose one of these layouts for all operands. Those as large as the result may be in 16 bits, as it may."""
-    half = target.half * (task.output.size >= FEWEST_HALVED)
-    source = choose("input_layout", with_halves(offered, half, task.output.dtype))
-    result = choose("output_layout", with_halves([arrangement_of(source)], half, task.output.dtype))
+    storage = storage_for(target, task.output.dtype, task.output.size)
+    source = choose("input_layout", with_storage(offered, storage))
+    result = choose("output_layout", with_storage([arrangement_of(source)], storage))
     return (*layouts_like_result(task, source, {})[:-1], result)
 
 
 def choose_plain_layouts(choose: Choose, task: Task, target: Target) -> tuple[Layout, ...]:
     """Choose plain layouts. If the target allows, the first step's input and the result may each be in 16 bits."""
     source = task.steps[0].inputs[0]
-    if not target.half or task.inputs[source].constant:
+    entering, leaving = (target.storage(tensor.dtype.name) for tensor in (task.tensors[source], task.output))
+    if not (target.half or entering) or task.inputs[source].constant:
         return (PLAIN,) * (len(task.inputs) + 1)
-    given = {source: choose("input_layout", with_halves([PLAIN], target.half, task.inputs[source].dtype))}
-    return layouts_like_result(
-        task, choose("output_layout", with_halves([PLAIN], target.half, task.output.dtype)), given
-    )
+    given = {source: choose("input_layout", Added(with_storage([PLAIN], entering)))}
+    return layouts_like_result(task, choose("output_layout", Added(with_storage([PLAIN], leaving))), given)

@@ -5,7 +5,6 @@ from functools import lru_cache
 from luthier.graph.aliasing import free_layouts
 from luthier.graph.layouts import PLAIN, Layout, block_width, canonical, common_layouts, stored_as
 from luthier.graph.tasks import Task
-from luthier.ir.types import FLOAT32
 from luthier.schedules.lowering import kernel_for_views
 from luthier.schedules.space import Choose, Schedule, Space
 from luthier.target.hardware import Target
@@ -32,10 +31,11 @@ def _concat_options(task: Task) -> dict[str, tuple[Layout, ...]]:
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     options = dict(_options(task))
-    if target.half and task.output.dtype == FLOAT32 and not any(operand.constant for operand in task.inputs):
+    storage = target.storage(task.output.dtype.name)
+    if storage and not any(operand.constant for operand in task.inputs):
         unblocked = {name: layouts for name, layouts in options.items() if not any(map(block_width, layouts))}
         options |= {
-            f"{name}:{target.half}": tuple(stored_as(layout, target.half) for layout in layouts)
+            f"{name}:{storage}": tuple(stored_as(layout, storage) for layout in layouts)
             for name, layouts in unblocked.items()
         }
     layouts = options[choose("layout", list(options))]

@@ -77,6 +77,12 @@ class Target:
             return "f16" if self.gpu.half else ""
         return half_of(self.features)
 
+    def storage(self, dtype: str) -> str:
+        """Return the 16-bit form in which a tensor of this type may be stored between kernels, if there is one."""
+        # Without a product of bytes, x86 multiplies pairs of int16s. Widening them once spares each tile from it.
+        widens = dtype == "uint8" and not (self.gpu or self.has_lane_products or self.has_byte_products)
+        return self.half if dtype == "float32" else "u16" * widens
+
     @property
     def address_bits(self) -> int:
         return 32 if self.platform.startswith("armv7") else 64

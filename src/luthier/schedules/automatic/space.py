@@ -6,7 +6,6 @@ from functools import cache, lru_cache
 from math import prod
 
 from luthier.graph.layouts import (
-    FEWEST_HALVED,
     PLAIN,
     Layout,
     View,
@@ -15,7 +14,7 @@ from luthier.graph.layouts import (
     block_width,
     canonical,
     common_layouts,
-    with_halves,
+    with_storage,
 )
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
@@ -31,7 +30,7 @@ from luthier.schedules.automatic.tilings import Tiling, TilingCost, similar_tili
 from luthier.schedules.cpu.products import Product, choose_product
 from luthier.schedules.estimate import Work, cpu_schedule, is_worth_sharing
 from luthier.schedules.kernel import Kernel
-from luthier.schedules.layouts import layouts_like_result
+from luthier.schedules.layouts import layouts_like_result, storage_for
 from luthier.schedules.space import AnswerType, Choose, Halos, Schedule, Shortlist, Space
 from luthier.schedules.stages import Phase, loads_of, phases_of, starts_from_reals, stored_operands
 from luthier.target.hardware import Target
@@ -95,10 +94,10 @@ def _counterparts(phases: Sequence[Phase], usual: Sequence[Phase]) -> list[Phase
     return found
 
 
-def _choose_layouts(choose: Choose, task: Task, half: str) -> tuple[Layout, ...]:
+def _choose_layouts(choose: Choose, task: Task, target: Target) -> tuple[Layout, ...]:
     """Choose the layouts of the largest input and of the result. Other inputs take the result's layout."""
     if task.is_conversion:
-        every = with_halves(all_layouts(task.output.shape), half, task.output.dtype)
+        every = with_storage(all_layouts(task.output.shape), target.storage(task.output.dtype.name))
         return choose("input_layout", every), choose("output_layout", every)
     contracted = {
         read.tensor for contraction in _analysis(task, 1)[1] if contraction for read in reads_of(contraction.term)
@@ -113,12 +112,13 @@ def _choose_layouts(choose: Choose, task: Task, half: str) -> tuple[Layout, ...]
         )
         given = dict.fromkeys(factors, PLAIN) | {main: choose("input_layout", sources)}
         return layouts_like_result(task, choose("output_layout", results), given)
-    may_halve = half * (not task.inputs[main].constant and prod(shape) >= FEWEST_HALVED)
-    source = choose("input_layout", with_halves(common_layouts(shape), may_halve, task.inputs[main].dtype))
+    entering = storage_for(target, task.inputs[main].dtype, prod(shape)) * (not task.inputs[main].constant)
+    source = choose("input_layout", with_storage(common_layouts(shape), entering))
     # A result like its source keeps the layout or turns plain. Other changes are left to conversions.
     same = [canonical(arrangement_of(source), result), PLAIN] if len(shape) == len(result) else common_layouts(result)
-    may_halve = half * (prod(result) >= FEWEST_HALVED and starts_from_reals(task))
-    results = with_halves(list(dict.fromkeys(same)), may_halve, task.output.dtype)
+    leaving = storage_for(target, task.output.dtype, prod(result))
+    leaving *= starts_from_reals(task) or not task.output.dtype.is_float
+    results = with_storage(list(dict.fromkeys(same)), leaving)
     return layouts_like_result(task, choose("output_layout", results), {main: source})
 
 
@@ -165,7 +165,7 @@ def _sums_rows(way: Direction | TilingCost) -> bool:
 
 
 def _make(task: Task, target: Target, choose: Choose) -> Schedule:
-    layouts, lanes, threads = _choose_layouts(choose, task, target.half), _lanes(task, target), target.threads
+    layouts, lanes, threads = _choose_layouts(choose, task, target), _lanes(task, target), target.threads
     asks_parts = threads > 1 and any(map(is_long, phases_of(task)))
     parts = choose("parts", (1, threads, 4 * threads)) if asks_parts else 1
     phases, offered = _analysis(task, parts)[0], _options(task, target, layouts, parts)

@@ -39,7 +39,7 @@ class _Ring(Operand):
 
 def _ring(reader: Convolution, dtype: DType, storage: str) -> _Ring:
     shape = (1, reader.channels, reader.rows.span, reader.columns.source)
-    view = View.dense(shape, stored_as(CHANNELS_LAST, storage if dtype.is_float else ""))
+    view = View.dense(shape, stored_as(CHANNELS_LAST, storage))
     return _Ring(Buffer("rows", view.element(dtype), view.span, "scratch"), view)
 
 
@@ -58,9 +58,11 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
     layers, choose = layers_of(task), _numbering(choose)
     first, last = layers[0].conv, layers[-1].conv
     layouts = choose_layouts(choose, task, target, first, last)
-    # The rings are as narrow as the chain's source.
-    sources = [layouts[first.source], *[stored_as(CHANNELS_LAST, storage_of(layouts[first.source]))] * len(layers)]
-    chain = [choose_rows(choose, task, target, layer, source) for layer, source in zip(layers, sources, strict=False)]
+    # The rings are in 16 bits if the chain's source is.
+    is_stored = bool(storage_of(layouts[first.source]))
+    storages = [target.storage(task.tensors[layer.conv.source].dtype.name) * is_stored for layer in layers[1:]]
+    sources = [layouts[first.source], *(stored_as(CHANNELS_LAST, storage) for storage in storages)]
+    chain = [choose_rows(choose, task, target, layer, source) for layer, source in zip(layers, sources, strict=True)]
     dot = next((rows.tile.dot for rows in chain if isinstance(rows, DenseRows)), FLOATS)
     # By lane, an iteration should use up a vector of left values.
     by_lane = target.has_lane_products and dot != FLOATS
@@ -71,7 +73,7 @@ def _make(task: Task, target: Target, choose: Choose) -> Schedule:
         return chain[0].windows.halos(task) if isinstance(chain[0], DenseRows) and chain[0].windows.along_rows else {}
 
     work = _work(task, target, layouts, layers, chain)
-    lower = partial(_lower, chain, first.source_bytes + last.result_bytes > target.l2_bytes)
+    lower = partial(_lower, chain, storages, first.source_bytes + last.result_bytes > target.l2_bytes)
     skips = any(isinstance(rows, SparseRows) for rows in chain)
     work.notes |= {"density": DENSITY} if skips else {}
     schedule = cpu_schedule(f"bands{' sparse' * skips}{dot.suffix}", target, layouts, [work], lower, halos(task))
@@ -97,12 +99,14 @@ def _work(task: Task, target: Target, layouts: Layouts, layers: Sequence[Layer],
     return work
 
 
-def _lower(chain: Sequence[Rows], prefetches: bool, task: Task, operands: tuple[Operand, ...]) -> Kernel:
+def _lower(
+    chain: Sequence[Rows], storages: Sequence[str], prefetches: bool, task: Task, operands: tuple[Operand, ...]
+) -> Kernel:
     layers, bindings = [layer.to_lower(task) for layer in layers_of(task)], input_bindings(task, operands)
     source = operands[layers[0].conv.source]
     rings = [
-        _ring(layer.conv, task.tensors[layer.conv.source].dtype, storage_of(source.view.layout) * rows.reads_halves)
-        for layer, rows in zip(layers[1:], chain[1:], strict=True)
+        _ring(layer.conv, task.tensors[layer.conv.source].dtype, storage * rows.reads_halves)
+        for layer, rows, storage in zip(layers[1:], chain[1:], storages, strict=True)
     ]
     bound = [
         rows.bind(layer.conv, operands, entering, Epilogue(layer.tail, bindings, leaving))

@@ -13,7 +13,7 @@ from luthier.ir.loops import Buffer, Load, Narrow, Register
 from luthier.ir.types import FLOAT32
 from luthier.schedules.cpu.interleaving import interleaved_loop
 from luthier.schedules.cpu.lane_loads import LaneLoads
-from luthier.schedules.dots import FLOATS, Dot
+from luthier.schedules.dots import FLOATS, PAIRS, Dot
 from luthier.schedules.estimate import LINE_BYTES
 from luthier.schedules.space import Choose
 from luthier.schedules.splitting import ceil_divide, depth_steps, tile_sizes, vector_loop, vectors_of
@@ -90,7 +90,7 @@ def _registers_needed(target: Target, rows: int, vectors: int, dot: Dot) -> int:
         return ceil_divide(rows, dot.band) * dot.band * (vectors + 1) + 2
     if dot.spare > 1:
         return rows * vectors + dot.spare * (min(rows, vectors) + 2)
-    return rows * vectors + min(rows, vectors) + (1 if target.has_fma else 2) + dot.has_zero
+    return rows * vectors + min(rows, vectors) + (1 if target.has_fma and dot != PAIRS else 2) + dot.has_zero
 
 
 @lru_cache(maxsize=4096)

@@ -20,7 +20,7 @@ from luthier.graph.layouts import (
     block_width,
     canonical,
     storage_of,
-    with_halves,
+    with_storage,
 )
 from luthier.graph.operands import Operand
 from luthier.graph.tasks import Task
@@ -30,7 +30,7 @@ from luthier.ir.extents import larger, most
 from luthier.ir.index import Index, Indices, flatten, lane, least, unflatten
 from luthier.ir.loops import TEXEL, Buffer, Function, Load
 from luthier.ir.tensors import Bindings, Read, Shape, Tensor, combined, expand, identity, inlined, reads_of, stages
-from luthier.ir.types import FLOAT16
+from luthier.ir.types import FLOAT16, FLOAT32
 from luthier.schedules.automatic import space as on_processor
 from luthier.schedules.epilogue import instruction_count
 from luthier.schedules.gpu import grids
@@ -107,7 +107,7 @@ def _choose_layouts(choose: Choose, task: Task, gpu: Gpu) -> tuple[Layout, ...]:
     if task.is_conversion:
         every = all_layouts(result.shape) + [IMAGE] * fits_image(gpu, result.shape, result.dtype)
         # Whatever the size: a small view of a large tensor lies as that does.
-        every = with_halves(every, "f16" * gpu.half, result.dtype)
+        every = with_storage(every, "f16" * (gpu.half and result.dtype == FLOAT32))
         return choose("input_layout", every), choose("output_layout", every)
     if not runs_on_gpu(task):
         return (PLAIN,) * (len(task.inputs) + 1)

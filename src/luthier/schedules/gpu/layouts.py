@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 from math import prod
 
-from luthier.graph.layouts import CHANNELS_LAST, FEWEST_HALVED, IMAGE, PLAIN, Layout, canonical, storage_of, with_halves
+from luthier.graph.layouts import (
+    CHANNELS_LAST,
+    FEWEST_HALVED,
+    IMAGE,
+    PLAIN,
+    Layout,
+    canonical,
+    storage_of,
+    with_storage,
+)
 from luthier.graph.tasks import Task
 from luthier.ir.loops import TEXEL
 from luthier.ir.tensors import Shape
@@ -37,7 +46,7 @@ def may_halve(gpu: Gpu, elements: int) -> bool:
 
 
 def and_halves(gpu: Gpu, layouts: Sequence[Layout], shape: Shape, dtype: DType = FLOAT32) -> list[Layout]:
-    return with_halves(layouts, "f16" * may_halve(gpu, prod(shape)), dtype)
+    return with_storage(layouts, "f16" * (dtype == FLOAT32 and may_halve(gpu, prod(shape))))
 
 
 def choose_storage(choose: Choose, gpu: Gpu, task: Task, sources: dict[str, int]) -> tuple[Layout, ...]:

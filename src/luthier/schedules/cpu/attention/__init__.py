@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import gcd, prod
 
-from luthier.graph.layouts import PLAIN, canonical, head_layouts, with_halves
+from luthier.graph.layouts import PLAIN, canonical, head_layouts, with_storage
 from luthier.graph.operands import Operand
 from luthier.graph.operators.attention import heads_per_key
 from luthier.graph.tasks import Task
@@ -75,7 +75,11 @@ def _choose_layouts(task: Task, target: Target, choose: Choose) -> Layouts:
     step = task.steps[0]
     query, key = (task.inputs[number].shape for number in step.inputs[:2])
     layout = query_layout = key_layout = choose("layout", head_layouts(task.output.shape))
-    result = choose("output_layout", with_halves([layout], target.half, task.output.dtype)) if target.half else layout
+    result = (
+        choose("output_layout", with_storage([layout], target.storage(task.output.dtype.name)))
+        if target.half
+        else layout
+    )
     # A cache is plain, and rotated queries may be. The records of the simplest form have no answers to these.
     if len(step.attributes) > 1 or heads_per_key(query, key) > 1:
         query_layout = choose("query_layout", list(dict.fromkeys((layout, PLAIN))))
