@@ -142,14 +142,15 @@ def test_constants_ranges_and_side_files():
 
 def test_each_plan_is_compared_until_one_differs(tmp_path):
     net = Net()
-    net.MatMul(net.input(2, 40), net.normal(40, 40))
+    net.MatMul(net.MatMul(net.input(2, 40), net.normal(40, 40)), net.normal(40, 8))
     model = net.case(declared={"x0": ["rows", 40]}).model
     program = program_of(model, dims={"rows": "1..600@2,50,500"})
     result = compared(model, written(program, tmp_path), status=0)
     assert [run["shapes"]["x0"] for run in result["runs"]] == [[2, 40], [50, 40], [500, 40]]
 
     (variant,) = program.variants
-    middle = skipping_work(program, lambda kernel: True).variants[0].plans[1]
+    # In the first layer, since an output that is left unwritten may lie where a right one did.
+    middle = skipping_work(program, lambda kernel: kernel is variant.plans[1].kernels[0]).variants[0].plans[1]
     faulty = with_plans(program, lambda plan: middle if plan is variant.plans[1] else plan)
     library = written(faulty, tmp_path)
     result = compared(model, library, status=1)

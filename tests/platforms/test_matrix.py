@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import luthier
-from luthier.devices import Device, open_device, thermal
+from luthier.devices import Device, open_device, thermostat
 from luthier.library.abi import TABLE_SYMBOL
 from luthier.library.header import FUNCTIONS
 from luthier.records import read_records
@@ -82,7 +82,7 @@ def tune(tmp_path_factory):
         patch.setattr(confirming, "_RUNS", 4)
         patch.setattr(confirming, "_FAIR_SECONDS", 0.02)
         patch.setattr(confirming, "_LEAST_SECONDS", 0.01)
-        patch.setattr(thermal, "_SLOW", math.inf)  # emulated times drift as they please
+        patch.setattr(thermostat, "_SLOW", math.inf)  # emulated times drift as they please
         yield tuned
         patch.undo()
 
