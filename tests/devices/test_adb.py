@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import luthier
-from luthier.devices import Access, open_device, thermal
+from luthier.devices import Access, open_device, thermostat
 from luthier.devices.agent import Agent
 from luthier.devices.protocol import Kind
 from luthier.errors import DeviceLost
@@ -28,7 +28,7 @@ ANDROID = "aarch64-android"
 
 @pytest.fixture(autouse=True)
 def model_at_hand(tmp_path, monkeypatch):
-    monkeypatch.setattr(thermal, "_SLOW", math.inf)  # emulated times drift as they please
+    monkeypatch.setattr(thermostat, "_SLOW", math.inf)  # emulated times drift as they please
     monkeypatch.chdir(tmp_path)
     saved(small_net().model, "model.onnx")
 
@@ -171,7 +171,7 @@ def test_weights_cross_the_cable_once(phone, monkeypatch):
 
 
 def test_a_hot_phone_is_left_to_cool_and_the_pause_is_not_charged(phone, monkeypatch):
-    monkeypatch.setattr(thermal, "_STEP", 0.25)
+    monkeypatch.setattr(thermostat, "_STEP", 0.25)
     phone.write(f"{ZONE}/temp", "91000")
     notes = []
     with open_device("adb", note=lambda text: (notes.append(text), phone.write(f"{ZONE}/temp", "60000"))) as device:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import luthier
-from luthier.devices import Access, open_device, thermal
+from luthier.devices import Access, open_device, thermostat
 from luthier.toolchain import build_executable
 from tests.api.models import saved, small_net
 from tests.devices.batches import batch, failures
@@ -105,7 +105,7 @@ def test_h7_a_phone_without_zones_is_left_to_cool(phone, monkeypatch, level, pau
         notes.append(text)
         phone.write("services/thermalservice", report(status=1))
 
-    monkeypatch.setattr(thermal, "_STEP", 0.01)
+    monkeypatch.setattr(thermostat, "_STEP", 0.01)
     shutil.rmtree(phone.root / "sys/class/thermal")
     phone.set_properties(level, "arm64-v8a")
     phone.write("services/thermalservice", report(status=3))
