@@ -7,7 +7,7 @@ import pytest
 
 from luthier import InferenceSession
 from luthier.errors import UsageError
-from luthier.session import compiling
+from luthier.session import compiling, traffic
 from luthier.session.interface import Interface, NodeArg
 from luthier.session.recipes import Recipe, grown
 from tests.api.models import two_inputs
@@ -167,7 +167,7 @@ def test_a_warm_up_is_not_what_a_tune_is_confirmed_on():
     session.run(None, {"x0": np.zeros((3, 4), np.float32)})
     session.run(None, feed)
     feed["x0"][:] = 0  # as a program does that fills one buffer again and again
-    np.testing.assert_array_equal(session._libraries._open[0].sample["x0"], rows(3)["x0"])
+    np.testing.assert_array_equal(session._libraries._open[0].traffic.sample["x0"], rows(3)["x0"])
 
 
 def test_classes_go_where_the_work_was():
@@ -183,6 +183,7 @@ def test_later_sessions_get_the_tuned_library(builds, monkeypatch):
         session.tune(trials=2)
     for count in (3, 20, 20):
         check(session, model, rows(count))
+    monkeypatch.setattr(traffic, "_seconds", lambda run, feed: 1.0)
     result = session.tune(trials=4)
     assert all(file.is_file() for file in (result.header, *result.files))
     assert result.trials == 4 and result.tasks["tuned"] and session.libraries == [result.library]
@@ -194,6 +195,29 @@ def test_later_sessions_get_the_tuned_library(builds, monkeypatch):
     monkeypatch.setattr(compiling, "build", lambda *arguments: results.append(build(*arguments)))
     check(later, model, rows(25))
     assert [wider.tasks for wider in results] == [result.tasks]
+
+
+def test_engines_are_weighed_by_the_runs_at_each_size(monkeypatch):
+    earlier, seen = traffic.Traffic(), traffic.Traffic()
+    for own, size in ((earlier, 100), *[(seen, 4)] * 5, (seen, 100)):
+        own.note(((size,),), {"x": np.zeros(size)})
+    seen.include(earlier)
+    monkeypatch.setattr(traffic, "_seconds", lambda run, feed: run(feed))
+    assert seen.seconds([lambda feed: feed["x"].size, lambda feed: 1]) == [5 * 4 + 2 * 100, 7]
+
+
+@pytest.mark.parametrize("refused", [None, pytest.param(2e-4, marks=pytest.mark.slow)])
+def test_a_slower_library_is_kept_out_unless_it_is_more_precise(refused, monkeypatch):
+    session, tune = session_of(model := dense()), compiling.Tuning.run
+    for count in (3, 20, 20):
+        check(session, model, rows(count))
+    (present,), untuned = session._libraries._open, session.libraries
+    monkeypatch.setattr(compiling.Tuning, "run", lambda *a, **k: replace(tune(*a, **k), refused_error=refused))
+    monkeypatch.setattr(traffic, "_seconds", lambda run, feed: run(feed) and (1.0 if run.__self__ is present else 1.1))
+    result = session.tune(trials=1)
+    check(later := session_of(model), model, rows(20))
+    assert later.libraries == session.libraries == [result.library]
+    assert (session.libraries == untuned) == any("is slower" in note for note in result.notes) == (not refused)
 
 
 @pytest.mark.slow

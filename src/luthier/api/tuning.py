@@ -41,6 +41,7 @@ class TuneResult(CompileResult):
     emulated: bool  # so the times say nothing about real hardware
     # With 16-bit floats: the outputs' largest difference from float32, over their largest magnitude.
     float32_difference: float | None = None
+    refused_error: float | None = None  # the largest for which a faster but less precise plan was dropped
 
 
 @with_keywords(BuildOptions, TuneOptions, DeviceOptions)
@@ -128,6 +129,7 @@ class Tuning:
             device=first.device.identity_for(first.targets[0]),
             emulated=first.device.hardware.emulated,
             float32_difference=max(tuner.differences, default=None),
+            refused_error=(verdict.refused or None) if verdict else None,
         )
 
     def run_logged(self, started: float) -> TuneResult:

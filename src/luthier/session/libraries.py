@@ -6,9 +6,8 @@ import hashlib
 import logging
 import os
 import secrets
-from collections import Counter
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from threading import Lock
@@ -25,36 +24,32 @@ from luthier.session.contexts import Contexts
 from luthier.session.interface import Feed
 from luthier.session.models import StoredModel
 from luthier.session.recipes import LARGEST_BOUND, Recipe, grown
+from luthier.session.traffic import Traffic
 from luthier.target import host_cpu_name, host_features
 
 if TYPE_CHECKING:
     from luthier.api.tuning import TuneResult
+    from luthier.options.tuning import TuneOptions
     from luthier.options.values import Duration
     from luthier.session.compiling import Compiler
 
-Signature = tuple[tuple[int, ...], ...]  # the shapes of a run's inputs
-
 _RECIPES = "recipes.json"
 _MOST_RECIPES = 16  # of a model that needs a library for each size
-_MOST_SIGNATURES = 4096
+_NOISE = 1.01  # of a comparison of two libraries
 
 
+@dataclass(frozen=True)
 class Library:
-    """An open library, with the sizes that it has run and a copy of one run's inputs, for tuning."""
+    recipe: Recipe
+    contexts: Contexts
+    traffic: Traffic = field(default_factory=Traffic)
 
-    def __init__(self, recipe: Recipe, contexts: Contexts) -> None:
-        self.recipe, self.contexts = recipe, contexts
-        self.met: Counter[Signature] = Counter()
-        self.sample: Feed = {}
-        self._runs = 0
+    def inputs(self, feed: Feed) -> Feed:
+        """Return the feed without the inputs that are compiled in."""
+        return {name: feed[name] for name in self.recipe.ranges} if self.recipe.consts else feed
 
-    def note(self, signature: Signature, feed: Feed) -> None:
-        if signature in self.met or len(self.met) < _MOST_SIGNATURES:
-            self.met[signature] += 1
-        # The first run is often a warm-up on zeros, which would mislead a tune. Copies get ever rarer.
-        self._runs += 1
-        if self._runs.bit_count() == 1:
-            self.sample = {name: array.copy() for name, array in feed.items()}
+    def run(self, feed: Feed) -> Feed:
+        return self.contexts.run(self.inputs(feed))
 
 
 class Libraries:
@@ -77,15 +72,14 @@ class Libraries:
         signature = tuple([array.shape for array in feed.values()])
         refused: list[Recipe] = []
         for library in self._open:
-            if signature in library.met and not library.recipe.consts:
+            if signature in library.traffic.met and not library.recipe.consts:
                 break
         else:
             library = self._library_for(feed, refused)
         while True:
             recipe = library.recipe
-            inputs = {name: feed[name] for name in recipe.ranges} if recipe.consts else feed
             try:
-                results = library.contexts.run(inputs)
+                results = library.run(feed)
                 break
             except UsageError as error:
                 passed = [name for name in recipe.bounds if outside_range(name) in error.message]
@@ -94,11 +88,11 @@ class Libraries:
                     with self._building():  # another thread or process may have widened it already
                         wider = [recipe.with_wider_bound(passed[0])]
                         library = self._existing(feed, refused) or self._first_of(wider, feed, recipe)
-                elif recipe.is_exact or library.contexts.takes(inputs):
+                elif recipe.is_exact or library.contexts.takes(library.inputs(feed)):
                     raise
                 else:  # a range may leave out sizes at which the model is valid, as where two axes broadcast
                     library = self._library_for(feed, refused)
-        library.note(signature, feed)
+        library.traffic.note(signature, feed)
         return results
 
     def tune(self, time: Duration | None, trials: int | None) -> TuneResult:
@@ -106,22 +100,38 @@ class Libraries:
         from luthier.options.tuning import DEFAULT_SECONDS, TuneOptions
 
         budget = TuneOptions(DEFAULT_SECONDS if time is None and trials is None else time, trials)  # type: ignore[arg-type]
-        used = sorted((x for x in self._open if x.sample), key=lambda x: -x.met.total()) or [self._without_a_run()]
-        shares = [x.met.total() + 1 for x in used]
+        used = sorted((x for x in self._open if x.traffic.sample), key=lambda x: -x.traffic.met.total())
+        used = used or [self._without_a_run()]
+        shares = [x.traffic.met.total() + 1 for x in used]
         results = []
         self._model.restore()
         for library, share in zip(used, np.divide(shares, sum(shares)).tolist(), strict=True):
             own = replace(budget, time=budget.time and budget.time * share, trials=trials and round(trials * share))
-            recipe = library.recipe.tuned_for(library.met.copy(), list(library.sample))
-            with work_folder(self._entry.cache) as folder:
-                result = self._compiler(folder).tune(recipe, library.sample, own)
-                with self._building():
-                    path = self._keep(recipe, result.library, library.recipe).contexts.path
-            if result.interrupted:
+            results.append(self._tune(library, own))
+            if results[-1].interrupted:
                 raise KeyboardInterrupt
-            header = path.with_suffix(".h")
-            results.append(replace(result, library=path, header=header, files=(path, header)))
         return results[0]
+
+    def _tune(self, library: Library, budget: TuneOptions) -> TuneResult:
+        traffic = library.traffic
+        recipe = library.recipe.tuned_for(traffic.met.copy(), list(traffic.sample))
+        with work_folder(self._entry.cache) as folder:
+            result = self._compiler(folder).tune(recipe, traffic.sample, budget)
+            # A tune beats the defaults for its own size classes, which may be behind those for the present ones.
+            may_lose = recipe.usual != library.recipe.usual and not (result.interrupted or result.refused_error)
+            if may_lose and self._is_slower(Library(recipe, Contexts(result.library, self._threads, count())), library):
+                logging.getLogger("luthier").warning(note := "the tuned library is slower, so the present one is kept")
+                result = replace(result, notes=(*result.notes, note))
+            else:
+                with self._building():
+                    library = self._keep(recipe, result.library, library.recipe)
+        path = library.contexts.path
+        return replace(result, library=path, header=path.with_suffix(".h"), files=(path, path.with_suffix(".h")))
+
+    @staticmethod
+    def _is_slower(new: Library, old: Library) -> bool:
+        after, before = old.traffic.seconds([new.run, old.run])
+        return after > _NOISE * before
 
     def _without_a_run(self) -> Library:
         inputs = self._interface.inputs
@@ -201,8 +211,7 @@ class Libraries:
         library, kept = Library(recipe, contexts), []
         for other in self._open:
             if other.recipe == replaced or recipe.covers(other.recipe):
-                library.met.update(other.met.copy())
-                library.sample = library.sample or other.sample
+                library.traffic.include(other.traffic)
             else:
                 kept.append(other)
         self._open = [library, *kept][:_MOST_RECIPES]
